@@ -1,0 +1,323 @@
+#include "autodiff/backward.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+
+#include "autodiff/min_cut.h"
+#include "ir/error.h"
+
+namespace loopfuse {
+namespace {
+
+Value add(Value a, Value b) {
+  if (!a || !b) {
+    return a ? a : b;
+  }
+  return a + b;
+}
+
+/// A gradient for part of a node: the elements from `start` along `axis`.
+struct Piece {
+  int axis;
+  int64_t start;
+  Value gradient;
+};
+
+/// Joins pieces side by side, where padding each and adding them would cost a pass per piece.
+Value join_pieces(const std::vector<Piece>& pieces, int axis, Value whole) {
+  std::set<int64_t> cuts{whole.size(axis)};
+  for (const Piece& piece : pieces) {
+    if (piece.axis == axis) {
+      cuts.insert({piece.start, piece.start + piece.gradient.size(axis)});
+    }
+  }
+  if (cuts.size() == 1) {
+    return {};
+  }
+  cuts.erase(0);
+  Values parts;
+  int64_t begin = 0;
+  for (const int64_t end : cuts) {
+    Value part;
+    for (const auto& [along, start, gradient] : pieces) {
+      if (along == axis && start <= begin && end <= start + gradient.size(axis)) {
+        part = add(part, slice(gradient, axis, begin - start, end - begin));
+      }
+    }
+    parts.push_back(part ? part : slice(full_like(whole, 0), axis, begin, end - begin));
+    begin = end;
+  }
+  return concat(parts, axis);
+}
+
+/// Appends the backward step to a copy of the forward graph, so that ids keep their meaning.
+class ReverseWalk {
+ public:
+  ReverseWalk(const Loop& forward, const PortSet& wanted, const PortSet& given)
+      : forward_(forward),
+        loop_{.graph = forward.graph, .inputs = forward.inputs, .carries = {}, .outputs = {}},
+        active_(influenced_by(forward, wanted)),
+        inbox_(forward.graph.size()) {
+    const NodeSet useful = influencing(forward, given);
+    for (Id id = 0; id < forward.graph.size(); ++id) {
+      active_[id] = active_[id] && useful[id];
+      if (active_[id] && forward.graph[id].op == Op::Custom) {
+        first_result_.try_emplace(CustomParts(forward.graph[id]).cotangents[0], id);
+      }
+    }
+    seed(given);
+  }
+
+  Backward run() && {
+    // Steps first: what reaches an initial state or an invariant is known only after them.
+    visit_level(Level::Step);
+    close_carries();
+    visit_level(Level::Row);
+    visit_level(Level::Shared);
+    std::vector<int> differentiated;
+    for (int i = 0; i < count_of(forward_.inputs); ++i) {
+      Port port = forward_.inputs[i];
+      if (const Value gradient = collect(port.node)) {
+        port.node = gradient.id();
+        loop_.outputs.push_back(port);
+        differentiated.push_back(i);
+      }
+    }
+    return {std::move(loop_), std::move(differentiated)};
+  }
+
+ private:
+  /// What a node has received, by the level of the sender.
+  struct Inbox {
+    std::map<Level, Values> whole;
+    std::vector<Piece> pieces;
+  };
+
+  void seed(const PortSet& given) {
+    std::map<int64_t, Value> at_end;
+    for (int i = 0; i < count_of(forward_.outputs); ++i) {
+      const Port& port = forward_.outputs[i];
+      const Node& node = forward_.graph[port.node];
+      loop_.graph.set_origin(gradient_origin(port.node));
+      const Value gradient = loop_.add_input(node.dtype, node.shape, port.level, port.row_axis);
+      if (given[i] && node.op == Op::Final) {
+        at_end[node.attributes[0]] = add(at_end[node.attributes[0]], gradient);
+      } else if (given[i]) {
+        send(port.node, gradient, port.level);
+      }
+    }
+    for (int i = 0; i < count_of(forward_.carries); ++i) {
+      const Carry& carry = forward_.carries[i];
+      if (active_[carry.next] || active_[carry.state]) {
+        loop_.graph.set_origin(gradient_origin(carry.state));
+        const Value zero = full_like(loop_.value(carry.state), 0);
+        send(carry.next, loop_.add_carry(at_end[i] ? at_end[i] : zero), Level::Step);
+        reversed_.push_back(carry);
+      }
+    }
+  }
+
+  void close_carries() {
+    for (int i = 0; i < count_of(reversed_); ++i) {
+      const Value gradient = collect(reversed_[i].state);
+      const Value zero = full_like(loop_.value(reversed_[i].state), 0);
+      loop_.carries[i].next = (gradient ? gradient : zero).id();
+      send(reversed_[i].initial, loop_.final_value(i), Level::Row);
+    }
+  }
+
+  void visit_level(Level level) {
+    for (Id id = forward_.graph.size() - 1; id >= 0; --id) {
+      const Node& node = forward_.graph[id];
+      if (active_[id] && node.level == level && node.kind() != OpKind::Leaf) {
+        loop_.graph.set_origin(gradient_origin(id));
+        const Value gradient = collect(id);
+        loop_.graph.set_origin({.line = node.origin.line});
+        if (node.op == Op::Custom) {
+          visit_custom(id, gradient);
+        } else if (gradient) {
+          visit(id, gradient);
+        }
+      }
+    }
+  }
+
+  void visit(Id id, Value gradient) {
+    const Node& node = forward_.graph[id];
+    if (node.op == Op::Slice && node.attributes[2] == 1) {
+      inbox_[node.operands[0]].pieces.push_back({node.axis(), node.attributes[1], gradient});
+      return;
+    }
+    Vjp vjp{.in = {}, .out = loop_.value(id), .grad = gradient};
+    for (const Id operand : node.operands) {
+      vjp.in.push_back(loop_.value(operand));
+    }
+    const Grads grads = info(node.op).vjp(vjp);
+    for (size_t i = 0; i < grads.size(); ++i) {
+      send(node.operands[i], grads[i], node.level);
+    }
+  }
+
+  /// A custom backward need not be linear, so it runs once, on the gradients of all its results.
+  void visit_custom(Id id, Value gradient) {
+    const Node& node = forward_.graph[id];
+    const CustomParts parts(node);
+    copies_[parts.cotangents[node.attributes[2]]] = gradient;
+    if (first_result_.at(parts.cotangents[0]) != id) {
+      return;
+    }
+    for (const Id cotangent : parts.cotangents) {
+      if (!copies_[cotangent]) {
+        copies_[cotangent] = full_like(loop_.value(cotangent), 0);
+      }
+    }
+    for (size_t i = 0; i < parts.inputs.size(); ++i) {
+      send(parts.inputs[i], instantiate(parts.gradients[i], parts.cotangents[0]), Level::Step);
+    }
+  }
+
+  /// Copies a custom backward with real gradients in the place of its placeholders.
+  Value instantiate(Id id, Id first_placeholder) {
+    if (id < first_placeholder) {
+      return loop_.value(id);
+    }
+    if (!copies_[id]) {
+      Node node = forward_.graph[id];
+      for (Id& operand : node.operands) {
+        operand = instantiate(operand, first_placeholder).id();
+      }
+      copies_[id] = build(loop_.graph, std::move(node));
+    }
+    return copies_[id];
+  }
+
+  void send(Id to, Value gradient, Level from) {
+    if (!gradient || !active_[to]) {
+      return;
+    }
+    const Value target = loop_.value(to);
+    if (gradient.op() == Op::Matmul && target.op() == Op::Permute &&
+        transpose(target).id() == target.operand(0).id()) {
+      // Produce a weight's gradient in the weight's own layout, and spare a transposition.
+      send(target.operand(0).id(),
+           matmul(transpose(gradient.operand(1)), transpose(gradient.operand(0))), from);
+      return;
+    }
+    inbox_[to].whole[from].push_back(gradient);
+  }
+
+  Value collect(Id id) {
+    const Value whole = loop_.value(id);
+    Value gradient;
+    for (const auto& [from, terms] : inbox_[id].whole) {
+      if (from > whole.level()) {
+        gradient = add(gradient, total(terms, from, whole.level()));
+        continue;
+      }
+      for (const Value& term : terms) {
+        gradient = add(gradient, term);
+      }
+    }
+    for (int axis = 0; axis < whole.rank(); ++axis) {
+      gradient = add(gradient, join_pieces(inbox_[id].pieces, axis, whole));
+    }
+    return gradient;
+  }
+
+  Value total(const Values& terms, Level from, Level to) {
+    Node node{.op = Op::Total,
+              .dtype = terms[0].dtype(),
+              .shape = terms[0].shape(),
+              .attributes = {static_cast<int64_t>(from)},
+              .level = to};
+    Value plain;  // products and scatters add into the total directly; the rest are added first
+    for (const Value& term : terms) {
+      if (term.op() == Op::Matmul || term.op() == Op::Scatter) {
+        node.operands.push_back(term.id());
+      } else {
+        plain = add(plain, term);
+      }
+    }
+    if (plain) {
+      node.operands.push_back(plain.id());
+    }
+    return build(loop_.graph, std::move(node));
+  }
+
+  [[nodiscard]] Origin gradient_origin(Id id) const {
+    const Origin& origin = forward_.graph[id].origin;
+    return {origin.name.empty() ? "" : "d_" + origin.name, origin.line};
+  }
+
+  const Loop& forward_;
+  Loop loop_;
+  NodeSet active_;
+  std::vector<Inbox> inbox_;
+  std::vector<Carry> reversed_;    // the forward carry behind each backward one
+  std::map<Id, Id> first_result_;  // of each custom function, by its first placeholder
+  std::map<Id, Value> copies_;
+};
+
+bool cheap_to_recompute(const Node& node) {
+  return node.op != Op::State && node.op != Op::Matmul && node.op != Op::Sum &&
+         node.op != Op::Max && node.op != Op::Scatter;
+}
+
+/// The operands that computing the node's value reads.
+std::span<const Id> value_operands(const Node& node) {
+  return node.op == Op::Custom ? std::span(node.operands).first(1) : std::span(node.operands);
+}
+
+}  // namespace
+
+std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted) {
+  const Loop joint = ReverseWalk(forward, wanted, PortSet(forward.outputs.size(), true)).run().loop;
+  const NodeSet live = live_nodes(joint);
+  const Id boundary = forward.graph.size();
+  CutProblem problem(boundary);
+  const auto need = [&](Id id) {
+    if (id < boundary) {
+      problem.sinks.push_back(id);
+    }
+  };
+  for (Id id = boundary; id < joint.graph.size(); ++id) {
+    if (live[id]) {
+      std::ranges::for_each(joint.graph[id].operands, need);
+    }
+  }
+  std::ranges::for_each(joint.outputs, need, &Port::node);
+  std::ranges::for_each(joint.carries, need, &Carry::next);
+
+  for (Id id = 0; id < boundary; ++id) {
+    const Node& node = forward.graph[id];
+    // The odd byte breaks a tie in favour of the array behind a view.
+    problem.cost[id] = node.bytes() + (node.kind() == OpKind::View ? 1 : 0);
+    if (node.level == Level::Step && !cheap_to_recompute(node)) {
+      problem.sources.push_back(id);
+      continue;
+    }
+    for (const Id operand : value_operands(node)) {
+      problem.edges.emplace_back(operand, id);
+    }
+  }
+  return min_cut(problem);
+}
+
+Backward differentiate(const Loop& forward, const PortSet& wanted, const PortSet& given,
+                       const std::vector<Id>& tape) {
+  Backward backward = ReverseWalk(forward, wanted, given).run();
+  Loop& loop = backward.loop;
+  std::map<Id, Node> readers;
+  for (const Id id : tape) {
+    const Node& saved = forward.graph[id];
+    loop.graph.set_origin(saved.origin);
+    readers[id] = loop.add_input(saved.dtype, saved.shape, Level::Step).node();
+  }
+  loop = remove_dead_nodes(rewrite(loop, [&](Graph& graph, Node&, Id id) {
+    return readers.contains(id) ? build(graph, readers[id]) : Value();
+  }));
+  return backward;
+}
+
+}  // namespace loopfuse

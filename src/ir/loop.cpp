@@ -1,0 +1,133 @@
+#include "ir/loop.h"
+
+#include <algorithm>
+
+#include "ir/text.h"
+
+namespace loopfuse {
+
+Value Loop::add_input(DType dtype, Shape shape, Level level, int row_axis) {
+  const Id id = graph.add({.op = Op::Input,
+                           .dtype = dtype,
+                           .shape = std::move(shape),
+                           .attributes = {count_of(inputs)},
+                           .level = level});
+  inputs.push_back({id, level, row_axis});
+  return value(id);
+}
+
+Value Loop::add_carry(Value initial) {
+  // A backward loop starts in the graph of its forward loop, so the position alone is not unique.
+  const Id id = graph.add({.op = Op::State,
+                           .dtype = initial.dtype(),
+                           .shape = initial.shape(),
+                           .attributes = {count_of(carries), count_of(inputs)},
+                           .level = Level::Step});
+  carries.push_back({.state = id, .initial = initial.id(), .next = id});
+  return value(id);
+}
+
+Value Loop::final_value(int carry) {
+  Node node = graph[carries.at(carry).state];
+  node.op = Op::Final;
+  node.level = Level::Row;
+  return value(graph.add(std::move(node)));
+}
+
+CustomParts::CustomParts(const Node& node)
+    : inputs(std::span(node.operands).subspan(1, node.attributes[0])),
+      cotangents(std::span(node.operands).subspan(1 + inputs.size(), node.attributes[1])),
+      gradients(std::span(node.operands).last(inputs.size())) {}
+
+NodeSet live_nodes(const Loop& loop) {
+  NodeSet live(loop.graph.size());
+  for (const auto* ports : {&loop.inputs, &loop.outputs}) {
+    for (const Port& port : *ports) {
+      live[port.node] = true;
+    }
+  }
+  for (const Carry& carry : loop.carries) {
+    live[carry.state] = live[carry.initial] = live[carry.next] = true;
+  }
+  for (Id id = loop.graph.size() - 1; id >= 0; --id) {
+    if (live[id]) {
+      for (const Id operand : loop.graph[id].operands) {
+        live[operand] = true;
+      }
+    }
+  }
+  return live;
+}
+
+NodeSet downstream_of(const Graph& graph, const std::function<bool(Id)>& is_source) {
+  NodeSet reached(graph.size());
+  for (Id id = 0; id < graph.size(); ++id) {
+    reached[id] = is_source(id) ||
+                  std::ranges::any_of(graph[id].operands, [&](Id x) -> bool { return reached[x]; });
+  }
+  return reached;
+}
+
+Loop rewrite(const Loop& loop, const RewriteRule& rule) {
+  Loop result{.graph = {}, .inputs = loop.inputs, .carries = loop.carries, .outputs = loop.outputs};
+  const NodeSet live = live_nodes(loop);
+  std::vector<Id> renamed(loop.graph.size(), -1);
+  for (Id id = 0; id < loop.graph.size(); ++id) {
+    if (!live[id]) {
+      continue;
+    }
+    Node node = loop.graph[id];
+    for (Id& operand : node.operands) {
+      operand = renamed[operand];
+    }
+    result.graph.set_origin(node.origin);
+    const Value replacement = rule(result.graph, node, id);
+    renamed[id] = (replacement ? replacement : build(result.graph, std::move(node))).id();
+  }
+  result.graph.set_origin({});
+  for (auto* ports : {&result.inputs, &result.outputs}) {
+    for (Port& port : *ports) {
+      port.node = renamed[port.node];
+    }
+  }
+  for (Carry& carry : result.carries) {
+    carry = {renamed[carry.state], renamed[carry.initial], renamed[carry.next]};
+  }
+  return result;
+}
+
+Loop remove_dead_nodes(const Loop& loop) {
+  return rewrite(loop, [](Graph&, Node&, Id) { return Value(); });
+}
+
+std::string print(const Loop& loop) {
+  std::string listing;
+  const NodeSet live = live_nodes(loop);
+  for (Id id = 0; id < loop.graph.size(); ++id) {
+    if (!live[id]) {
+      continue;
+    }
+    const Node& node = loop.graph[id];
+    listing += text("%{}: {} {}[{}] = {}", id, name_of(node.level), name_of(node.dtype),
+                    join(node.shape), info(node.op).name);
+    for (const Id operand : node.operands) {
+      listing += text(" %{}", operand);
+    }
+    if (node.op == Op::Constant) {
+      listing += text(" {}", node.number);
+    }
+    if (!node.attributes.empty()) {
+      listing += text(" <{}>", join(node.attributes));
+    }
+    listing += node.origin.name.empty() ? "\n" : text("  # {}\n", node.origin.name);
+  }
+  for (const Carry& carry : loop.carries) {
+    listing += text("carry %{}: from %{}, then %{}\n", carry.state, carry.initial, carry.next);
+  }
+  for (const Port& port : loop.outputs) {
+    listing += text("output per {}: %{}\n", name_of(port.level), port.node);
+  }
+  return listing;
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+
+#include "ir/value.h"
+
+namespace loopfuse {
+
+/// An array that enters or leaves a loop. At level Step it has a leading time axis.
+struct Port {
+  Id node = -1;
+  Level level = Level::Shared;
+  int row_axis = -1;  // the axis of the node that is dealt out among rows, if any
+};
+
+struct Carry {
+  Id state = -1;
+  Id initial = -1;
+  Id next = -1;
+};
+
+/// One step, and how it connects to the steps around it. The graph describes a single batch row;
+/// neither the number of rows nor the number of steps is part of it.
+struct Loop {
+  Graph graph;
+  std::vector<Port> inputs;
+  std::vector<Carry> carries;
+  std::vector<Port> outputs;
+
+  Value add_input(DType dtype, Shape shape, Level level, int row_axis = -1);
+  /// Returns the state. The caller sets `next` once the step is built.
+  Value add_carry(Value initial);
+  Value final_value(int carry);
+  Value value(Id id) { return {graph, id}; }
+};
+
+/// The parts of a Custom node's operands.
+struct CustomParts {
+  explicit CustomParts(const Node& node);
+  std::span<const Id> inputs;
+  std::span<const Id> cotangents;
+  std::span<const Id> gradients;
+};
+
+using NodeSet = std::vector<bool>;
+
+/// What the outputs and carries depend on, and every input.
+NodeSet live_nodes(const Loop& loop);
+
+/// The nodes for which `is_source` holds, and all that use them within one step.
+NodeSet downstream_of(const Graph& graph, const std::function<bool(Id)>& is_source);
+
+/// Given a node whose operands already refer to the new graph, and its old id, builds its
+/// replacement. An empty result keeps the node.
+using RewriteRule = std::function<Value(Graph&, Node&, Id)>;
+
+/// Copies the live part of a loop through `rule`.
+Loop rewrite(const Loop& loop, const RewriteRule& rule);
+Loop remove_dead_nodes(const Loop& loop);
+
+std::string print(const Loop& loop);
+
+/// Throws InternalError, naming `stage`, unless the loop is well formed.
+void verify(const Loop& loop, std::string_view stage);
+
+}  // namespace loopfuse

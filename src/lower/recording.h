@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "ir/type.h"
+
+namespace loopfuse {
+
+/// A position in `Recording::tensors`.
+struct TensorId {
+  int index = -1;
+};
+
+/// An ATen argument. Devices, layouts and memory formats arrive as nothing; dtypes as their names.
+struct Argument {
+  std::variant<std::monostate, bool, int64_t, double, std::string, TensorId, std::vector<Argument>>
+      value;
+};
+
+struct RecordedTensor {
+  std::string dtype;  // PyTorch's name, such as "float32"
+  Shape shape;
+  std::string name = {};  // the user's variable, if it has one
+};
+
+/// One ATen call, with every argument of its schema, defaults included.
+///
+/// An in-place call (`aten::add_`, or one with an `out` argument) has no results of its own: from
+/// then on its target, and every view of the same memory, holds the new value.
+///
+/// A custom autograd.Function is the calls of its forward; `loopfuse::cotangents`, whose results
+/// stand for the gradients of its outputs; the calls of its backward; and `loopfuse::custom`, with
+/// the tensor lists `outputs`, `cotangents`, `inputs` and `gradients` (one per input), whose
+/// results are the outputs as the rest of the step sees them.
+struct Call {
+  std::string op;  // without overload, such as "aten::addmm"
+  std::vector<std::pair<std::string, Argument>> arguments;
+  std::vector<int> results;
+  bool grad_enabled = true;
+  int line = 0;
+};
+
+enum class Role : uint8_t {
+  Invariant,
+  Sequence,  // read per step; the recorded tensor is one step of it
+  Carry,
+};
+
+struct RecordedInput {
+  int tensor = -1;
+  Role role = Role::Invariant;
+  int next = -1;  // for a carry, the tensor that the next step starts from
+};
+
+/// One step of a loop, as a front end saw it. `next` and `outputs` mean a tensor's value at the
+/// end of the step. Distinct inputs do not alias.
+struct Recording {
+  std::vector<RecordedTensor> tensors;
+  std::vector<Call> calls;
+  std::vector<RecordedInput> inputs;
+  std::vector<int> outputs;  // written per step
+};
+
+}  // namespace loopfuse

@@ -1,0 +1,261 @@
+#include "passes/split_rows.h"
+
+#include <algorithm>
+#include <optional>
+
+namespace loopfuse {
+namespace {
+
+constexpr int kNone = -1;   // the node has no row axis
+constexpr int kMixed = -2;  // the op mixes rows along this axis
+
+/// An axis stands for rows when they are its outermost factor, so `view(batch * heads, -1)` keeps
+/// them. Reshaping preserves that for the axis with as many elements before it.
+int reshaped_axis(const Shape& from, int axis, const Shape& to, int64_t rows) {
+  const int64_t before = element_count(std::span(from).first(axis));
+  for (int i = 0; i < count_of(to); ++i) {
+    if (to[i] % rows == 0 && element_count(std::span(to).first(i)) == before) {
+      return i;
+    }
+  }
+  return kMixed;
+}
+
+/// Follows one axis of one node to every node that it is tied to.
+class AxisTracer {
+ public:
+  AxisTracer(const Loop& loop, int64_t rows)
+      : graph_(loop.graph), rows_(rows), axes_(graph_.size(), kNone), users_(graph_.size()),
+        twins_(graph_.size()) {
+    for (Id id = 0; id < graph_.size(); ++id) {
+      const Node& node = graph_[id];
+      if (node.op == Op::Custom) {
+        const CustomParts parts(node);
+        tie(id, node.operands[0]);
+        tie(id, parts.cotangents[node.attributes[2]]);
+        for (size_t i = 0; i < parts.inputs.size(); ++i) {
+          tie(parts.inputs[i], parts.gradients[i]);
+        }
+      } else if (node.op == Op::State || node.op == Op::Final) {
+        const Carry& carry = loop.carries[node.attributes[0]];
+        tie(id, carry.initial);
+        tie(id, carry.next);
+        tie(id, carry.state);
+      } else {
+        for (int i = 0; i < count_of(node.operands); ++i) {
+          users_[node.operands[i]].emplace_back(id, i);
+        }
+      }
+    }
+  }
+
+  std::optional<std::vector<int>> trace(Id seed, int axis) && {
+    assign(seed, axis);
+    while (consistent_ && !pending_.empty()) {
+      const Id id = pending_.back();
+      pending_.pop_back();
+      const Node& node = graph_[id];
+      consistent_ = node.op != Op::Iota;
+      for (const Id twin : twins_[id]) {
+        assign(twin, axes_[id]);
+      }
+      for (const auto& [user, position] : users_[id]) {
+        assign(user, axis_of_result(graph_[user], position, axes_[id]));
+      }
+      for (int i = 0; node.op != Op::Custom && i < count_of(node.operands); ++i) {
+        assign(node.operands[i], axis_of_operand(node, i, axes_[id]));
+      }
+    }
+    return consistent_ ? std::optional(std::move(axes_)) : std::nullopt;
+  }
+
+ private:
+  void tie(Id a, Id b) {
+    twins_[a].push_back(b);
+    twins_[b].push_back(a);
+  }
+
+  void assign(Id id, int axis) {
+    if (axis == kNone || axes_[id] == axis) {
+      return;
+    }
+    if (axis == kMixed || axes_[id] != kNone) {
+      consistent_ = false;
+      return;
+    }
+    axes_[id] = axis;
+    pending_.push_back(id);
+  }
+
+  /// For ops that pass every axis through, except the one that they work along.
+  static int off_axis(const Node& node, int axis) { return axis == node.axis() ? kMixed : axis; }
+
+  static int into_windows(const Node& node, int axis) {
+    return axis > node.axis() ? axis + 1 : off_axis(node, axis);
+  }
+
+  static int out_of_windows(const Node& node, int axis) {
+    return off_axis(node, axis > node.axis() ? axis - 1 : axis);
+  }
+
+  [[nodiscard]] int axis_of_result(const Node& node, int position, int axis) const {
+    const Shape& operand = graph_[node.operands[position]].shape;
+    switch (node.op) {
+      case Op::Reshape:
+        return reshaped_axis(operand, axis, node.shape, rows_);
+      case Op::Permute:
+        return static_cast<int>(std::ranges::find(node.attributes, axis) - node.attributes.begin());
+      case Op::Sum:
+      case Op::Max:
+        return node.shape[axis] == 1 ? kMixed : axis;
+      case Op::Gather:
+        return position == 1 ? axis : off_axis(node, axis);
+      case Op::Slice:
+      case Op::Concat:
+      case Op::Scatter:
+        return off_axis(node, axis);
+      case Op::Window:
+        return into_windows(node, axis);
+      case Op::Unwindow:
+        return out_of_windows(node, axis);
+      case Op::Matmul:
+        return axis == node.rank() - 1 - position ? kMixed : axis;
+      default:
+        return axis;
+    }
+  }
+
+  [[nodiscard]] int axis_of_operand(const Node& node, int position, int axis) const {
+    const Shape& operand = graph_[node.operands[position]].shape;
+    switch (node.op) {
+      case Op::Reshape:
+        return reshaped_axis(node.shape, axis, operand, rows_);
+      case Op::Permute:
+        return static_cast<int>(node.attributes[axis]);
+      case Op::Broadcast:
+        return operand[axis] == 1 ? kNone : axis;
+      case Op::Gather:
+        return position == 0 && axis == node.axis() ? kNone : axis;
+      case Op::Slice:
+      case Op::Concat:
+      case Op::Scatter:
+        return off_axis(node, axis);
+      case Op::Window:
+        return out_of_windows(node, axis);
+      case Op::Unwindow:
+        return into_windows(node, axis);
+      case Op::Matmul:
+        return axis == node.rank() - 1 - position ? kNone : axis;
+      default:
+        return axis;
+    }
+  }
+
+  const Graph& graph_;
+  int64_t rows_;
+  std::vector<int> axes_;
+  std::vector<std::vector<std::pair<Id, int>>> users_;
+  std::vector<std::vector<Id>> twins_;
+  std::vector<Id> pending_;
+  bool consistent_ = true;
+};
+
+/// Equal constants are one node, though one use may be a batch and another a matrix of the same
+/// shape. This gives each use its own, told apart by a serial number.
+Loop separate_constants(const Loop& loop) {
+  int64_t serial = 0;
+  const auto separate = [&](Graph& graph, Id& id) {
+    if (graph[id].op == Op::Constant) {
+      Node copy = graph[id];
+      copy.attributes = {++serial};
+      id = graph.add(std::move(copy));
+    }
+  };
+  Loop result = rewrite(loop, [&](Graph& graph, Node& node, Id) {
+    for (Id& operand : node.operands) {
+      separate(graph, operand);
+    }
+    return Value();
+  });
+  for (Carry& carry : result.carries) {
+    separate(result.graph, carry.next);
+  }
+  return result;
+}
+
+/// Per-step values without a row axis are repeated in every row. That must be cheap, and they
+/// must need no gradient, which would be a sum over rows at every step.
+bool worth_splitting(const Loop& loop, const std::vector<int>& axes, int64_t rows,
+                     const NodeSet& active) {
+  constexpr int64_t kNarrowestRow = 2;  // a single number per row would waste every vector
+  int64_t widest_row = 0;
+  int64_t widest_repeated = 0;
+  for (Id id = 0; id < loop.graph.size(); ++id) {
+    const Node& node = loop.graph[id];
+    if (node.level == Level::Step && axes[id] != kNone) {
+      widest_row = std::max(widest_row, node.elements() / rows);
+    } else if (node.level == Level::Step) {
+      if (active[id]) {
+        return false;
+      }
+      widest_repeated = std::max(widest_repeated, node.elements());
+    }
+  }
+  const bool repeats_gradient = std::ranges::any_of(loop.outputs, [&](const Port& port) {
+    return axes[port.node] == kNone && active[port.node];
+  });
+  return widest_row >= kNarrowestRow && widest_repeated <= widest_row && !repeats_gradient;
+}
+
+Loop one_row(Loop loop, const std::vector<int>& axes, int64_t rows) {
+  for (auto* ports : {&loop.inputs, &loop.outputs}) {
+    for (Port& port : *ports) {
+      port.row_axis = axes[port.node];
+      port.level = port.row_axis == kNone ? port.level : std::max(port.level, Level::Row);
+    }
+  }
+  return rewrite(loop, [&](Graph&, Node& node, Id id) {
+    if (axes[id] != kNone) {
+      node.shape[axes[id]] /= rows;
+      node.level = node.op == Op::Input ? std::max(node.level, Level::Row) : node.level;
+    }
+    if (node.op == Op::Constant) {
+      node.attributes.clear();
+    }
+    return Value();
+  });
+}
+
+/// The value whose axes are tried: the largest state, or failing that the largest output.
+Id choose_seed(const Loop& loop) {
+  std::vector<Id> candidates;
+  std::ranges::transform(loop.carries, std::back_inserter(candidates), &Carry::state);
+  if (candidates.empty()) {
+    std::ranges::transform(loop.outputs, std::back_inserter(candidates), &Port::node);
+  }
+  return std::ranges::max(candidates, {}, [&](Id id) { return loop.graph[id].elements(); });
+}
+
+}  // namespace
+
+RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
+  const Loop separate = separate_constants(loop);
+  const NodeSet active = influenced_by(separate, wanted);
+  const Id seed = choose_seed(separate);
+  const Shape& shape = separate.graph[seed].shape;
+  // The last axis is left for vectors, unless products can supply another.
+  bool has_product = false;
+  for (Id id = 0; id < loop.graph.size(); ++id) {
+    has_product = has_product || loop.graph[id].op == Op::Matmul;
+  }
+  for (int axis = 0; axis < count_of(shape) - (has_product ? 0 : 1); ++axis) {
+    const int64_t rows = shape[axis];
+    const auto axes = rows > 1 ? AxisTracer(separate, rows).trace(seed, axis) : std::nullopt;
+    if (axes && worth_splitting(separate, *axes, rows, active)) {
+      return {one_row(separate, *axes, rows), rows};
+    }
+  }
+  return {loop, 1};
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "autodiff/activity.h"
+
+namespace loopfuse {
+
+struct RowSplit {
+  Loop loop;
+  int64_t rows = 1;
+};
+
+/// Finds an axis along which the step never mixes values, and rewrites the loop for one row of
+/// it. Threads can then take rows through the whole sequence, and one kernel serves every batch
+/// size. The axis is followed by data flow, never by equal size. Without such an axis the loop
+/// is a single row.
+RowSplit split_rows(const Loop& loop, const PortSet& wanted);
+
+}  // namespace loopfuse
