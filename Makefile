@@ -1,0 +1,71 @@
+# Targets set up what they need on first use. Paths are relative, so that the checkout's own may
+# hold spaces.
+
+PYTHON ?= python3
+BIN := .venv/bin
+WORKERS ?= 2
+
+CPP_FILES = $(shell find $(wildcard src include tests bench examples) -name '*.cpp' -o -name '*.h')
+LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
+
+.PHONY: help demo test test-wheel bench lint format build extension clean
+.NOTPARALLEL:
+.PRECIOUS: .venv/has-%
+
+help:
+	@echo "make demo        train a character model, eager beside fused"
+	@echo "make test        run the C++ and Python tests (ARGS go to pytest)"
+	@echo "make test-wheel  build a wheel and use it away from the checkout"
+	@echo "make bench       run the benchmarks (ARGS=--help lists the options)"
+	@echo "make lint        check format, style and types"
+	@echo "make format      format the sources"
+	@echo "make build       build the extension and the C++ tests"
+
+demo: extension .venv/has-demo
+	$(BIN)/python examples/char_demo.py $(ARGS)
+
+test: build .venv/has-test
+	$(BIN)/ctest --test-dir build --output-on-failure
+	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
+
+test-wheel: .venv/has-test
+	$(BIN)/python -m pytest -m packaging tests/test_packaging.py
+
+bench: extension .venv/has-bench
+	$(BIN)/python bench/run.py $(ARGS)
+
+lint: .venv/has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
+	$(BIN)/mypy
+	@$(BIN)/python tools/tidy.py $(CPP_FILES)
+
+format: .venv/has-lint
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CPP_FILES)
+
+build: extension
+	$(BIN)/cmake --build build
+
+# Installed aside and then renamed, so that a running process keeps the copy that it loaded.
+extension: build/build.ninja
+	$(BIN)/cmake --build build --target _core
+	$(BIN)/cmake --install build --component python --prefix build/stage
+	mv -f build/stage/loopfuse/_core* python/loopfuse/
+
+build/build.ninja: | .venv/ready
+	$(BIN)/cmake -S . -B build -G Ninja -DLOOPFUSE_PYTHON=ON -DLOOPFUSE_TESTS=ON $(LAUNCHER) \
+	  -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+
+.venv/ready:
+	"$(PYTHON)" tools/make_venv.py
+	@touch $@
+
+.venv/has-%: pyproject.toml | .venv/ready
+	$(BIN)/python tools/install_extra.py $*
+	@touch $@
+
+clean:
+	rm -rf build dist python/loopfuse/_core*.so
