@@ -1,0 +1,207 @@
+#include "lower/aliasing.h"
+
+#include <algorithm>
+#include <set>
+
+#include "ir/loop.h"
+#include "ir/text.h"
+
+namespace loopfuse {
+namespace {
+
+/// A view, traced from a placeholder so that no folding hides its steps.
+class ViewChain {
+ public:
+  ViewChain(Value parent, const TensorStore::Replay& replay)
+      : parent_(parent),
+        placeholder_(build(parent.graph(), {.op = Op::Cotangent,
+                                            .dtype = parent.dtype(),
+                                            .shape = parent.shape(),
+                                            .attributes = {-1, -1}})),
+        view_(replay(placeholder_)) {}
+
+  [[nodiscard]] bool detaches() const {
+    for (Value step = view_; step.id() != placeholder_.id(); step = step.operand(0)) {
+      if (step.op() == Op::Detach) {
+        return true;
+      }
+    }
+    return false;
+  }
+
+  /// The parent's value once the view holds `value`.
+  [[nodiscard]] Value write(Value value) const {
+    for (Value step = view_; step.id() != placeholder_.id(); step = step.operand(0)) {
+      const Node& node = step.node();
+      if (node.op == Op::Reshape) {
+        value = reshape(value, step.operand(0).shape());
+      } else if (node.op == Op::Permute) {
+        value = unpermute(value, node.attributes);
+      } else if (node.op == Op::Slice) {
+        value = replace_slice(applied(step.operand(0)), value, node.axis(), node.attributes[1],
+                              node.attributes[2]);
+      } else if (node.op != Op::Detach) {
+        throw Unsupported("an expanded or unfolded view is edited in place");
+      }
+    }
+    return value;
+  }
+
+ private:
+  [[nodiscard]] Value applied(Value step) const {
+    if (step.id() == placeholder_.id()) {
+      return parent_;
+    }
+    Node node = step.node();
+    node.operands = {applied(step.operand(0)).id()};
+    return build(step.graph(), std::move(node));
+  }
+
+  Value parent_;
+  Value placeholder_;
+  Value view_;
+};
+
+}  // namespace
+
+std::optional<DType> dtype_named(std::string_view name) {
+  for (const DType dtype : {DType::Bool, DType::Int64, DType::Float32, DType::Float64}) {
+    if (name == name_of(dtype)) {
+      return dtype;
+    }
+  }
+  return std::nullopt;
+}
+
+TensorStore::TensorStore(const Recording& recording, Graph& graph)
+    : recording_(recording), graph_(graph), slot_of_(recording.tensors.size()) {
+  for (int tensor = 0; tensor < count_of(slot_of_); ++tensor) {
+    define_failure(tensor, Unsupported("a tensor is neither an input nor made by a recorded call"));
+  }
+}
+
+DType TensorStore::dtype(int tensor) const {
+  const std::string& name = recording_.tensors.at(tensor).dtype;
+  if (const auto known = dtype_named(name)) {
+    return *known;
+  }
+  throw Unsupported(text("tensors of dtype {} are not fused", name));
+}
+
+bool TensorStore::was_edited(int tensor) const {
+  return slots_[owner_of(slot_of_.at(tensor))].edits > 0;
+}
+
+void TensorStore::bind(int tensor, Slot slot) {
+  slot_of_.at(tensor) = count_of(slots_);
+  slots_.push_back(std::move(slot));
+}
+
+void TensorStore::define(int tensor, Value value) {
+  bind(tensor, {.shape = value.shape(), .value = value});
+}
+
+void TensorStore::define_view(int tensor, int parent, Value value, Replay replay) {
+  const int parent_slot = slot_of_.at(parent);
+  bind(tensor, {.shape = value.shape(),
+                .value = value,
+                .parent = parent_slot,
+                .replay = std::move(replay),
+                .edits = slots_[owner_of(parent_slot)].edits});
+}
+
+void TensorStore::define_failure(int tensor, const Unsupported& reason) {
+  bind(tensor, {.shape = recording_.tensors.at(tensor).shape, .failure = reason});
+}
+
+void TensorStore::suspect_sharing(int a, int b) {
+  const int first = owner_of(slot_of_.at(a));
+  const int second = owner_of(slot_of_.at(b));
+  slots_[first].suspects.push_back(second);
+  slots_[second].suspects.push_back(first);
+}
+
+int TensorStore::owner_of(int slot) const {
+  while (slots_[slot].parent >= 0) {
+    slot = slots_[slot].parent;
+  }
+  return slot;
+}
+
+Value TensorStore::value_of(int slot) {
+  const Slot& owner = slots_[owner_of(slot)];
+  if (owner.failure) {
+    throw *owner.failure;
+  }
+  Slot& view = slots_[slot];
+  if (view.edits != owner.edits) {
+    view.value = view.replay(value_of(view.parent));
+    view.edits = owner.edits;
+  }
+  return view.value;
+}
+
+void TensorStore::write(int tensor, Value value, bool grad_enabled, int call) {
+  const int target = slot_of_.at(tensor);
+  const int owner = owner_of(target);
+  bool seen_by_autograd = grad_enabled;
+  Value whole = value;
+  for (int slot = target; slot != owner; slot = slots_[slot].parent) {
+    const ViewChain chain(value_of(slots_[slot].parent), slots_[slot].replay);
+    seen_by_autograd = seen_by_autograd && !chain.detaches();
+    whole = chain.write(whole);
+  }
+  // Autograd would keep the old derivative for the new value, which no pure graph expresses.
+  if (!seen_by_autograd && (is_differentiable(value_of(owner)) || is_differentiable(value))) {
+    throw Unsupported(
+        "a tensor that may carry a gradient is edited in place under no_grad or through detach");
+  }
+  slots_[owner].value = whole;
+  slots_[owner].failure.reset();
+  slots_[target].value = value;
+  slots_[target].edits = ++slots_[owner].edits;
+  spoil_suspects(owner, Unsupported("a tensor is edited in place while another may share its "
+                                    "memory; clone it first",
+                                    call));
+}
+
+void TensorStore::spoil(int tensor, const Unsupported& reason) {
+  const int owner = owner_of(slot_of_.at(tensor));
+  slots_[owner].failure = reason;
+  ++slots_[owner].edits;
+  spoil_suspects(owner, reason);
+}
+
+void TensorStore::spoil_suspects(int owner, const Unsupported& reason) {
+  std::set<int> seen{owner};
+  std::vector<int> pending = slots_[owner].suspects;
+  while (!pending.empty()) {
+    const int next = pending.back();
+    pending.pop_back();
+    if (seen.insert(next).second) {
+      Slot& slot = slots_[next];
+      slot.failure = slot.failure.value_or(reason);
+      ++slot.edits;
+      pending.insert(pending.end(), slot.suspects.begin(), slot.suspects.end());
+    }
+  }
+}
+
+bool TensorStore::is_differentiable(Value value) {
+  for (Id id = count_of(differentiable_); id <= value.id(); ++id) {
+    const Node& node = graph_[id];
+    const std::span<const Id> sources =
+        node.op == Op::Custom ? CustomParts(node).inputs : std::span(node.operands);
+    const bool reached =
+        node.op == Op::Input || node.op == Op::State ||
+        std::ranges::any_of(sources, [&](Id x) -> bool { return differentiable_[x]; });
+    differentiable_.push_back(reached && is_float(node.dtype) && node.op != Op::Detach);
+  }
+  return differentiable_[value.id()];
+}
+
+Value TensorStore::detached(Value value) {
+  return is_differentiable(value) ? detach(value) : value;
+}
+
+}  // namespace loopfuse

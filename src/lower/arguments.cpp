@@ -1,0 +1,210 @@
+#include "lower/arguments.h"
+
+#include <algorithm>
+#include <array>
+
+#include "ir/text.h"
+
+namespace loopfuse {
+namespace {
+
+using List = std::vector<Argument>;
+
+/// `add_`, or an operator such as `__iand__`.
+bool edits_first_argument(std::string_view op) {
+  return op.ends_with("__") ? op.starts_with("aten::__i") : op.ends_with('_');
+}
+
+}  // namespace
+
+std::string_view base_name(const Call& call) {
+  std::string_view name = call.op;
+  if (name.starts_with("aten::")) {
+    name.remove_prefix(name.find("::") + 2);
+  }
+  if (name.ends_with('_') && !name.ends_with("__")) {
+    name.remove_suffix(1);
+  }
+  return name;
+}
+
+int wrap_axis(int64_t axis, int rank) {
+  if (axis < -rank || axis >= rank) {
+    throw Unsupported("an op along an axis of a tensor with no axes is not fused");
+  }
+  return static_cast<int>(axis < 0 ? axis + rank : axis);
+}
+
+Arguments::Arguments(const Call& call, TensorStore& store, Graph& graph)
+    : call_(&call), store_(&store), graph_(&graph) {
+  const bool in_place = edits_first_argument(call.op) && !call.arguments.empty();
+  if (const auto* target = get<TensorId>(in_place ? Name(call.arguments[0].first) : "out")) {
+    target_ = target->index;
+  }
+}
+
+Arguments Arguments::applied_to(Value source) const {
+  Arguments copy = *this;
+  copy.source_ = source;
+  return copy;
+}
+
+const Argument& Arguments::find(Name name) const {
+  static const Argument absent;
+  for (const auto& [key, argument] : call_->arguments) {
+    if (key == name) {
+      return argument;
+    }
+  }
+  return absent;
+}
+
+bool Arguments::has(Name name) const { return get<std::monostate>(name) == nullptr; }
+
+DType Arguments::promoted(const std::vector<Name>& names) const {
+  // Tensors with axes outrank those without, which outrank numbers. A lower rank counts only if
+  // it is of a higher kind: bool, integer or float.
+  std::array<DType, 3> widest{DType::Bool, DType::Bool, DType::Bool};
+  for (const Name name : names) {
+    if (const auto* id = get<TensorId>(name)) {
+      DType& entry = widest[store_->shape(id->index).empty() ? 1 : 0];
+      entry = std::max(entry, store_->dtype(id->index));
+    } else if (get<double>(name) != nullptr) {
+      widest[2] = DType::Float32;
+    } else if (get<int64_t>(name) != nullptr) {
+      widest[2] = std::max(widest[2], DType::Int64);
+    }
+  }
+  DType result = DType::Bool;
+  for (const DType dtype : widest) {
+    result = is_float(result) ? result : std::max(result, dtype);
+  }
+  return result;
+}
+
+DType Arguments::working_dtype() const {
+  if (target_ < 0 || has("dtype")) {
+    return result_dtype();
+  }
+  std::vector<Name> operands;
+  for (const auto& [name, argument] : call_->arguments) {
+    if (name != "out" && std::holds_alternative<TensorId>(argument.value)) {
+      operands.emplace_back(name);
+    }
+  }
+  const DType common = promoted(operands);
+  return is_float(common) ? common : std::max(common, result_dtype());
+}
+
+Value Arguments::tensor(Name name) const {
+  if (source_ && name == call_->arguments[0].first) {
+    return source_;
+  }
+  if (const auto* id = get<TensorId>(name)) {
+    return store_->read(id->index);
+  }
+  if (has(name)) {
+    refuse(text("a number as `{}`", name));
+  }
+  return {};
+}
+
+Value Arguments::as(Name name, DType dtype) const {
+  if (get<TensorId>(name) != nullptr) {
+    return cast(tensor(name), dtype);
+  }
+  return has(name) ? constant(*graph_, number(name), dtype) : Value();
+}
+
+Value Arguments::operator[](Name name) const {
+  const DType dtype = working_dtype();
+  if (dtype == DType::Bool) {
+    refuse("bool tensors");
+  }
+  return as(name, dtype);
+}
+
+std::vector<int> Arguments::tensor_ids(Name name) const {
+  const auto id_of = [](const Argument& argument) {
+    const auto* id = std::get_if<TensorId>(&argument.value);
+    return id != nullptr ? id->index : -1;
+  };
+  const auto* list = get<List>(name);
+  if (list == nullptr) {
+    return {id_of(find(name))};
+  }
+  std::vector<int> ids;
+  std::ranges::transform(*list, std::back_inserter(ids), id_of);
+  return ids;
+}
+
+Values Arguments::tensors(Name name) const {
+  Values values;
+  for (const int id : tensor_ids(name)) {
+    const bool absent = id < 0 || element_count(store_->shape(id)) == 0;
+    values.push_back(absent ? Value() : store_->read(id));
+  }
+  return values;
+}
+
+double Arguments::number(Name name) const {
+  const auto* real = get<double>(name);
+  return real != nullptr ? *real : static_cast<double>(integer(name));
+}
+
+double Arguments::number(Name name, double otherwise) const {
+  return has(name) ? number(name) : otherwise;
+}
+
+int64_t Arguments::integer(Name name) const {
+  if (const auto* whole = get<int64_t>(name)) {
+    return *whole;
+  }
+  if (const auto* truth = get<bool>(name)) {
+    return *truth ? 1 : 0;
+  }
+  refuse(text("anything but a fixed number as `{}`", name));
+}
+
+int64_t Arguments::integer(Name name, int64_t otherwise) const {
+  return has(name) ? integer(name) : otherwise;
+}
+
+std::string Arguments::string(Name name) const {
+  const auto* found = get<std::string>(name);
+  return found != nullptr ? *found : "";
+}
+
+Ints Arguments::integers(Name name) const {
+  const auto* list = get<List>(name);
+  if (list == nullptr) {
+    return has(name) ? Ints{integer(name)} : Ints{};
+  }
+  Ints values;
+  for (const Argument& item : *list) {
+    const auto* whole = std::get_if<int64_t>(&item.value);
+    if (whole == nullptr) {
+      refuse(text("anything but fixed integers as `{}`", name));
+    }
+    values.push_back(*whole);
+  }
+  return values;
+}
+
+Ints Arguments::axes(Name name, int rank) const {
+  Ints listed = rank == 0 ? Ints{} : integers(name);
+  if (listed.empty()) {
+    listed.resize(rank);
+    std::iota(listed.begin(), listed.end(), 0);
+  }
+  for (int64_t& axis : listed) {
+    axis = wrap_axis(axis, rank);
+  }
+  return listed;
+}
+
+void Arguments::refuse(std::string_view feature) const {
+  throw Unsupported(text("`{}` is not fused with {}", op(), feature));
+}
+
+}  // namespace loopfuse

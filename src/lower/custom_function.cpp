@@ -1,0 +1,60 @@
+#include "lower/custom_function.h"
+
+#include <algorithm>
+
+#include "lower/composites.h"
+
+namespace loopfuse {
+
+Values lower_cotangents(const Call& call, int position, const TensorStore& store, Graph& graph) {
+  Values cotangents;
+  for (const int tensor : call.results) {
+    cotangents.push_back(build(graph, {.op = Op::Cotangent,
+                                       .dtype = store.dtype(tensor),
+                                       .shape = store.shape(tensor),
+                                       .attributes = {position, count_of(cotangents)},
+                                       .level = Level::Step}));
+  }
+  return cotangents;
+}
+
+Values lower_custom_function(const Arguments& call) {
+  Values outputs = call.tensors("outputs");
+  const Values cotangents = call.tensors("cotangents");
+  const Values given_inputs = call.tensors("inputs");
+  const Values given_gradients = call.tensors("gradients");
+  expect(cotangents.size() == outputs.size() && given_gradients.size() == given_inputs.size(),
+         "a custom function needs a cotangent per output and a gradient per input");
+  if (!std::ranges::all_of(cotangents, [](Value x) { return x && x.op() == Op::Cotangent; })) {
+    throw Unsupported("a custom backward edits its incoming gradient in place, or gets none");
+  }
+
+  Values inputs;
+  Values gradients;
+  for (size_t i = 0; i < given_inputs.size(); ++i) {
+    const Value input = given_inputs[i];
+    if (input && given_gradients[i] && is_float(input.dtype())) {
+      inputs.push_back(input);
+      gradients.push_back(sum_to(cast(given_gradients[i], input.dtype()), input.shape()));
+    }
+  }
+
+  for (int i = 0; i < count_of(outputs); ++i) {
+    Value& output = outputs[i];
+    if (!is_float(output.dtype())) {
+      continue;
+    }
+    Node node{.op = Op::Custom,
+              .operands = {output.id()},
+              .dtype = output.dtype(),
+              .shape = output.shape(),
+              .attributes = {count_of(inputs), count_of(cotangents), i}};
+    for (const Values& part : {inputs, cotangents, gradients}) {
+      std::ranges::transform(part, std::back_inserter(node.operands), &Value::id);
+    }
+    output = inputs.empty() ? detach(output) : build(call.graph(), std::move(node));
+  }
+  return outputs;
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,161 @@
+// Elementary functions, rounding and tests for special values.
+
+#include <cmath>
+#include <numbers>
+
+#include "lower/composites.h"
+#include "lower/rules.h"
+
+namespace loopfuse {
+namespace {
+
+using std::numbers::ln10;
+using std::numbers::ln2;
+using std::numbers::pi;
+
+template <Op Primitive>
+Value primitive(const Arguments& c) {
+  return elementwise(Primitive, {c["self"]});
+}
+
+Value atan2(Operand y, Operand x) { return elementwise(Op::Atan2, {y, x}); }
+
+/// sqrt(1 - x²), without cancellation near ±1.
+Value other_leg(Value x) { return sqrt((1 - x) * (1 + x)); }
+
+Value asinh(const Arguments& c) {
+  const Value x = c["self"];
+  // Not abs(x), whose gradient vanishes at zero.
+  const Value size = where(x < 0, -x, x);
+  const Value is_huge = size > 0x1p28;  // its square swamps the one, and may overflow
+  const Value small = where(is_huge, 0, size);
+  const Value result = where(is_huge, log(where(is_huge, size, 1)) + ln2,
+                             log1p(small + small * small / (1 + sqrt(1 + small * small))));
+  return where(x < 0, -result, result);
+}
+
+Value acosh(const Arguments& c) {
+  const Value x = c["self"];
+  return log1p((x - 1) + sqrt(x - 1) * sqrt(x + 1));
+}
+
+Value logit(const Arguments& c) {
+  Value x = c["self"];
+  if (c.number("eps", -1) >= 0) {
+    x = clamp(x, c["eps"], constant(c.graph(), 1 - c.number("eps"), x.dtype()));
+  }
+  return log(x / (1 - x));
+}
+
+Value xlogy(const Arguments& c) {
+  const Value x = c["self"];
+  const Value y = c["other"];
+  const Value vanishes = equal(x, 0) & ((y <= 0) | equal(y, kInfinity));
+  return x * log(where(vanishes, 1, y));
+}
+
+Value logaddexp(const Arguments& c) {
+  const Value a = c["self"];
+  const Value b = c["other"];
+  const Value gap = where(equal(a, b), 0, abs(a - b));  // equal infinities have no difference
+  return maximum(a, b) + log1p(exp(-gap));
+}
+
+Value ceil(Value x) { return -floor(-x); }
+
+template <Value (*Rounding)(Value)>
+Value rounded(const Arguments& c) {
+  return is_float(c.working_dtype()) ? Rounding(c["self"]) : c["self"];
+}
+
+Value round(const Arguments& c) {
+  const Value x = c["self"];
+  const int64_t decimals = c.integer("decimals", 0);
+  if (!is_float(x.dtype())) {
+    if (decimals != 0) {
+      c.refuse("`decimals` on integers");
+    }
+    return x;
+  }
+  const double scale = std::pow(10.0, std::abs(decimals));
+  return decimals >= 0 ? elementwise(Op::Round, {x * scale}) / scale
+                       : elementwise(Op::Round, {x / scale}) * scale;
+}
+
+Value nan_to_num(const Arguments& c) {
+  const Value x = c.tensor("self");
+  if (!is_float(x.dtype())) {
+    return x;
+  }
+  const double largest = x.dtype() == DType::Float32 ? std::numeric_limits<float>::max()
+                                                     : std::numeric_limits<double>::max();
+  const Value bounded = where(equal(x, kInfinity), c.number("posinf", largest),
+                              where(equal(x, -kInfinity), c.number("neginf", -largest), x));
+  return where(is_nan(x), c.number("nan", 0), bounded);
+}
+
+Value heaviside(const Arguments& c) {
+  const Value x = c["self"];
+  return where(equal(x, 0), detach(c["values"]), cast(x > 0, x.dtype()));
+}
+
+/// The argument as a float, so that it can be compared with infinity.
+Value real(const Arguments& c) {
+  return c.as("self", std::max(c.tensor("self").dtype(), DType::Float32));
+}
+
+}  // namespace
+
+Rules function_rules() {
+  using C = const Arguments&;
+  return {
+      {"sqrt", primitive<Op::Sqrt>},
+      {"rsqrt", [](C c) { return 1 / sqrt(c["self"]); }},
+      {"exp", primitive<Op::Exp>},
+      {"exp2 special_exp2", [](C c) { return pow(2, c["self"]); }},
+      {"expm1 special_expm1", primitive<Op::Expm1>},
+      {"log", primitive<Op::Log>},
+      {"log2", [](C c) { return log(c["self"]) / ln2; }},
+      {"log10", [](C c) { return log(c["self"]) / ln10; }},
+      {"log1p special_log1p", primitive<Op::Log1p>},
+      {"logaddexp", logaddexp},
+      {"xlogy special_xlogy", xlogy},
+      {"sigmoid special_expit", primitive<Op::Sigmoid>},
+      {"logit special_logit", logit},
+      {"erf special_erf", primitive<Op::Erf>},
+      {"erfc special_erfc", primitive<Op::Erfc>},
+
+      {"sin", primitive<Op::Sin>},
+      {"cos", primitive<Op::Cos>},
+      {"tan", [](C c) { return sin(c["self"]) / cos(c["self"]); }},
+      {"asin arcsin", [](C c) { return atan2(c["self"], other_leg(c["self"])); }},
+      {"acos arccos", [](C c) { return atan2(other_leg(c["self"]), c["self"]); }},
+      {"atan arctan", [](C c) { return atan2(c["self"], 1); }},
+      {"atan2 arctan2", [](C c) { return atan2(c["self"], c["other"]); }},
+      {"deg2rad", [](C c) { return c["self"] * (pi / 180); }},
+      {"rad2deg", [](C c) { return c["self"] * (180 / pi); }},
+
+      {"sinh", [](C c) { return (expm1(c["self"]) - expm1(-c["self"])) * 0.5; }},
+      {"cosh", [](C c) { return (exp(c["self"]) + exp(-c["self"])) * 0.5; }},
+      {"tanh", primitive<Op::Tanh>},
+      {"asinh arcsinh", asinh},
+      {"acosh arccosh", acosh},
+      {"atanh arctanh", [](C c) { return (log1p(c["self"]) - log1p(-c["self"])) * 0.5; }},
+
+      {"floor", rounded<floor>},
+      {"ceil", rounded<ceil>},
+      {"trunc fix", rounded<trunc>},
+      {"round", round},
+      {"frac", [](C c) { return c["self"] - trunc(c["self"]); }},
+      {"heaviside", heaviside},
+
+      {"nan_to_num", nan_to_num},
+      {"isnan", [](C c) { return is_nan(real(c)); }},
+      {"isinf", [](C c) { return equal(abs(real(c)), kInfinity); }},
+      {"isposinf", [](C c) { return equal(real(c), kInfinity); }},
+      {"isneginf", [](C c) { return equal(real(c), -kInfinity); }},
+      {"isfinite", [](C c) { return abs(real(c)) < kInfinity; }},
+  };
+}
+
+}  // namespace loopfuse
