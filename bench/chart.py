@@ -30,7 +30,7 @@ def draw_panel(axes: Axes, results: Times) -> None:
         lengths = [gain - 1 for gain in gains.values()]
         axes.barh(list(gains), lengths, BAR_HEIGHT, left=1, label=label, color=colour)
         for height, gain in gains.items():
-            text = f" {gain:.{1 if gain < 10 else 0}f}{TIMES}"
+            text = f" {gain:.2g}{TIMES}" if gain < 10 else f" {gain:.0f}{TIMES}"
             axes.text(max(gain, 1), height, text, va="center", fontsize=7)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xscale("log")

@@ -61,11 +61,13 @@ def layernorm_cell(p: Parameters, x: Array, h: Array, c: Array) -> State:
 
 
 def conv_cell(p: Parameters, x: Array, h: Array, c: Array) -> State:
-    joined = jnp.concatenate([x, h], axis=-1)
-    gates = lax.conv_general_dilated(
-        joined, p["gates.weight"], (1, 1), "SAME", dimension_numbers=("NHWC", "OIHW", "NHWC")
-    )
-    return lstm_update(gates + p["gates.bias"], c)
+    # Inside a scan, XLA's own convolution trains many times slower than this product of patches.
+    _, height, width, _ = x.shape
+    padded = jnp.pad(jnp.concatenate([x, h], axis=-1), ((0, 0), (1, 1), (1, 1), (0, 0)))
+    shifts = [padded[:, i : i + height, j : j + width] for i in range(3) for j in range(3)]
+    patches = jnp.concatenate(shifts, axis=-1)
+    weight = p["gates.weight"].transpose(2, 3, 1, 0).reshape(patches.shape[-1], -1)
+    return lstm_update(patches @ weight + p["gates.bias"], c)
 
 
 def scan_cell(cell: Cell, p: Parameters, xs: Array) -> Array:
@@ -78,7 +80,7 @@ def scan_cell(cell: Cell, p: Parameters, xs: Array) -> Array:
 
 
 def convlstm(p: Parameters, frames: Array) -> Array:
-    # XLA's convolutions on the CPU want channels last.
+    # The cell wants channels last.
     return scan_cell(conv_cell, p, frames.transpose(1, 0, 3, 4, 2)).transpose(1, 0, 4, 2, 3)
 
 

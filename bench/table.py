@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 ABSENT = "-"
+FLOOR = "floor".ljust(21)  # a heading as wide as the verdicts below it
 TIMES = "\N{MULTIPLICATION SIGN}"
 
 

@@ -10,7 +10,7 @@ from contestants import race_workload
 from floors import FLOORS
 from options import Options
 from sizes import sized
-from table import Table, milliseconds, speed_up, verdict
+from table import FLOOR, Table, milliseconds, speed_up, verdict
 
 BATCH, WIDTH = 27, 150
 SHARE_OF_FLOOR = 0.7
@@ -33,7 +33,7 @@ AWKWARD = {
 
 
 def run(options: Options) -> None:
-    table = Table("workload", "mode", "fused ms", "speed-up", "floor")
+    table = Table("workload", "mode", "fused ms", "speed-up", FLOOR)
     for mode in options.modes:
         for name in options.select(AWKWARD):
             floor = FLOORS[name]

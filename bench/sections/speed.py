@@ -6,7 +6,7 @@ import machine
 from contestants import race_workload, torch_call
 from floors import FLOORS
 from options import Options
-from table import ABSENT, Table, milliseconds, speed_up, verdict
+from table import ABSENT, FLOOR, Table, milliseconds, speed_up, verdict
 from workloads import WORKLOADS, Workload
 
 CHART = Path(__file__).resolve().parents[2] / "docs" / "speed.svg"
@@ -27,7 +27,7 @@ def share_of_peak(workload: Workload, mode: str, seconds: float, threads: int) -
 def run(options: Options) -> None:
     if "peak" in options.against:
         print(f"Measured FMA peak: {machine.fma_peak(options.threads) / 1e9:.0f} GFLOP/s\n")
-    table = Table("workload", "mode", "fused ms", "eager", "built-in", "JAX", "of peak", "floor")
+    table = Table("workload", "mode", "fused ms", "eager", "built-in", "JAX", "of peak", FLOOR)
     results: dict[str, dict[str, dict[str, float]]] = {mode: {} for mode in options.modes}
     for mode in options.modes:
         for name in options.select(WORKLOADS):
