@@ -9,6 +9,36 @@
 namespace loopfuse {
 namespace {
 
+/// Finds what was last written to a slice. Cells edit their gates one by one in place, and the
+/// array that joins them need then never be built.
+Value skip_rejoining(Value view) {
+  if (view.op() == Op::Reshape) {
+    return reshape(skip_rejoining(view.operand(0)), view.shape());
+  }
+  const auto is_range = [](Value x) { return x.op() == Op::Slice && x.node().attributes[2] == 1; };
+  if (!is_range(view)) {
+    return view;
+  }
+  const Value source = view.operand(0);
+  const int axis = view.node().axis();
+  const int64_t count = view.size(axis);
+  int64_t start = view.node().attributes[1];
+  if (is_range(source) && source.node().axis() == axis) {
+    return skip_rejoining(
+        slice(source.operand(0), axis, source.node().attributes[1] + start, count));
+  }
+  if (source.op() == Op::Concat && source.node().axis() == axis) {
+    for (const Id id : source.node().operands) {
+      const Value part(view.graph(), id);
+      if (start >= 0 && start + count <= part.size(axis)) {
+        return skip_rejoining(slice(part, axis, start, count));
+      }
+      start -= part.size(axis);
+    }
+  }
+  return view;
+}
+
 /// A view, traced from a placeholder so that no folding hides its steps.
 class ViewChain {
  public:
@@ -98,7 +128,7 @@ void TensorStore::bind(int tensor, Slot slot) {
 }
 
 void TensorStore::define(int tensor, Value value) {
-  bind(tensor, {.shape = value.shape(), .value = value});
+  bind(tensor, {.shape = value.shape(), .value = value, .original = value});
 }
 
 void TensorStore::define_view(int tensor, int parent, Value value, Replay replay) {
@@ -135,7 +165,7 @@ Value TensorStore::value_of(int slot) {
   }
   Slot& view = slots_[slot];
   if (view.edits != owner.edits) {
-    view.value = view.replay(value_of(view.parent));
+    view.value = skip_rejoining(view.replay(value_of(view.parent)));
     view.edits = owner.edits;
   }
   return view.value;

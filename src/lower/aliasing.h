@@ -27,6 +27,8 @@ class TensorStore {
   [[nodiscard]] DType dtype(int tensor) const;
   [[nodiscard]] bool was_edited(int tensor) const;
   Value read(int tensor) { return value_of(slot_of_.at(tensor)); }
+  /// The value that `define` gave the tensor, before any edit.
+  [[nodiscard]] Value original(int tensor) const { return slots_[slot_of_.at(tensor)].original; }
 
   /// Each of these gives `tensor` a new identity; views taken from it earlier keep the old one.
   void define(int tensor, Value value);
@@ -47,6 +49,7 @@ class TensorStore {
   struct Slot {
     Shape shape;
     Value value = {};
+    Value original = {};
     std::optional<Unsupported> failure = {};
     int parent = -1;
     Replay replay = {};

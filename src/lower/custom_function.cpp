@@ -18,15 +18,18 @@ Values lower_cotangents(const Call& call, int position, const TensorStore& store
   return cotangents;
 }
 
-Values lower_custom_function(const Arguments& call) {
+Values lower_custom_function(const Arguments& call, const TensorStore& store) {
   Values outputs = call.tensors("outputs");
-  const Values cotangents = call.tensors("cotangents");
+  Values cotangents;
+  for (const int tensor : call.tensor_ids("cotangents")) {
+    cotangents.push_back(store.original(tensor));  // a backward may edit its gradient in place
+  }
   const Values given_inputs = call.tensors("inputs");
   const Values given_gradients = call.tensors("gradients");
   expect(cotangents.size() == outputs.size() && given_gradients.size() == given_inputs.size(),
          "a custom function needs a cotangent per output and a gradient per input");
-  if (!std::ranges::all_of(cotangents, [](Value x) { return x && x.op() == Op::Cotangent; })) {
-    throw Unsupported("a custom backward edits its incoming gradient in place, or gets none");
+  if (!std::ranges::all_of(cotangents, [](Value x) { return static_cast<bool>(x); })) {
+    throw Unsupported("a custom function returns a tensor that is empty or of an unusual dtype");
   }
 
   Values inputs;

@@ -67,7 +67,7 @@ class Lowering {
       if (call.op == kCotangents) {
         define_results(call, lower_cotangents(call, position_, store_, loop_.graph));
       } else if (call.op == kCustom) {
-        define_results(call, lower_custom_function(arguments));
+        define_results(call, lower_custom_function(arguments, store_));
       } else if (rule == nullptr) {
         throw Unsupported(text("`{}` is not among the ops that can be fused", arguments.op()));
       } else if (rule->sharing() == Sharing::View) {

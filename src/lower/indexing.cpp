@@ -1,0 +1,200 @@
+// Reads and writes at positions that a tensor gives.
+
+#include <algorithm>
+
+#include "lower/composites.h"
+#include "lower/rules.h"
+
+namespace loopfuse {
+namespace {
+
+/// Python's indexing counts a negative position from the end; `gather` and its kin reject one.
+Value wrapped_index(Value index, int64_t extent) {
+  return check_index(where(index < 0, index + static_cast<double>(extent), index), extent);
+}
+
+/// Spreads a checked index over every element of the slices that it selects along `axis`.
+Value spread(Value index, Shape shape, int axis) {
+  shape[axis] = index.elements();
+  Shape line(shape.size(), 1);
+  line[axis] = index.elements();
+  return broadcast(reshape(index, line), shape);
+}
+
+/// The table with `axis` replaced by the axes of a checked index.
+Value take(Value table, int axis, Value index) {
+  const Shape shape = joined(joined(extents(table.shape(), 0, axis), index.shape()),
+                             extents(table.shape(), axis + 1, table.rank()));
+  return reshape(gather(table, spread(index, table.shape(), axis), axis), shape);
+}
+
+/// `base` with `values` stored, or added, at a checked index of the same shape.
+Value put(Value base, int axis, Value index, Value values, bool add) {
+  if (base.dtype() == DType::Bool) {
+    return put(cast(base, DType::Int64), axis, index, cast(values, DType::Int64), add) > 0;
+  }
+  const Value placed = scatter(values, index, axis, base.size(axis), add);
+  if (add) {
+    return base + placed;
+  }
+  const Value hit = scatter(full_like(values, 1), index, axis, base.size(axis), /*add=*/false);
+  return where(hit > 0, placed, base);
+}
+
+/// The leading corner of `x`, as large as `shape` except along `kept`.
+Value corner(Value x, const Shape& shape, int kept = -1) {
+  for (int axis = 0; axis < x.rank(); ++axis) {
+    x = axis == kept ? x : slice(x, axis, 0, shape.at(axis));
+  }
+  return x;
+}
+
+Value gather_elements(const Arguments& c) {
+  const Value x = c.source();
+  const Value index = c.tensor("index");
+  const int axis = c.axis("dim", x.rank());
+  if (c.flag("sparse_grad") || index.rank() != x.rank()) {
+    c.refuse("a sparse gradient, or an index of another rank");
+  }
+  return gather(corner(x, index.shape(), axis), check_index(index, x.size(axis)), axis);
+}
+
+Value scatter_elements(const Arguments& c) {
+  const Value x = c.source();
+  const Value index = c.tensor("index");
+  const int axis = c.axis("dim", x.rank());
+  const std::string reduce = c.op() == "scatter_add" ? "add" : c.string("reduce");
+  if (!reduce.empty() && reduce != "add") {
+    c.refuse("a reduction other than a sum");
+  }
+  if (index.rank() != x.rank() || corner(x, index.shape(), axis).shape() != x.shape()) {
+    c.refuse("an index that covers only part of the other axes");
+  }
+  const Value values = c.has("src") ? corner(c.tensor("src"), index.shape())
+                                    : broadcast(c.as("value", x.dtype()), index.shape());
+  return put(x, axis, check_index(index, x.size(axis)), values, !reduce.empty());
+}
+
+Value index_select(const Arguments& c) {
+  const Value x = c.source();
+  const int axis = c.axis("dim", x.rank());
+  const Value index = c.tensor("index");
+  return take(x, axis, check_index(flatten(index, 0, index.rank()), x.size(axis)));
+}
+
+/// index_add, index_copy and index_fill.
+Value put_slices(const Arguments& c) {
+  const Value x = c.source();
+  const int axis = c.axis("dim", x.rank());
+  const bool fills = c.has("value");
+  const Value checked = (fills ? wrapped_index : check_index)(c.tensor("index"), x.size(axis));
+  const Value index = spread(checked, x.shape(), axis);
+  const Value values = c.as(fills ? "value" : "source", x.dtype());
+  if (fills && values.op() != Op::Constant) {
+    // Not `put`: a repeated index would count the value's gradient twice.
+    const Value blank = constant(c.graph(), 0, DType::Int64, x.shape());
+    return where(put(blank, axis, index, full_like(index, 1), /*add=*/true) > 0, values, x);
+  }
+  const bool adds = c.has("alpha");
+  return put(x, axis, index, broadcast(adds ? values * c["alpha"] : values, index.shape()), adds);
+}
+
+Value embedding(const Arguments& c) {
+  if (c.flag("sparse") || c.flag("scale_grad_by_freq")) {
+    c.refuse("`sparse` or `scale_grad_by_freq`");
+  }
+  const Value table = c.tensor("weight");
+  const Value index = c.tensor("indices");
+  const Value rows = take(table, 0, check_index(index, table.size(0)));
+  const double padding = c.number("padding_idx");
+  return padding < 0 ? rows
+                     : where(equal(unsqueeze(index, index.rank()), padding), detach(rows), rows);
+}
+
+Value one_hot(const Arguments& c) {
+  const int64_t classes = c.integer("num_classes");
+  if (classes < 0) {
+    c.refuse("a number of classes that depends on values");
+  }
+  const Value index = check_index(c.source(), classes);
+  return cast(equal(unsqueeze(index, index.rank()), iota(c.graph(), classes)), DType::Int64);
+}
+
+/// NumPy's indexing by integer tensors, as one index into one axis that merges the indexed ones.
+struct MergedIndex {
+  MergedIndex(const Arguments& c, Value x) {
+    const Values indices = c.tensors("indices");
+    const std::vector<int> ids = c.tensor_ids("indices");
+    Ints indexed;
+    for (int i = 0; i < count_of(indices); ++i) {
+      if (ids[i] < 0) {
+        continue;
+      }
+      if (!indices[i] || indices[i].dtype() != DType::Int64) {
+        c.refuse("an empty index, or a mask that makes a shape depend on values; use torch.where");
+      }
+      const Value position = wrapped_index(indices[i], x.size(i));
+      index = index ? index * static_cast<double>(x.size(i)) + position : position;
+      indexed.push_back(i);
+    }
+    // Indexed axes stay in place if they are neighbours, and otherwise move to the front.
+    const int count = count_of(indexed);
+    axis = indexed.back() - indexed.front() + 1 == count ? static_cast<int>(indexed.front()) : 0;
+    order = axis_range(0, x.rank());
+    std::erase_if(order, [&](int64_t i) { return std::ranges::count(indexed, i) > 0; });
+    order.insert(order.begin() + axis, indexed.begin(), indexed.end());
+    table = flatten(permute(x, order), axis, axis + count);
+  }
+
+  Ints order;
+  int axis = 0;
+  Value table;
+  Value index;
+};
+
+Value index(const Arguments& c) {
+  const MergedIndex merged(c, c.source());
+  return take(merged.table, merged.axis, merged.index);
+}
+
+/// If the only index is a mask, that mask with axes added so that it broadcasts to `x`.
+Value sole_mask(const Arguments& c, Value x) {
+  const Values indices = c.tensors("indices");
+  const std::vector<int> ids = c.tensor_ids("indices");
+  const auto is_given = [](int id) { return id >= 0; };
+  const auto first = std::ranges::find_if(ids, is_given) - ids.begin();
+  const Value mask = indices.at(first);
+  if (std::ranges::count_if(ids, is_given) > 1 || !mask || mask.dtype() != DType::Bool) {
+    return {};
+  }
+  return reshape(mask, joined(mask.shape(), Shape(x.rank() - first - mask.rank(), 1)));
+}
+
+Value index_put(const Arguments& c) {
+  const Value x = c.source();
+  const Value values = c.as("values", x.dtype());
+  const bool adds = c.flag("accumulate");
+  // Values with axes may be one per true element, which only this step's mask happens to fit.
+  if (const Value mask = sole_mask(c, x); mask && values.rank() == 0) {
+    return where(mask, adds ? x + c["values"] : values, x);
+  }
+  const MergedIndex merged(c, x);
+  const Shape selected = take(merged.table, merged.axis, merged.index).shape();
+  const Value index = spread(merged.index, merged.table.shape(), merged.axis);
+  const Value flat = reshape(broadcast(values, selected), index.shape());
+  const Value table = put(merged.table, merged.axis, index, flat, adds);
+  return unpermute(reshape(table, permute(x, merged.order).shape()), merged.order);
+}
+
+}  // namespace
+
+Rules indexing_rules() {
+  return {
+      {"gather", gather_elements},    {"scatter scatter_add", scatter_elements},
+      {"index_select", index_select}, {"index_add index_copy index_fill", put_slices},
+      {"embedding", embedding},       {"one_hot", one_hot},
+      {"index _unsafe_index", index}, {"index_put _index_put_impl _unsafe_index_put", index_put},
+  };
+}
+
+}  // namespace loopfuse
