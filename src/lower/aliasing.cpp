@@ -145,8 +145,10 @@ void TensorStore::define_failure(int tensor, const Unsupported& reason) {
 }
 
 void TensorStore::suspect_sharing(int a, int b) {
-  const int first = owner_of(slot_of_.at(a));
-  const int second = owner_of(slot_of_.at(b));
+  link_suspects(owner_of(slot_of_.at(a)), owner_of(slot_of_.at(b)));
+}
+
+void TensorStore::link_suspects(int first, int second) {
   slots_[first].suspects.push_back(second);
   slots_[second].suspects.push_back(first);
 }
@@ -173,11 +175,20 @@ Value TensorStore::value_of(int slot) {
 
 void TensorStore::write(int tensor, Value value, bool grad_enabled, int call) {
   const int target = slot_of_.at(tensor);
-  const int owner = owner_of(target);
+  int owner = owner_of(target);
   bool seen_by_autograd = grad_enabled;
   Value whole = value;
   for (int slot = target; slot != owner; slot = slots_[slot].parent) {
     const ViewChain chain(value_of(slots_[slot].parent), slots_[slot].replay);
+    // A detached alias of a constant can start a history that its source does not share.
+    // Factories such as `zeros_like` hand out one of these while they are being recorded.
+    if (chain.detaches() && is_differentiable(value) && !is_differentiable(value_of(owner))) {
+      slots_[slot].parent = -1;
+      slots_[slot].edits = slots_[owner].edits;
+      link_suspects(slot, owner);
+      owner = slot;
+      break;
+    }
     seen_by_autograd = seen_by_autograd && !chain.detaches();
     whole = chain.write(whole);
   }

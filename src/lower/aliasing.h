@@ -61,6 +61,7 @@ class TensorStore {
   [[nodiscard]] int owner_of(int slot) const;
   Value value_of(int slot);
   bool is_differentiable(Value value);
+  void link_suspects(int first, int second);
   void spoil_suspects(int owner, const Unsupported& reason);
 
   const Recording& recording_;

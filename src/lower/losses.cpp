@@ -74,7 +74,7 @@ Value negative_log_likelihood(const Arguments& c, Value scores) {
   Value weight = constant(c.graph(), 1, scores.dtype());
   if (c.has("weight")) {
     const Value classes = axis == 0 ? c["weight"] : per_channel(c["weight"], scores.rank());
-    weight = at_label(detach(classes));
+    weight = at_label(broadcast(detach(classes), scores.shape()));
   }
   const Value loss = where(ignored, 0, -at_label(scores) * weight);
   const int64_t reduction = c.integer("reduction");

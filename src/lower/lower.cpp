@@ -62,6 +62,14 @@ class Lowering {
   void visit(const Call& call) {
     loop_.graph.set_origin({.line = call.line});
     const Arguments arguments(call, store_, loop_.graph);
+    if (arguments.op() == "_local_scalar_dense" || arguments.op() == "item" ||
+        arguments.op() == "is_nonzero") {
+      // The number went on as a literal, so no data flow shows what depends on it.
+      if (arguments.source().level() == Level::Step) {
+        throw Unsupported("a tensor that changes every step is read as a number", position_);
+      }
+      return;
+    }
     const Rule* rule = find_rule(arguments.op());
     try {
       if (call.op == kCotangents) {

@@ -157,6 +157,7 @@ Rules reduction_rules() {
 
       {"amax", extreme<true>},
       {"amin", extreme<false>},
+      {"aminmax", [](C c) { return Values{extreme<false>(c), extreme<true>(c)}; }},
       {"argmax", arg_extreme<true>},
       {"argmin", arg_extreme<false>},
       {"max", max_or_min<true>},
