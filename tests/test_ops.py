@@ -113,7 +113,8 @@ def products(h, w):
         torch.baddbmm(blocks[..., :2], blocks, blocks.mT) + blocks @ w[:3, :2],
         h @ w[0] + torch.addmv(h[:, 0], h, w[1]) + h[0] @ h[1],
         torch.addr(w, h[0], h[1]) + torch.outer(h[2], h[3]) + h[0] @ w,
-        torch.einsum("bi,bj->bij", h, h),
+        torch.einsum("bi,bj->bij", h, h) + torch.einsum("...i,ij", h, w)[:, None],
+        torch.einsum("bhi,hij,bhj->hb", blocks, w[:3].view(2, 3, 3), blocks),
         F.bilinear(h[:, :3], h[:, 3:], w.view(4, 3, 3)),
         torch.linalg.cross(blocks[:, 0], blocks[:, 1]),
     )
@@ -161,6 +162,7 @@ def in_place(h, w):
     a.view(BATCH, 2, 3)[:, 1].tanh_()
     b = h.clone()
     b[b > 0.5] = 0
+    b[b[:, 0] < 0] = w[1]
     b.diagonal().zero_()
     c = torch.zeros_like(h)
     c[:, 0] = h[:, 1]

@@ -157,8 +157,9 @@ Value index(const Arguments& c) {
   return take(merged.table, merged.axis, merged.index);
 }
 
-/// If the only index is a mask, that mask with axes added so that it broadcasts to `x`.
-Value sole_mask(const Arguments& c, Value x) {
+/// If the only index is a mask, and all that it selects gets the same values, that mask with axes
+/// added so that it broadcasts to `x`.
+Value sole_mask(const Arguments& c, Value x, Value values) {
   const Values indices = c.tensors("indices");
   const std::vector<int> ids = c.tensor_ids("indices");
   const auto is_given = [](int id) { return id >= 0; };
@@ -167,15 +168,16 @@ Value sole_mask(const Arguments& c, Value x) {
   if (std::ranges::count_if(ids, is_given) > 1 || !mask || mask.dtype() != DType::Bool) {
     return {};
   }
-  return reshape(mask, joined(mask.shape(), Shape(x.rank() - first - mask.rank(), 1)));
+  const Shape trailing(x.rank() - first - mask.rank(), 1);
+  return values.rank() <= count_of(trailing) ? reshape(mask, joined(mask.shape(), trailing))
+                                             : Value();
 }
 
 Value index_put(const Arguments& c) {
   const Value x = c.source();
   const Value values = c.as("values", x.dtype());
   const bool adds = c.flag("accumulate");
-  // Values with axes may be one per true element, which only this step's mask happens to fit.
-  if (const Value mask = sole_mask(c, x); mask && values.rank() == 0) {
+  if (const Value mask = sole_mask(c, x, values)) {
     return where(mask, adds ? x + c["values"] : values, x);
   }
   const MergedIndex merged(c, x);

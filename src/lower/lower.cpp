@@ -17,11 +17,12 @@ Unsupported blame(const Unsupported& reason, int call) {
   return reason.call() >= 0 ? reason : Unsupported(reason.what(), call);
 }
 
-/// The tensor that a call's results would be views of, or -1.
-int first_tensor(const Call& call) {
-  const auto* id =
-      call.arguments.empty() ? nullptr : std::get_if<TensorId>(&call.arguments[0].second.value);
-  return id != nullptr ? id->index : -1;
+/// The tensors whose memory a call's results could share: its first argument, or its list.
+std::vector<int> sources_of(const Call& call, const Arguments& arguments) {
+  if (call.arguments.empty()) {
+    return {};
+  }
+  return arguments.tensor_ids(arguments.has("tensors") ? "tensors" : call.arguments[0].first);
 }
 
 class Lowering {
@@ -96,18 +97,21 @@ class Lowering {
     if (element_count(arguments.result_shape()) == 0) {
       throw Unsupported(kEmptyTensor);
     }
-    // `contiguous` and its like may hand back their argument, which then stays what it was.
-    if (call.results[0] == first_tensor(call)) {
-      return;
-    }
     Values values = rule(arguments);
     for (Value& value : values) {
       value = call.grad_enabled ? value : store_.detached(value);
     }
-    define_results(call, values);
-    if (rule.sharing() == Sharing::Unknown) {
-      suspect_results(call, arguments);
+    if (rule.sharing() == Sharing::None) {
+      define_results(call, values);
+      return;
     }
+    // `contiguous` and its like may hand back an argument, which then stays what it was.
+    Call fresh = call;
+    for (const int source : sources_of(call, arguments)) {
+      std::ranges::replace(fresh.results, source, -1);
+    }
+    define_results(fresh, values);
+    suspect_results(fresh, arguments);
   }
 
   void edit(const Call& call, const Arguments& arguments, const Rule& rule) {
@@ -124,7 +128,7 @@ class Lowering {
   }
 
   void take_views(const Call& call, const Arguments& arguments, const Rule& rule) {
-    const int parent = first_tensor(call);
+    const int parent = sources_of(call, arguments).at(0);
     const auto view = [arguments, &rule, &call](Value source, size_t which) {
       const Value result = rule(arguments.applied_to(source)).at(which);
       return call.grad_enabled ? result : detach(result);
@@ -161,12 +165,21 @@ class Lowering {
     }
   }
 
+  /// Each result may be the memory of the argument, or of the list element, in its position.
   void suspect_results(const Call& call, const Arguments& arguments) {
-    const int source =
-        arguments.has("tensors") ? arguments.tensor_ids("tensors").at(0) : first_tensor(call);
-    for (const int result : call.results) {
-      const bool possible = source >= 0 && result >= 0 && !arguments.flag("copy");
-      if (possible && recording_.tensors[source].dtype == recording_.tensors[result].dtype) {
+    const std::vector<int> sources = sources_of(call, arguments);
+    const bool is_product = arguments.op() == "einsum" && sources.size() > 1;
+    if (sources.empty() || is_product || arguments.flag("copy")) {
+      return;
+    }
+    const bool is_cast = arguments.op() == "to" || arguments.op() == "type_as";
+    for (size_t i = 0; i < call.results.size(); ++i) {
+      const int source = sources[std::min(i, sources.size() - 1)];
+      const int result = call.results[i];
+      if (source < 0 || result < 0) {
+        continue;
+      }
+      if (!is_cast || recording_.tensors[source].dtype == recording_.tensors[result].dtype) {
         store_.suspect_sharing(source, result);
       }
     }
@@ -189,14 +202,13 @@ class Lowering {
         }
       }
     }
-    const int source = first_tensor(call);
     for (const int result : call.results) {
       if (result >= 0) {
         store_.define_failure(result, reason);
-        if (source >= 0 && (rule == nullptr || rule->sharing() != Sharing::None)) {
-          store_.suspect_sharing(source, result);
-        }
       }
+    }
+    if (rule == nullptr || rule->sharing() != Sharing::None) {
+      suspect_results(call, arguments);
     }
   }
 

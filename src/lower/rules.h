@@ -45,6 +45,7 @@ const Rule* find_rule(std::string_view base_name);
 Rules activation_rules();
 Rules arithmetic_rules();
 Rules cell_rules();
+Rules einsum_rules();
 Rules factory_rules();
 Rules function_rules();
 Rules indexing_rules();

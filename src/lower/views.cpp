@@ -165,6 +165,14 @@ Value diag(const Arguments& c) {
   return c.source().rank() == 1 ? diagonal_matrix(c, offset) : diagonal(c, offset);
 }
 
+Values broadcast_together(const Arguments& c) {
+  Values values = c.tensors("tensors");
+  for (Value& value : values) {
+    value = broadcast(value, c.result_shape());
+  }
+  return values;
+}
+
 Value idle_dropout(const Arguments& c) {
   if (c.flag("train") && c.number("p") != 0) {
     c.refuse("random numbers drawn inside the kernel");
@@ -204,6 +212,7 @@ Rules view_rules() {
       {"unfold", unfold, kView},
       {"diagonal", [](C c) { return diagonal(c, c.integer("offset")); }, kView},
 
+      {"broadcast_tensors", broadcast_together, Sharing::Unknown},
       {"contiguous", same, Sharing::Unknown},
       {"reshape reshape_as flatten ravel", reshaped, Sharing::Unknown},
       {"to type_as", [](C c) { return cast(c.source(), c.result_dtype()); }, Sharing::Unknown},
