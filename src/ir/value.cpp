@@ -149,7 +149,8 @@ Value cast(Value x, DType dtype) {
   if (x.op() == Op::Constant) {
     return constant(x.graph(), x.node().number, dtype, x.shape());
   }
-  return build(x.graph(), {.op = Op::Cast, .operands = {x.id()}, .dtype = dtype, .shape = x.shape()});
+  return build(x.graph(),
+               {.op = Op::Cast, .operands = {x.id()}, .dtype = dtype, .shape = x.shape()});
 }
 
 Value check_index(Value index, int64_t extent) {

@@ -23,7 +23,9 @@ class Value {
   [[nodiscard]] int64_t elements() const { return node().elements(); }
   /// A negative axis counts from the end.
   [[nodiscard]] int64_t size(int axis) const { return shape().at(axis < 0 ? axis + rank() : axis); }
-  [[nodiscard]] Value operand(int position) const { return {*graph_, node().operands.at(position)}; }
+  [[nodiscard]] Value operand(int position) const {
+    return {*graph_, node().operands.at(position)};
+  }
 
  private:
   Graph* graph_ = nullptr;

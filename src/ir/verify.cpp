@@ -79,7 +79,8 @@ bool well_formed(const Graph& graph, Id id) {
   if (arity == kVariadic ? node.operands.empty() : arity != count_of(node.operands)) {
     return false;
   }
-  if (std::ranges::any_of(node.operands, [&](Id operand) { return operand < 0 || operand >= id; })) {
+  if (std::ranges::any_of(node.operands,
+                          [&](Id operand) { return operand < 0 || operand >= id; })) {
     return false;
   }
   return node.operands.empty() || operands_fit(graph, node);
@@ -90,7 +91,8 @@ bool well_formed(const Graph& graph, Id id) {
 void verify(const Loop& loop, std::string_view stage) {
   const auto require = [&](bool holds, std::string_view what, Id id) {
     if (!holds) {
-      throw InternalError(text("after {}, {} %{} is malformed in\n{}", stage, what, id, print(loop)));
+      throw InternalError(
+          text("after {}, {} %{} is malformed in\n{}", stage, what, id, print(loop)));
     }
   };
   const Graph& graph = loop.graph;

@@ -25,7 +25,10 @@ int reshaped_axis(const Shape& from, int axis, const Shape& to, int64_t rows) {
 class AxisTracer {
  public:
   AxisTracer(const Loop& loop, int64_t rows)
-      : graph_(loop.graph), rows_(rows), axes_(graph_.size(), kNone), users_(graph_.size()),
+      : graph_(loop.graph),
+        rows_(rows),
+        axes_(graph_.size(), kNone),
+        users_(graph_.size()),
         twins_(graph_.size()) {
     for (Id id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];

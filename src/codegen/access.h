@@ -1,0 +1,19 @@
+#pragma once
+
+#include <optional>
+
+#include "ir/graph.h"
+
+namespace loopfuse {
+
+/// Where a value's elements are within one row of a slot.
+struct Access {
+  int slot = -1;
+  int64_t offset = 0;
+  Ints strides = {};  // in elements, one per axis of the value
+};
+
+/// The access of `view`, given that of its operand, or nothing if it needs a copy.
+std::optional<Access> access_of_view(const Node& view, const Shape& operand, Access access);
+
+}  // namespace loopfuse

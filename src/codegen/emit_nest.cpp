@@ -1,0 +1,360 @@
+#include "codegen/emit_nest.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <map>
+#include <set>
+#include <sstream>
+
+namespace loopfuse {
+namespace {
+
+std::string_view c_type(DType dtype) {
+  constexpr std::string_view kNames[] = {"lf::Bool", "lf::Index", "float", "double"};
+  return kNames[static_cast<int>(dtype)];
+}
+
+std::string_view spelling(Combine combine) {
+  constexpr std::string_view kNames[] = {"lf::Assign", "lf::Add", "lf::Max"};
+  return kNames[static_cast<int>(combine)];
+}
+
+/// Hexadecimal, so that no digit is lost.
+std::string literal(double number, DType dtype) {
+  std::ostringstream digits;
+  digits.imbue(std::locale::classic());
+  if (std::isnan(number)) {
+    digits << "__builtin_nan(\"\")";
+  } else if (std::isinf(number)) {
+    digits << (number < 0 ? "-" : "")
+           << (is_float(dtype) ? "__builtin_inf()" : "__LONG_LONG_MAX__");
+  } else if (is_float(dtype)) {
+    digits << std::hexfloat << number;
+  } else {
+    digits << static_cast<int64_t>(number);
+  }
+  return text("({}){}", c_type(dtype), digits.str());
+}
+
+std::string identity(Combine combine, DType dtype) {
+  return literal(combine == Combine::Max ? -std::numeric_limits<double>::infinity() : 0, dtype);
+}
+
+class NestEmitter {
+ public:
+  NestEmitter(Writer& out, const Schedule& schedule, const Nest& nest, int vector_bytes)
+      : out_(out),
+        schedule_(schedule),
+        graph_(schedule.loop.graph),
+        nest_(nest),
+        local_(nest.nodes.begin(), nest.nodes.end()) {
+    survey();
+    merge_axes();
+    lanes_ = axes_.back().extent % (vector_bytes / width_) == 0 ? "V::count" : "n";
+  }
+
+  void emit(const std::string& name) {
+    out_.open("static void {}(const lf::Frame& frame, lf::Steps steps)", name);
+    out_.line("using V = lf::Lanes<{}>;", width_);
+    for (const int slot : slots_) {
+      out_.line("const lf::Array array{} = frame.arrays[{}];", slot, slot);
+    }
+    out_.open("for (lf::Index t = steps.first; t < steps.last; ++t)");
+    out_.open("for (lf::Index row = 0, rows = frame.rows; row < rows; ++row)");
+    emit_pointers();
+    for (int axis = 0; axis + 1 < count_of(axes_); ++axis) {
+      out_.open("for (lf::Index i{0} = 0; i{0} < {1}; ++i{0})", axis, axes_[axis].extent);
+    }
+    emit_vector_loop();
+    for (int closing = 0; closing < count_of(axes_) + 2; ++closing) {
+      out_.close();
+    }
+    out_.line("");
+  }
+
+ private:
+  /// A loop of the nest, and the innermost axis of the domain that it covers.
+  struct Axis {
+    int64_t extent;
+    int innermost;
+  };
+
+  /// An access with one stride per axis of the nest's domain.
+  [[nodiscard]] Access over_domain(Access access, Id shaped_like) const {
+    Ints strides;
+    for (int axis = 0; axis < graph_[shaped_like].rank(); ++axis) {
+      if (graph_[shaped_like].shape[axis] != 1) {
+        strides.push_back(access.strides[axis]);
+      }
+    }
+    access.strides = std::move(strides);
+    return access;
+  }
+
+  [[nodiscard]] Access source_of(Id id) const { return over_domain(schedule_.accesses[id], id); }
+  [[nodiscard]] Access target_of(const Store& store) const {
+    return over_domain(store.target, store.value);
+  }
+
+  /// A gather's table, with the indexed axis left to the index.
+  [[nodiscard]] Access table_of(Id gather) const {
+    Access table = schedule_.accesses[graph_[gather].operands[0]];
+    table.strides[graph_[gather].axis()] = 0;
+    return over_domain(table, gather);
+  }
+
+  [[nodiscard]] bool is_loaded(Id id) const {
+    return graph_[id].op != Op::Constant && !local_.contains(skip_unit_reshapes(graph_, id));
+  }
+
+  void survey() {
+    const auto note_value = [&](Id id) {
+      width_ = std::max(width_, size_of(graph_[id].dtype));
+      if (is_loaded(id)) {
+        touched_.push_back(source_of(id));
+      }
+    };
+    for (const Id id : nest_.nodes) {
+      note_value(id);
+      if (graph_[id].op == Op::Gather) {
+        touched_.push_back(table_of(id));
+        note_value(graph_[id].operands[1]);
+      } else {
+        std::ranges::for_each(graph_[id].operands, note_value);
+      }
+    }
+    for (const Store& store : nest_.stores) {
+      note_value(store.value);
+      note_value(store.index >= 0 ? store.index : store.value);
+      touched_.push_back(target_of(store));
+    }
+    for (const Access& access : touched_) {
+      slots_.insert(access.slot);
+    }
+  }
+
+  /// Neighbouring axes become one loop where every access runs straight through both.
+  void merge_axes() {
+    for (int axis = 0; axis < count_of(nest_.domain); ++axis) {
+      const int64_t extent = nest_.domain[axis];
+      const bool continues = axis > 0 && std::ranges::all_of(touched_, [&](const Access& access) {
+                               return access.strides[axis - 1] == access.strides[axis] * extent;
+                             });
+      if (continues) {
+        axes_.back() = {axes_.back().extent * extent, axis};
+      } else {
+        axes_.push_back({extent, axis});
+      }
+    }
+    if (axes_.empty()) {
+      axes_.push_back({1, -1});
+    }
+  }
+
+  [[nodiscard]] int64_t lane_stride(const Access& access) const {
+    return access.strides.empty() ? 0 : access.strides.back();
+  }
+
+  [[nodiscard]] std::string pointer(int slot) const {
+    return identifier(schedule_.slots[slot].name, "p", slot);
+  }
+
+  [[nodiscard]] std::string address(const Access& access, bool next_step = false) const {
+    std::string sum = pointer(access.slot) + (next_step ? "_next" : "");
+    if (access.offset != 0) {
+      sum += text(" + {}", access.offset);
+    }
+    for (int axis = 0; axis < count_of(axes_) && !access.strides.empty(); ++axis) {
+      const int64_t stride = access.strides[axes_[axis].innermost];
+      if (stride != 0) {
+        sum += stride == 1 ? text(" + i{}", axis) : text(" + i{} * {}", axis, stride);
+      }
+    }
+    return sum;
+  }
+
+  void emit_pointers() {
+    const auto declare = [&](int slot, std::string_view suffix, std::string_view step) {
+      out_.line("auto* const {}{} = array{}.at<{}>({}, row);", pointer(slot), suffix, slot,
+                c_type(schedule_.slots[slot].dtype), step);
+    };
+    for (const int slot : slots_) {
+      declare(slot, "", "t");
+    }
+    for (const Store& store : nest_.stores) {
+      const Slot& slot = schedule_.slots[store.target.slot];
+      if (store.next_step) {
+        declare(store.target.slot, "_next", "t + 1");
+      }
+      if (store.clears) {
+        out_.line("V::fill({}, {}, {});", pointer(store.target.slot), slot.elements,
+                  identity(store.combine, slot.dtype));
+      }
+    }
+  }
+
+  /// Whether all lanes land on one element, so that the store runs in a register.
+  [[nodiscard]] bool folds(const Store& store) const {
+    return store.index < 0 && !nest_.domain.empty() && lane_stride(target_of(store)) == 0;
+  }
+
+  void emit_vector_loop() {
+    for (int i = 0; i < count_of(nest_.stores); ++i) {
+      if (const Store& store = nest_.stores[i]; folds(store)) {
+        out_.line("auto running{} = V::splat({});", i,
+                  identity(store.combine, graph_[store.value].dtype));
+      }
+    }
+    const int axis = count_of(axes_) - 1;
+    out_.open("for (lf::Index i{0} = 0; i{0} < {1}; i{0} += V::count)", axis, axes_[axis].extent);
+    if (lanes_ == "n") {
+      out_.line("const lf::Index n = lf::min(V::count, {} - i{});", axes_[axis].extent, axis);
+    }
+    for (const Id id : nest_.nodes) {
+      emit_node(id);
+    }
+    for (int i = 0; i < count_of(nest_.stores); ++i) {
+      emit_store(nest_.stores[i], i);
+    }
+    out_.close();
+    for (int i = 0; i < count_of(nest_.stores); ++i) {
+      if (const Store& store = nest_.stores[i]; folds(store)) {
+        out_.line("V::reduce<{}>({}, running{});", spelling(store.combine),
+                  address(target_of(store)), i);
+      }
+    }
+  }
+
+  [[nodiscard]] std::string variable(Id id) const {
+    return identifier(graph_[id].origin.name, "v", id);
+  }
+
+  /// An expression for the value, loading it first if this is its first use.
+  std::string use(Id id) {
+    const Node& node = graph_[id];
+    if (node.op == Op::Constant) {
+      return text("V::splat({})", literal(node.number, node.dtype));
+    }
+    if (!is_loaded(id)) {
+      return variable(skip_unit_reshapes(graph_, id));
+    }
+    const Access access = source_of(id);
+    const std::string load =
+        text("V::load({}, {}, {})", address(access), lane_stride(access), lanes_);
+    const auto [entry, is_new] = loads_.try_emplace(load, variable(id));
+    if (is_new) {
+      out_.line("const auto {} = {};", entry->second, load);
+    }
+    return entry->second;
+  }
+
+  /// An index that is the same in every lane lets a gather or scatter move whole vectors.
+  [[nodiscard]] bool is_uniform(Id index) const {
+    return nest_.domain.empty() || graph_[index].op == Op::Constant ||
+           (is_loaded(index) && lane_stride(source_of(index)) == 0);
+  }
+
+  std::string gather_expression(Id id) {
+    const Node& node = graph_[id];
+    const Access table = table_of(id);
+    const std::string index = use(node.operands[1]);
+    const int64_t stride = schedule_.accesses[node.operands[0]].strides[node.axis()];
+    if (is_uniform(node.operands[1])) {
+      return text("V::load({} + {}[0] * {}, {}, {})", address(table), index, stride,
+                  lane_stride(table), lanes_);
+    }
+    return text("V::gather({}, {}, {}, {} * {})", address(table), lane_stride(table), lanes_, index,
+                stride);
+  }
+
+  std::string cast_expression(const Node& node) {
+    const std::string operand = use(node.operands[0]);
+    if (node.dtype == DType::Bool) {
+      return text("V::mask({} != 0)", operand);
+    }
+    if (graph_[node.operands[0]].dtype == DType::Bool) {
+      return text("lf::select({}, V::splat({}), V::splat({}))", operand, literal(1, node.dtype),
+                  literal(0, node.dtype));
+    }
+    return text("V::cast<{}>({})", c_type(node.dtype), operand);
+  }
+
+  std::string expression(Id id) {
+    const Node& node = graph_[id];
+    switch (node.op) {
+      case Op::Iota:
+        return "V::iota(i0)";
+      case Op::Gather:
+        return gather_expression(id);
+      case Op::Cast:
+        return cast_expression(node);
+      case Op::CheckIndex:
+        return text("V::check_index({}, {}, {}, frame)", use(node.operands[0]), node.attributes[0],
+                    lanes_);
+      default:
+        break;
+    }
+    std::vector<std::string> operands;
+    operands.reserve(node.operands.size());
+    for (const Id operand : node.operands) {
+      operands.push_back(use(operand));
+    }
+    if ((node.op == Op::Div || node.op == Op::Mod) && node.dtype == DType::Int64) {
+      operands[1] = text("V::check_divisor({}, {}, frame)", operands[1], lanes_);
+    }
+    return substitute(info(node.op).spelling, operands);
+  }
+
+  void emit_node(Id id) {
+    if (const int line = graph_[id].origin.line; line != 0 && line != line_) {
+      out_.line("// line {}", line_ = line);
+    }
+    const std::string value = expression(id);
+    out_.line("const auto {} = {};", variable(id), value);
+  }
+
+  void emit_store(const Store& store, int number) {
+    const std::string value = use(store.value);
+    const std::string_view combine = spelling(store.combine);
+    if (folds(store)) {
+      out_.line("running{0} = V::accumulate<{1}>(running{0}, {2}, {3});", number, combine, lanes_,
+                value);
+      return;
+    }
+    const Access target = target_of(store);
+    std::string place = address(target, store.next_step);
+    if (store.index >= 0) {
+      const std::string index = use(store.index);
+      if (!is_uniform(store.index) || lane_stride(target) == 0) {
+        out_.line("V::scatter<{}>({}, {}, {}, {} * {}, {});", combine, place, lane_stride(target),
+                  lanes_, index, store.index_stride, value);
+        return;
+      }
+      place += text(" + {}[0] * {}", index, store.index_stride);
+    }
+    out_.line("V::store<{}>({}, {}, {}, {});", combine, place, lane_stride(target), lanes_, value);
+  }
+
+  Writer& out_;
+  const Schedule& schedule_;
+  const Graph& graph_;
+  const Nest& nest_;
+  std::set<Id> local_;
+  std::vector<Access> touched_;
+  std::set<int> slots_;
+  int64_t width_ = 4;
+  std::vector<Axis> axes_;
+  std::string lanes_;  // how many are in use
+  std::map<std::string, std::string> loads_;
+  int line_ = 0;
+};
+
+}  // namespace
+
+void emit_nest(Writer& out, const Schedule& schedule, const Nest& nest, const std::string& name,
+               int vector_bytes) {
+  NestEmitter(out, schedule, nest, vector_bytes).emit(name);
+}
+
+}  // namespace loopfuse

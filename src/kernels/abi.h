@@ -1,0 +1,74 @@
+#pragma once
+
+// What the runtime and generated kernels agree on. Like all of this folder, it includes no system
+// header, which keeps kernel builds short.
+namespace lf {
+
+using Index = long long;
+using Bool = unsigned char;
+
+/// A value's elements for each step and row of a frame. Strides are in bytes.
+struct Array {
+  char* data;
+  Index step;
+  Index row;
+
+  template <class T>
+  [[nodiscard]] T* at(Index t, Index r) const {
+    return reinterpret_cast<T*>(data + t * step + r * row);
+  }
+};
+
+/// A batch of matrices inside one row of an array. Strides are in elements.
+struct Matrices {
+  int array;
+  Index offset;
+  Index batch;
+  Index row;
+  Index column;
+};
+
+enum class ProductMode : unsigned char {
+  Pack,    // c = b, in the layout that Packed reads
+  Packed,  // c = a b, with one b for all rows
+  Plain,   // c = a b
+  Add,     // c += a b
+  Sum,     // c += a b, with one c for all rows
+};
+
+/// a is m by k, b is k by n, and c is m by n.
+struct Product {
+  ProductMode mode;
+  int element_bytes;
+  Index batch, m, n, k;
+  Matrices a, b, c;
+};
+
+enum class Fault : unsigned char { None, IndexOutOfRange, DivisionByZero };
+
+/// The steps from `first` up to `last` of every row of a frame.
+struct Steps {
+  Index first;
+  Index last;
+};
+
+/// A block of rows during a chunk of steps.
+struct Frame {
+  const Array* arrays;
+  Index steps;
+  Index rows;
+  Fault* fault;
+  void (*multiply)(const Frame&, const Product&, Steps);
+  const void* team;  // the threads that may share one product, if any
+};
+
+/// A kernel's entry points, in the order in which they run.
+struct Entries {
+  void (*setup)(const Frame&);   // once
+  void (*begin)(const Frame&);   // per block of rows
+  void (*steps)(const Frame&);   // per block of rows and chunk of steps
+  void (*end)(const Frame&);     // per block of rows
+  void (*finish)(const Frame&);  // once
+};
+
+}  // namespace lf

@@ -1,0 +1,175 @@
+#pragma once
+
+#include "kernels/math.h"
+
+// How a loop nest moves values between memory and vectors, and combines them.
+namespace lf {
+
+struct Assign {
+  template <class V>
+  LF_INLINE V apply(V /*old*/, V value) {
+    return value;
+  }
+};
+
+struct Add {
+  template <class V>
+  LF_INLINE V apply(V old, V value) {
+    return old + value;
+  }
+};
+
+struct Max {
+  template <class V>
+  LF_INLINE V apply(V old, V value) {
+    return maximum(old, value);
+  }
+};
+
+template <int Distance, class V, int... I>
+LF_INLINE V exchange(V x, Sequence<I...> /*lanes*/) {
+  return __builtin_shufflevector(x, x, (I ^ Distance)...);
+}
+
+/// Leaves the combination of all lanes in every lane.
+template <class Combine, class V, int Distance = kLanes<V> / 2>
+LF_INLINE V fold(V x) {
+  if constexpr (Distance == 0) {
+    return x;
+  } else {
+    const V folded = Combine::apply(x, exchange<Distance>(x, count_to<kLanes<V>>()));
+    return fold<Combine, V, Distance / 2>(folded);
+  }
+}
+
+/// The vectors of a nest whose widest element has `Width` bytes. They all have `count` lanes, of
+/// which the first `n` are in use. Booleans are bytes in memory and masks in registers.
+template <int Width>
+struct Lanes {
+  static constexpr int count = kVectorBytes / Width;
+
+  template <class T>
+  using Of = Vector<T, count>;
+
+  template <class M>
+  LF_INLINE auto mask(M comparison) {
+    if constexpr (Width == 4) {
+      return __builtin_convertvector(comparison, Of<int>);
+    } else {
+      return __builtin_convertvector(comparison, Bits<Of<double>>);
+    }
+  }
+
+  template <class T>
+  LF_INLINE auto splat(T x) {
+    return to_register(lf::splat<Of<T>>(x));
+  }
+
+  LF_INLINE Of<Index> iota(Index first) {
+    return lane_numbers<Of<Index>>(count_to<count>()) + first;
+  }
+
+  template <class T, class V>
+  LF_INLINE Of<T> cast(V x) {
+    return __builtin_convertvector(x, Of<T>);
+  }
+
+  template <class T>
+  LF_INLINE auto load(const T* from, Index stride, Index n) {
+    if (stride == 1) {
+      return to_register(n == count && __builtin_constant_p(n) ? lf::load<Of<T>>(from)
+                                                               : lf::load<Of<T>>(from, n));
+    }
+    return stride == 0 ? splat(*from) : to_register(load_strided<Of<T>>(from, stride, n));
+  }
+
+  template <class Combine, class T, class V>
+  LF_INLINE void store(T* to, Index stride, Index n, V value) {
+    if constexpr (!__is_same(Combine, Assign)) {
+      value = Combine::apply(load(to, stride, n), value);
+    }
+    if (stride == 1) {
+      lf::store(to, to_memory<T>(value), n);
+    } else {
+      store_strided(to, stride, to_memory<T>(value), n);
+    }
+  }
+
+  /// Combines the lanes in use into a running vector.
+  template <class Combine, class V>
+  LF_INLINE V accumulate(V running, Index n, V value) {
+    const V combined = Combine::apply(running, value);
+    return n == count && __builtin_constant_p(n) ? combined
+                                                 : select(first_lanes<V>(n), combined, running);
+  }
+
+  /// Combines all lanes of a running vector into one element.
+  template <class Combine, class T>
+  LF_INLINE void reduce(T* to, Of<T> running) {
+    *to = Combine::apply(lf::splat<Of<T>>(*to), fold<Combine>(running))[0];
+  }
+
+  template <class T>
+  LF_INLINE void fill(T* to, Index elements, T x) {
+    for (Index i = 0; i < elements; i += count) {
+      lf::store(to + i, lf::splat<Of<T>>(x), min(count, elements - i));
+    }
+  }
+
+  /// Lane i is from[i * stride + offsets[i]].
+  template <class T>
+  LF_INLINE auto gather(const T* from, Index stride, Index n, Of<Index> offsets) {
+    Of<T> value{};
+    for (int lane = 0; lane < n; ++lane) {
+      value[lane] = from[lane * stride + offsets[lane]];
+    }
+    return to_register(value);
+  }
+
+  /// Lane by lane, because offsets may repeat.
+  template <class Combine, class T, class V>
+  LF_INLINE void scatter(T* to, Index stride, Index n, Of<Index> offsets, V value) {
+    const Of<T> elements = to_memory<T>(value);
+    for (int lane = 0; lane < n; ++lane) {
+      T& element = to[lane * stride + offsets[lane]];
+      element = Combine::apply(element, elements[lane]);
+    }
+  }
+
+  /// Reports an index outside `extent`, and replaces it with a harmless one.
+  LF_INLINE Of<Index> check_index(Of<Index> index, Index extent, Index n, const Frame& frame) {
+    const auto outside = (index < 0) | (index >= extent);
+    if (any(outside & first_lanes<Of<Index>>(n))) {
+      *frame.fault = Fault::IndexOutOfRange;
+    }
+    return outside ? Of<Index>{} : index;
+  }
+
+  LF_INLINE Of<Index> check_divisor(Of<Index> divisor, Index n, const Frame& frame) {
+    if (any((divisor == 0) & first_lanes<Of<Index>>(n))) {
+      *frame.fault = Fault::DivisionByZero;
+    }
+    return divisor == 0 ? divisor + 1 : divisor;
+  }
+
+ private:
+  template <class V>
+  LF_INLINE auto to_register(V stored) {
+    if constexpr (sizeof(Element<V>) == 1) {
+      return mask(mask(stored) != 0);
+    } else {
+      return stored;
+    }
+  }
+
+  template <class T, class V>
+  LF_INLINE Of<T> to_memory(V value) {
+    if constexpr (sizeof(T) == 1) {
+      return cast<T>(value & 1);
+    } else {
+      return value;
+    }
+  }
+};
+
+}  // namespace lf

@@ -1,0 +1,310 @@
+#pragma once
+
+#include "kernels/vector.h"
+
+// Vector maths to a few ulp. Polynomials are Taylor series over a reduced range, long enough for
+// the element type. Results that would be denormal may be zero.
+namespace lf {
+
+template <class V>
+constexpr bool kIsSingle = sizeof(Element<V>) == 4;
+
+template <class V>
+constexpr int kMantissaBits = kIsSingle<V> ? 23 : 52;
+
+template <class V>
+constexpr int kExponentBias = kIsSingle<V> ? 127 : 1023;
+
+/// A constant that depends on the precision.
+template <class V>
+LF_INLINE V pick(double in_single, double in_double) {
+  return splat<V>(static_cast<Element<V>>(kIsSingle<V> ? in_single : in_double));
+}
+
+template <class V>
+LF_INLINE V number(double x) {
+  return pick<V>(x, x);
+}
+
+template <class V>
+LF_INLINE Bits<V> to_bits(V x) {
+  return __builtin_bit_cast(Bits<V>, x);
+}
+
+template <class V>
+LF_INLINE V from_bits(Bits<V> bits) {
+  return __builtin_bit_cast(V, bits);
+}
+
+template <class V>
+LF_INLINE V abs(V x) {
+  if constexpr (kIsFloat<V>) {
+    return from_bits<V>(to_bits(x) & ~to_bits(number<V>(-0.0)));
+  } else {
+    return x < 0 ? -x : x;
+  }
+}
+
+/// `magnitude`, which must not be negative, with the sign of `sign`.
+template <class V>
+LF_INLINE V with_sign(V magnitude, V sign) {
+  return from_bits<V>(to_bits(magnitude) | (to_bits(sign) & to_bits(number<V>(-0.0))));
+}
+
+/// The larger of the two, or `x` if either is NaN: one instruction on x86.
+template <class V>
+LF_INLINE V at_least(V bound, V x) {
+#if defined(__AVX2__) && !defined(__clang__)
+  if constexpr (kIsSingle<V>) {
+    asm("vmaxps %2, %1, %0" : "=v"(x) : "v"(bound), "v"(x));
+    return x;
+  }
+#endif
+  return bound > x ? bound : x;
+}
+
+template <class V>
+LF_INLINE V at_most(V bound, V x) {
+#if defined(__AVX2__) && !defined(__clang__)
+  if constexpr (kIsSingle<V>) {
+    asm("vminps %2, %1, %0" : "=v"(x) : "v"(bound), "v"(x));
+    return x;
+  }
+#endif
+  return bound < x ? bound : x;
+}
+
+template <class V>
+LF_INLINE V maximum(V a, V b) {
+  return a != a ? a : at_least(a, b);  // NOLINT(misc-redundant-expression): finds NaN
+}
+
+template <class V>
+LF_INLINE V minimum(V a, V b) {
+  return a != a ? a : at_most(a, b);  // NOLINT(misc-redundant-expression): finds NaN
+}
+
+template <class V>
+LF_INLINE V divide(V a, V b) {
+  if constexpr (kIsFloat<V>) {
+    return a / b;
+  } else {
+    return b == -1 ? -a : a / (b == -1 ? splat<V>(1) : b);  // the lowest integer over -1 traps
+  }
+}
+
+/// Halves go to the even neighbour.
+template <class V>
+LF_INLINE V round(V x) {
+  const V whole = pick<V>(0x1p23, 0x1p52);  // from here on there are no fractions
+  const V size = abs(x);
+  return size < whole ? with_sign((size + whole) - whole, x) : x;
+}
+
+template <class V>
+LF_INLINE V floor(V x) {
+  const V nearest = round(x);
+  return nearest > x ? nearest - 1 : nearest;
+}
+
+template <class V>
+LF_INLINE V sqrt(V x) {
+#if defined(__AVX2__) && !defined(__clang__)
+  if constexpr (kIsSingle<V>) {
+    asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
+  } else {
+    asm("vsqrtpd %1, %0" : "=v"(x) : "v"(x));
+  }
+#else
+  for (int lane = 0; lane < kLanes<V>; ++lane) {
+    x[lane] = static_cast<Element<V>>(__builtin_sqrt(x[lane]));
+  }
+#endif
+  return x;
+}
+
+/// The sum of Coefficient(i) x^(i - First) for i from First to Last.
+template <double (*Coefficient)(int), int First, int Last, class V>
+LF_INLINE V series(V x) {
+  constexpr double coefficient = Coefficient(First);
+  if constexpr (First == Last) {
+    return number<V>(coefficient);
+  } else {
+    return fma(series<Coefficient, First + 1, Last>(x), x, number<V>(coefficient));
+  }
+}
+
+constexpr double exp_term(int n) { return n == 0 ? 1 : exp_term(n - 1) / n; }
+constexpr double twice_exp_term(int n) { return 2 * exp_term(n); }
+constexpr double sin_term(int n) { return (n % 2 == 0 ? 1 : -1) * exp_term(2 * n + 1); }
+constexpr double cos_term(int n) { return (n % 2 == 0 ? 1 : -1) * exp_term(2 * n); }
+constexpr double log_term(int n) { return 2.0 / (2 * n + 1); }
+
+template <class V>
+constexpr int kExpDegree = kIsSingle<V> ? 7 : 13;
+
+/// ln 2 in two parts; the first is short enough that its multiples are exact.
+template <class V>
+LF_INLINE V ln2_high() {
+  return pick<V>(0x1.62e4p-1, 0x1.62e42feep-1);
+}
+
+template <class V>
+LF_INLINE V ln2_low() {
+  return pick<V>(0x1.7f7d1cp-20, 0x1.a39ef35793c76p-33);
+}
+
+/// Writes x as n ln 2 + rest, and returns 2^(n + Shift).
+template <int Shift, class V>
+LF_INLINE V split_exponent(V x, V& rest) {
+  // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
+  const V magic = pick<V>(0x1.8p23 + 127 + Shift, 0x1.8p52 + 1023 + Shift);
+  const V shifted = fma(x, number<V>(0x1.71547652b82fep0), magic);
+  const V minus_n = magic - shifted;
+  rest = fma(minus_n, ln2_low<V>(), fma(minus_n, ln2_high<V>(), x));
+  return from_bits<V>(to_bits(shifted) << kMantissaBits<V>);
+}
+
+template <class V>
+LF_INLINE V exp(V x) {
+  // Half the scale still fits when the result overflows, and is zero at the lower bound.
+  V rest;
+  const V bounded = at_most(pick<V>(89, 710), at_least(pick<V>(-87.5, -708.5), x));
+  const V half_scale = split_exponent<-1>(bounded, rest);
+  return series<twice_exp_term, 0, kExpDegree<V>>(rest) * half_scale;
+}
+
+/// For arguments whose exponential is a normal number.
+template <class V>
+LF_INLINE V moderate_expm1(V x) {
+  V rest;
+  const V scale = split_exponent<0>(x, rest);
+  const V small = fma(series<exp_term, 2, kExpDegree<V>>(rest), rest * rest, rest);
+  return fma(small, scale, scale - 1);
+}
+
+template <class V>
+LF_INLINE V expm1(V x) {
+  const V limit = number<V>(40);
+  const V moderate = moderate_expm1(at_most(limit, at_least(-limit, x)));
+  return x > limit ? exp(x) : (x == 0 ? x : moderate);
+}
+
+template <class V>
+LF_INLINE V tanh(V x) {
+  const V size = at_most(number<V>(20), abs(x));
+  const V grown = moderate_expm1(size + size);
+  return with_sign(grown / (grown + 2), x);
+}
+
+template <class V>
+LF_INLINE V sigmoid(V x) {
+  return 1 / (1 + exp(-x));
+}
+
+template <class V>
+LF_INLINE V log(V x) {
+  // x = 2^n m with m near one, and log m = 2 atanh(s) with s = (m - 1) / (m + 1).
+  const Bits<V> n = (to_bits(x) - to_bits(number<V>(0x1.6a09e667f3bcdp-1))) >> kMantissaBits<V>;
+  const V f = from_bits<V>(to_bits(x) - (n << kMantissaBits<V>)) - 1;
+  const V s = f / (f + 2);
+  const V tail = s * s * series<log_term, 1, (kIsSingle<V> ? 4 : 10)>(s * s);
+  const V power = __builtin_convertvector(n, V);
+  const V result = fma(power, ln2_high<V>(), fma(power, ln2_low<V>(), fma(s, tail - f, f)));
+  const V infinity = number<V>(__builtin_inf());
+  const V special = x == 0 ? -infinity : (x < 0 ? number<V>(__builtin_nan("")) : x);
+  return x > 0 ? (x < infinity ? result : x) : special;
+}
+
+template <class V>
+LF_INLINE V log1p(V x) {
+  // The ratio corrects for what rounding 1 + x lost.
+  const V sum = 1 + x;
+  const V corrected = log(sum) * (x / (sum - 1));
+  return sum == 1 ? x : (x == number<V>(__builtin_inf()) ? x : corrected);
+}
+
+/// Applies a function of the C library, for what is too rare to deserve a vector version.
+template <class V, class Function>
+[[gnu::noinline]] static V each_lane(Function function, V a, V b = V{}) {
+  for (int lane = 0; lane < kLanes<V>; ++lane) {
+    a[lane] = static_cast<Element<V>>(function(a[lane], b[lane]));
+  }
+  return a;
+}
+
+template <class M>
+LF_INLINE bool any(M mask) {
+  const auto words = __builtin_bit_cast(Vector<long long, sizeof(M) / 8>, mask);
+  long long found = 0;
+  for (unsigned i = 0; i < sizeof(M) / 8; ++i) {
+    found |= words[i];
+  }
+  return found != 0;
+}
+
+/// sin(x + Quarters π/2).
+template <int Quarters, class V>
+LF_INLINE V shifted_sin(V x) {
+  if (any(abs(x) > pick<V>(1e3, 1e6))) {
+    return each_lane(
+        [](double a, double) { return Quarters == 0 ? __builtin_sin(a) : __builtin_cos(a); }, x);
+  }
+  const V magic = pick<V>(0x1.8p23, 0x1.8p52);
+  const V shifted = fma(x, number<V>(0x1.45f306dc9c883p-1), magic);
+  const V minus_n = magic - shifted;
+  V rest = fma(minus_n, pick<V>(0x1.922p0, 0x1.921fb544p0), x);
+  rest = fma(minus_n, pick<V>(-0x1.2afp-18, 0x1.0b4611a6p-34), rest);
+  rest = fma(minus_n, pick<V>(0x1.0b4612p-34, 0x1.3198a2e037073p-69), rest);
+  const V square = rest * rest;
+  const V sine = fma(rest * square, series<sin_term, 1, (kIsSingle<V> ? 4 : 8)>(square), rest);
+  const V cosine = series<cos_term, 0, (kIsSingle<V> ? 5 : 8)>(square);
+  const Bits<V> quadrant = to_bits(shifted) + Quarters;
+  const V value = (quadrant & 1) != 0 ? cosine : sine;
+  return (quadrant & 2) != 0 ? -value : value;
+}
+
+template <class V>
+LF_INLINE V sin(V x) {
+  return x == 0 ? x : shifted_sin<0>(x);
+}
+
+template <class V>
+LF_INLINE V cos(V x) {
+  return shifted_sin<1>(x);
+}
+
+template <class V>
+LF_INLINE V erf(V x) {
+  return each_lane([](double a, double) { return __builtin_erf(a); }, x);
+}
+
+template <class V>
+LF_INLINE V erfc(V x) {
+  return each_lane([](double a, double) { return __builtin_erfc(a); }, x);
+}
+
+template <class V>
+LF_INLINE V pow(V base, V exponent) {
+  if constexpr (kIsSingle<V>) {
+    return each_lane([](float a, float b) { return __builtin_powf(a, b); }, base, exponent);
+  } else {
+    return each_lane([](double a, double b) { return __builtin_pow(a, b); }, base, exponent);
+  }
+}
+
+template <class V>
+LF_INLINE V atan2(V y, V x) {
+  return each_lane([](double a, double b) { return __builtin_atan2(a, b); }, y, x);
+}
+
+template <class V>
+LF_INLINE V fmod(V x, V y) {
+  if constexpr (kIsFloat<V>) {
+    return each_lane([](double a, double b) { return __builtin_fmod(a, b); }, x, y);
+  } else {
+    return x - divide(x, y) * y;
+  }
+}
+
+}  // namespace lf

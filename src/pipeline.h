@@ -1,0 +1,24 @@
+#pragma once
+
+#include "autodiff/backward.h"
+
+namespace loopfuse {
+
+/// A loop after the passes that precede autodiff, and what any backward of it reads.
+struct Prepared {
+  Loop loop;
+  int64_t rows = 1;
+  PortSet wanted;
+  std::vector<Id> tape;
+};
+
+/// `wanted` says which inputs need a gradient.
+Prepared prepare(const Loop& lowered, const PortSet& wanted);
+
+/// Ready to schedule. Its outputs are the loop's, then the tape.
+Loop forward_loop(const Prepared& prepared);
+
+/// Ready to schedule. `given` says which outputs have a gradient.
+Backward backward_loop(const Prepared& prepared, const PortSet& given);
+
+}  // namespace loopfuse

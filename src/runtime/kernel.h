@@ -1,0 +1,37 @@
+#pragma once
+
+#include <mutex>
+
+#include "codegen/schedule.h"
+
+namespace loopfuse {
+
+/// What one row of one step costs. It decides how a run is divided.
+struct Footprint {
+  int64_t operations = 0;         // roughly, in multiply-adds
+  int64_t row_bytes = 0;          // working memory that each step reuses
+  int64_t chunk_bytes = 0;        // working memory that each step of a chunk adds
+  int64_t step_weight_bytes = 0;  // weights that the recurrence itself reads
+  int64_t stacked_rows = 0;       // the fewest rows that a step adds to a stacked product, if any
+};
+
+/// A scheduled loop and its machine code, which is built on first use.
+class Kernel {
+ public:
+  explicit Kernel(Loop loop);
+
+  [[nodiscard]] const Schedule& schedule() const { return schedule_; }
+  [[nodiscard]] const Footprint& footprint() const { return footprint_; }
+  [[nodiscard]] std::string source() const;
+  [[nodiscard]] bool reads(int input) const;
+  /// Throws BuildError.
+  const lf::Entries& entries() const;
+
+ private:
+  Schedule schedule_;
+  Footprint footprint_;
+  mutable std::mutex mutex_;
+  mutable const lf::Entries* entries_ = nullptr;
+};
+
+}  // namespace loopfuse

@@ -1,0 +1,46 @@
+#include "runtime/partition.h"
+
+#include <algorithm>
+
+namespace loopfuse {
+namespace {
+
+constexpr int64_t kOperationsPerThread = 1 << 19;  // below this, waking a thread costs more
+constexpr int64_t kLevel1Bytes = 24 << 10;
+constexpr int64_t kLevel2Bytes = 768 << 10;
+constexpr int64_t kChunkBytes = 192 << 10;
+constexpr int64_t kRowsToHideMemory = 8;  // per pass over weights that do not fit in cache
+constexpr int64_t kRowsWithWeights = 48;
+constexpr int64_t kStackedRows = 192;
+constexpr int64_t kLongestChunk = 256;
+
+}  // namespace
+
+Partition partition(const Footprint& footprint, int64_t steps, int64_t rows, int64_t threads) {
+  const double work = static_cast<double>(footprint.operations) * static_cast<double>(steps * rows);
+  threads = static_cast<int64_t>(
+      std::clamp(work / kOperationsPerThread, 1.0, static_cast<double>(threads)));
+  const bool streams_weights = footprint.step_weight_bytes > kLevel2Bytes;
+  Partition result{.rows = rows, .workers = std::min(rows, threads)};
+  if (rows == 1 || (streams_weights && rows < threads * kRowsToHideMemory)) {
+    result.workers = 1;
+    result.team = threads;
+  }
+
+  // Weights want many rows per pass. Without them, a block should stay in the nearest cache.
+  const int64_t bytes = std::max<int64_t>(footprint.row_bytes + footprint.chunk_bytes, 1);
+  const int64_t most_rows = footprint.step_weight_bytes > 0
+                                ? kRowsWithWeights
+                                : std::clamp<int64_t>(kLevel1Bytes / bytes, 1, kRowsWithWeights);
+  const int64_t share = ceil_div(rows, result.workers);
+  result.block_rows = ceil_div(share, ceil_div(share, most_rows));
+
+  int64_t chunk = kChunkBytes / (std::max<int64_t>(footprint.chunk_bytes, 1) * result.block_rows);
+  if (footprint.stacked_rows > 0) {
+    chunk = std::max(chunk, ceil_div(kStackedRows, footprint.stacked_rows * result.block_rows));
+  }
+  result.chunk_steps = std::clamp<int64_t>(chunk, 1, std::min(steps, kLongestChunk));
+  return result;
+}
+
+}  // namespace loopfuse

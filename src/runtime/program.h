@@ -1,0 +1,61 @@
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "pipeline.h"
+#include "runtime/host.h"
+#include "runtime/kernel.h"
+#include "runtime/layout.h"
+
+namespace loopfuse {
+
+/// A compiled loop with its backward: all that a front end needs of the core.
+///
+/// The front end owns every tensor, in any strides. Those of level Step have a leading time axis.
+/// Methods may be called from several threads at once.
+class Program {
+ public:
+  /// With `low_memory` the tape holds only the carries of every √T-th step, and backward
+  /// recomputes the steps between.
+  Program(const Loop& lowered, const PortSet& wanted, bool low_memory);
+
+  struct Gradient {
+    Kernel kernel;
+    std::vector<int> differentiated;  // the inputs that it gives a gradient for
+  };
+
+  [[nodiscard]] const Prepared& prepared() const { return prepared_; }
+  [[nodiscard]] const Kernel& kernel() const { return forward_; }
+  /// The backward for when just the `given` outputs have a gradient.
+  const Gradient& gradient(const PortSet& given) const;
+
+  /// Which outputs depend on a wanted input.
+  [[nodiscard]] const PortSet& differentiable() const { return differentiable_; }
+  /// Which inputs `backward` may read.
+  [[nodiscard]] PortSet needed_by_backward() const;
+  [[nodiscard]] int64_t tape_bytes(int64_t steps) const;
+
+  void forward(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs, char* tape,
+               int64_t steps, const Host& host) const;
+
+  /// `output_gradients` has a null buffer for each output without one. `input_gradients` follows
+  /// the `differentiated` list of the matching gradient.
+  void backward(const std::vector<Buffer>& inputs, const std::vector<Buffer>& output_gradients,
+                const std::vector<Buffer>& input_gradients, char* tape, int64_t steps,
+                const Host& host) const;
+
+ private:
+  /// Places the taped values of `steps` by `rows` after `data`; returns their size.
+  int64_t lay_out_tape(char* data, int64_t steps, int64_t rows, std::span<Layout> layouts) const;
+  [[nodiscard]] char* checkpoint(char* tape, int64_t segment, int64_t row) const;
+
+  Prepared prepared_;
+  bool low_memory_;
+  Kernel forward_;
+  PortSet differentiable_;
+  mutable std::mutex mutex_;
+  mutable std::map<PortSet, std::unique_ptr<Gradient>> gradients_;
+};
+
+}  // namespace loopfuse

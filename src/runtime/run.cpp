@@ -1,0 +1,337 @@
+#include "runtime/run.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "runtime/target.h"
+
+namespace loopfuse {
+namespace {
+
+constexpr int64_t kLeader = -1;
+
+int64_t bytes_of(const Slot& slot) { return slot.elements * size_of(slot.dtype); }
+
+/// Rows a power of two apart would compete for the same few lines of the cache.
+int64_t row_pitch(const Slot& slot) {
+  const int64_t bytes = bytes_of(slot);
+  if (bytes < kCacheLine) {
+    return bytes;
+  }
+  const int64_t pitch = round_up(bytes, kCacheLine);
+  return pitch % 512 == 0 ? pitch + kCacheLine : pitch;
+}
+
+bool is_port(const Slot& slot) {
+  return slot.storage == Storage::Input || slot.storage == Storage::Output;
+}
+
+const Port& port_of(const Loop& loop, const Slot& slot) {
+  return (slot.storage == Storage::Input ? loop.inputs : loop.outputs)[slot.link];
+}
+
+const Layout& layout_of(const Ports& ports, const Slot& slot) {
+  return (slot.storage == Storage::Input ? ports.inputs : ports.outputs)[slot.link];
+}
+
+bool is_shared(const Loop& loop, const Slot& slot) {
+  return is_port(slot) ? port_of(loop, slot).level == Level::Shared
+                       : slot.storage == Storage::Shared;
+}
+
+template <class T>
+void add_elements(char* total, const char* term, int64_t first, int64_t last) {
+  constexpr int64_t kGroup = 16;  // a fixed count lets -O2 use vectors
+  T* __restrict to = reinterpret_cast<T*>(total);
+  const T* __restrict from = reinterpret_cast<const T*>(term);
+  for (; first + kGroup <= last; first += kGroup) {
+    for (int64_t i = 0; i < kGroup; ++i) {
+      to[first + i] += from[first + i];
+    }
+  }
+  for (; first < last; ++first) {
+    to[first] += from[first];
+  }
+}
+
+void add_into(char* total, const char* term, DType dtype, int64_t first, int64_t last) {
+  (dtype == DType::Float32 ? add_elements<float> : add_elements<double>)(total, term, first, last);
+}
+
+char* product_scratch() {
+  thread_local const Scratch::Block block{
+      {static_cast<char*>(std::aligned_alloc(kCacheLine, lf::kProductScratchBytes)), {}}};
+  return block.memory.get();
+}
+
+void multiply(const lf::Frame& frame, const lf::Product& product, lf::Steps steps) {
+  constexpr int64_t kWorkPerMember = 1 << 17;
+  constexpr int64_t kRowsPerLoad = 4;  // fewer rows take as long, waiting for the weights
+  static lf::ProductKernel* const kernel = host_target().products;
+  const auto* team = static_cast<const Host*>(frame.team);
+  const int64_t rows =
+      std::max<int64_t>(frame.rows * (steps.last - steps.first) * product.m, kRowsPerLoad);
+  const int64_t members = std::clamp<int64_t>(
+      rows * product.batch * product.n * product.k / kWorkPerMember, 1, team->threads);
+  if (members == 1) {
+    kernel(frame, product, steps, {0, 1, product_scratch()});
+    return;
+  }
+  team->for_each(members, [&](int64_t member) {
+    const FlushDenormals flush;
+    kernel(frame, product, steps, {member, members, product_scratch()});
+  });
+}
+
+}  // namespace
+
+KernelFault::KernelFault(lf::Fault fault)
+    : std::runtime_error(fault == lf::Fault::IndexOutOfRange ? "index out of range in a fused loop"
+                                                             : "ZeroDivisionError in a fused loop"),
+      fault_(fault) {}
+
+bool Watch::should_stop() {
+  using namespace std::chrono_literals;
+  if (host_.interrupted && !stopped_ && std::this_thread::get_id() == owner_) {
+    if (const auto now = std::chrono::steady_clock::now(); now - asked_ > 100ms) {
+      asked_ = now;
+      stopped_ = host_.interrupted();
+    }
+  }
+  return stopped_;
+}
+
+void Watch::throw_if_stopped() const {
+  if (stopped_) {
+    throw Interrupted();
+  }
+}
+
+Worker::Worker(const Run& run, int64_t index) : run_(&run), ports_(run.ports_) {
+  const Schedule& schedule = run.schedule_;
+  const Partition& partition = run.partition_;
+  own_.resize(schedule.slots.size());
+  std::vector<int64_t> offsets(own_.size(), -1);
+  int64_t bytes = 0;
+  for (size_t i = 0; i < own_.size(); ++i) {
+    const Slot& slot = schedule.slots[i];
+    if (!slot.used || is_shared(schedule.loop, slot) != (index == kLeader) ||
+        (is_port(slot) && !is_staged(slot))) {
+      continue;
+    }
+    int64_t size = bytes_of(slot);
+    if (slot.storage == Storage::Partial) {
+      if (index == 0 && !slot.by_terms) {
+        own_[i] = run.leader_->arrays_[slot.link];  // the first worker adds straight into the total
+        continue;
+      }
+      size *= slot.by_terms ? 2 : 1;
+    } else if (index != kLeader) {
+      const bool per_step = is_port(slot) ? port_of(schedule.loop, slot).level == Level::Step
+                                          : slot.storage != Storage::Row;
+      own_[i].row = row_pitch(slot);
+      size = own_[i].row * partition.block_rows;
+      own_[i].step = per_step ? size : 0;
+      size *= per_step ? partition.chunk_steps + 1 : 1;
+    }
+    offsets[i] = bytes;
+    bytes += round_up(size, kCacheLine);
+  }
+  memory_ = Scratch(bytes);
+  for (size_t i = 0; i < own_.size(); ++i) {
+    if (offsets[i] >= 0) {
+      own_[i].data = memory_.data() + offsets[i];
+    } else if (index != kLeader && is_shared(schedule.loop, schedule.slots[i])) {
+      own_[i] = run.leader_->arrays_[i];
+    }
+  }
+  arrays_ = own_;
+}
+
+/// A tensor goes through working memory if it is absent or strided, or if every row would write it.
+bool Worker::is_staged(const Slot& slot) const {
+  const Layout& layout = layout_of(ports_, slot);
+  const bool contested = slot.storage == Storage::Output && layout.row == 0 &&
+                         run_->partition_.rows > 1 && !is_shared(run_->schedule_.loop, slot);
+  return layout.data == nullptr || !layout.strides.empty() || contested;
+}
+
+void Worker::bind_ports(Level level, int64_t first, int64_t steps) {
+  const Schedule& schedule = run_->schedule_;
+  for (size_t i = 0; i < arrays_.size(); ++i) {
+    const Slot& slot = schedule.slots[i];
+    if (!slot.used || !is_port(slot) || port_of(schedule.loop, slot).level != level) {
+      continue;
+    }
+    const Layout& layout = layout_of(ports_, slot);
+    arrays_[i] = is_staged(slot) ? own_[i] : layout.from(first, first_row_);
+    if (is_staged(slot) && slot.storage == Storage::Input) {
+      const Node& node = schedule.loop.graph[port_of(schedule.loop, slot).node];
+      copy_rows(own_[i], {}, layout.from(first, first_row_), layout.strides, node, steps, rows_);
+    }
+    if (run_->backward_) {
+      arrays_[i].data += (steps - 1) * arrays_[i].step;
+      arrays_[i].step = -arrays_[i].step;
+    }
+  }
+}
+
+void Worker::flush_outputs(Level level, int64_t first, int64_t steps) const {
+  const Schedule& schedule = run_->schedule_;
+  for (size_t i = 0; i < arrays_.size(); ++i) {
+    const Slot& slot = schedule.slots[i];
+    if (slot.storage != Storage::Output || port_of(schedule.loop, slot).level != level ||
+        !is_staged(slot)) {
+      continue;
+    }
+    const Layout& layout = layout_of(ports_, slot);
+    const int64_t rows = layout.row != 0 ? rows_ : static_cast<int64_t>(first_row_ == 0);
+    if (layout.data != nullptr) {
+      const Node& node = schedule.loop.graph[port_of(schedule.loop, slot).node];
+      copy_rows(layout.from(first, first_row_), layout.strides, own_[i], {}, node, steps, rows);
+    }
+  }
+}
+
+void Worker::call(void (*entry)(const lf::Frame&), int64_t steps) {
+  const bool leads = this == &*run_->leader_;
+  const FlushDenormals flush;
+  entry({arrays_.data(), steps, rows_, &fault_, multiply, leads ? &run_->host_ : &run_->team_});
+}
+
+void Worker::begin(int64_t first_row, int64_t rows) {
+  first_row_ = first_row;
+  rows_ = rows;
+  for (size_t i = 0; i < own_.size() && !started_; ++i) {
+    if (const Slot& slot = run_->schedule_.slots[i]; slot.storage == Storage::Partial) {
+      std::memset(own_[i].data, 0, bytes_of(slot) * (slot.by_terms ? 2 : 1));
+    }
+  }
+  started_ = true;
+  bind_ports(Level::Row, 0, 1);
+  call(run_->entries_.begin, 1);
+}
+
+void Worker::advance(int64_t first, int64_t last) {
+  while (first < last && !run_->watch_.should_stop()) {
+    const int64_t steps = std::min(run_->partition_.chunk_steps, last - first);
+    const int64_t start = run_->backward_ ? last - steps : first;
+    bind_ports(Level::Step, start, steps);
+    call(run_->entries_.steps, steps);
+    flush_outputs(Level::Step, start, steps);
+    close_chunk(steps);
+    if (run_->backward_) {
+      last -= steps;
+    } else {
+      first += steps;
+    }
+  }
+}
+
+/// Moves each carry back to the start of its array, and banks the sums of the chunk: two levels of
+/// addition round far less than one long chain.
+void Worker::close_chunk(int64_t steps) const {
+  for (size_t i = 0; i < own_.size(); ++i) {
+    const Slot& slot = run_->schedule_.slots[i];
+    char* data = own_[i].data;
+    if (slot.storage == Storage::Carry) {
+      std::memcpy(data, data + steps * own_[i].step, rows_ * own_[i].row);
+    } else if (slot.by_terms) {
+      add_into(data + bytes_of(slot), data, slot.dtype, 0, slot.elements);
+      std::memset(data, 0, bytes_of(slot));
+    }
+  }
+}
+
+void Worker::end() {
+  call(run_->entries_.end, 1);
+  flush_outputs(Level::Row, 0, 1);
+}
+
+void Worker::save_carries(char* rows) const {
+  for (int64_t row = 0; row < rows_; ++row) {
+    for (size_t i = 0; i < own_.size(); ++i) {
+      if (const Slot& slot = run_->schedule_.slots[i]; slot.storage == Storage::Carry) {
+        rows = std::copy_n(own_[i].at<char>(0, row), bytes_of(slot), rows);
+      }
+    }
+  }
+}
+
+void Worker::load_carries(const char* rows) const {
+  for (int64_t row = 0; row < rows_; ++row) {
+    for (size_t i = 0; i < own_.size(); ++i) {
+      if (const Slot& slot = run_->schedule_.slots[i]; slot.storage == Storage::Carry) {
+        std::copy_n(rows, bytes_of(slot), own_[i].at<char>(0, row));
+        rows += bytes_of(slot);
+      }
+    }
+  }
+}
+
+Run::Run(const Kernel& kernel, Ports ports, const Partition& partition, bool backward,
+         const Host& host, Watch& watch)
+    : schedule_(kernel.schedule()),
+      entries_(kernel.entries()),
+      ports_(std::move(ports)),
+      partition_(partition),
+      backward_(backward),
+      host_(host),
+      watch_(watch),
+      team_{host.parallel_for, partition.team} {
+  Worker& leader = leader_.emplace(*this, kLeader);
+  leader.bind_ports(Level::Shared, 0, 1);
+  leader.call(entries_.setup, 1);
+  workers_.reserve(partition.workers);
+  for (int64_t index = 0; index < partition.workers; ++index) {
+    workers_.emplace_back(*this, index);
+  }
+}
+
+void Run::finish() {
+  constexpr int64_t kElementsPerThread = 1 << 15;
+  watch_.throw_if_stopped();
+  Worker& leader = leader_.value();
+  for (size_t i = 0; i < schedule_.slots.size(); ++i) {
+    const Slot& slot = schedule_.slots[i];
+    if (slot.storage != Storage::Partial) {
+      continue;
+    }
+    char* total = leader.arrays_[slot.link].data;
+    if (slot.by_terms) {
+      std::memset(total, 0, bytes_of(slot));
+    }
+    const int64_t parts = std::clamp<int64_t>(slot.elements / kElementsPerThread, 1, host_.threads);
+    host_.for_each(parts, [&](int64_t part) {
+      const int64_t first = slot.elements * part / parts;
+      const int64_t last = slot.elements * (part + 1) / parts;
+      for (const Worker& worker : workers_) {
+        if (worker.own_[i].data != total) {
+          add_into(total, worker.own_[i].data, slot.dtype, first, last);
+        }
+        if (slot.by_terms) {
+          add_into(total, worker.own_[i].data + bytes_of(slot), slot.dtype, first, last);
+        }
+      }
+    });
+  }
+  leader.call(entries_.finish, 1);
+  leader.flush_outputs(Level::Shared, 0, 1);
+  lf::Fault fault = leader.fault_;
+  for (const Worker& worker : workers_) {
+    fault = std::max(fault, worker.fault_);
+  }
+  if (fault != lf::Fault::None) {
+    throw KernelFault(fault);
+  }
+}
+
+int64_t carry_bytes(const Kernel& kernel) {
+  int64_t bytes = 0;
+  for (const Slot& slot : kernel.schedule().slots) {
+    bytes += slot.storage == Storage::Carry ? bytes_of(slot) : 0;
+  }
+  return bytes;
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "runtime/program.h"
+
+namespace loopfuse {
+
+/// What the compiler did with a loop, in the user's terms.
+struct Summary {
+  int64_t rows;
+  int64_t operations;  // per step, over all rows
+  std::vector<std::string> hoisted;
+  std::vector<std::string> saved;
+};
+
+Summary summarize(const Program& program);
+
+}  // namespace loopfuse

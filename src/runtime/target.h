@@ -1,0 +1,34 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "runtime/product_kernels.h"
+
+namespace loopfuse {
+
+/// An instruction set that kernels are built for.
+struct Target {
+  std::string name;
+  int vector_bytes;
+  std::vector<std::string> flags;
+  lf::ProductKernel* products;
+};
+
+/// The best that this processor runs. Like PyTorch, it obeys ATEN_CPU_CAPABILITY as a limit.
+const Target& host_target();
+
+/// While it lives, this thread treats denormal numbers as zero: they are a hundred times slower
+/// on some processors, and decaying states and gradients pass through them.
+class FlushDenormals {
+ public:
+  FlushDenormals();
+  ~FlushDenormals();
+  FlushDenormals(const FlushDenormals&) = delete;
+  FlushDenormals& operator=(const FlushDenormals&) = delete;
+
+ private:
+  unsigned long long saved_;
+};
+
+}  // namespace loopfuse
