@@ -1,0 +1,1 @@
+"""Records one step of a loop without side effects, and turns it into a plan."""

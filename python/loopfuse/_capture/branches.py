@@ -1,0 +1,79 @@
+"""Branches that alternate (`if t % k == 0`): both sides are recorded, and a mask picks."""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._capture import containers, tensors
+from loopfuse._capture.scalars import Scalar, choose
+from loopfuse._capture.scope import Scope, Undecided
+from loopfuse._capture.world import MISSING, Write
+from loopfuse._errors import Refusal
+
+if TYPE_CHECKING:
+    from loopfuse._capture.interpreter import Interpreter
+
+
+def _run_masked(
+    run: "Interpreter", taken: Any, side: Callable[[], Any]
+) -> tuple[Any, dict[tuple[int, Any], Write]]:
+    world, buffers, outer = run.world, run.buffers, run.buffers.mask
+    buffers.mask = taken if outer is None else world.compute(operator.and_, outer, taken)
+    mask = tensors.as_tensor(run, buffers.mask, torch.bool)
+    mark, made = len(world.journal), len(run.recorder.recording.tensors)
+    with run.recorder.setting(mask=mask, mask_start=made):
+        value = side()
+    buffers.mask = outer
+    return value, world.take_back(mark)
+
+
+def _merge(run: "Interpreter", condition: Scalar, yes: Any, no: Any) -> Any:
+    if yes is no:
+        return yes
+    if isinstance(yes, Tensor) and isinstance(no, Tensor):
+        if (yes.shape, yes.dtype) == (no.shape, no.dtype):
+            merged = torch.where(tensors.as_tensor(run, condition, torch.bool), yes, no)
+            run.recorder.frozen.update(
+                run.recorder.recording.root(run.recorder.index(t)) for t in (merged, yes, no)
+            )
+            return merged
+    elif all(isinstance(side, Scalar | int | float) for side in (yes, no)):
+        return run.world.compute(choose, condition, yes, no)
+    elif type(yes) is type(no) is tuple:
+        pairs = zip(containers.iterate(run, yes), containers.iterate(run, no), strict=True)
+        return tuple(_merge(run, condition, *pair) for pair in pairs)
+    raise Refusal("two alternating branches leave different kinds of value")
+
+
+def run_both(
+    run: "Interpreter",
+    condition: Scalar,
+    scope: Scope,
+    yes: Callable[[], Any],
+    no: Callable[[], Any],
+) -> Any:
+    world = run.world
+    yes_value, yes_writes = _run_masked(run, condition, yes)
+    no_value, no_writes = _run_masked(run, world.compute(operator.not_, condition), no)
+    for place, (holder, key, _) in (yes_writes | no_writes).items():
+        if id(holder) in world.finished_frames:
+            continue
+        if scope.is_temporary(holder, key) and place not in world.writes:
+            before: Any = MISSING  # a temporary: what an earlier step left in it does not matter
+        elif place in yes_writes and place in no_writes:
+            before = MISSING
+        else:
+            before = world.read(holder, key)
+        sides = [
+            writes[place].value if place in writes else before for writes in (yes_writes, no_writes)
+        ]
+        if not any(side is MISSING or isinstance(side, Undecided) for side in sides):
+            world.write(holder, key, _merge(run, condition, *sides))
+        elif scope.is_temporary(holder, key) or (holder is scope.variables and scope.live is None):
+            world.write(holder, key, Undecided())
+        else:
+            raise Refusal(f"`{key}` is set at some steps only")
+    return _merge(run, condition, yes_value, no_value)

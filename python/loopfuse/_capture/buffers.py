@@ -1,0 +1,156 @@
+"""Tensors and lists that a step reads or writes at a moving position: `xs[t]`, `ys.append(h)`."""
+
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from loopfuse._capture.scalars import Scalar, choose, value_of, varies
+from loopfuse._capture.world import RecordAgain, World
+from loopfuse._errors import PicksObject, Refusal
+
+
+@dataclass(eq=False)
+class Entry:
+    """The element of a buffer at one moving position."""
+
+    position: Any
+    mask: Any  # the condition under which the step uses it, or None for always
+    found: Any = None  # the tensors that were there, if the step reads them
+    value: Any = None  # what the step leaves there
+    written: bool = False
+    appended: bool = False
+
+
+@dataclass(eq=False)
+class Buffer:
+    base: Any  # a tensor of the recording, or a list or tuple from outside
+    dim: int = 0
+    entries: dict[int, Entry] = field(default_factory=dict)  # by position in the recorded step
+    subscripts: set[Any] = field(default_factory=set)  # the expressions that reach it
+    length: Any = None  # of a growing list, so far in the step
+    first_length: Scalar | None = None
+
+
+class Buffers:
+    def __init__(self, world: World) -> None:
+        self.world, self.recorder = world, world.recorder
+        self.all: dict[tuple[int, int], Buffer] = {}
+        self.mask: Any = None
+
+    def _buffer(self, base: Any, dim: int = 0) -> Buffer:
+        return self.all.setdefault((id(base), dim), Buffer(base, dim))
+
+    def _entry(self, buffer: Buffer, position: Any, size: int) -> tuple[Entry, int]:
+        world, index = self.world, operator.index(value_of(position))
+        if self.mask is not None and size > 0:
+            index = max(-size, min(index, size - 1))  # the branch may not be taken at this step
+        elif not -size <= index < size:
+            raise IndexError(index)
+        else:
+            world.assume(world.compute(operator.lt, position, 0))
+        entry = buffer.entries.setdefault(index % size, Entry(position, self.mask))
+        if entry.position is not position and not world.assume(
+            world.compute(operator.eq, entry.position, position)
+        ):
+            raise Refusal("two indices reach the same element at this step only")
+        if entry.mask is not self.mask and (
+            entry.mask is not None or not isinstance(buffer.base, Tensor)
+        ):
+            raise Refusal("an element is used both inside and outside a branch")
+        return entry, index
+
+    def tensor_element(
+        self, base: Tensor, dim: int, position: Any, node: Any, overwrites: bool
+    ) -> Tensor:
+        """`base.select(dim, position)`, as a tensor that the step may edit in place."""
+        buffer = self._buffer(base, dim)
+        buffer.subscripts.add(node)
+        entry, index = self._entry(buffer, position, base.size(dim))
+        if entry.value is None:
+            with self.recorder.paused():
+                element = base.select(dim, index)
+            if overwrites:
+                entry.value = torch.zeros(element.shape, dtype=element.dtype)
+            else:
+                entry.value = entry.found = self.recorder.add_input(element)
+        result: Tensor = entry.value
+        return result
+
+    def growing(self, items: Any) -> Buffer | None:
+        """The list's buffer, if steps append to it."""
+        read = self.world.outside.get(id(items))
+        if read is None or read.path not in self.world.hints.growing:
+            return None
+        buffer = self._buffer(items)
+        if buffer.first_length is None:
+            length = self.world.add_read(read, "len({parent})", "len", len(items))
+            length.seen = buffer.length = buffer.first_length = Scalar(
+                len(items), True, read=length.index
+            )
+        return buffer
+
+    def _is_touched(self, items: Any) -> bool:
+        return id(items) in self.world.measured or any(
+            held == id(items) for held, _ in self.world.places
+        )
+
+    def append(self, items: list[Any], value: Any) -> None:
+        world = self.world
+        if (path := world.outside[id(items)].path) not in world.hints.growing:
+            world.hints.growing.add(path)
+            if self._is_touched(items) or (id(items), 0) in self.all:
+                raise RecordAgain
+        buffer = self.growing(items)
+        assert buffer is not None
+        # Under a mask the length may stand still, so the key counts the appends instead.
+        key = len(items) + sum(entry.appended for entry in buffer.entries.values())
+        buffer.entries[key] = Entry(
+            buffer.length, self.mask, value=value, written=True, appended=True
+        )
+        added = 1 if self.mask is None else world.compute(choose, self.mask, 1, 0)
+        buffer.length = world.compute(operator.add, buffer.length, added)
+
+    def _list_entry(self, items: Any, position: Any) -> tuple[Entry, int]:
+        buffer = self.growing(items) or self._buffer(items)
+        if buffer.length is None:
+            return self._entry(buffer, position, len(items))
+        if self.world.assume(self.world.compute(operator.lt, position, 0)):
+            position = self.world.compute(operator.add, buffer.length, position)
+        return self._entry(buffer, position, value_of(buffer.length))
+
+    def moves(self, items: Any, position: Any) -> bool:
+        """Whether `items[position]` is a different element at each step."""
+        is_integer = type(value_of(position)) is int
+        if not is_integer or not self.world.is_outside(items):
+            return False
+        return varies(position) or (self.growing(items) is not None and value_of(position) < 0)
+
+    def list_element(self, items: Any, position: Any) -> Any:
+        sample = (
+            items[value_of(position)] if -len(items) <= value_of(position) < len(items) else None
+        )
+        if isinstance(sample, int | float) and self.growing(items) is None:
+            self._buffer(items)
+            table = Scalar(items, False, read=self.world.outside[id(items)].index)
+            return self.world.compute(_same_kind, table, position, type(sample))
+        entry, index = self._list_entry(items, position)
+        if entry.value is None and not entry.written:
+            leaves = pytree.tree_leaves(items[index])
+            if any(type(leaf) is not Tensor for leaf in leaves):
+                raise PicksObject("each step picks a different object from a list")
+            entry.value = entry.found = pytree.tree_map(self.recorder.add_input, items[index])
+        return entry.value
+
+    def set_list_element(self, items: list[Any], position: Any, value: Any) -> None:
+        entry, _ = self._list_entry(items, position)
+        entry.value, entry.written = value, True
+
+
+def _same_kind(items: Any, position: int, kind: type) -> Any:
+    if type(items[position]) is not kind:
+        raise TypeError("the elements differ in type")
+    return items[position]

@@ -1,0 +1,283 @@
+"""Decides, for each thing that a step calls, whether to run it, interpret it or refuse it."""
+
+import ast
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    WrapperDescriptorType,
+)
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from loopfuse._capture import containers, custom_function, library, objects, tensors, torchscript
+from loopfuse._capture.objects import Bound
+from loopfuse._capture.scope import Closure, Scope
+from loopfuse._capture.world import MISSING, is_constant
+from loopfuse._errors import Refusal
+from loopfuse._rewrite import names
+from loopfuse._rewrite.origins import SUSPENDS, has_hooks, is_compiled_function, is_library_code
+from loopfuse._rewrite.source import Definition, definition_of
+
+if TYPE_CHECKING:
+    from loopfuse._capture.interpreter import Interpreter
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_GRAD_MODES = (torch.no_grad, torch.enable_grad)
+_NO_EFFECT = (contextlib.nullcontext, torch.profiler.record_function)
+
+
+def call(run: "Interpreter", function: Any, args: Args, kwargs: Kwargs, node: Any = None) -> Any:
+    if isinstance(function, Bound):
+        if isinstance(function.function, str):
+            return _call_builtin_method(
+                run, function.receiver, function.function, args, kwargs, node
+            )
+        return call(run, function.function, (function.receiver, *args), kwargs, node)
+    if isinstance(function, Closure):
+        scope = function.scope
+        inner = Scope(run.world, scope.file, scope.module, parent=scope)
+        return _run(
+            run,
+            function.definition,
+            inner,
+            function.defaults,
+            function.keyword_defaults,
+            args,
+            kwargs,
+        )
+    if (handler := library.handler_for(function)) is not None:
+        run.world.pin(function)
+        return handler(run, *args, **kwargs)
+    if isinstance(function, FunctionType):
+        return _call_function(run, function, args, kwargs, node)
+    if isinstance(function, type):
+        return _construct(run, function, args, kwargs)
+    if library.is_torch_operator(function):
+        return tensors.call_torch(
+            run, function, function.__name__.partition(".")[0], args, kwargs, node
+        )
+    if isinstance(function, MethodType):
+        inner, receiver = (run.world.read(function, name) for name in ("__func__", "__self__"))
+        return call(run, inner, (receiver, *args), kwargs, node)
+    if isinstance(function, BuiltinFunctionType) and not is_constant(function):
+        name = run.world.read(function, "__name__")
+        return _call_builtin_method(
+            run, run.world.read(function, "__self__"), name, args, kwargs, node
+        )
+    if isinstance(function, MethodDescriptorType | WrapperDescriptorType) and args:
+        return _call_builtin_method(run, args[0], function.__name__, args[1:], kwargs, node)
+    if isinstance(function, functools.partial | objects.Partial):
+        inner, first, keywords = (run.world.read(function, n) for n in ("func", "args", "keywords"))
+        merged = dict(containers.items(run, keywords)) | kwargs
+        return call(run, inner, (*containers.iterate(run, first), *args), merged, node)
+    if torchscript.is_scripted(function):
+        return torchscript.call(run, function, args, kwargs)
+    method = MISSING if is_constant(function) else objects.special_method(run, function, "__call__")
+    if method is MISSING or isinstance(method.function, str):
+        raise _unknown(getattr(function, "__name__", type(function).__name__))
+    return call(run, method, args, kwargs, node)
+
+
+def _unknown(name: str) -> Refusal:
+    return Refusal(
+        f"the step calls `{name}`, which may have side effects", "move that call out of the loop"
+    )
+
+
+def _call_builtin_method(
+    run: "Interpreter", receiver: Any, name: str, args: Args, kwargs: Kwargs, node: Any
+) -> Any:
+    if isinstance(receiver, Tensor):
+        return tensors.call_torch(run, getattr(Tensor, name), name, (receiver, *args), kwargs, node)
+    if isinstance(receiver, type) and issubclass(receiver, torch.autograd.Function) and not kwargs:
+        return custom_function.apply(run, receiver, args)
+    if isinstance(receiver, custom_function.Context) and name != "__setattr__":
+        return receiver.perform(name, args)
+    if name == "__setattr__":
+        return objects.set_directly(run, receiver, *args)
+    if name == "__init__" and not args and not kwargs and not run.world.is_outside(receiver):
+        return None
+    if isinstance(receiver, str | int | float | torch.Size | range | frozenset):
+        arguments = [
+            containers.printable(run, tuple(a) if isinstance(a, list) else a) for a in args
+        ]
+        return getattr(receiver, name)(*arguments, **containers.plain(run, kwargs))
+    return containers.call_method(run, receiver, name, args, kwargs)
+
+
+def _call_function(
+    run: "Interpreter", function: FunctionType, args: Args, kwargs: Kwargs, node: Any
+) -> Any:
+    world = run.world
+    if function is nn.Module.__call__:
+        world.pin(function)
+        if world.test(args[0], has_hooks):
+            raise Refusal(
+                f"a hook is registered on the {type(args[0]).__name__} module", "remove the hook"
+            )
+        if torchscript.is_scripted(args[0]):
+            return torchscript.call(run, args[0], args[1:], kwargs)
+        return call(run, objects.attribute(run, args[0], "forward"), args[1:], kwargs)
+    if library.is_torch_function(run, function, args):
+        world.pin(function)
+        with run.recorder.setting(checking=True):  # the library reads values only to validate them
+            return tensors.call_torch(run, function, function.__name__, args, kwargs, node)
+    if not world.is_outside(function):
+        world.root("{key}", function)
+    world.test(function, _code_of)
+    closure = world.read(function, "__closure__")
+    free = function.__code__.co_freevars
+    cells = {name: world.read(closure, position) for position, name in enumerate(free)}
+    if is_compiled_function(function):
+        return call(run, world.read(cells["function"], "cell_contents"), args, kwargs)
+    if function.__code__.co_name == "decorate_context" and is_library_code(function):
+        manager = getattr(cells["ctx_factory"].cell_contents, "__self__", None)
+        if type(manager) in _GRAD_MODES:
+            world.pin(function)
+            with type(manager)():
+                return call(run, world.read(cells["func"], "cell_contents"), args, kwargs)
+    is_library = is_library_code(function)
+    definition = None if function.__code__.co_flags & SUSPENDS else definition_of(function)
+    if definition is None or (is_library and not library.is_interpreted(function)):
+        if run.trusts_hidden_code and definition is None and not is_library:
+            return _call_hidden(run, function, args, kwargs)
+        raise _unknown(function.__qualname__)
+    file = "" if is_library else function.__code__.co_filename
+    scope = Scope(world, file, function.__globals__, cells=cells)
+    defaults = world.read(function, "__defaults__") or ()
+    keywords = (
+        world.read(function, "__kwdefaults__") if function.__code__.co_kwonlyargcount else None
+    )
+    return _run(run, definition, scope, defaults, keywords or {}, args, kwargs)
+
+
+def _code_of(function: FunctionType) -> tuple[int, int]:
+    return id(function.__code__), id(function.__globals__)
+
+
+def _call_hidden(run: "Interpreter", function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Run a function without source for real, taking it to be pure."""
+    run.ran_hidden_code = True
+    values, keywords = library.exposed(run, (args, kwargs))
+    with run.recorder.setting(captures_unknown=True), custom_function.intercepted(run):
+        result = function(*values, **keywords)
+        torch.utils._pytree.tree_map_only(Tensor, run.recorder.index, result)
+    return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _own_names(definition: Definition) -> frozenset[str]:
+    body = definition.body if isinstance(definition.body, list) else [definition.body]
+    parameters = {node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)}
+    if any(
+        isinstance(n, ast.Yield | ast.YieldFrom) for part in body for n in names.walk_scope(part)
+    ):
+        raise Refusal("the step calls a generator")
+    outer = names.declared(body, ast.Global) | names.declared(body, ast.Nonlocal)
+    return frozenset((parameters | names.assigned_in(body)) - outer)
+
+
+def _bind(
+    run: "Interpreter",
+    spec: ast.arguments,
+    defaults: Any,
+    keyword_defaults: Any,
+    args: Args,
+    kwargs: Kwargs,
+) -> dict[str, Any]:
+    positional = [parameter.arg for parameter in (*spec.posonlyargs, *spec.args)]
+    bound, kwargs = dict(zip(positional, args, strict=False)), dict(kwargs)
+    for position, name in list(enumerate(positional))[len(args) :]:
+        if name in kwargs and position >= len(spec.posonlyargs):
+            bound[name] = kwargs.pop(name)
+        else:
+            bound[name] = containers.get_item(run, defaults, position - len(positional))
+    for parameter in spec.kwonlyargs:
+        name = parameter.arg
+        bound[name] = (
+            kwargs.pop(name) if name in kwargs else containers.get_item(run, keyword_defaults, name)
+        )
+    has_extra = (len(args) > len(positional) and not spec.vararg) or (kwargs and not spec.kwarg)
+    if has_extra or any(parameter.arg in kwargs for parameter in spec.args):
+        raise TypeError("the arguments do not fit the function")
+    if spec.vararg:
+        bound[spec.vararg.arg] = args[len(positional) :]
+    if spec.kwarg:
+        bound[spec.kwarg.arg] = kwargs
+    return bound
+
+
+def _run(
+    run: "Interpreter",
+    definition: Definition,
+    scope: Scope,
+    defaults: Any,
+    keyword_defaults: Any,
+    args: Args,
+    kwargs: Kwargs,
+) -> Any:
+    scope.own = _own_names(definition)
+    scope.variables = _bind(run, definition.args, defaults, keyword_defaults, args, kwargs)
+    scope.first = next(iter(scope.variables), "")
+    if isinstance(definition, ast.Lambda):
+        result = run.evaluate(definition.body, scope)
+    else:
+        jump = run.run_block(definition.body, scope)
+        result = None if jump is None else jump.value
+    run.world.finished_frames[id(scope.variables)] = scope.variables
+    return result
+
+
+def _construct(run: "Interpreter", kind: type, args: Args, kwargs: Kwargs) -> Any:
+    if kind in _GRAD_MODES or kind in _NO_EFFECT:
+        return _Manager(kind, containers.plain(run, args))
+    if library.is_torch_value_class(kind):
+        with run.recorder.setting(checking=True):
+            return tensors.call_native(run, kind, args, kwargs)
+    if issubclass(kind, BaseException) and kind.__module__ == "builtins":
+        return kind()
+    new = inspect.getattr_static(kind, "__new__")
+    if issubclass(kind, tuple) and "_fields" in vars(
+        next(c for c in kind.__mro__ if "__new__" in vars(c))
+    ):
+        return kind(*args, **kwargs)
+    is_plain = new is object.__dict__["__new__"] and not issubclass(kind, nn.Module)
+    if not is_plain or hasattr(kind, "__del__") or type(kind).__call__ is not type.__call__:
+        raise _unknown(kind.__name__)
+    instance: Any = object.__new__(kind)
+    initialiser = objects.special_method(run, instance, "__init__")
+    if library.is_generated_init(initialiser.function):
+        library.initialise_dataclass(run, instance, args, kwargs)
+    else:
+        call(run, initialiser, args, kwargs)
+    return instance
+
+
+class _Manager:
+    """A context manager that is known to be harmless."""
+
+    def __init__(self, kind: type, args: Args) -> None:
+        self.kind, self.args = kind, args
+
+
+@contextlib.contextmanager
+def entered(run: "Interpreter", managers: list[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for manager in managers:
+            if not isinstance(manager, _Manager):
+                raise Refusal(f"`with {type(manager).__name__}` may have side effects")
+            if manager.kind in _GRAD_MODES:
+                stack.enter_context(manager.kind(*manager.args))
+                if torch.is_grad_enabled() and not run.recorder.tracks_grad:
+                    raise Refusal("the step turns gradients on")
+        yield

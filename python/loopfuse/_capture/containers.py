@@ -1,0 +1,247 @@
+"""Lists, tuples and dicts: indexing, iteration and their methods."""
+
+import collections
+import operator
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._capture import objects, operators, tensors
+from loopfuse._capture.scalars import Scalar, varies
+from loopfuse._capture.world import CONTAINERS, MISSING, is_constant
+from loopfuse._errors import NotTimeLoop, Refusal
+
+if TYPE_CHECKING:
+    from loopfuse._capture.interpreter import Interpreter
+
+LONGEST_CONTAINER = 512
+_DEFAULT_FACTORY = operator.attrgetter("default_factory")
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, CONTAINERS) and not is_constant(value)
+
+
+def _keys(run: "Interpreter", holder: Any) -> list[Any]:
+    if run.buffers.growing(holder) is not None:
+        raise Refusal(
+            "each step goes through the whole of a list that grows",
+            "keep a running total, or use only the last few elements",
+        )
+    if len(holder) > LONGEST_CONTAINER:
+        raise NotTimeLoop("each step goes through a long list")
+    return run.world.keys(holder)
+
+
+def items(run: "Interpreter", mapping: Any) -> list[tuple[Any, Any]]:
+    if not isinstance(mapping, dict):
+        pairs = (iterate(run, pair) for pair in iterate(run, mapping))
+        return [(dict_key(run, key), value) for key, value in pairs]
+    return [(key, run.world.read(mapping, key)) for key in _keys(run, mapping)]
+
+
+def _follow(run: "Interpreter", sequence: Any) -> Iterator[Any]:
+    position = 0
+    while position < len(_keys(run, sequence)):
+        yield run.world.read(sequence, position)
+        position += 1
+
+
+def iterate(run: "Interpreter", iterable: Any) -> Iterator[Any]:
+    if isinstance(iterable, Tensor):
+        run.world.measured.add(id(iterable))
+        return iter(iterable)
+    if is_constant(iterable):
+        return iter(iterable)
+    if isinstance(iterable, Iterator):
+        if run.world.is_outside(iterable):
+            raise Refusal(
+                "the step advances an iterator from outside", "loop over it, or index a tensor"
+            )
+        return iterable
+    method = objects.special_method(run, iterable, "__iter__")
+    if method is MISSING:
+        raise Refusal(f"iterating over a {type(iterable).__name__} cannot be followed")
+    return iterate(run, run.call(method))
+
+
+def plain(run: "Interpreter", value: Any) -> Any:
+    """The value in a form that is safe to hand to code that is not interpreted."""
+    if isinstance(value, Tensor) or is_constant(value):
+        return value
+    if isinstance(value, Scalar):
+        return run.world.fix(value)
+    if isinstance(value, slice):
+        return slice(*(plain(run, part) for part in slice_parts(run, value)))
+    if isinstance(value, dict):
+        return {key: plain(run, item) for key, item in items(run, value)}
+    if isinstance(value, list | tuple):
+        parts = [plain(run, part) for part in _follow(run, value)]
+        return parts if isinstance(value, list) else tuple(parts)
+    if isinstance(value, torch.distributions.Distribution) and not run.world.is_outside(value):
+        return value
+    raise Refusal(f"a {type(value).__name__} is passed to code that cannot be followed")
+
+
+def slice_parts(run: "Interpreter", value: slice) -> list[Any]:
+    return [run.world.read(value, name) for name in ("start", "stop", "step")]
+
+
+def printable(run: "Interpreter", value: Any) -> Any:
+    """A constant to make text of. Text made from the index names one layer of several."""
+    if isinstance(value, tuple) and not is_constant(value):
+        return tuple(printable(run, part) for part in _follow(run, value))
+    if not is_constant(value := run.world.fix_key(value)):
+        raise Refusal(f"the step makes text of a {type(value).__name__}")
+    return value
+
+
+def dict_key(run: "Interpreter", key: Any) -> Any:
+    return printable(run, key)
+
+
+def _position(run: "Interpreter", sequence: Any, key: Any) -> int:
+    position = operator.index(run.world.fix_key(key))
+    if run.buffers.growing(sequence) is not None and 0 <= position < len(sequence):
+        return position
+    return range(run.world.test(sequence, len))[position]
+
+
+def get_item(run: "Interpreter", holder: Any, key: Any, node: Any = None) -> Any:
+    if isinstance(holder, Tensor):
+        return tensors.get_item(run, holder, key, node)
+    if isinstance(holder, range) and varies(key):
+        return run.world.compute(operator.getitem, holder, key)
+    if is_constant(holder):
+        return holder[run.world.fix_key(key) if isinstance(key, Scalar) else plain(run, key)]
+    return run.call(_method(run, holder, "__getitem__"), key)
+
+
+def set_item(run: "Interpreter", holder: Any, key: Any, value: Any, node: Any = None) -> None:
+    if isinstance(holder, Tensor):
+        tensors.set_item(run, holder, key, value, node)
+    else:
+        run.call(_method(run, holder, "__setitem__"), key, value)
+
+
+def contains(run: "Interpreter", holder: Any, item: Any) -> Any:
+    if is_constant(holder) or (isinstance(holder, list | tuple) and varies(item)):
+        return run.world.compute(
+            operator.contains,
+            plain(run, holder),
+            operators.number(item) if varies(item) else plain(run, item),
+        )
+    return run.call(_method(run, holder, "__contains__"), item)
+
+
+def length(run: "Interpreter", holder: Any) -> Any:
+    if isinstance(holder, Tensor) or is_constant(holder):
+        run.world.measured.add(id(holder))
+        return len(holder)
+    return run.call(_method(run, holder, "__len__"))
+
+
+def _method(run: "Interpreter", holder: Any, name: str) -> Any:
+    if (method := objects.special_method(run, holder, name)) is MISSING:
+        raise TypeError(f"{type(holder).__name__} has no {name}")
+    return method
+
+
+def _sequence_method(run: "Interpreter", sequence: Any, name: str, args: tuple[Any, ...]) -> Any:
+    world, buffers = run.world, run.buffers
+    match name, args:
+        case "__getitem__", [slice() as part]:
+            growing, (start, stop, step) = buffers.growing(sequence), slice_parts(run, part)
+            if growing is not None and stop is None and step is None and world.fix(start or 0) < 0:
+                return [buffers.list_element(sequence, i) for i in range(world.fix(start), 0)]
+            kind = list if isinstance(sequence, list) else tuple
+            return kind(world.read(sequence, i) for i in _keys(run, sequence)[plain(run, part)])
+        case "__getitem__", [key]:
+            if buffers.moves(sequence, key):
+                return buffers.list_element(sequence, key)
+            return world.read(sequence, _position(run, sequence, key))
+        case "__setitem__", [key, value] if not isinstance(key, slice):
+            if buffers.moves(sequence, key):
+                return buffers.set_list_element(sequence, key, value)
+            return world.write(sequence, _position(run, sequence, key), value)
+        case "__len__", []:
+            growing = buffers.growing(sequence)
+            world.measured.add(id(sequence))
+            return world.test(sequence, len) if growing is None else growing.length
+        case "__iter__", []:
+            return _follow(run, sequence)
+        case "append", [value] if world.is_outside(sequence):
+            return buffers.append(sequence, value)
+        case "extend", [values]:
+            for value in list(iterate(run, values)):
+                _sequence_method(run, sequence, "append", (value,))
+            return None
+        case "copy", []:
+            return list(_follow(run, sequence))
+        case "__contains__" | "index" | "count", _:
+            return getattr(printable(run, tuple(_follow(run, sequence))), name)(*plain(run, args))
+        case "append" | "insert" | "pop" | "reverse" | "clear", _:
+            if not world.is_outside(sequence) and (buffers.mask is None):
+                position = [world.fix(args[0])] if name in ("insert", "pop") and args else args[:1]
+                return getattr(sequence, name)(*position, *args[1:])
+    raise Refusal(f"the step changes a list with `{name}`", "append to it, and index from its end")
+
+
+def _dict_method(
+    run: "Interpreter", mapping: Any, name: str, args: tuple[Any, ...], kwargs: Any
+) -> Any:
+    world = run.world
+    match name, args:
+        case "__getitem__", [key]:
+            if (value := world.read(mapping, dict_key(run, key))) is not MISSING:
+                return value
+            if isinstance(mapping, collections.defaultdict):
+                factory = world.test(mapping, _DEFAULT_FACTORY)
+                if not isinstance(factory, type):
+                    raise Refusal("the step reads a missing key of a defaultdict")
+                return _dict_method(run, mapping, "setdefault", (key, run.call(factory)), {})
+            if hasattr(mapping, "__missing__"):
+                raise Refusal(f"the step reads a missing key of a {type(mapping).__name__}")
+            raise KeyError(key)
+        case "get" | "setdefault", [key, *default]:
+            if (value := world.read(mapping, dict_key(run, key))) is not MISSING:
+                return value
+            value = default[0] if default else None
+            if name == "setdefault":
+                world.write(mapping, dict_key(run, key), value)
+            return value
+        case "__setitem__", [key, value]:
+            return world.write(mapping, dict_key(run, key), value)
+        case "__contains__", [key]:
+            return world.holds(mapping, dict_key(run, key))
+        case "__len__", []:
+            return len(_keys(run, mapping))
+        case "__iter__", []:
+            return iter(_keys(run, mapping))
+        case "keys", []:
+            return _keys(run, mapping)
+        case "values", []:
+            return [value for _, value in items(run, mapping)]
+        case "items", []:
+            return items(run, mapping)
+        case "copy", [] if type(mapping) is dict:
+            return dict(items(run, mapping))
+        case "update", _:
+            for key, value in [*(items(run, args[0]) if args else []), *kwargs.items()]:
+                world.write(mapping, key, value)
+            return None
+        case "pop", [key, *default] if not world.is_outside(mapping) and run.buffers.mask is None:
+            return mapping.pop(dict_key(run, key), *default)
+    raise Refusal(f"the step changes a dict with `{name}`")
+
+
+def call_method(
+    run: "Interpreter", holder: Any, name: str, args: tuple[Any, ...], kwargs: Any
+) -> Any:
+    if isinstance(holder, dict):
+        return _dict_method(run, holder, name, args, kwargs)
+    if _is_container(holder) and not kwargs:
+        return _sequence_method(run, holder, name, args)
+    raise Refusal(f"the step calls {type(holder).__name__}.{name}, which may have side effects")

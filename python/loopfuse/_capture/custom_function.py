@@ -1,0 +1,164 @@
+"""Records a custom autograd.Function: its forward, and its own backward for any gradient."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import _SingleLevelFunction
+
+from loopfuse._capture import containers, objects
+from loopfuse._errors import Refusal
+
+if TYPE_CHECKING:
+    from loopfuse._capture.interpreter import Interpreter
+
+
+class Context:
+    """Stands in for `ctx`. The methods at the end serve functions that run without source."""
+
+    def __init__(self, args: tuple[Any, ...]) -> None:
+        self.needs_input_grad = tuple(isinstance(a, Tensor) and a.is_floating_point() for a in args)
+        self.saved_tensors = self.saved_variables = ()
+        self.constant_outputs: tuple[Any, ...] = ()
+
+    def answer(self, name: str) -> Any:
+        return vars(self)[name] if name in vars(self) else objects.Bound(name, self)
+
+    def perform(self, name: str, args: tuple[Any, ...]) -> None:
+        if name not in ("save_for_backward", "save_for_forward", "mark_non_differentiable"):
+            raise Refusal(f"a custom Function uses ctx.{name}")
+        getattr(self, name)(*args)
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = self.saved_variables = tensors  # type: ignore[assignment]
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        pass
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self.constant_outputs = tensors
+
+
+def _forward(run: "Interpreter", kind: Any, context: Context, args: tuple[Any, ...]) -> Any:
+    forward = objects.attribute(run, kind, "forward")
+    if kind.setup_context is _SingleLevelFunction.setup_context:
+        return run.call(forward, context, *args)
+    result = run.call(forward, *args)
+    run.call(objects.attribute(run, kind, "setup_context"), context, args, result)
+    return result
+
+
+def _apply_again(kind: Any, others: list[Any], /, **arguments: Any) -> Any:
+    """For a replay: the real function, so that its backward can itself be differentiated."""
+    tensors = iter(arguments["arguments"])
+    return kind.apply(*(next(tensors) if other is Tensor else other for other in others))
+
+
+def apply(run: "Interpreter", kind: Any, args: tuple[Any, ...]) -> Any:
+    recorder, context = run.recorder, Context(args)
+    if not torch.is_grad_enabled():
+        return _forward(run, kind, context, args)
+    if recorder.mask is not None:
+        raise Refusal("a custom Function is called at some steps only")
+    others = [Tensor if isinstance(arg, Tensor) else containers.plain(run, arg) for arg in args]
+    if any(isinstance(leaf, Tensor) for leaf in torch.utils._pytree.tree_leaves(others)):
+        raise Refusal(f"{kind.__name__} takes tensors inside a list or tuple")
+    with torch.no_grad(), recorder.setting(replayable=False):
+        result = _forward(run, kind, context, args)
+        outputs = [part.clone() for part in _tensors(run, result)]
+        cotangents, *pairs = _backward(run, kind, context, args, outputs)
+    with recorder.paused():
+        results = [torch.empty_like(output).copy_(output) for output in outputs]
+    arguments = {
+        "outputs": outputs,
+        "cotangents": cotangents,
+        "inputs": [argument for argument, _ in pairs],
+        "gradients": [gradient for _, gradient in pairs],
+        "arguments": [arg for arg in args if isinstance(arg, Tensor)],
+    }
+    described = {name: recorder.refs(value) for name, value in arguments.items()}
+    indices = [recorder.register(tensor) for tensor in results]
+    recorder.add_call(
+        "loopfuse::custom", described, indices, functools.partial(_apply_again, kind, others)
+    )
+    is_constant = [
+        any(part is other for other in context.constant_outputs) for part in _tensors(run, result)
+    ]
+    results = [
+        t.detach() if constant else t for t, constant in zip(results, is_constant, strict=True)
+    ]
+    return results[0] if isinstance(result, Tensor) else tuple(results)
+
+
+def _tensors(run: "Interpreter", result: Any) -> list[Tensor]:
+    parts = list(containers.iterate(run, result)) if isinstance(result, tuple) else [result]
+    if not all(isinstance(part, Tensor) for part in parts):
+        raise Refusal("a custom Function returns something other than tensors")
+    return parts
+
+
+def _backward(
+    run: "Interpreter", kind: Any, context: Context, args: tuple[Any, ...], outputs: list[Tensor]
+) -> list[Any]:
+    """The placeholders for the outputs' gradients, then each input with its gradient."""
+    recorder, world = run.recorder, run.world
+    with recorder.paused():
+        cotangents = [torch.ones_like(output) for output in outputs]
+    recorder.add_call("loopfuse::cotangents", {}, [recorder.register(t) for t in cotangents], None)
+
+    def effects() -> tuple[int, ...]:
+        written = sum(world.is_outside(write.holder) for write in world.journal)
+        entries = sum(len(buffer.entries) for buffer in run.buffers.all.values())
+        return written, entries, len(recorder.value_reads), len(recorder.edited_inputs())
+
+    before = effects()
+    gradients = run.call(
+        objects.attribute(run, kind, "backward"), context, *(t.clone() for t in cotangents)
+    )
+    if effects() != before:
+        raise Refusal(f"the backward of {kind.__name__} has side effects, or branches on a tensor")
+    gradients = (
+        list(containers.iterate(run, gradients)) if isinstance(gradients, tuple) else [gradients]
+    )
+    if len(gradients) < len(args):
+        raise Refusal(f"the backward of {kind.__name__} returns too few gradients")
+    pairs = zip(args, gradients, context.needs_input_grad, strict=False)
+    return [
+        cotangents,
+        *((arg, gradient) for arg, gradient, needs in pairs if needs and gradient is not None),
+    ]
+
+
+class _Interception(threading.local):
+    run: "Interpreter | None" = None
+
+
+_interception = _Interception()
+_patch_lock = threading.RLock()
+
+
+def _intercepted_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+    if _interception.run is None:
+        return super(_SingleLevelFunction, kind).apply(*args, **kwargs)  # type: ignore[misc]
+    return apply(_interception.run, kind, args)
+
+
+@contextlib.contextmanager
+def intercepted(run: "Interpreter") -> Iterator[None]:
+    """Catch `Function.apply` in code that is not interpreted: no ATen call shows it.
+
+    The patch sits on the base class, which even an `apply` that was bound earlier goes through.
+    """
+    with _patch_lock:
+        outer, _interception.run = _interception.run, run
+        setattr(_SingleLevelFunction, "apply", classmethod(_intercepted_apply))  # noqa: B010
+        try:
+            yield
+        finally:
+            _interception.run = outer
+            if outer is None:
+                delattr(_SingleLevelFunction, "apply")

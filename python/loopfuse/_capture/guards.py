@@ -1,0 +1,82 @@
+"""Compiles everything that a recording read into one function that reads it all again."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from loopfuse._capture.scalars import Scalar
+from loopfuse._capture.world import MISSING, Read, World, get_place, is_constant
+
+# Takes the frame's variables and the loop's items. Gives each value read, or None on a mismatch.
+Guard = Callable[[dict[str, Any], list[Any]], list[Any] | None]
+
+
+def _fits(shape: tuple[int, ...], pattern: tuple[int | None, ...]) -> bool:
+    return len(shape) == len(pattern) and all(
+        p in (None, s) for s, p in zip(shape, pattern, strict=True)
+    )
+
+
+class _Source:
+    """Python source in which every object, the user's names included, is a numbered constant."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.constants: dict[str, Any] = {"MISSING": MISSING, "get_place": get_place, "fits": _fits}
+
+    def name(self, value: Any) -> str:
+        name = f"k{len(self.constants)}"
+        self.constants[name] = value
+        return name
+
+    def require(self, condition: str) -> None:
+        self.lines.append(f"if not ({condition}): return None")
+
+
+def _expectation(read: Read, source: _Source) -> str:
+    value, real = f"v{read.index}", read.real
+    same_type = f"type({value}) is {source.name(type(real))}"
+    if isinstance(real, Tensor):
+        pattern = tuple(None if axis in read.free_axes else n for axis, n in enumerate(real.shape))
+        shape = "fits({}.shape, {})" if read.free_axes else "{}.shape == {}"
+        dtype, layout = source.name(real.dtype), source.name(real.layout)
+        return (
+            f"{same_type} and {value}.dtype is {dtype} and {value}.is_cpu == {real.is_cpu} and "
+            f"{value}.layout is {layout} and not {value}.is_neg() and "
+            + shape.format(value, source.name(pattern))
+        )
+    if isinstance(read.seen, Scalar) and not read.pinned:
+        return same_type
+    if isinstance(real, float):
+        return f"{same_type} and {value}.hex() == {source.name(real.hex())}"  # tells 0.0 from -0.0
+    if is_constant(real):
+        return f"{value} is {source.name(real)} or {same_type} and {value} == {source.name(real)}"
+    if read.pinned:
+        return f"{value} is {source.name(real)}"
+    return same_type if read.same_as is None else f"{value} is v{read.same_as.index}"
+
+
+def compile_guard(world: World, edited: list[Read]) -> Guard:
+    """`edited` are the objects that the step changes: no other path may lead to them."""
+    source = _Source()
+    for read in world.reads:
+        parent = f"v{read.parent.index}" if read.parent else ""
+        source.lines.append(
+            f"v{read.index} = {read.access.format(parent=parent, key=source.name(read.key))}"
+        )
+        if read.parent is not None:
+            source.require(_expectation(read, source))
+    for read, test, expected in world.tests:
+        source.require(f"{source.name(test)}(v{read.index}) == {source.name(expected)}")
+    objects = [read for read in world.outside.values() if not isinstance(read.real, Tensor)]
+    for read in edited:
+        for other in objects:
+            if other is not read and type(other.real) is type(read.real):
+                source.require(f"v{read.index} is not v{other.index}")
+    values = ", ".join(f"v{read.index}" for read in world.reads)
+    body = "\n        ".join([*source.lines, f"return [{values}]"])
+    text = f"def guard(variables, items):\n    try:\n        {body}\n    except LookupError:\n        return None"
+    exec(compile(text, "<loopfuse guard>", "exec"), source.constants)  # noqa: S102
+    guard: Guard = source.constants["guard"]
+    return guard

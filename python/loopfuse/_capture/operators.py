@@ -1,0 +1,108 @@
+"""Python's operators, on tensors, symbolic numbers, containers and objects."""
+
+import ast
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from loopfuse._capture import containers, objects, tensors
+from loopfuse._capture.scalars import Scalar, value_of
+from loopfuse._capture.world import CONTAINERS, MISSING, is_constant
+from loopfuse._errors import Refusal
+
+if TYPE_CHECKING:
+    from loopfuse._capture.interpreter import Interpreter
+
+
+def both(a: Any, b: Any) -> Any:
+    return a and b
+
+
+def either(a: Any, b: Any) -> Any:
+    return a or b
+
+
+def is_number(value: Any) -> bool:
+    return (
+        isinstance(value, Scalar | int | float)
+        or type(value).__module__ == "numpy"
+        and is_constant(value)
+    )
+
+
+def number(value: Any) -> Any:
+    if not is_number(value):
+        raise Refusal("a condition on the index is combined with one on other values")
+    return value
+
+
+def is_index_arithmetic(node: ast.expr) -> bool:
+    """Whether evaluating a comparison needlessly is harmless, so `and` need not stop early."""
+    simple = (ast.Compare, ast.BinOp, ast.Name, ast.Attribute, ast.Constant)
+    parts = [part for part in ast.walk(node) if isinstance(part, ast.expr)]
+    return isinstance(node, ast.Compare) and all(isinstance(part, simple) for part in parts)
+
+
+def condition(run: "Interpreter", value: Any) -> Any:
+    """`bool(value)`, as a Scalar if it depends on one."""
+    if isinstance(value, Scalar):
+        return value if type(value.value) is bool else run.world.compute(bool, value)
+    if isinstance(value, Tensor) or is_constant(value):
+        return bool(value)
+    for name in ("__bool__", "__len__"):
+        if (method := objects.special_method(run, value, name)) is not MISSING:
+            return condition(run, run.call(method))
+    return True
+
+
+def identical(run: "Interpreter", left: Any, right: Any) -> bool:
+    if left is right or left is None or right is None:
+        return left is right
+    if any(type(value_of(side)) is bool for side in (left, right)):
+        return run.world.assume(left) is run.world.assume(right)
+    if is_constant(left) or is_constant(right):
+        return False
+    if not any(run.world.is_outside(side) or isinstance(side, Scalar) for side in (left, right)):
+        return False
+    raise Refusal("the step asks whether two objects are the same one")
+
+
+def compare(run: "Interpreter", function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    if is_number(left) and is_number(right):
+        return run.world.compute(function, left, right)
+    if (left is None or right is None) and function in (operator.eq, operator.ne):
+        return function(left is None, right is None)
+    return tensors.call_native(run, function, (left, right), {}, takes_numbers=True)
+
+
+def binary(run: "Interpreter", name: str, left: Any, right: Any, in_place: bool = False) -> Any:
+    function = getattr(operator, f"__{name}__")
+    if is_number(left) and is_number(right):
+        return run.world.compute(function, left, right)
+    if isinstance(left, str):
+        return function(left, containers.printable(run, right))
+    if type(left) is list and in_place:
+        if name != "add":
+            raise Refusal("the step repeats a list in place")
+        containers.call_method(run, left, "extend", (right,), {})
+        return left
+    if type(left) in (list, tuple) and type(right) in (list, tuple) and name == "add":
+        return type(left)(containers.iterate(run, left)) + type(right)(
+            containers.iterate(run, right)
+        )
+    if type(left) in (list, tuple) and name == "mul":
+        return type(left)(containers.iterate(run, left)) * run.world.fix(right)
+    attempts = [(left, f"__i{name}__", right)] if in_place else []
+    for owner, method_name, other in [
+        *attempts,
+        (left, f"__{name}__", right),
+        (right, f"__r{name}__", left),
+    ]:
+        is_object = not (isinstance(owner, (Tensor, Scalar, *CONTAINERS)) or is_constant(owner))
+        if is_object and (method := objects.special_method(run, owner, method_name)) is not MISSING:
+            return run.call(method, other)
+    if in_place:
+        function = getattr(operator, f"__i{name}__")
+    return tensors.call_native(run, function, (left, right), {}, takes_numbers=name != "pow")

@@ -1,0 +1,93 @@
+"""Random numbers become inputs of the step, drawn for all steps before it runs."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._errors import Refusal
+
+if TYPE_CHECKING:
+    from loopfuse._capture.recorder import Recorder
+
+_FILLS = {
+    "bernoulli_",
+    "normal_",
+    "uniform_",
+    "exponential_",
+    "cauchy_",
+    "log_normal_",
+    "geometric_",
+}
+_FACTORIES = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
+
+
+@dataclass
+class Draw:
+    method: str  # of Tensor, that fills it
+    parameters: tuple[Any, ...]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def empty(self, steps: int) -> Tensor:
+        return torch.empty((steps, *self.shape), dtype=self.dtype)
+
+    def fill(self, tensor: Tensor) -> Tensor:
+        filled: Tensor = getattr(tensor, self.method)(*self.parameters)
+        return filled
+
+
+def record_draw(recorder: "Recorder", op: Any, arguments: dict[str, Any]) -> Tensor:
+    """Express a random call as a plain draw and arithmetic on it."""
+    name = op._schema.name.removeprefix("aten::")
+    like = arguments.get("self")
+    if arguments.pop("generator", None) is not None or "out" in arguments:
+        raise Refusal(f"aten::{name} has a generator or an output of its own")
+
+    def draw(method: str, shape: Any, dtype: torch.dtype, *parameters: Any) -> Tensor:
+        source = Draw(method, parameters, tuple(shape), dtype)
+        with recorder.paused():  # on a generator of its own, so the user's stream does not move
+            sample = getattr(source.empty(1)[0], method)(*parameters, generator=torch.Generator())
+        stand_in = recorder.add_input(sample)
+        recorder.draws[recorder.index(stand_in)] = source
+        return stand_in.clone()
+
+    tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
+    if name.removesuffix("_like") in _FACTORIES and len(tensors) == (like is not None):
+        is_integer = name.startswith("randint")
+        default = torch.int64 if is_integer else torch.get_default_dtype()
+        dtype = arguments["dtype"] or (default if like is None else like.dtype)
+        bounds = (arguments.get("low", 0), arguments["high"]) if is_integer else ()
+        shape = arguments["size"] if like is None else like.shape
+        return draw(_FACTORIES[name.removesuffix("_like")], shape, dtype, *bounds)
+    if name in _FILLS and len(tensors) == 1:
+        target, parameters = tensors[0], list(arguments.values())[1:]
+        return target.copy_(draw(name, target.shape, target.dtype, *parameters))
+    if name in ("bernoulli", "bernoulli_"):
+        target, chance = tensors[0], arguments.get("p", tensors[0])
+        dtype = chance.dtype if isinstance(chance, Tensor) else torch.float32
+        if isinstance(chance, Tensor):
+            with recorder.setting(checking=True):
+                bool(((chance >= 0) & (chance <= 1)).all())
+        hits = draw("uniform_", target.shape, dtype) < chance
+        return target.copy_(hits) if name == "bernoulli_" else hits.to(target.dtype)
+    if name == "normal":
+        mean, spread = (
+            v.detach() if isinstance(v, Tensor) else v
+            for v in (arguments["mean"], arguments["std"])
+        )
+        shape = (
+            torch.broadcast_shapes(*(t.shape for t in tensors)) if tensors else arguments["size"]
+        )
+        dtype = tensors[0].dtype if tensors else arguments["dtype"] or torch.get_default_dtype()
+        sample: Tensor = mean + spread * draw("normal_", shape, dtype)
+        return sample
+    if name == "multinomial" and arguments["num_samples"] == 1:
+        weights = tensors[0].detach()
+        with recorder.setting(checking=True):
+            bool((weights >= 0).all())
+        return (weights / draw("exponential_", weights.shape, weights.dtype)).argmax(
+            -1, keepdim=True
+        )
+    raise Refusal(f"random numbers from aten::{name} are not fused", "draw them before the loop")

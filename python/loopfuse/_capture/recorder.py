@@ -1,0 +1,290 @@
+"""Notes the ATen calls of a step, while keeping it from changing any tensor that it was given."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from loopfuse._capture import randomness
+from loopfuse._errors import Line, NotTimeLoop, Refusal
+from loopfuse._recording import Call, Recording, Ref, TensorInfo, map_nested, tensors_in
+
+aten = torch.ops.aten
+
+MAX_CALLS = 3000
+# These are linear in each operand, so a finite operand cannot spoil a masked gradient.
+_MULTILINEAR = {"mul", "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"}
+_LINEAR = {"add", "sub", "rsub", "neg", "cat", "stack", "clone", "copy_", "where"}
+
+
+@dataclass
+class ValueRead:
+    """The step turned a tensor into a Python number."""
+
+    tensor: int
+    value: Any
+    is_check: bool  # any other value would only have raised an error
+    is_masked: bool
+    line: Line
+
+
+def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    parameters = op._schema.arguments
+    given = {parameter.name: arg for parameter, arg in zip(parameters, args, strict=False)} | kwargs
+    return {p.name: given.get(p.name, p.default_value) for p in parameters}
+
+
+def _by_name(op: Any, given: int, keywords: tuple[str, ...], /, **arguments: Any) -> Any:
+    positional = list(arguments.values())[:given]
+    return op(*positional, **{name: arguments[name] for name in keywords})
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, line: Line) -> None:
+        super().__init__()
+        self.recording = Recording()
+        self.line = line
+        self.tracks_grad = torch.is_grad_enabled()
+        self.inputs: set[int] = set()
+        self.constants: dict[int, Tensor] = {}
+        self.numbers: dict[int, Any] = {}  # inputs that hold a Python number
+        self.frozen: set[int] = set()  # copies that stand for views: an edit would be lost
+        self.draws: dict[int, randomness.Draw] = {}
+        self.value_reads: list[ValueRead] = []
+        self.mask: Tensor | None = None  # whether the current branch is taken, if only sometimes
+        self.mask_start = 0  # the first tensor made in that branch
+        self.checking = False  # whether a value that is read now only decides about an error
+        self.replayable = True
+        self.captures_unknown = False
+        self.stale: set[int] = set()  # copies whose source has been edited since
+        self._copies: list[tuple[int, int]] = []
+        self._paused = False
+        self._indices: dict[int, int] = {}
+        self._alive: list[Tensor] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports Dynamo, which takes a second
+
+    @contextmanager
+    def setting(self, **changes: Any) -> Iterator[None]:
+        previous = {name: getattr(self, name) for name in changes}
+        vars(self).update(changes)
+        try:
+            yield
+        finally:
+            vars(self).update(previous)
+
+    def paused(self) -> Any:
+        return self.setting(_paused=True)
+
+    def register(self, tensor: Tensor, root: int | None = None) -> int:
+        index = self._indices[id(tensor)] = len(self.recording.tensors)
+        self._alive.append(tensor)
+        root = index if root is None else root
+        self.recording.tensors.append(TensorInfo(tensor.dtype, tuple(tensor.shape), root))
+        return index
+
+    def add_input(self, tensor: Tensor) -> Tensor:
+        """A stand-in for a tensor from outside, with its values but none of its history."""
+        with self.paused():
+            while torch._C._functorch.is_gradtrackingtensor(tensor):
+                tensor = torch._C._functorch.get_unwrapped(tensor)
+            if type(tensor) not in (Tensor, torch.nn.Parameter):
+                raise Refusal(f"tensors of the subclass {type(tensor).__name__} are not fused")
+            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+                raise Refusal("only dense tensors are fused")
+            if tensor.device.type != "cpu":
+                raise Refusal(f"tensors on the device {tensor.device.type} are not fused")
+            stand_in = tensor.data
+        self.inputs.add(self.register(stand_in))
+        return stand_in
+
+    def alias(self, real: Tensor, stand_in: Tensor) -> None:
+        """For code that cannot be handed the stand-in."""
+        self._indices[id(real)] = self.index(stand_in)
+        self._alive.append(real)
+
+    def index(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._indices:
+            if not self.captures_unknown:
+                raise Refusal("the step uses a tensor by a route that cannot be followed")
+            self.alias(tensor, self.add_input(tensor))
+            self.constants[self._indices[id(tensor)]] = tensor
+        if self.recording.root(self._indices[id(tensor)]) in self.stale:
+            raise Refusal("an element is used after the tensor that it came from was edited")
+        return self._indices[id(tensor)]
+
+    def name(self, tensor: Tensor, name: str) -> None:
+        if id(tensor) in self._indices:
+            info = self.recording.tensors[self._indices[id(tensor)]]
+            info.name = info.name or name
+
+    def is_input(self, tensor: Tensor) -> bool:
+        return self.recording.root(self.index(tensor)) in self.inputs
+
+    def edited_inputs(self) -> set[int]:
+        return self.inputs & self.recording.edited_roots()
+
+    def note_copy(self, copy: Tensor, source: Tensor) -> None:
+        """`copy` stands for a view of `source`, and would miss a later edit of it."""
+        root = self.recording.root
+        self.frozen.add(root(self.index(copy)))
+        self._copies.append((root(self.index(copy)), root(self.index(source))))
+
+    def refs(self, value: Any) -> Any:
+        return map_nested(lambda x: Ref(self.index(x)) if isinstance(x, Tensor) else x, value)
+
+    def add_call(
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        results: list[int],
+        function: Callable[..., Any] | None,
+        target: int | None = None,
+    ) -> None:
+        if len(self.recording.calls) >= MAX_CALLS:
+            raise NotTimeLoop(f"one step has more than {MAX_CALLS} operations")
+        grad_enabled = torch.is_grad_enabled() or not self.tracks_grad
+        function = function if self.replayable else None
+        self.recording.calls.append(
+            Call(name, arguments, results, function, self.line, grad_enabled, target)
+        )
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return (
+            op(*args, **(kwargs or {}))
+            if self._paused
+            else self.record(op, *args, **(kwargs or {}))
+        )
+
+    def record(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if op.namespace != "aten":
+            raise Refusal(f"{op.name()} is a custom operator, and may have side effects")
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+            with self:  # inference_mode delivers these whole
+                return op.decompose(*args, **kwargs)
+        arguments = named_arguments(op, args, kwargs)
+        if op is aten._local_scalar_dense.default:
+            value = op(*args)
+            self.value_reads.append(
+                ValueRead(
+                    self.index(args[0]), value, self.checking, self.mask is not None, self.line
+                )
+            )
+            return value
+        if op is aten.lift_fresh.default:
+            return self._literal(args[0])
+        _refuse_impure(op, arguments)
+        if torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0:
+            with self:
+                return randomness.record_draw(self, op, arguments)
+        if self.mask is not None and self.tracks_grad and not op.is_view:
+            args = self._masked(op, args)
+            arguments = named_arguments(op, args, kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            return self._reshape_in_place(op, args, kwargs)
+        described = {name: self.refs(value) for name, value in arguments.items()}
+        function = functools.partial(_by_name, op, len(args), tuple(kwargs))
+        name = op._schema.name
+        if op._schema.is_mutable:
+            target = self._edit(op, arguments, function)
+            self.add_call(name, described, [], function, self.index(target))
+            return target
+        result = op(*args, **kwargs)
+        if not tensors_in(result):
+            raise Refusal(f"{name} turns tensors into a Python value")
+        aliases = op.is_view or name.startswith(("aten::_unsafe_view", "aten::unsafe_"))
+        root = self.recording.root(self.index(args[0])) if aliases else None
+        self.add_call(
+            name, described, [self.register(t, root) for t in tensors_in(result)], function
+        )
+        return result
+
+    def _literal(self, tensor: Tensor) -> Any:
+        """A tensor written out in the step, such as `torch.tensor(0.5)`."""
+        if tensor.numel() == 1:
+            return self.record(
+                aten.full.default, list(tensor.shape), tensor.item(), dtype=tensor.dtype
+            )
+        stand_in = self.add_input(tensor)
+        self.constants[self.index(stand_in)] = stand_in
+        return self.record(aten.clone.default, stand_in)
+
+    def _edit(self, op: Any, arguments: dict[str, Any], function: Callable[..., Any]) -> Tensor:
+        written = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
+        target = arguments[written[0]]
+        if written not in (["self"], ["out"]) or not isinstance(target, Tensor):
+            raise Refusal(f"{op._schema.name} edits several tensors in place")
+        root = self.recording.root(self.index(target))
+        if root in self.frozen or (self.mask is not None and root < self.mask_start):
+            raise Refusal("a tensor is edited in place at some steps only")
+        self.stale.update(copy for copy, source in self._copies if source == root)
+        shape = target.shape
+        # The call still runs, on a copy, so that it raises whatever it would raise.
+        victim = target.clone() if self.is_input(target) else target
+        function(**arguments | {written[0]: victim})
+        if victim.shape != shape:
+            raise Refusal(f"{op._schema.name} resizes its output")
+        return target
+
+    def _reshape_in_place(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """`x.unsqueeze_(0)` makes the same object stand for a view of what it was."""
+        tensor: Tensor = args[0]
+        name = op._schema.name.removeprefix("aten::").removesuffix("_")
+        if self.index(tensor) in self.inputs or name not in (
+            "squeeze",
+            "unsqueeze",
+            "t",
+            "transpose",
+        ):
+            raise Refusal(f"aten::{name}_ changes a tensor from outside the step in place")
+        view = self.record(getattr(getattr(aten, name), op._overloadname), *args, **kwargs)
+        op(*args, **kwargs)
+        self.alias(tensor, view)
+        return tensor
+
+    def _masked(self, op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Cut a branch's gradients where it is not taken: zero times its infinities is NaN."""
+        name = op._schema.name.removeprefix("aten::")
+        if name in _LINEAR or name.endswith("_like") or name.startswith("new_"):
+            return args
+        mask = self.mask
+
+        def cut(value: Any) -> Any:
+            if not isinstance(value, Tensor) or not value.is_floating_point():
+                return value
+            if name in _MULTILINEAR and self.is_input(value):
+                return value
+            with self.setting(mask=None):
+                zero = self.record(aten.scalar_tensor.default, 0, dtype=value.dtype)
+                return self.record(aten.where.self, mask, value, zero)
+
+        kept = 1 if op._schema.is_mutable else 0
+        return (*args[:kept], *map(cut, args[kept:]))
+
+
+def _refuse_impure(op: Any, arguments: dict[str, Any]) -> None:
+    name = op._schema.name
+    if (
+        "batch_norm" in name
+        and arguments.get("training")
+        and arguments.get("running_mean") is not None
+    ):
+        raise Refusal(
+            "a training BatchNorm updates its statistics at every step",
+            "use LayerNorm, or track_running_stats=False",
+        )
+    indices = arguments.get("indices") if name == "aten::index" else None
+    selects = indices is None or any(
+        i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices
+    )
+    if torch.Tag.dynamic_output_shape in op.tags and selects:
+        raise Refusal(f"the shape of {name} depends on the values of a tensor", "use torch.where")

@@ -1,0 +1,296 @@
+"""Runs PyTorch's own functions under the recorder, and indexes tensors by the step."""
+
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._capture import containers, objects
+from loopfuse._capture.scalars import Scalar, value_of, varies
+from loopfuse._errors import Refusal
+from loopfuse._recording import tensors_in
+
+if TYPE_CHECKING:
+    from loopfuse._capture.interpreter import Interpreter
+
+# These see or change something that the ATen calls do not show.
+UNRECORDED = frozenset(
+    """backward register_hook register_post_accumulate_grad_hook retain_grad requires_grad_ detach_
+    tolist numpy data_ptr storage untyped_storage storage_offset stride is_contiguous is_set_to set_
+    resize_ resize_as_ apply_ map_ map2_ share_memory_ is_shared is_inference as_subclass pin_memory
+    record_stream rename_ refine_names from_numpy frombuffer from_file as_strided as_strided_
+    dim_order equal allclose""".split()
+)
+_METADATA = frozenset(
+    "shape dtype device ndim layout is_cuda is_cpu is_sparse is_meta is_nested is_quantized T mT real".split()
+)
+# Functions that accept a 0-d tensor wherever they accept a number after their first argument.
+_TAKE_NUMBERS = frozenset(
+    """add sub mul div true_divide multiply divide subtract clamp clip clamp_min clamp_max lerp
+    masked_fill fill lt le gt ge eq ne where heaviside""".split()
+)
+_FILLED = {
+    "full": 1,
+    "full_like": 1,
+    "new_full": 2,
+    "tensor": 0,
+    "as_tensor": 0,
+    "new_tensor": 1,
+    "scalar_tensor": 0,
+}
+
+
+def as_tensor(run: "Interpreter", number: Any, dtype: torch.dtype) -> Tensor:
+    """A 0-d input that holds the number, so that another value needs no other kernel."""
+    if not isinstance(number, Scalar):
+        return torch.full((), number, dtype=dtype)
+    recorder = run.recorder
+    with recorder.paused():
+        sample = torch.tensor(number.value, dtype=dtype)
+    stand_in = recorder.add_input(sample)
+    recorder.numbers[recorder.index(stand_in)] = number
+    return stand_in
+
+
+def _numbers_to_tensors(run: "Interpreter", values: list[Any]) -> list[Any]:
+    peers = [value for value in values if isinstance(value, Tensor)]
+    if not peers:
+        return values
+    peer = next((tensor for tensor in peers if tensor.is_floating_point()), peers[0])
+    return [
+        as_tensor(run, value, torch.result_type(peer, value.value))
+        if isinstance(value, Scalar)
+        else value
+        for value in values
+    ]
+
+
+def call_native(
+    run: "Interpreter",
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    takes_numbers: bool = False,
+) -> Any:
+    """Call code that is known to touch nothing but its arguments."""
+    values = [*args, *kwargs.values()]
+    if takes_numbers or (
+        any(map(varies, values))
+        and function in (operator.pow, operator.ipow, torch.pow, Tensor.pow)
+    ):
+        values = _numbers_to_tensors(run, values)
+    values = containers.plain(run, values)
+    result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+    if not tensors_in(result):
+        run.world.measured.update(id(value) for value in values if isinstance(value, Tensor))
+    return result
+
+
+def _fill(
+    run: "Interpreter", function: Any, args: tuple[Any, ...], kwargs: Any, position: int
+) -> Any:
+    """`torch.full(shape, t)` and its kin, for a number that is an input."""
+    in_list = isinstance(args[position], list)
+    number = args[position][0] if in_list else args[position]
+    sample = [number.value] if in_list else number.value
+    shaped = call_native(run, function, (*args[:position], sample, *args[position + 1 :]), kwargs)
+    is_exact = shaped.is_floating_point() or type(value_of(number)) is not float
+    dtype = shaped.dtype if is_exact else torch.float64
+    return as_tensor(run, number, dtype).to(shaped.dtype).expand(shaped.shape).clone()
+
+
+def call_torch(
+    run: "Interpreter",
+    function: Any,
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    node: Any,
+) -> Any:
+    """Call a function of PyTorch, or a method of the tensor `args[0]`."""
+    if name in UNRECORDED or (name.startswith("__") and name not in ("__init__", "__call__")):
+        raise Refusal(f"`{name}` reads or changes a tensor in a way that cannot be recorded")
+    if kwargs.get("requires_grad"):
+        raise Refusal("the step makes a tensor that requires a gradient")
+    if name == "item":
+        return number_in(run, args[0])
+    if name in _FILLED and len(args) > _FILLED[name]:
+        number = args[_FILLED[name]]
+        if isinstance(number, Scalar) or (
+            type(number) is list and len(number) == 1 and varies(number[0])
+        ):
+            return _fill(run, function, args, kwargs, _FILLED[name])
+    if name in ("select", "narrow") and len(args) > 2 and varies(args[2]) and not kwargs:
+        dim = run.world.fix(args[1]) % args[0].dim()
+        end = [run.world.compute(operator.add, args[2], size) for size in args[3:]]
+        return get_item(
+            run, args[0], (slice(None),) * dim + (slice(args[2], *end) if end else args[2],), node
+        )
+    takes_numbers = name.removesuffix("_") in _TAKE_NUMBERS and kwargs.keys() <= {
+        "other",
+        "min",
+        "max",
+    }
+    if takes_numbers and name.startswith(("clamp", "clip")):
+        # The tensor overloads take no mix of numbers and tensors, and split gradients differently.
+        takes_numbers = any(map(varies, (*args, *kwargs.values())))
+        if takes_numbers:
+            args = (args[0], *(_bound(run, args[0], arg) for arg in args[1:]))
+            kwargs = {key: _bound(run, args[0], arg) for key, arg in kwargs.items()}
+    return call_native(run, function, args, kwargs, takes_numbers)
+
+
+def _bound(run: "Interpreter", tensor: Tensor, bound: Any) -> Any:
+    return as_tensor(run, bound, tensor.dtype) if isinstance(bound, Scalar | int | float) else bound
+
+
+def number_in(run: "Interpreter", tensor: Tensor) -> Scalar:
+    """`tensor.item()`. The plan refuses it later unless the tensor is the same at every step."""
+    with run.recorder.paused():
+        value = tensor.item()
+    scalar = Scalar(value, False, tensor=run.recorder.index(tensor))
+    run.world.extracted.append((scalar, run.recorder.line))
+    return scalar
+
+
+def tensor_attribute(run: "Interpreter", tensor: Tensor, name: str) -> Any:
+    if name == "data":
+        return tensor.detach()
+    if name in _METADATA:
+        if name == "shape":
+            run.world.measured.add(id(tensor))
+        return getattr(tensor, name)
+    if callable(getattr(Tensor, name, None)):
+        return objects.Bound(name, tensor)
+    read = run.world.outside.get(id(tensor))
+    if read is not None and not hasattr(Tensor, name):
+        run.world.tests.append((read, lambda real: hasattr(real, name), hasattr(read.real, name)))
+        if not hasattr(read.real, name):
+            raise AttributeError(name)
+    elif not hasattr(tensor, name) and not run.recorder.is_input(tensor):
+        raise AttributeError(name)
+    raise Refusal(f"the step reads `{name}` of a tensor")
+
+
+def _moving_axis(tensor: Tensor, index: list[Any]) -> tuple[int, int] | None:
+    """The first entry of an index that changes with the step, and the axis that it addresses."""
+
+    def axes(entry: Any) -> int:
+        if isinstance(entry, Tensor) and entry.dtype == torch.bool:
+            return entry.dim()
+        return int(entry is not None and entry is not ... and not isinstance(entry, bool))
+
+    for position, entry in enumerate(index):
+        if varies(entry) or (
+            isinstance(entry, slice) and (varies(entry.start) or varies(entry.stop))
+        ):
+            if any(earlier is ... for earlier in index[:position]):
+                return position, tensor.dim() - sum(map(axes, index[position:]))
+            return position, sum(map(axes, index[:position]))
+    return None
+
+
+def _window(run: "Interpreter", size: int, part: slice) -> tuple[Any, int]:
+    """The start and the constant length of a moving slice."""
+    world = run.world
+    is_inside = part.step is None and part.start is not None and part.stop is not None
+    if is_inside:
+        length = world.compute(operator.sub, part.stop, part.start)
+        is_inside = (
+            world.assume(world.compute(operator.ge, part.start, 0)) and world.assume(length) > 0
+        )
+    if not is_inside or value_of(part.stop) > size:
+        raise Refusal(
+            "a slice changes its length from step to step", "index single steps, or a window"
+        )
+    return part.start, value_of(length)
+
+
+def _as_index(run: "Interpreter", key: Any) -> list[Any]:
+    is_tuple = isinstance(key, tuple) and not isinstance(key, torch.Size)
+    return list(containers.iterate(run, key)) if is_tuple else [key]
+
+
+def _selects_all(index: list[Any]) -> bool:
+    return all(
+        e is ... or (isinstance(e, slice) and e.start is e.stop is e.step is None) for e in index
+    )
+
+
+def _locate(
+    run: "Interpreter", tensor: Tensor, index: list[Any], node: Any, overwrites: bool
+) -> tuple[Tensor, list[Any]]:
+    """Take the moving entries out of an index: what they select, and the rest of the index."""
+    if (moving := _moving_axis(tensor, index)) is None:
+        return tensor, index
+    position, dim = moving
+    entry, before, after = index[position], index[:position], index[position + 1 :]
+    if not isinstance(entry, slice) and type(entry.value) is not int:
+        raise Refusal("an index that changes from step to step is no integer")
+    if node in run.world.hints.gathered:
+        return tensor, _gathering(run, index)
+    overwrites = overwrites and _selects_all(before + after)
+    if not isinstance(entry, slice):
+        element = run.buffers.tensor_element(tensor, dim, entry, node, overwrites)
+        return _locate(run, element, before + after, node, False)
+    start, length = _window(run, tensor.size(dim), entry)
+    if length == 1:
+        element = run.buffers.tensor_element(tensor, dim, start, node, overwrites).unsqueeze(dim)
+    else:
+        windows = tensor.unfold(dim, length, 1)
+        element = run.buffers.tensor_element(windows, dim, start, node, False).movedim(-1, dim)
+        run.recorder.frozen.add(run.recorder.recording.root(run.recorder.index(element)))
+    return _locate(run, element, [*before, slice(None), *after], node, False)
+
+
+def _gathering(run: "Interpreter", index: list[Any]) -> list[Any]:
+    """The index with tensors for its moving entries, for a tensor that changes as well."""
+    if any(
+        isinstance(e, Tensor | list)
+        or (isinstance(e, slice) and (varies(e.start) or varies(e.stop)))
+        for e in index
+    ):
+        raise Refusal("a tensor that changes is sliced at a position that moves")
+    if sum(map(varies, index)) > 1:
+        raise Refusal("a tensor that changes is indexed at two positions that move")
+    return [as_tensor(run, e, torch.int64).reshape(1) if varies(e) else e for e in index]
+
+
+def _gathered_axis(tensor: Tensor, index: list[Any]) -> int:
+    """Where the one-element index tensor leaves its axis in the result."""
+    position = next(i for i, entry in enumerate(index) if isinstance(entry, Tensor))
+    named = sum(entry is not None and entry is not ... for entry in index)
+    skipped = tensor.dim() - named if any(entry is ... for entry in index[:position]) else 0
+    return skipped + sum(isinstance(entry, slice) or entry is None for entry in index[:position])
+
+
+def get_item(run: "Interpreter", tensor: Tensor, key: Any, node: Any) -> Tensor:
+    original = _as_index(run, key)
+    element, index = _locate(run, tensor, original, node, False)
+    if element is not tensor and _selects_all(index):
+        return element
+    result = element[
+        containers.plain(
+            run, tuple(index) if index is not original or isinstance(key, tuple) else key
+        )
+    ]
+    if element is tensor and index is not original:
+        result = result.squeeze(_gathered_axis(tensor, index))
+        run.recorder.note_copy(result, tensor)
+    return result
+
+
+def set_item(run: "Interpreter", tensor: Tensor, key: Any, value: Any, node: Any) -> None:
+    original = _as_index(run, key)
+    element, index = _locate(run, tensor, original, node, True)
+    if isinstance(value, Scalar):
+        value = as_tensor(run, value, element.dtype)
+    fixed = containers.plain(
+        run, tuple(index) if index is not original or isinstance(key, tuple) else key
+    )
+    if element is tensor and index is not original and isinstance(value, Tensor):
+        axis = _gathered_axis(tensor, index)
+        value = value.expand(element[fixed].squeeze(axis).shape).unsqueeze(axis)
+    element[fixed] = containers.plain(run, value)

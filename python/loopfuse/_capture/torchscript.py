@@ -1,0 +1,76 @@
+"""Cells under torch.jit.script. Their graph shows whether they are pure; then they just run."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._capture import containers, library
+from loopfuse._errors import Refusal
+
+if TYPE_CHECKING:
+    from loopfuse._capture.interpreter import Interpreter
+
+_IMPURE = {
+    "prim::SetAttr", "prim::PythonOp", "prim::Print", "prim::CallMethod", "prim::fork", "prim::tolist",
+    "prim::requires_grad", "prim::grad", "aten::warn", "aten::save", "aten::backward", "aten::grad",
+    "aten::manual_seed", "aten::stride", "aten::is_contiguous",
+}  # fmt: skip
+
+
+def is_scripted(function: Any) -> bool:
+    return isinstance(
+        function, torch.jit.ScriptFunction | torch.jit.ScriptModule | torch.ScriptMethod
+    )
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def _edits_argument(node: Any) -> bool:
+    """Whether the node changes a list or dict that the graph did not make."""
+    is_edit = node.kind() in (
+        "aten::append",
+        "aten::_set_item",
+        "aten::pop",
+        "aten::extend",
+        "aten::insert",
+    )
+    return is_edit and next(node.inputs()).node().kind() not in (
+        "prim::ListConstruct",
+        "prim::DictConstruct",
+    )
+
+
+def call(run: "Interpreter", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    world, recorder = run.world, run.recorder
+    world.pin(function)
+    if isinstance(function, torch.ScriptMethod):
+        raise Refusal("a scripted module is fused only through its `forward`")
+    graph = function.inlined_graph
+    holders = (
+        {next(graph.inputs()).unique(): function} if isinstance(function, torch.nn.Module) else {}
+    )
+    for node in _nodes(graph):
+        if node.kind() in _IMPURE or _edits_argument(node):
+            raise Refusal(f"a scripted function uses {node.kind()}, which may have side effects")
+        if (
+            node.kind() == "prim::GetAttr"
+            and (holder := holders.get(node.input().unique())) is not None
+        ):
+            # The script reads its attributes itself; this guards them, and names its tensors.
+            value = holders[node.output().unique()] = world.read(holder, node.s("name"))
+            if isinstance(value, Tensor):
+                recorder.alias(world.outside[id(value)].real, value)
+            elif not isinstance(value, torch.nn.Module):
+                containers.plain(run, value)
+    values, keywords = library.exposed(run, (args, kwargs))
+    # The optimising executor would replace operations with kernels of its own.
+    with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowAutograd():
+        runner = function.forward if isinstance(function, torch.nn.Module) else function
+        return runner(*values, **keywords)

@@ -1,0 +1,300 @@
+"""The Python objects around a step. Every read of one becomes a guard; no write reaches one.
+
+A place is an entry of a dict, list or tuple, or an attribute that lives in no dict. Objects that
+the step creates are its own, and are read and written directly.
+"""
+
+import enum
+import functools
+import numbers
+import operator
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import BuiltinFunctionType, CellType, MethodDescriptorType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from loopfuse._capture.recorder import Recorder
+from loopfuse._capture.scalars import Scalar, value_of, varies
+from loopfuse._errors import Line, PicksObject, Refusal
+
+
+class _Missing(enum.Enum):
+    MISSING = enum.auto()
+
+
+MISSING = _Missing.MISSING
+
+_BY_VALUE = (str, bytes, numbers.Number, torch.Size, torch.device, range, frozenset)
+_BY_IDENTITY = (
+    type(None), type(...), bool, type, enum.Enum, ModuleType, MethodDescriptorType,
+    torch.dtype, torch.layout, torch.memory_format, torch._ops.OpOverload, torch._ops.OpOverloadPacket,
+)  # fmt: skip
+CONTAINERS = (dict, list, tuple)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether the value is immutable, or compared by identity and never edited."""
+    if isinstance(value, BuiltinFunctionType):
+        return (
+            value.__self__ is None
+            or isinstance(value.__self__, ModuleType | type)
+            or (type(value.__self__).__name__ == "PyCapsule")
+        )
+    return isinstance(value, _BY_VALUE + _BY_IDENTITY) or type(value).__name__ == "ufunc"
+
+
+class Attribute(str):
+    """A key that names an attribute, even of a holder that has entries too."""
+
+    __slots__ = ()
+
+
+def _is_entry(holder: Any, key: Any) -> bool:
+    return isinstance(holder, CONTAINERS) and not isinstance(key, Attribute)
+
+
+def get_place(holder: Any, key: Any) -> Any:
+    if _is_entry(holder, key):
+        if isinstance(holder, dict):
+            return dict.get(holder, key, MISSING)
+        return (list if isinstance(holder, list) else tuple).__getitem__(holder, key)
+    try:
+        return getattr(holder, key, MISSING)
+    except ValueError:  # an empty cell
+        return MISSING
+
+
+def set_place(holder: Any, key: Any, value: Any) -> None:
+    if not _is_entry(holder, key):
+        object.__setattr__(holder, key, value)
+        return
+    base: Any = next(kind for kind in (OrderedDict, dict, list) if isinstance(holder, kind))
+    if value is MISSING:
+        base.__delitem__(holder, key)
+    else:
+        base.__setitem__(holder, key, value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _membership(key: Any) -> Callable[[Any], Any]:
+    return operator.methodcaller("__contains__", key)
+
+
+@dataclass(eq=False)
+class Read:
+    """How a value from outside is reached, and what it must be for the recording to hold."""
+
+    index: int
+    path: tuple[Any, ...]  # the same in every recording of a step
+    access: str  # an expression in `{parent}` and `{key}`
+    parent: "Read | None"
+    key: Any
+    real: Any
+    seen: Any = None  # what the step was given for it
+    same_as: "Read | None" = None
+    pinned: bool = False  # a number that must stay equal, or an object that must stay itself
+    free_axes: set[int] = field(default_factory=set)  # of a tensor, that may have any extent
+
+    @property
+    def label(self) -> str:
+        hidden = ("__dict__", "_modules", "_buffers", "_parameters", "cell_contents")
+        parts = [
+            f".{k}" if isinstance(k, str) else f"[{k}]" for k in self.path[1:] if k not in hidden
+        ]
+        return "".join(parts).lstrip(".")
+
+
+class Write(NamedTuple):
+    holder: Any
+    key: Any
+    value: Any
+
+
+class Condition(NamedTuple):
+    scalar: Scalar
+    expected: Any
+    branch: Any = None  # the `if` that it comes from
+
+
+@dataclass
+class Hints:
+    """What an earlier recording of this step found out too late."""
+
+    counters: set[tuple[Any, ...]] = field(default_factory=set)  # paths of numbers that change
+    growing: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that grow
+    gathered: set[Any] = field(default_factory=set)  # subscripts that index at run time
+    masked: set[Any] = field(default_factory=set)  # branches that alternate
+
+
+class RecordAgain(BaseException):
+    """The hints have changed."""
+
+
+class World:
+    def __init__(self, recorder: Recorder, hints: Hints) -> None:
+        self.recorder, self.hints = recorder, hints
+        self.reads: list[Read] = []
+        self.tests: list[tuple[Read, Callable[[Any], Any], Any]] = []  # test(value) == expected
+        self.scalars: list[Scalar] = []
+        self.extracted: list[tuple[Scalar, Line]] = []  # numbers taken out of tensors
+        self.conditions: list[Condition] = []
+        self.outside: dict[int, Read] = {}  # objects by identity, and tensors by their stand-in's
+        self.places: dict[tuple[int, Any], Read] = {}
+        self.writes: dict[tuple[int, Any], Write] = {}
+        self.journal: list[Write] = []  # what each write replaced, to take back a branch
+        self.finished_frames: dict[int, Any] = {}  # variables of calls that have returned
+        self.asked: set[tuple[int, Any]] = set()  # places whose existence the step tested
+        self.measured: set[int] = set()  # objects whose length, keys or shape the step looked at
+
+    def add_read(self, parent: Read | None, access: str, key: Any, real: Any) -> Read:
+        step = key if isinstance(key, str | int) else id(key)
+        path = (*parent.path, step) if parent else (step,)
+        self.reads.append(Read(len(self.reads), path, access, parent, key, real))
+        return self.reads[-1]
+
+    def root(self, access: str, holder: Any) -> None:
+        """Make `holder` known: as an argument of the guard, or with "{key}" as itself."""
+        if id(holder) not in self.outside:
+            read = self.add_read(None, access, holder if access == "{key}" else access, holder)
+            read.seen = holder
+            self.outside[id(holder)] = read
+
+    def is_outside(self, value: Any) -> bool:
+        return id(value) in self.outside
+
+    def read(self, holder: Any, key: Any) -> Any:
+        if isinstance(holder, type | ModuleType):
+            self.root("{key}", holder)
+        if not self.is_outside(holder):
+            return get_place(holder, key)
+        if (id(holder), key) in self.writes:
+            return self.writes[id(holder), key].value
+        return self.first_read(holder, key).seen
+
+    def first_read(self, holder: Any, key: Any) -> Read:
+        """The place as the step found it."""
+        if (id(holder), key) not in self.places:
+            access = "get_place({parent}, {key})"
+            if key == "__dict__" and isinstance(key, Attribute):
+                access = "{parent}.__dict__"
+            elif type(holder) in CONTAINERS:
+                access = (
+                    "{parent}.get({key}, MISSING)"
+                    if isinstance(holder, dict)
+                    else "{parent}[{key}]"
+                )
+            read = self.add_read(self.outside[id(holder)], access, key, get_place(holder, key))
+            self.places[id(holder), key] = read
+            read.seen = self._present(read)
+        return self.places[id(holder), key]
+
+    def _present(self, read: Read) -> Any:
+        real = read.real
+        if isinstance(real, Tensor):
+            stand_in = self.recorder.add_input(real)
+            self.recorder.name(stand_in, read.label)
+            self.outside[id(stand_in)] = read
+            return stand_in
+        if type(real) is int or isinstance(real, float):
+            return Scalar(real, read.path in self.hints.counters, read=read.index)
+        if not is_constant(real):
+            read.same_as = self.outside.get(id(real))
+            self.outside.setdefault(id(real), read)
+        return real
+
+    def test(self, holder: Any, function: Callable[[Any], Any]) -> Any:
+        """`function(holder)`, which must stay the same if the holder is from outside."""
+        result = function(holder)
+        if self.is_outside(holder):
+            entry = self.outside[id(holder)], function, result
+            if entry not in self.tests:
+                self.tests.append(entry)
+        return result
+
+    def pin(self, value: Any) -> None:
+        """The recording holds only for this very object."""
+        if self.is_outside(value):
+            self.outside[id(value)].pinned = True
+
+    def holds(self, holder: dict[Any, Any], key: Any) -> bool:
+        """`key in holder`, without reading the value."""
+        if (id(holder), key) in self.writes:
+            return self.writes[id(holder), key].value is not MISSING
+        self.asked.add((id(holder), key))
+        return bool(self.test(holder, _membership(key)))
+
+    def keys(self, holder: Any) -> list[Any]:
+        """The keys of a dict, or the positions of a list or tuple."""
+        self.measured.add(id(holder))
+        if not isinstance(holder, dict):
+            return list(range(self.test(holder, len)))
+        if not all(map(is_constant, holder)):
+            raise Refusal("the step looks through a dict whose keys are objects")
+        return list(self.test(holder, tuple))
+
+    def write(self, holder: Any, key: Any, value: Any) -> None:
+        if isinstance(holder, type | ModuleType):
+            raise Refusal(f"the step sets {key} on the class or module {holder.__name__}")
+        if self.is_outside(holder):
+            previous = self.writes.get((id(holder), key))
+            self.journal.append(Write(holder, key, previous))
+            self.writes[id(holder), key] = Write(holder, key, value)
+        else:
+            self.journal.append(Write(holder, key, get_place(holder, key)))
+            set_place(holder, key, value)
+
+    def take_back(self, mark: int) -> dict[tuple[int, Any], Write]:
+        """Undo the writes since the journal had length `mark`, and return them."""
+        undone: dict[tuple[int, Any], Write] = {}
+        while len(self.journal) > mark:
+            holder, key, previous = self.journal.pop()
+            undone.setdefault((id(holder), key), Write(holder, key, self.read(holder, key)))
+            if not self.is_outside(holder):
+                if previous is MISSING and isinstance(holder, CellType):
+                    del holder.cell_contents
+                else:
+                    set_place(holder, key, previous)
+            elif previous is None:
+                del self.writes[id(holder), key]
+            else:
+                self.writes[id(holder), key] = previous
+        return undone
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Apply a pure function of numbers, keeping the expression if an operand has one."""
+        value = function(*map(value_of, operands))
+        if not any(isinstance(operand, Scalar) for operand in operands):
+            return value
+        if not isinstance(value, numbers.Real) and type(value).__name__ != "bool":
+            return function(*map(self.fix, operands))
+        self.scalars.append(Scalar(value, any(map(varies, operands)), function, operands))
+        return self.scalars[-1]
+
+    def assume(self, item: Any, branch: Any = None) -> Any:
+        """The item's value. The recording then holds only for steps where it is the same."""
+        if not isinstance(item, Scalar):
+            return item
+        if item.read is not None and not item.varies:
+            self.reads[item.read].pinned = True
+        else:
+            self.conditions.append(Condition(item, item.value, branch))
+        return item.value
+
+    def fix(self, item: Any) -> Any:
+        """The value of a number that is used where only a constant will do."""
+        if varies(item) and not isinstance(item.value, bool):
+            raise Refusal(
+                "a number that changes from step to step is used where only a constant can be fused",
+                "use it in arithmetic, a comparison or an index",
+            )
+        return self.assume(item)
+
+    def fix_key(self, item: Any) -> Any:
+        """The value of a number that picks one of several objects."""
+        if varies(item) and not isinstance(item.value, bool):
+            raise PicksObject("each step picks a different object by its index")
+        return self.assume(item)

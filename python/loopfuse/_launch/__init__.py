@@ -1,0 +1,1 @@
+"""Runs plans: gathers tensors, calls the core, and applies the results."""

@@ -1,0 +1,86 @@
+"""Which names a piece of code reads and writes."""
+
+import ast
+from collections.abc import Iterable, Iterator, Sequence
+
+SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
+COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+def walk_scope(node: ast.AST) -> Iterator[ast.AST]:
+    """Like ast.walk, but it does not enter nested functions and classes."""
+    yield node
+    if not isinstance(node, SCOPES):
+        for child in ast.iter_child_nodes(node):
+            yield from walk_scope(child)
+
+
+def names_in(nodes: Iterable[ast.AST]) -> set[str]:
+    return {name.id for node in nodes for name in ast.walk(node) if isinstance(name, ast.Name)}
+
+
+def assigned_in(nodes: Iterable[ast.AST]) -> set[str]:
+    names: set[str] = set()
+    for node in nodes:
+        if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+            names.add(node.id)
+        elif isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.alias):
+            names.add(node.asname or node.name.partition(".")[0])
+        elif isinstance(node, ast.comprehension):
+            names |= assigned_in([node.iter, *node.ifs])
+        elif not isinstance(node, SCOPES):
+            names |= assigned_in(ast.iter_child_nodes(node))
+    return names
+
+
+def declared(body: Sequence[ast.AST], kind: type[ast.Global] | type[ast.Nonlocal]) -> set[str]:
+    nodes = (node for statement in body for node in walk_scope(statement))
+    return {name for node in nodes if isinstance(node, kind) for name in node.names}
+
+
+def read_in(node: ast.AST) -> set[str]:
+    if isinstance(node, ast.Name):
+        return set() if isinstance(node.ctx, ast.Store) else {node.id}
+    names = {name for child in ast.iter_child_nodes(node) for name in read_in(child)}
+    if isinstance(node, ast.AugAssign):
+        return names | names_in([node.target])
+    if isinstance(node, COMPREHENSIONS):
+        own = assigned_in(clause.target for clause in node.generators)
+        return (names - own) | read_in(node.generators[0].iter)
+    return names
+
+
+def live_before(block: Sequence[ast.stmt], after: set[str], jumps: set[str]) -> set[str]:
+    """The names whose values may be read from the start of `block` on.
+
+    `after` are live once the block ends, and `jumps` wherever a break or continue lands.
+    """
+    live = after
+    for statement in reversed(block):
+        if isinstance(statement, ast.Assign):
+            plain = [target for target in statement.targets if not read_in(target)]
+            live = (live - assigned_in(plain)) | read_in(statement)
+        elif isinstance(statement, ast.If):
+            branches = (live_before(b, live, jumps) for b in (statement.body, statement.orelse))
+            live = read_in(statement.test).union(*branches)
+        elif isinstance(statement, ast.For | ast.While):
+            header = statement.iter if isinstance(statement, ast.For) else statement.test
+            live = live_between_steps(statement, live | jumps) | read_in(header)
+        elif isinstance(statement, ast.With):
+            header_names = {name for item in statement.items for name in read_in(item)}
+            live = live_before(statement.body, live, jumps) | header_names
+        else:
+            may_jump = any(isinstance(n, ast.Break | ast.Continue) for n in walk_scope(statement))
+            live = live | read_in(statement) | (jumps if may_jump else set())
+    return live
+
+
+def live_between_steps(loop: ast.For | ast.While, after: set[str]) -> set[str]:
+    in_body = live_before(loop.body, set(), set())
+    if isinstance(loop, ast.For):
+        in_body = (in_body - assigned_in([loop.target])) | read_in(loop.target)
+    else:
+        in_body |= read_in(loop.test)
+    return in_body | after | live_before(loop.orelse, set(), set())

@@ -1,0 +1,42 @@
+"""Tells the user's functions and modules from those that need special treatment."""
+
+import inspect
+import os
+import sysconfig
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_LIBRARIES = {"torch", "numpy", "loopfuse", "scipy", "matplotlib", "tqdm", "typing_extensions"}
+
+
+def is_library_code(function: FunctionType) -> bool:
+    module, file = function.__globals__.get("__name__") or "", function.__code__.co_filename
+    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
+    return is_standard or module.partition(".")[0] in _LIBRARIES
+
+
+def is_compiled_function(function: Any) -> bool:
+    """Whether `loopfuse.compile` made it."""
+    return (
+        isinstance(function, FunctionType)
+        and function.__code__.co_name == "compiled"
+        and function.__globals__.get("__name__") == "loopfuse._compile"
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )

@@ -1,0 +1,328 @@
+"""Rewrites a function so that its loops can be fused, and so can those of what it calls.
+
+The result differs from the source in three ways. Each call `f(x)` becomes `resolve(f)(x)`. Each
+loop offers its remaining steps to a driver. And a list that a loop fills is read through a table
+of pending blocks. Everything else, line numbers included, stays as it was.
+"""
+
+import ast
+import copy
+from collections.abc import Iterable
+from types import CodeType
+from typing import Any, TypeVar
+
+from loopfuse._errors import Line
+from loopfuse._rewrite import names
+from loopfuse._rewrite.source import Definition, compile_quietly
+from loopfuse._site import Site
+
+HOOKS = "_lf_hooks"
+SITES = "_lf_sites"
+
+_Node = TypeVar("_Node", bound=ast.AST)
+
+# Code that looks at its own frame would see the rewrite.
+_INTROSPECTION = {"locals", "vars", "eval", "exec"}
+
+_OFFER = """
+if {offered}:
+    _lf_new = {driver}.offer({pending}, lambda: ({cells}))
+    {assignments}
+    continue
+"""
+
+
+def _placed(node: _Node, at: Any) -> _Node:
+    for part in ast.walk(node):
+        ast.copy_location(part, ast.Pass(lineno=at.lineno, col_offset=at.col_offset))
+        part.end_lineno, part.end_col_offset = at.lineno, at.col_offset  # type: ignore[attr-defined]
+    return node
+
+
+def _statements(source: str, at: ast.AST) -> list[Any]:
+    return _placed(ast.parse(source), at).body
+
+
+def _call(function: str, *arguments: ast.expr) -> ast.Call:
+    call: ast.Call = _statements(f"{function}()", arguments[0])[0].value
+    call.args = list(arguments)
+    return ast.copy_location(call, arguments[0])
+
+
+def _appended_name(node: ast.AST) -> ast.Name | None:
+    """The list in `name.append(x)`, `name.extend([x])` or `name += [x]`."""
+    match node:
+        case ast.Call(func=ast.Attribute(value=ast.Name() as name, attr="append" | "extend")):
+            return name
+        case ast.AugAssign(target=ast.Name() as name, op=ast.Add(), value=ast.List()):
+            return name
+    return None
+
+
+def _nodes(block: Iterable[ast.AST]) -> list[ast.AST]:
+    return [node for statement in block for node in names.walk_scope(statement)]
+
+
+class _Rewriter(ast.NodeTransformer):
+    """Rewrites one function body. Nested functions get their turn when they are called."""
+
+    def __init__(
+        self,
+        code: CodeType,
+        body: list[ast.stmt],
+        own: set[str],
+        cells: set[str],
+        sites: list[Site],
+    ) -> None:
+        self.code, self.own, self.cells, self.sites = code, own, cells, sites
+        nodes = _nodes(body)
+        lazy_scopes = (*names.SCOPES, ast.GeneratorExp)
+        captured = names.names_in(node for node in nodes if isinstance(node, lazy_scopes))
+        handlers = [node for node in nodes if isinstance(node, ast.Try)]
+        cleanup = names.names_in(n for node in handlers for n in (*node.handlers, *node.finalbody))
+        self.always_live = captured | cleanup | (cells - own)
+        in_loops = _nodes(node for node in nodes if isinstance(node, ast.For | ast.While))
+        appended = {name.id for node in in_loops if (name := _appended_name(node))}
+        elsewhere = names.names_in(node for node in nodes if isinstance(node, names.COMPREHENSIONS))
+        self.lists = (appended & own) - cells - captured - elsewhere
+        self.after: set[str] = set()  # live after the current statement
+        self.jumps: set[str] = set()
+        self.statement: ast.stmt = body[0]
+        self.prelude: list[ast.stmt] = []
+
+    def rewrite(self, body: list[ast.stmt]) -> list[ast.stmt]:
+        start = f"_lf_pending = {HOOKS}.Pending(); _lf_lonely = []" if self.lists else ""
+        return _statements(start, body[0]) + self.block(body, set())
+
+    def block(self, statements: list[ast.stmt], after: set[str]) -> list[ast.stmt]:
+        outer = self.after, self.statement, self.prelude
+        rewritten: list[ast.stmt] = []
+        for statement in reversed(statements):
+            self.after, self.statement, self.prelude = after, statement, []
+            after = names.live_before([statement], after, self.jumps)
+            result = self.visit(statement)
+            rewritten[:0] = [*self.prelude, *(result if isinstance(result, list) else [result])]
+        self.after, self.statement, self.prelude = outer
+        return rewritten
+
+    def generic_visit(self, node: ast.AST) -> ast.AST:
+        if isinstance(node, names.SCOPES):
+            return node
+        blocks = {
+            field: value
+            for field, value in ast.iter_fields(node)
+            if isinstance(value, list) and value and isinstance(value[0], ast.stmt)
+        }
+        # The `else` of a `try` runs between its body and what follows.
+        after = self.after | (names.read_in(node) if isinstance(node, ast.Try) else set())
+        for field in blocks:
+            setattr(node, field, [])
+        super().generic_visit(node)
+        for field, statements in blocks.items():
+            setattr(node, field, self.block(statements, after))
+        return node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
+        node.target = self.visit(node.target)
+        node.value = node.value and self.visit(node.value)
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id in self.lists and isinstance(node.ctx, ast.Load):
+            return _call("_lf_pending.settle", node)
+        return node
+
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
+        target = node.target
+        if isinstance(target, ast.Name) and target.id in self.lists and not _appended_name(node):
+            self.prelude += _statements(f"_lf_pending.settle({target.id})", node)
+        return self.generic_visit(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        if (name := _appended_name(node)) and name.id in self.lists:
+            node.args = [self.visit(argument) for argument in node.args]
+            return node
+        first = node.args[0] if node.args else None
+        joins = getattr(node.func, "attr", getattr(node.func, "id", "")) in (
+            "stack",
+            "cat",
+            "concat",
+        )
+        if joins and isinstance(first, ast.Name) and first.id in self.lists:
+            uses = [n for n in ast.walk(self.statement) if getattr(n, "id", "") == first.id]
+            reads = sum(isinstance(getattr(use, "ctx", None), ast.Load) for use in uses)
+            is_simple = isinstance(self.statement, ast.Assign | ast.Return | ast.Expr)
+            rebinds = isinstance(self.statement, ast.Assign) and len(uses) > reads
+            is_dead = (rebinds or first.id not in self.after) and first.id not in self.always_live
+            last_use = ast.copy_location(ast.Constant(is_simple and reads == 1 and is_dead), node)
+            node.args[0] = last_use
+            self.generic_visit(node)
+            node.args[0] = first
+            node.func = _call("_lf_pending.joiner", node.func, last_use)
+            return node
+        self.generic_visit(node)
+        node.func = _call(f"{HOOKS}.resolve", node.func)
+        return node
+
+    def header(self, node: ast.expr) -> ast.expr:
+        """What a loop runs over, with `zip`, `unbind` and the like left lazy."""
+        if not isinstance(node, ast.Call):
+            visited: ast.expr = self.visit(node)
+            return visited
+        node.func = _call(f"{HOOKS}.lazily", self.visit(node.func))
+        node.args = [self.header(argument) for argument in node.args]
+        node.keywords = [self.visit(keyword) for keyword in node.keywords]
+        return node
+
+    def add_site(self, loop: ast.For | ast.While) -> int:
+        nodes = _nodes([loop])
+        appends = [name for node in nodes if (name := _appended_name(node))]
+        read = {n.id for n in nodes if isinstance(n, ast.Name) and n not in appends}
+        live = names.live_between_steps(loop, self.after | self.jumps) | self.always_live
+        site = Site(
+            copy.deepcopy(loop),
+            Line(self.code.co_filename, loop.lineno),
+            getattr(self.code, "co_qualname", self.code.co_name).rpartition("<locals>.")[2],
+            frozenset(self.own | self.cells),
+            frozenset(live),
+            frozenset(self.lists & names.names_in([loop])),
+            frozenset(self.lists - read),
+        )
+        self.sites.append(site)
+        return len(self.sites) - 1
+
+    def offer(self, number: int, offered: str) -> list[ast.stmt]:
+        site = self.sites[number]
+        assigned = sorted((names.assigned_in([site.loop]) & self.own) - self.cells)
+        source = _OFFER.format(
+            offered=offered,
+            driver=f"_lf_loop{number}",
+            pending="_lf_pending" if self.lists else "None",
+            cells="".join(f"{name}, " for name in sorted(self.cells)),
+            assignments="\n    ".join(
+                f"if {n!r} in _lf_new: {n} = _lf_new.pop({n!r})" for n in assigned
+            ),
+        )
+        return _statements(source, site.loop)
+
+    def loop_blocks(self, node: ast.For | ast.While, site: Site) -> None:
+        node.orelse = self.block(node.orelse, self.after)
+        outer, self.jumps = self.jumps, set(site.live)
+        node.body = self.block(node.body, set(site.live))
+        self.jumps = outer
+
+    def visit_For(self, node: ast.For) -> list[ast.stmt]:
+        number = self.add_site(node)
+        start = _statements(f"_lf_loop{number} = {HOOKS}.enter_for({SITES}[{number}])", node)
+        start[0].value.args.append(self.header(node.iter))
+        self.loop_blocks(node, self.sites[number])
+        unpack = ast.copy_location(ast.Assign([self.visit(node.target)], None), node.target)  # type: ignore[call-overload]
+        loop = _statements(f"for _lf_item in _lf_loop{number}: _lf_item", node)[0]
+        unpack.value = loop.body[0].value
+        loop.body = [*self.offer(number, f"_lf_item is {HOOKS}.OFFER"), unpack, *node.body]
+        loop.orelse = node.orelse
+        return [*start, loop, *_statements(f"_lf_loop{number} = _lf_item = None", node)]
+
+    def visit_While(self, node: ast.While) -> list[ast.stmt]:
+        number = self.add_site(node)
+        driver = f"_lf_loop{number}"
+        start, wants = _statements(
+            f"{driver} = {HOOKS}.WhileDriver({SITES}[{number}]); {driver}.wants()", node
+        )
+        node.test = ast.copy_location(
+            ast.BoolOp(ast.Or(), [wants.value, self.visit(node.test)]), node.test
+        )
+        self.loop_blocks(node, self.sites[number])
+        node.body[:0] = self.offer(number, f"{driver}.offering()")
+        return [start, node]
+
+    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
+        """A comprehension that may hold state becomes a loop in a function of its own."""
+        clause, parts = node.generators[0], list(ast.walk(node.elt))
+        stateful = any(isinstance(part, ast.Call | ast.NamedExpr) for part in parts)
+        plain = (
+            len(node.generators) == 1 and not clause.ifs and "super" not in names.names_in([node])
+        )
+        outer = [
+            other
+            for other in names.walk_scope(self.statement)
+            if isinstance(other, names.COMPREHENSIONS) and other is not node
+        ]
+        if not (stateful and plain) or any(node in ast.walk(other) for other in outer):
+            return self.generic_visit(node)
+        own = names.assigned_in([clause.target]) | {"_lf_items", "_lf_list"}
+        rebound = sorted(names.assigned_in([node.elt]))
+        if not self.own.union(self.cells).issuperset(rebound):
+            return self.generic_visit(node)
+        name = f"_lf_comprehension{node.lineno}_{node.col_offset}"
+        lines = [
+            f"if False: {' = '.join(rebound)} = None" if rebound else "",
+            f"def {name}(_lf_items):",
+        ]
+        lines += [f"    nonlocal {', '.join(rebound)}"] if rebound else []
+        lines += [
+            "    _lf_list = []",
+            "    for _ in _lf_items: _lf_list.append(_)",
+            "    return _lf_list",
+        ]
+        *declarations, function = _statements("\n".join(lines), node)
+        loop = function.body[-2]
+        loop.target, loop.body[0].value.args = clause.target, [node.elt]
+        cells = (names.names_in([node.elt]) & (self.own | self.cells)) - own
+        inner = _Rewriter(self.code, function.body, own, cells, self.sites)
+        inner.lists = set()
+        function.body = inner.rewrite(function.body)
+        self.prelude += [*declarations, function]
+        return _call(name, self.header(clause.iter))
+
+
+def rewrite_code(code: CodeType, definition: Definition) -> tuple[CodeType, list[Site]] | None:
+    """The rewritten code, with HOOKS and SITES as extra free variables, or None to leave it."""
+    definition = copy.deepcopy(definition)
+    function = _statements("def _(): return", definition)[0]
+    function.args = definition.args
+    if isinstance(definition, ast.Lambda):
+        function.body[0].value = definition.body
+    else:
+        function.body = definition.body
+    nodes = _nodes(function.body)
+    if not any(isinstance(node, ast.Call | ast.For | ast.While) for node in nodes):
+        return None
+    if _INTROSPECTION & set(code.co_names) & names.names_in(function.body):
+        return None
+    arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+    outside = names.declared(function.body, ast.Global) | set(code.co_freevars)
+    own = (arguments | names.assigned_in(function.body) | set(code.co_varnames)) - outside
+    # Since Python 3.12, co_varnames also lists the variables of comprehensions.
+    bound_inside = names.assigned_in(n.target for n in nodes if isinstance(n, ast.comprehension))
+    own = {name for name in own if name.isidentifier()}
+    own -= bound_inside - arguments - names.assigned_in(function.body)
+    cells = (own & set(code.co_cellvars)) | set(code.co_freevars)
+    sites: list[Site] = []
+    # Declarations go first, because the generated code may name a variable before the user does.
+    declarations = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
+    body = _Rewriter(code, function.body, own, cells, sites).rewrite(function.body)
+    function.body = [
+        *declarations,
+        *(_WithoutDeclarations().visit(statement) for statement in body),
+    ]
+    factory = _statements(
+        f"def _({', '.join([HOOKS, SITES, *code.co_freevars])}): pass", definition
+    )
+    function.name, factory[0].body = "_lf_function", [function]
+    module = compile_quietly(factory, code.co_filename, code.co_flags)
+    rewritten = _inner_code(_inner_code(module, "_"), "_lf_function").replace(co_name=code.co_name)
+    if hasattr(code, "co_qualname"):
+        rewritten = rewritten.replace(co_qualname=code.co_qualname)
+    return rewritten, sites
+
+
+class _WithoutDeclarations(ast.NodeTransformer):
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Global | ast.Nonlocal):
+            return ast.copy_location(ast.Pass(), node)
+        return node if isinstance(node, names.SCOPES) else self.generic_visit(node)
+
+
+def _inner_code(code: CodeType, name: str) -> CodeType:
+    return next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)

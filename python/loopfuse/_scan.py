@@ -1,0 +1,152 @@
+"""`loopfuse.scan`: a loop written as a function, fused by the same recorder as any other."""
+
+import ast
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from loopfuse._capture.record import Offer
+from loopfuse._compile import is_disabled, run_compiled
+from loopfuse._errors import Line
+from loopfuse._launch.driver import OFFER, ForDriver
+from loopfuse._launch.pending import Block, Pending, join
+from loopfuse._launch.streams import Column, Zip
+from loopfuse._rewrite.hooks import resolve
+from loopfuse._session import Options
+from loopfuse._site import Site
+
+_Carry = TypeVar("_Carry")
+
+_LOOP = "for x in xs:\n    carry, y = step(carry, x)\n    ys.append(y)"
+
+
+@functools.lru_cache(maxsize=1024)
+def _site(line: Line, function: str) -> Site:
+    loop: Any = ast.parse(_LOOP).body[0]
+    for node in ast.walk(loop):
+        node.lineno = line.number  # type: ignore[attr-defined]
+    names = frozenset({"x", "y", "ys", "carry", "step"})
+    return Site(loop, line, function, names, names - {"x", "y"}, trusts_hidden_code=True)
+
+
+@dataclass(frozen=True)
+class _Unflatten:
+    """Puts one step's leaves in the shape of `xs`."""
+
+    structure: Any
+    present: tuple[bool, ...]  # False for each leaf that is None
+
+    def __call__(self, values: Sequence[Any]) -> Any:
+        leaves = iter(values[1:])  # the first column only counts the steps
+        return self.structure.unflatten([next(leaves) if here else None for here in self.present])
+
+
+def _length(leaves: list[Any], length: int | None) -> int:
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor):
+            raise TypeError(
+                f"xs must be a tree of tensors or None, but holds a {type(leaf).__name__}"
+            )
+        if leaf.dim() == 0:
+            raise ValueError("every tensor of xs needs a leading axis to scan over, but one is 0-d")
+    lengths = {len(leaf) for leaf in leaves} | ({length} if length is not None else set())
+    if not lengths:
+        raise ValueError("scan needs `length` when xs holds no tensor")
+    if len(lengths) > 1 or min(lengths) < 0:
+        raise ValueError(
+            f"the leading axes of xs and `length` must be one count, not {sorted(lengths)}"
+        )
+    return lengths.pop()
+
+
+def _step_in_pytorch(step: Any, carry: Any, x: Any) -> tuple[Any, Any]:
+    result = (step if is_disabled() else resolve(step))(carry, x)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise TypeError(f"step must return a pair (carry, y), not a {type(result).__name__}")
+    if carry is not None and len(pytree.tree_leaves(result[0])) != len(pytree.tree_leaves(carry)):
+        raise TypeError("step must return a carry with the structure of the one that it is given")
+    return result[0], result[1]
+
+
+def _stack(parts: list[Any]) -> Any:
+    """Stack trees of tensors, of which some are already blocks of several steps."""
+
+    def stack_leaf(*leaves: Any) -> Any:
+        if all(leaf is None for leaf in leaves):
+            return None
+        if any(isinstance(leaf, Block) for leaf in leaves):
+            if (joined := join(list(leaves), 0, stacks=True, may_share=True)) is not None:
+                return joined
+        elements = [leaf.elements() if isinstance(leaf, Block) else [leaf] for leaf in leaves]
+        return torch.stack([torch.as_tensor(item) for part in elements for item in part])
+
+    return pytree.tree_map(stack_leaf, *parts)
+
+
+def _scan(site: Site, step: Any, init: Any, xs: Any, reverse: bool, length: int | None) -> Any:
+    leaves, structure = pytree.tree_flatten(xs)
+    tensors = [leaf for leaf in leaves if leaf is not None]
+    steps = _length(tensors, length)
+    unflatten = _Unflatten(structure, tuple(leaf is not None for leaf in leaves))
+    if steps == 0:
+        _, y = _step_in_pytorch(
+            step, init, unflatten([0, *(t.new_zeros(t.shape[1:]) for t in tensors)])
+        )
+        return init, pytree.tree_map_only(Tensor, lambda t: t.new_empty((0, *t.shape)), y)
+    order = range(steps)[::-1] if reverse else range(steps)
+    stream = Zip([Column(None, order), *(Column(tensor, order) for tensor in tensors)], unflatten)
+    driver, pending = ForDriver(site, stream), Pending(takes_trees=True)
+    variables: dict[str, Any] = {"step": step, "carry": init, "ys": []}
+    for x in stream.rest(0) if is_disabled() else driver:
+        if x is OFFER:
+            offer = Offer(site, variables, {}, {}, stream, driver.position, driver.remaining())
+            variables.update(driver.consider(offer, pending, {id(variables["ys"])}))
+        else:
+            variables["carry"], y = _step_in_pytorch(step, variables["carry"], x)
+            variables["ys"].append(y)
+    ys = _stack(pending.parts(variables["ys"]))
+    return variables["carry"], pytree.tree_map_only(
+        Tensor, lambda y: y.flip(0), ys
+    ) if reverse else ys
+
+
+def scan(
+    step: Callable[[_Carry, Any], tuple[_Carry, Any]],
+    init: _Carry,
+    xs: Any = None,
+    reverse: bool = False,
+    length: int | None = None,
+    strict: bool = False,
+    memory: str = "auto",
+) -> tuple[_Carry, Any]:
+    """Run `carry, y = step(carry, x)` over the leading axis of `xs`, fused, as jax.lax.scan does.
+
+    Args:
+        step: Gives the next carry and this step's output. Gradients reach the tensors and modules
+            that it uses. If it has no source text, it must be free of side effects.
+        init: The first carry: a tree of tensors, or None.
+        xs: A tree of tensors with equal leading axes, or None.
+        reverse: Go from the last element to the first. Outputs keep the order of `xs`.
+        length: The number of steps. Needed only if `xs` holds no tensor.
+        strict: Raise CaptureError instead of falling back to PyTorch.
+        memory: "auto", or "low" to store O(√T) states and recompute the rest in backward.
+
+    Returns:
+        The last carry, and the outputs stacked along a new leading axis.
+
+    Raises:
+        TypeError: `xs` holds something other than tensors, or `step` returns no pair.
+        ValueError: The lengths are missing or disagree.
+    """
+    caller = sys._getframe(1)
+    site = _site(Line(caller.f_code.co_filename, caller.f_lineno), caller.f_code.co_name)
+    result: tuple[_Carry, Any] = run_compiled(
+        Options(strict, memory), _scan, site, step, init, xs, reverse, length
+    )
+    return result

@@ -1,0 +1,71 @@
+"""Compares a compiled model with eager PyTorch in float64: values, gradients and state."""
+
+import copy
+import warnings
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+import loopfuse
+
+
+def randn(*shape, grad=True):
+    return torch.randn(*shape, dtype=torch.float64, requires_grad=grad)
+
+
+def outcome(model, args):
+    """The result of a call, and the gradients of a fixed loss on it."""
+    result = model(*args)
+    parameters = list(model.parameters()) if isinstance(model, nn.Module) else []
+    leaves = [
+        t
+        for t in [*pytree.tree_leaves(args), *parameters]
+        if isinstance(t, Tensor) and t.requires_grad
+    ]
+    outputs = [t for t in pytree.tree_leaves(result) if isinstance(t, Tensor) and t.requires_grad]
+    if not outputs:
+        return result, []
+    loss = sum(
+        (t * torch.arange(1, t.numel() + 1).view(t.shape).to(t).cos()).sum() for t in outputs
+    )
+    gradients = torch.autograd.grad(loss, leaves, allow_unused=True)
+    return result, [
+        torch.zeros_like(t) if g is None else g for t, g in zip(leaves, gradients, strict=True)
+    ]
+
+
+def assert_same(actual, expected):
+    actual, structure = pytree.tree_flatten(actual)
+    expected, expected_structure = pytree.tree_flatten(expected)
+    assert structure == expected_structure
+    for got, wanted in zip(actual, expected, strict=True):
+        assert type(got) is type(wanted)
+        if isinstance(wanted, Tensor):
+            torch.testing.assert_close(got, wanted, rtol=1e-10, atol=1e-10, equal_nan=True)
+            assert got.requires_grad == wanted.requires_grad
+        else:
+            assert got == wanted
+
+
+def _compare(model, args, calls, **options):
+    eager, compiled = copy.deepcopy(model), loopfuse.compile(copy.deepcopy(model), **options)
+    for _ in range(calls):
+        expected = outcome(eager, copy.deepcopy(args))
+        assert_same(outcome(compiled, copy.deepcopy(args)), expected)
+
+
+def assert_fuses(model, *args, calls=2, eager_steps=3, **options):
+    """Equal to eager, cold and warm, with nearly every step in a kernel."""
+    before = loopfuse.stats()
+    _compare(model, args, calls, strict=True, **options)
+    after = loopfuse.stats()
+    assert after.fused_steps > before.fused_steps
+    assert after.eager_steps - before.eager_steps <= eager_steps * calls
+
+
+def assert_right(model, *args, calls=3):
+    """Equal to eager, whether fused or not."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", loopfuse.FallbackWarning)
+        _compare(model, args, calls)
