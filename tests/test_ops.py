@@ -338,7 +338,7 @@ def edit_through_strides(h, w):
     ("function", "reason"),
     [
         (edit_through_detach, "detach"),
-        (edit_through_strides, "share its memory"),
+        (edit_through_strides, "cannot be recorded"),
         (lambda h, w: (h.sort(1).values,), "sort"),
         (lambda h, w: (h.half().double(),), "float16"),
     ],

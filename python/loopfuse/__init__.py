@@ -4,5 +4,17 @@ from loopfuse._compile import compile  # noqa: A004
 from loopfuse._errors import CaptureError, FallbackWarning
 from loopfuse._scan import scan
 from loopfuse._session import stats
+from loopfuse._tools.explain import explain
+from loopfuse._tools.profile import profile
+from loopfuse._tools.verify import verify
 
-__all__ = ["CaptureError", "FallbackWarning", "compile", "scan", "stats"]
+__all__ = [
+    "CaptureError",
+    "FallbackWarning",
+    "compile",
+    "explain",
+    "profile",
+    "scan",
+    "stats",
+    "verify",
+]

@@ -41,6 +41,7 @@ ENDLESS = 1 << 20  # steps of a `while` per launch
 
 def report_fallback(function: str, line: Line, refusal: Refusal, quietly: bool) -> None:
     if current.observer is not None:
+        current.observer.fell_back(function, line, refusal)
         return
     message = describe_fallback(function, line, refusal)
     if current.options.strict:
@@ -51,11 +52,8 @@ def report_fallback(function: str, line: Line, refusal: Refusal, quietly: bool) 
 
 
 def _report(site: Site, refusal: Refusal) -> None:
-    if current.observer is not None:
-        current.observer.fell_back(site, refusal)
-        return
     report_fallback(site.function, site.line, refusal, site.warned)
-    site.warned = True
+    site.warned = site.warned or current.observer is None
 
 
 def _variables_of(frame: FrameType) -> dict[str, Any]:
@@ -78,6 +76,9 @@ class Driver:
         self._refusal: Refusal | None = None
         self._primed: Plan | None = None  # the plan whose first step PyTorch has just run
         self._shortest = 1 if site.trusts_hidden_code and current.options.strict else 2
+        if (observer := current.observer) is not None:
+            observer.entered(site, self)
+            self.has_given_up = observer.forbids_fusion
 
     def offer(self, pending: Pending | None, cells: Callable[[], Any]) -> dict[str, Any]:
         """Fuse as many steps as possible from here on. Returns the variables to assign."""
@@ -206,7 +207,7 @@ class Driver:
         if not options.strict and launch.steps * len(kernel.calls) < FEWEST_CALLS:
             self.eager_until = self.position + launch.steps
             if observer is not None:
-                observer.fell_back(self.site, Refusal("it is so short that PyTorch is faster"))
+                _report(self.site, Refusal("it is so short that PyTorch is faster"))
             return False
         try:
             known, tensors = launch.step.prepare(plan.fetch(launch))

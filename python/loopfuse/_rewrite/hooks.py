@@ -51,7 +51,7 @@ def _hidden_loop(code: CodeType) -> Callable[[Function], Function]:
     def report(function: Function) -> Function:
         line = Line(code.co_filename, code.co_firstlineno)
         report_fallback(code.co_name, line, refusal, quietly=bool(warned))
-        warned.append(True)
+        warned.extend([True] if current.observer is None else [])
         return function
 
     return report

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sysconfig
-from types import FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import nn
@@ -14,10 +14,18 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _LIBRARIES = {"torch", "numpy", "loopfuse", "scipy", "matplotlib", "tqdm", "typing_extensions"}
 
 
-def is_library_code(function: FunctionType) -> bool:
-    module, file = function.__globals__.get("__name__") or "", function.__code__.co_filename
+def _is_library(code: CodeType, namespace: dict[str, Any]) -> bool:
+    module, file = namespace.get("__name__") or "", code.co_filename
     is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
     return is_standard or module.partition(".")[0] in _LIBRARIES
+
+
+def is_library_code(function: FunctionType) -> bool:
+    return _is_library(function.__code__, function.__globals__)
+
+
+def is_library_frame(frame: FrameType) -> bool:
+    return _is_library(frame.f_code, frame.f_globals)
 
 
 def is_compiled_function(function: Any) -> bool:

@@ -234,7 +234,7 @@ class _Rewriter(ast.NodeTransformer):
         )
         self.loop_blocks(node, self.sites[number])
         node.body[:0] = self.offer(number, f"{driver}.offering()")
-        return [start, node]
+        return [start, node, *_statements(f"{driver} = None", node)]
 
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
         """A comprehension that may hold state becomes a loop in a function of its own."""

@@ -1,0 +1,1 @@
+"""Answers to "why is my loop slow?": explain, verify and profile."""

@@ -1,0 +1,103 @@
+"""`loopfuse.explain`."""
+
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from loopfuse._errors import Line, Refusal
+from loopfuse._launch.kernel import Kernel, Variant
+from loopfuse._launch.plan import Plan
+from loopfuse._session import observed_by
+from loopfuse._site import Site, describe_fallback
+from loopfuse._tools.observer import Observer
+from loopfuse._tools.trial import compiled, untouched
+
+
+@dataclass(repr=False)
+class LoopReport:
+    file: str
+    line: int
+    function: str
+    fused: bool = False
+    reason: str | None = None  #: why it was not fused, and what to change
+    source: str | None = None  #: the forward kernel, as a whole translation unit
+    backward_source: str | None = None
+    steps: int = 0  #: that were fused
+    rows: int = 0  #: that threads can take independently
+    carried: list[str] = field(default_factory=list)
+    hoisted: list[str] = field(default_factory=list)
+    saved: list[str] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        title = f"{self.file}:{self.line}: the loop in {self.function}"
+        if not self.fused:
+            return f"{title} runs in PyTorch.\n" + textwrap.indent(self.reason or "", "  ")
+        lines = [f"{title} is fused: {self.steps} steps, {self.rows} independent rows."]
+        for label, entries in (
+            ("carried", self.carried),
+            ("hoisted", self.hoisted),
+            ("saved", self.saved),
+        ):
+            lines.append(f"  {label}: " + ("\n    ".join(entries) or "nothing"))
+        return "\n".join(lines)
+
+
+@dataclass(repr=False)
+class Explanation:
+    loops: list[LoopReport]
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self.loops)) or "The model ran no time loop."
+
+
+class Collector(Observer):
+    def __init__(self) -> None:
+        self.loops: dict[Line, LoopReport] = {}
+
+    def _report(self, function: str, line: Line) -> LoopReport:
+        return self.loops.setdefault(line, LoopReport(*line, function))
+
+    def fell_back(self, function: str, line: Line, refusal: Refusal) -> None:
+        report = self._report(function, line)
+        report.fused = False
+        report.reason = describe_fallback(function, line, refusal).partition("\n")[2]
+
+    def watching(
+        self, site: Site, plan: Plan, kernel: Kernel
+    ) -> Callable[[Variant, Sequence[Tensor], int], Sequence[Tensor]]:
+        def run(variant: Variant, tensors: Sequence[Tensor], steps: int) -> Sequence[Tensor]:
+            results = kernel.run(variant, tensors, steps)
+            report, summary = self._report(site.function, site.line), variant.summary
+            report.fused, report.rows = report.reason is None, summary.rows
+            report.steps += steps
+            report.source = variant.program.source()
+            if variant.needed:
+                report.backward_source = variant.program.backward_source(variant.differentiable)
+            moved = [] if plan.step is None else [*plan.step.before, *plan.step.after]
+            report.carried, report.saved = plan.carried_names(), summary.saved
+            report.hoisted = summary.hoisted + [
+                f"{c.name} at line {c.line.number}, in PyTorch" for c in moved
+            ]
+            return results
+
+        return run
+
+
+def explain(model: Any, /, *args: Any, target: str = "cpu", **kwargs: Any) -> Explanation:
+    """Run `model(*args, **kwargs)` once, and report what became of each time loop.
+
+    The model may be plain or compiled, and is left as it was. Print the result, or read
+    `.loops[i].fused`, `.file`, `.line`, `.reason` and `.source`.
+
+    Raises:
+        ValueError: There is no back end for `target`.
+    """
+    if target != "cpu":
+        raise ValueError(f'loopfuse has no back end for the target {target!r}; it has "cpu"')
+    collector = Collector()
+    with untouched(model, args, kwargs), observed_by(collector):
+        compiled(model)(*args, **kwargs)
+    return Explanation(list(collector.loops.values()))

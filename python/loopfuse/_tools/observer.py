@@ -1,0 +1,33 @@
+"""What a tool may ask of the drivers, and what they tell it."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from loopfuse._errors import Line, Refusal
+
+if TYPE_CHECKING:
+    from loopfuse._launch.kernel import Kernel, Variant
+    from loopfuse._launch.plan import Plan
+    from loopfuse._site import Site
+
+
+class Observer:
+    """While one is active, a loop that does not fuse is reported to it and not to the user."""
+
+    wants_eager = False  # run the original code
+    forbids_fusion = False  # run the rewritten code, but every step in PyTorch
+    needs_eager_draws = False
+
+    def entered(self, site: "Site", driver: Any) -> None:
+        """The loop lasts as long as its driver lives."""
+
+    def fell_back(self, function: str, line: Line, refusal: Refusal) -> None:
+        pass
+
+    def watching(
+        self, site: "Site", plan: "Plan", kernel: "Kernel"
+    ) -> Callable[["Variant", Sequence[Tensor], int], Sequence[Tensor]]:
+        """What to call in the place of `kernel.run`."""
+        return kernel.run

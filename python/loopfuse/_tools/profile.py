@@ -1,0 +1,212 @@
+"""`loopfuse.profile`."""
+
+import collections
+import functools
+import linecache
+import sys
+import time
+import weakref
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+
+from loopfuse._errors import Line
+from loopfuse._rewrite.origins import is_library_frame
+from loopfuse._session import observed_by
+from loopfuse._site import Site
+from loopfuse._tools.explain import Collector, LoopReport
+from loopfuse._tools.observer import Observer
+from loopfuse._tools.trial import (
+    autograd_nodes,
+    compiled,
+    gradients,
+    named_tensors,
+    trainable,
+    untouched,
+)
+
+ROUNDS = 3
+COSTLIEST_LINES = 5
+
+
+@dataclass
+class Times:
+    """In seconds."""
+
+    forward: float = 0.0
+    backward: float = 0.0
+
+
+@dataclass
+class LoopProfile:
+    file: str
+    line: int
+    function: str
+    fused: bool
+    reason: str | None
+    eager: Times
+    compiled: Times
+    #: For a loop that did not fuse: the file, line and seconds of its costliest source lines.
+    lines: list[tuple[str, int, float]] = field(default_factory=list)
+
+
+@dataclass(repr=False)
+class Profile:
+    loops: list[LoopProfile]
+    eager: Times  #: of the whole call
+    compiled: Times
+    compile_time: float  #: what the first call took beyond a later one
+
+    def __repr__(self) -> str:
+        def table(eager: Times, ours: Times) -> list[str]:
+            pairs = {
+                "forward": (eager.forward, ours.forward),
+                "backward": (eager.backward, ours.backward),
+            }
+            return [
+                f"  {name:8}  eager {1e3 * a:9.2f} ms   compiled {1e3 * b:9.2f} ms   {a / b:6.1f}x"
+                for name, (a, b) in pairs.items()
+                if b > 0
+            ]
+
+        lines = []
+        for loop in self.loops:
+            state = "fused" if loop.fused else "not fused"
+            lines += [
+                f"{loop.file}:{loop.line}: {loop.function}, {state}",
+                *table(loop.eager, loop.compiled),
+            ]
+            lines += [f"  {text}" for text in (loop.reason or "").splitlines()]
+            for file, number, seconds in loop.lines:
+                lines.append(
+                    f"  {1e3 * seconds:9.2f} ms  line {number}: {linecache.getline(file, number).strip()}"
+                )
+        lines += ["The whole call", *table(self.eager, self.compiled)]
+        return "\n".join(
+            [*lines, f"Compiling, which only the first call pays: {self.compile_time:.2f} s"]
+        )
+
+
+def _now() -> float:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class _Clock(Observer):
+    """Times each loop. Its backward is that of the autograd nodes which it created."""
+
+    def __init__(self, forbids_fusion: bool) -> None:
+        self.forbids_fusion = forbids_fusion
+        self.times: dict[Line | None, Times] = collections.defaultdict(
+            Times
+        )  # None: the whole call
+        self.running: list[Line] = []
+        self._owners: dict[int, list[Line]] = collections.defaultdict(list)
+        self._since: tuple[float, list[Line]] = 0.0, []
+
+    def entered(self, site: Site, driver: Any) -> None:
+        self.running.append(site.line)
+        weakref.finalize(driver, self._left, site.line, torch.autograd._get_sequence_nr(), _now())
+
+    def _left(self, line: Line, first_node: int, start: float) -> None:
+        self.times[line].forward += _now() - start
+        self.running.remove(line)
+        for number in range(first_node, torch.autograd._get_sequence_nr()):
+            self._owners[number].append(line)
+
+    def _switch(self, owners: list[Line], *_: Any) -> None:
+        now = _now()
+        for line in self._since[1]:
+            self.times[line].backward += now - self._since[0]
+        self._since = now, owners
+
+    def measure(self, model: Any, args: Any, kwargs: Any) -> dict[Line | None, Times]:
+        with untouched(model, args, kwargs), observed_by(self):
+            start = _now()
+            result = model(*args, **kwargs)
+            self.times[None].forward = _now() - start
+            outputs = list(named_tensors("", result).values())
+            leaves = trainable(model, args, kwargs, outputs)
+            hooks = [
+                node.register_prehook(
+                    functools.partial(self._switch, self._owners[node._sequence_nr()])
+                )
+                for node in autograd_nodes(outputs)
+            ]
+            start = _now()
+            if gradients(outputs, leaves):
+                self._switch([])
+                self.times[None].backward = _now() - start
+            for hook in hooks:
+                hook.remove()
+        return self.times
+
+
+def _time_lines(model: Any, args: Any, kwargs: Any) -> dict[Line, collections.Counter[Line]]:
+    """The time on each of the user's lines, library calls included, for each loop around it."""
+    clock = _Clock(forbids_fusion=True)
+    spent: dict[Line, Any] = collections.defaultdict(collections.Counter)
+    where, since = Line("", 0), 0.0
+
+    def trace(frame: FrameType, event: str, _: Any) -> Any:
+        nonlocal where, since
+        if is_library_frame(frame):
+            return None
+        for loop in clock.running:
+            spent[loop][where] += _now() - since
+        frame = frame.f_back if event == "return" and frame.f_back else frame
+        where, since = Line(frame.f_code.co_filename, frame.f_lineno), _now()
+        return trace
+
+    previous = sys.gettrace()
+    with untouched(model, args, kwargs), observed_by(clock):
+        sys.settrace(trace)
+        try:
+            model(*args, **kwargs)
+        finally:
+            sys.settrace(previous)
+    return spent
+
+
+def _fastest(runs: list[dict[Line | None, Times]], line: Line | None) -> Times:
+    return Times(min(run[line].forward for run in runs), min(run[line].backward for run in runs))
+
+
+def profile(model: Any, /, *args: Any, **kwargs: Any) -> Profile:
+    """Time `model(*args, **kwargs)` and its backward, loop by loop, eager beside compiled.
+
+    The model may be plain or compiled, and is left as it was. Print the result, or read `.loops`,
+    `.eager`, `.compiled` and `.compile_time`.
+    """
+    model = compiled(model)
+    first = _Clock(forbids_fusion=False).measure(model, args, kwargs)[None]
+    collector = Collector()
+    with untouched(model, args, kwargs), observed_by(collector):
+        model(*args, **kwargs)
+    rounds = [
+        [_Clock(eager).measure(model, args, kwargs) for eager in (True, False)]
+        for _ in range(ROUNDS)
+    ]
+    eager_runs, our_runs = map(list, zip(*rounds, strict=True))
+    reports = collector.loops
+    spent = (
+        {} if all(report.fused for report in reports.values()) else _time_lines(model, args, kwargs)
+    )
+
+    def describe(line: Line, report: LoopReport) -> LoopProfile:
+        costliest = spent[line].most_common(COSTLIEST_LINES) if not report.fused else []
+        times = _fastest(eager_runs, line), _fastest(our_runs, line)
+        lines = [(*where, float(seconds)) for where, seconds in costliest]
+        return LoopProfile(*line, report.function, report.fused, report.reason, *times, lines)
+
+    warm = _fastest(our_runs, None)
+    compile_time = max(first.forward + first.backward - warm.forward - warm.backward, 0.0)
+    return Profile(
+        [describe(*pair) for pair in reports.items()],
+        _fastest(eager_runs, None),
+        warm,
+        compile_time,
+    )
