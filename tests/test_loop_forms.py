@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from oracle import assert_fuses, randn
+from workloads import SurrogateSpike
 
 STEPS, BATCH, WIDTH = 24, 3, 5
 
@@ -398,6 +399,47 @@ def loop_attention_over_a_fixed_context(xs, h, w):
     return h
 
 
+def loop_narrow_integers(xs, h, w):
+    count, lengths = torch.zeros(BATCH, WIDTH, dtype=torch.uint8), torch.tensor([9, 24, 3]).int()
+    for t, x in enumerate(xs):
+        count = count * 3 + (h > 0).byte() - 1
+        h = cell(x, h, w) * (t < lengths).int()[:, None] + count / 255
+    return h, count
+
+
+def loop_over_numpy_times(xs, h, w):
+    gains = np.linspace(1, 2, STEPS)
+    for i, time in enumerate(np.arange(STEPS) * 0.1):
+        h = cell(xs[i] * np.sin(time), h, w) * gains[i]
+    for i in np.arange(STEPS):
+        h = cell(xs[i], h, w)
+    return h
+
+
+def loop_over_a_tensor_of_indices(xs, h, w):
+    resets, gaps = torch.arange(STEPS) % 5 == 0, torch.linspace(0, 1, STEPS)
+    for t in torch.arange(STEPS):
+        h = cell(xs[t], h, w) * math.exp(-gaps[t].item())
+        if resets[t]:
+            h = torch.zeros_like(h)
+    return h
+
+
+def loop_inserts_in_front(xs, h, w):
+    ys = []
+    for x in reversed(xs.unbind()):
+        h = cell(x, h, w)
+        ys.insert(0, h)
+    return torch.stack(ys)
+
+
+def loop_delay_line(xs, h, w):
+    line = [h, h * 2, h * 3]
+    for x in xs:
+        line.append(cell(x, line.pop(0), w))
+    return line
+
+
 class Clipped(torch.autograd.Function):
     """Two outputs, and a backward that is not linear."""
 
@@ -421,6 +463,22 @@ def loop_custom_function(xs, h, w):
         a, b = Clipped.apply(cell(x, h, w), 0.3)
         h = a + b
     return h
+
+
+def loop_custom_function_is_recomputed(xs, h, w):
+    for x in xs:
+        h = cell(x, h * (1 - SurrogateSpike.apply(h - 0.2).detach()), w)
+    return h
+
+
+def loop_edits_then_replaces_a_dict(xs, h, w):
+    first = state = {"h": h}
+    for x in xs:
+        from torch import sin  # noqa: PLC0415
+
+        state["h"] = cell(x, state["h"], w)
+        state = {key: sin(value) for key, value in state.items()}
+    return state, first
 
 
 @torch.jit.script

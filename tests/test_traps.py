@@ -250,6 +250,15 @@ def trap_one_list_under_two_names(xs, h):
     return first, second
 
 
+def trap_edits_the_state_that_it_stored(xs, h):
+    state, history = {"h": h}, []
+    for x in xs:
+        state["h"] = state["h"] + x
+        state = {"h": state["h"].tanh()}
+        history.append(state)
+    return history
+
+
 def trap_queue(xs, h):
     queue = [h, h * 2, h * 3]
     for x in xs:

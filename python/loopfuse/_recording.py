@@ -25,6 +25,12 @@ class TensorInfo:
     root: int  # the tensor whose memory it views, or itself
     name: str = ""
 
+    @property
+    def kernel_dtype(self) -> torch.dtype:
+        """Kernels hold every integer as int64."""
+        is_narrow = self.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)
+        return torch.int64 if is_narrow else self.dtype
+
 
 def refs_in(value: Any) -> Iterator[int]:
     if isinstance(value, Ref):

@@ -25,6 +25,7 @@ class Options:
 class _Current(threading.local):
     options = Options()
     observer: "Observer | None" = None  # of explain, verify or profile
+    long_loops = 0  # time loops met so far: a loop around one is not itself over time
 
 
 current = _Current()

@@ -25,6 +25,7 @@ class Site:
     plans: list["Plan"] = field(default_factory=list)  # most recently used first
     wasted_runs: int = 0  # in a row, that recorded the step anew and gained nothing
     skips: int = 0  # runs left before the next attempt
+    layers: int = 0  # its length, once it has turned out to run over layers
     last_refusal: Refusal | None = None
     warned: bool = False
 

@@ -314,8 +314,12 @@ Backward differentiate(const Loop& forward, const PortSet& wanted, const PortSet
     loop.graph.set_origin(saved.origin);
     readers[id] = loop.add_input(saved.dtype, saved.shape, Level::Step).node();
   }
-  loop = remove_dead_nodes(rewrite(loop, [&](Graph& graph, Node&, Id id) {
-    return readers.contains(id) ? build(graph, readers[id]) : Value();
+  loop = remove_dead_nodes(rewrite(loop, [&](Graph& graph, Node& node, Id id) {
+    if (readers.contains(id)) {
+      return build(graph, readers[id]);
+    }
+    // A recomputed custom function must not keep alive what only its backward reads.
+    return node.op == Op::Custom ? Value(graph, node.operands[0]) : Value();
   }));
   return backward;
 }

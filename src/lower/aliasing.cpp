@@ -9,6 +9,17 @@
 namespace loopfuse {
 namespace {
 
+struct NarrowInteger {
+  std::string_view name;
+  double lowest;
+  double values;
+};
+
+constexpr NarrowInteger kNarrowIntegers[] = {{"uint8", 0, 0x1p8},
+                                             {"int8", -0x1p7, 0x1p8},
+                                             {"int16", -0x1p15, 0x1p16},
+                                             {"int32", -0x1p31, 0x1p32}};
+
 /// Finds what was last written to a slice. Cells edit their gates one by one in place, and the
 /// array that joins them need then never be built.
 Value skip_rejoining(Value view) {
@@ -94,7 +105,19 @@ class ViewChain {
 
 }  // namespace
 
+Value wrap_around(Value value, std::string_view dtype) {
+  const auto* narrow = std::ranges::find(kNarrowIntegers, dtype, &NarrowInteger::name);
+  if (narrow == std::end(kNarrowIntegers) || value.dtype() != DType::Int64) {
+    return value;
+  }
+  const Value rest = elementwise(Op::Mod, {value - narrow->lowest, narrow->values});
+  return where(rest < 0, rest + narrow->values, rest) + narrow->lowest;
+}
+
 std::optional<DType> dtype_named(std::string_view name) {
+  if (std::ranges::count(kNarrowIntegers, name, &NarrowInteger::name) > 0) {
+    return DType::Int64;
+  }
   for (const DType dtype : {DType::Bool, DType::Int64, DType::Float32, DType::Float64}) {
     if (name == name_of(dtype)) {
       return dtype;

@@ -12,6 +12,10 @@ namespace loopfuse {
 
 std::optional<DType> dtype_named(std::string_view name);
 
+/// Narrow integers are held as int64, in the front end's arrays too. This makes them overflow
+/// alike.
+Value wrap_around(Value value, std::string_view dtype);
+
 /// The current value of each recorded tensor, as in-place calls edit the memory that views share.
 ///
 /// A tensor that could not be lowered holds the reason instead, which is thrown when it is read.

@@ -73,6 +73,7 @@ class Lowering {
     }
     const Rule* rule = find_rule(arguments.op());
     try {
+      refuse_byte_masks(arguments);
       if (call.op == kCotangents) {
         define_results(call, lower_cotangents(call, position_, store_, loop_.graph));
       } else if (call.op == kCustom) {
@@ -90,6 +91,16 @@ class Lowering {
       }
     } catch (const Unsupported& reason) {
       fail(call, arguments, rule, blame(reason, position_));
+    }
+  }
+
+  /// As an index, uint8 is a mask and not a position.
+  void refuse_byte_masks(const Arguments& arguments) const {
+    for (const int index :
+         arguments.has("indices") ? arguments.tensor_ids("indices") : std::vector<int>{}) {
+      if (index >= 0 && recording_.tensors[index].dtype == "uint8") {
+        arguments.refuse("a uint8 mask");
+      }
     }
   }
 
@@ -118,7 +129,8 @@ class Lowering {
     if (element_count(arguments.result_shape()) == 0 && !arguments.has("out")) {
       return;
     }
-    const Value value = cast(rule(arguments).at(0), arguments.result_dtype());
+    const Value value = wrap_around(cast(rule(arguments).at(0), arguments.result_dtype()),
+                                    recording_.tensors[arguments.target()].dtype);
     if (value.shape() != arguments.result_shape()) {
       arguments.refuse("a destination of another shape");
     }
@@ -157,7 +169,7 @@ class Lowering {
       if (tensor >= 0 && i < values.size()) {
         check(tensor, values[i]);
         label(tensor, values[i]);
-        store_.define(tensor, values[i]);
+        store_.define(tensor, wrap_around(values[i], recording_.tensors[tensor].dtype));
       } else if (tensor >= 0) {
         const std::string reason = text("result {} of `{}` is not fused", i, base_name(call));
         store_.define_failure(tensor, Unsupported(reason, position_));

@@ -1,5 +1,6 @@
 """Tensors and lists that a step reads or writes at a moving position: `xs[t]`, `ys.append(h)`."""
 
+import numbers
 import operator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from loopfuse._capture.scalars import Scalar, choose, value_of, varies
+from loopfuse._capture.scalars import Scalar, choose, is_integer, value_of, varies
 from loopfuse._capture.world import RecordAgain, World
 from loopfuse._errors import PicksObject, Refusal
 
@@ -33,6 +34,9 @@ class Buffer:
     subscripts: set[Any] = field(default_factory=set)  # the expressions that reach it
     length: Any = None  # of a growing list, so far in the step
     first_length: Scalar | None = None
+    ends: set[bool] = field(default_factory=set)  # True if it grows at the front, False at the back
+    is_indexed: bool = False
+    is_table: bool = False  # whether Python numbers are read from it, before any step runs
 
 
 class Buffers:
@@ -93,19 +97,20 @@ class Buffers:
             )
         return buffer
 
-    def _is_touched(self, items: Any) -> bool:
+    def is_touched(self, items: Any) -> bool:
         return id(items) in self.world.measured or any(
             held == id(items) for held, _ in self.world.places
         )
 
-    def append(self, items: list[Any], value: Any) -> None:
+    def append(self, items: list[Any], value: Any, in_front: bool = False) -> None:
         world = self.world
         if (path := world.outside[id(items)].path) not in world.hints.growing:
             world.hints.growing.add(path)
-            if self._is_touched(items) or (id(items), 0) in self.all:
+            if self.is_touched(items) or (id(items), 0) in self.all:
                 raise RecordAgain
         buffer = self.growing(items)
         assert buffer is not None
+        buffer.ends.add(in_front)
         # Under a mask the length may stand still, so the key counts the appends instead.
         key = len(items) + sum(entry.appended for entry in buffer.entries.values())
         buffer.entries[key] = Entry(
@@ -116,6 +121,7 @@ class Buffers:
 
     def _list_entry(self, items: Any, position: Any) -> tuple[Entry, int]:
         buffer = self.growing(items) or self._buffer(items)
+        buffer.is_indexed = True
         if buffer.length is None:
             return self._entry(buffer, position, len(items))
         if self.world.assume(self.world.compute(operator.lt, position, 0)):
@@ -124,19 +130,45 @@ class Buffers:
 
     def moves(self, items: Any, position: Any) -> bool:
         """Whether `items[position]` is a different element at each step."""
-        is_integer = type(value_of(position)) is int
-        if not is_integer or not self.world.is_outside(items):
+        if not is_integer(value_of(position)) or not self.world.is_outside(items):
             return False
         return varies(position) or (self.growing(items) is not None and value_of(position) < 0)
+
+    def look_up(self, table: Any, position: Any) -> Any:
+        """A number from a list or an array that the steps leave alone."""
+        kind = type(table[value_of(position)])
+        if not issubclass(kind, numbers.Real) and kind.__name__ != "bool":
+            raise Refusal(
+                "the step takes a part of a NumPy array", "convert it to a tensor before the loop"
+            )
+        whole = Scalar(table, False, read=self.world.outside[id(table)].index)
+        return self.world.compute(_same_kind, whole, position, kind)
+
+    def as_number(self, tensor: Tensor) -> Scalar | None:
+        """The value of an element of a 1-D tensor from outside, for every step."""
+        for buffer in self.all.values():
+            read = self.world.outside.get(id(buffer.base))
+            if read is None or not isinstance(buffer.base, Tensor) or buffer.base.dim() != 1:
+                continue
+            for entry in buffer.entries.values():
+                if entry.found is tensor:
+                    buffer.is_table = True
+                    with self.recorder.paused():
+                        values = buffer.base.tolist()
+                    table = Scalar(
+                        values, False, Tensor.tolist, (Scalar(None, False, read=read.index),)
+                    )
+                    number: Scalar = self.world.compute(operator.getitem, table, entry.position)
+                    return number
+        return None
 
     def list_element(self, items: Any, position: Any) -> Any:
         sample = (
             items[value_of(position)] if -len(items) <= value_of(position) < len(items) else None
         )
-        if isinstance(sample, int | float) and self.growing(items) is None:
-            self._buffer(items)
-            table = Scalar(items, False, read=self.world.outside[id(items)].index)
-            return self.world.compute(_same_kind, table, position, type(sample))
+        if isinstance(sample, numbers.Real) and self.growing(items) is None:
+            self._buffer(items).is_table = True
+            return self.look_up(items, position)
         entry, index = self._list_entry(items, position)
         if entry.value is None and not entry.written:
             leaves = pytree.tree_leaves(items[index])

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from loopfuse._capture import objects, operators, tensors
-from loopfuse._capture.scalars import Scalar, varies
-from loopfuse._capture.world import CONTAINERS, MISSING, is_constant
+from loopfuse._capture.scalars import Scalar, is_array, varies
+from loopfuse._capture.world import CONTAINERS, MISSING, RecordAgain, is_constant
 from loopfuse._errors import NotTimeLoop, Refusal
 
 if TYPE_CHECKING:
     from loopfuse._capture.interpreter import Interpreter
 
 LONGEST_CONTAINER = 512
+LONGEST_QUEUE = 64
 _DEFAULT_FACTORY = operator.attrgetter("default_factory")
 
 
@@ -112,6 +113,9 @@ def _position(run: "Interpreter", sequence: Any, key: Any) -> int:
 def get_item(run: "Interpreter", holder: Any, key: Any, node: Any = None) -> Any:
     if isinstance(holder, Tensor):
         return tensors.get_item(run, holder, key, node)
+    key = run.buffers.as_number(key) or key if isinstance(key, Tensor) else key
+    if is_array(holder) and run.world.is_outside(holder) and isinstance(key, Scalar | int):
+        return run.buffers.look_up(holder, key)
     if isinstance(holder, range) and varies(key):
         return run.world.compute(operator.getitem, holder, key)
     if is_constant(holder):
@@ -140,6 +144,8 @@ def length(run: "Interpreter", holder: Any) -> Any:
     if isinstance(holder, Tensor) or is_constant(holder):
         run.world.measured.add(id(holder))
         return len(holder)
+    if is_array(holder):
+        return run.world.test(holder, len)
     return run.call(_method(run, holder, "__len__"))
 
 
@@ -174,6 +180,10 @@ def _sequence_method(run: "Interpreter", sequence: Any, name: str, args: tuple[A
             return _follow(run, sequence)
         case "append", [value] if world.is_outside(sequence):
             return buffers.append(sequence, value)
+        case "insert", [0, value] if world.is_outside(sequence) and not buffers.is_touched(
+            sequence
+        ):
+            return buffers.append(sequence, value, in_front=True)
         case "extend", [values]:
             for value in list(iterate(run, values)):
                 _sequence_method(run, sequence, "append", (value,))
@@ -186,6 +196,13 @@ def _sequence_method(run: "Interpreter", sequence: Any, name: str, args: tuple[A
             if not world.is_outside(sequence) and (buffers.mask is None):
                 position = [world.fix(args[0])] if name in ("insert", "pop") and args else args[:1]
                 return getattr(sequence, name)(*position, *args[1:])
+            if (
+                name in ("insert", "pop")
+                and len(sequence) <= LONGEST_QUEUE
+                and buffers.mask is None
+            ):
+                world.hints.queues.add(world.outside[id(sequence)].path)
+                raise RecordAgain
     raise Refusal(f"the step changes a list with `{name}`", "append to it, and index from its end")
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import _SingleLevelFunction
 
 from loopfuse._capture import containers, objects
+from loopfuse._capture.world import CONTAINERS
 from loopfuse._errors import Refusal
 
 if TYPE_CHECKING:
@@ -58,13 +59,20 @@ def _apply_again(kind: Any, others: list[Any], /, **arguments: Any) -> Any:
     return kind.apply(*(next(tensors) if other is Tensor else other for other in others))
 
 
+def _for_replay(run: "Interpreter", argument: Any) -> Any:
+    if run.world.is_outside(argument) and not isinstance(argument, CONTAINERS):
+        run.world.pin(argument)
+        return argument
+    return containers.plain(run, argument)
+
+
 def apply(run: "Interpreter", kind: Any, args: tuple[Any, ...]) -> Any:
     recorder, context = run.recorder, Context(args)
     if not torch.is_grad_enabled():
         return _forward(run, kind, context, args)
     if recorder.mask is not None:
         raise Refusal("a custom Function is called at some steps only")
-    others = [Tensor if isinstance(arg, Tensor) else containers.plain(run, arg) for arg in args]
+    others = [Tensor if isinstance(arg, Tensor) else _for_replay(run, arg) for arg in args]
     if any(isinstance(leaf, Tensor) for leaf in torch.utils._pytree.tree_leaves(others)):
         raise Refusal(f"{kind.__name__} takes tensors inside a list or tuple")
     with torch.no_grad(), recorder.setting(replayable=False):

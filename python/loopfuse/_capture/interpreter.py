@@ -1,7 +1,9 @@
 """Walks the syntax tree of a step. What it cannot follow, it refuses before it has any effect."""
 
 import ast
+import importlib.util
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +13,7 @@ from loopfuse._capture.buffers import Buffers
 from loopfuse._capture.scalars import Scalar, varies
 from loopfuse._capture.scope import Closure, Scope
 from loopfuse._capture.world import MISSING, World
-from loopfuse._errors import Line, NotTimeLoop, Refusal
+from loopfuse._errors import Line, NotTimeLoop, Refusal, StepRaised
 
 MAX_STATEMENTS = 30_000
 ALWAYS_UNROLLED = 8  # an inner loop may be this long, or as long as the outer one
@@ -229,6 +231,22 @@ class Interpreter:
             if any(item.optional_vars for item in node.items):
                 raise Refusal("`with ... as` is not fused")
             return self.run_block(node.body, scope)
+
+    def _loaded_module(self, name: str, scope: Scope) -> Any:
+        name = importlib.util.resolve_name(name, scope.module.get("__package__"))
+        if name not in sys.modules:
+            raise StepRaised(f"the step imports {name} for the first time")
+        return sys.modules[name]
+
+    def _Import(self, node: ast.Import, scope: Scope) -> None:
+        for alias in node.names:
+            module, top = self._loaded_module(alias.name, scope), alias.name.partition(".")[0]
+            scope.store(alias.asname or top, module if alias.asname else sys.modules[top])
+
+    def _ImportFrom(self, node: ast.ImportFrom, scope: Scope) -> None:
+        module = self._loaded_module("." * node.level + (node.module or ""), scope)
+        for alias in node.names:
+            scope.store(alias.asname or alias.name, objects.attribute(self, module, alias.name))
 
     def _FunctionDef(self, node: ast.FunctionDef, scope: Scope) -> None:
         decorators = [self.evaluate(decorator, scope) for decorator in node.decorator_list]

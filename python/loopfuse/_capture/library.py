@@ -128,8 +128,6 @@ def _type(run: "Interpreter", value: Any) -> type:
 def _isinstance(run: "Interpreter", value: Any, kinds: Any) -> bool:
     if isinstance(kinds, tuple):
         return any(_isinstance(run, value, kind) for kind in containers.iterate(run, kinds))
-    if run.world.is_outside(kinds):
-        run.world.test(kinds, repr)  # a union, or an alias from typing
     return issubclass(_type(run, value), kinds)
 
 

@@ -49,6 +49,8 @@ def condition(run: "Interpreter", value: Any) -> Any:
     """`bool(value)`, as a Scalar if it depends on one."""
     if isinstance(value, Scalar):
         return value if type(value.value) is bool else run.world.compute(bool, value)
+    if isinstance(value, Tensor) and (element := run.buffers.as_number(value)) is not None:
+        return condition(run, element)
     if isinstance(value, Tensor) or is_constant(value):
         return bool(value)
     for name in ("__bool__", "__len__"):

@@ -47,6 +47,7 @@ class Planner:
         self.nexts: dict[int, int] = {}  # of each carry
         self.grown: dict[int, effects.Template] = {}  # results of a growing cat
         self.changed: list[Read] = []  # objects that the step edits
+        self.stored_values: list[Any] = []
         self.bases: dict[Buffer, sources.Base] = {}
         self.stored: list[Any] = []  # all that the step leaves in lists
         self.templates = templates.Templates(self.world, self.grown)
@@ -159,7 +160,7 @@ class Planner:
             return False
         for (old_holder, key), (new_holder, _) in zip(before, after, strict=True):
             if (id(old_holder), key) in world.writes:
-                raise Refusal(f"`{read.label}` is edited and then replaced")
+                self.plan.needs_first_step = True
             part = world.first_read(old_holder, key)
             if isinstance(part.seen, Tensor):
                 index = self._index(part.seen)
@@ -263,6 +264,8 @@ class Planner:
             return sources.Base(read.index, None, 0)
         index = self._index(buffer.base)
         if not self._is_invariant(index):
+            if buffer.is_table:
+                raise Refusal("the step takes Python numbers from a tensor that it also changes")
             raise self._gather_instead(buffer, "a tensor that changes is indexed by the step")
         if written:
             root = self.recording.root(index)
@@ -293,6 +296,8 @@ class Planner:
             ):
                 raise Refusal("the step edits an element of a list in place")
         written = [entry for entry in entries if entry.written]
+        if buffer.is_table and written:
+            raise Refusal("the step takes Python numbers from a list or tensor that it also writes")
         base = self._base_of(buffer, written)
         for entry in entries:
             writer, lag = self._find_writer(buffer, base, entry, written)
@@ -311,7 +316,13 @@ class Planner:
         ]
         if appended := [(value, entry.mask) for value, entry in values if entry.appended]:
             assert base.read is not None
-            self.plan.effects.append(effects.Append(base.read, appended))
+            is_read = buffer.is_indexed or self.run.buffers.is_touched(buffer.base)
+            if True in buffer.ends and (False in buffer.ends or is_read):
+                raise Refusal(
+                    "the step reads a list that it inserts into",
+                    "append, and reverse it afterwards",
+                )
+            self.plan.effects.append(effects.Append(base.read, appended, True in buffer.ends))
         for value, entry in values:
             if not entry.appended:
                 self.plan.effects.append(effects.Store(base, entry.position, entry.mask, value))
@@ -373,6 +384,7 @@ class Planner:
             raise Refusal("the step stores a tensor that grows")
         self.plan.uses.update(indices)
         self.stored += [] if is_copied else indices
+        self.stored_values.append(value)
         return template
 
     def _plan_places(self, kept: list[tuple[Any, Any, Any, bool]]) -> None:
@@ -411,8 +423,9 @@ class Planner:
                     "write `x = x + y` for `x += y`, or store a clone",
                 )
             plan.needs_first_step |= moves_on
+        carried = [value for _, _, value, is_carried in kept if is_carried]
         if self.templates.shares_mutable_objects(
-            [value for _, _, value, is_carried in kept if is_carried]
+            carried + self.stored_values * plan.needs_first_step
         ):
             raise Refusal("two variables hold the same list or object, which the step makes anew")
 

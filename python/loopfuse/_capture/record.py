@@ -17,7 +17,7 @@ from loopfuse._capture.guards import compile_guard
 from loopfuse._capture.interpreter import Interpreter
 from loopfuse._capture.planner import Planner
 from loopfuse._capture.recorder import Recorder
-from loopfuse._capture.scalars import Scalar
+from loopfuse._capture.scalars import Scalar, is_array
 from loopfuse._capture.scope import Scope
 from loopfuse._capture.world import Hints, RecordAgain, World
 from loopfuse._errors import Refusal, StepRaised
@@ -65,6 +65,8 @@ def _current_item(run: Interpreter, stream: Stream, items: list[Any]) -> Any:
                 yield position
             elif isinstance(source, Tensor):
                 yield run.buffers.tensor_element(source, column.dim, position, None, False)
+            elif is_array(source):
+                yield run.buffers.look_up(source, position)
             elif run.buffers.growing(source) is None:
                 yield run.buffers.list_element(source, position)
             else:
@@ -109,6 +111,7 @@ def _attempt(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
     try:
         with _recording(world.recorder):
             _run_step(run, offer, scope, items)
+            world.close_queues()
         planner = Planner(run, scope, plan, offer.steps)
         planner.build()
     except Refusal as refusal:

@@ -168,7 +168,10 @@ class Recorder(TorchDispatchMode):
     def record(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         if op.namespace != "aten":
             raise Refusal(f"{op.name()} is a custom operator, and may have side effects")
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd"):
+        has_parts = torch._C._dispatch_has_kernel_for_dispatch_key(
+            op.name(), "CompositeImplicitAutograd"
+        )
+        if has_parts and not (op is aten.one_hot.default and len(args) > 1):
             with self:  # inference_mode delivers these whole
                 return op.decompose(*args, **kwargs)
         arguments = named_arguments(op, args, kwargs)
@@ -198,7 +201,8 @@ class Recorder(TorchDispatchMode):
             target = self._edit(op, arguments, function)
             self.add_call(name, described, [], function, self.index(target))
             return target
-        result = op(*args, **kwargs)
+        with self.paused():
+            result = op(*args, **kwargs)
         if not tensors_in(result):
             raise Refusal(f"{name} turns tensors into a Python value")
         aliases = op.is_view or name.startswith(("aten::_unsafe_view", "aten::unsafe_"))
@@ -286,5 +290,5 @@ def _refuse_impure(op: Any, arguments: dict[str, Any]) -> None:
     selects = indices is None or any(
         i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices
     )
-    if torch.Tag.dynamic_output_shape in op.tags and selects:
+    if torch.Tag.dynamic_output_shape in op.tags and selects and name != "aten::one_hot":
         raise Refusal(f"the shape of {name} depends on the values of a tensor", "use torch.where")

@@ -6,6 +6,7 @@ which steps take the recorded path, where they index, and what numbers they give
 
 import contextlib
 import itertools
+import numbers
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,6 +33,15 @@ def value_of(item: Any) -> Any:
 
 def varies(item: Any) -> bool:
     return isinstance(item, Scalar) and item.varies
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def is_array(value: Any) -> bool:
+    """Whether it is a NumPy array, without importing NumPy."""
+    return type(value).__name__ == "ndarray" and type(value).__module__ == "numpy"
 
 
 def choose(condition: Any, yes: Any, no: Any) -> Any:

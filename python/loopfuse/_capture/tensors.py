@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from loopfuse._capture import containers, objects
-from loopfuse._capture.scalars import Scalar, value_of, varies
+from loopfuse._capture.scalars import Scalar, is_integer, value_of, varies
 from loopfuse._errors import Refusal
 from loopfuse._recording import tensors_in
 
@@ -116,6 +116,12 @@ def call_torch(
         raise Refusal("the step makes a tensor that requires a gradient")
     if name == "item":
         return number_in(run, args[0])
+    if (
+        name == "one_hot"
+        and (classes := run.world.fix((*args, kwargs.get("num_classes", -1))[1])) > 0
+    ):
+        # Whole, because its parts read the largest index to check it.
+        return run.recorder.record(torch.ops.aten.one_hot.default, args[0], classes)
     if name in _FILLED and len(args) > _FILLED[name]:
         number = args[_FILLED[name]]
         if isinstance(number, Scalar) or (
@@ -148,6 +154,8 @@ def _bound(run: "Interpreter", tensor: Tensor, bound: Any) -> Any:
 
 def number_in(run: "Interpreter", tensor: Tensor) -> Scalar:
     """`tensor.item()`. The plan refuses it later unless the tensor is the same at every step."""
+    if (number := run.buffers.as_number(tensor)) is not None:
+        return number
     with run.recorder.paused():
         value = tensor.item()
     scalar = Scalar(value, False, tensor=run.recorder.index(tensor))
@@ -210,7 +218,17 @@ def _window(run: "Interpreter", size: int, part: slice) -> tuple[Any, int]:
 
 def _as_index(run: "Interpreter", key: Any) -> list[Any]:
     is_tuple = isinstance(key, tuple) and not isinstance(key, torch.Size)
-    return list(containers.iterate(run, key)) if is_tuple else [key]
+    entries = containers.iterate(run, key) if is_tuple else [key]
+    return [_as_position(run, entry) for entry in entries]
+
+
+def _as_position(run: "Interpreter", entry: Any) -> Any:
+    """An element of a tensor of integers, as in `for t in torch.arange(n)`, indexes like one."""
+    if isinstance(entry, slice):
+        return slice(*(_as_position(run, part) for part in containers.slice_parts(run, entry)))
+    if isinstance(entry, Tensor) and entry.dtype in (torch.int32, torch.int64):
+        return run.buffers.as_number(entry) or entry
+    return entry
 
 
 def _selects_all(index: list[Any]) -> bool:
@@ -227,7 +245,7 @@ def _locate(
         return tensor, index
     position, dim = moving
     entry, before, after = index[position], index[:position], index[position + 1 :]
-    if not isinstance(entry, slice) and type(entry.value) is not int:
+    if not isinstance(entry, slice) and not is_integer(entry.value):
         raise Refusal("an index that changes from step to step is no integer")
     if node in run.world.hints.gathered:
         return tensor, _gathering(run, index)

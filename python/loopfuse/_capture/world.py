@@ -11,7 +11,14 @@ import operator
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import BuiltinFunctionType, CellType, MethodDescriptorType, ModuleType
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    GenericAlias,
+    MethodDescriptorType,
+    ModuleType,
+    UnionType,
+)
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +35,17 @@ class _Missing(enum.Enum):
 
 MISSING = _Missing.MISSING
 
-_BY_VALUE = (str, bytes, numbers.Number, torch.Size, torch.device, range, frozenset)
+_BY_VALUE = (
+    GenericAlias,
+    UnionType,
+    str,
+    bytes,
+    numbers.Number,
+    torch.Size,
+    torch.device,
+    range,
+    frozenset,
+)
 _BY_IDENTITY = (
     type(None), type(...), bool, type, enum.Enum, ModuleType, MethodDescriptorType,
     torch.dtype, torch.layout, torch.memory_format, torch._ops.OpOverload, torch._ops.OpOverloadPacket,
@@ -44,7 +61,11 @@ def is_constant(value: Any) -> bool:
             or isinstance(value.__self__, ModuleType | type)
             or (type(value.__self__).__name__ == "PyCapsule")
         )
-    return isinstance(value, _BY_VALUE + _BY_IDENTITY) or type(value).__name__ == "ufunc"
+    return (
+        isinstance(value, _BY_VALUE + _BY_IDENTITY)
+        or type(value).__name__ == "ufunc"
+        or type(value).__module__ == "typing"
+    )
 
 
 class Attribute(str):
@@ -126,6 +147,7 @@ class Hints:
 
     counters: set[tuple[Any, ...]] = field(default_factory=set)  # paths of numbers that change
     growing: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that grow
+    queues: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that shift
     gathered: set[Any] = field(default_factory=set)  # subscripts that index at run time
     masked: set[Any] = field(default_factory=set)  # branches that alternate
 
@@ -147,6 +169,7 @@ class World:
         self.writes: dict[tuple[int, Any], Write] = {}
         self.journal: list[Write] = []  # what each write replaced, to take back a branch
         self.finished_frames: dict[int, Any] = {}  # variables of calls that have returned
+        self.queues: dict[int, list[Any]] = {}  # the copy that the step edits, by the real list
         self.asked: set[tuple[int, Any]] = set()  # places whose existence the step tested
         self.measured: set[int] = set()  # objects whose length, keys or shape the step looked at
 
@@ -204,7 +227,19 @@ class World:
         if not is_constant(real):
             read.same_as = self.outside.get(id(real))
             self.outside.setdefault(id(real), read)
-        return real
+            if read.path in self.hints.queues and id(real) not in self.queues:
+                self.queues[id(real)] = [self.read(real, key) for key in self.keys(real)]
+        return self.queues.get(id(real), real)
+
+    def close_queues(self) -> None:
+        """Write what the step left in its copy of each queue to the places of the real one."""
+        for identity, copy in self.queues.items():
+            read = self.outside[identity]
+            if len(copy) != len(read.real):
+                raise Refusal(f"the list `{read.label}` changes its length")
+            for position, value in enumerate(copy):
+                self.write(read.real, position, value)
+            self.outside[id(copy)] = read
 
     def test(self, holder: Any, function: Callable[[Any], Any]) -> Any:
         """`function(holder)`, which must stay the same if the holder is from outside."""

@@ -73,6 +73,7 @@ class Driver:
         self.has_given_up = False
         self._strikes = 0
         self._recorded = False
+        self._long_loops = current.long_loops
         self._refusal: Refusal | None = None
         self._primed: Plan | None = None  # the plan whose first step PyTorch has just run
         self._shortest = 1 if site.trusts_hidden_code and current.options.strict else 2
@@ -132,6 +133,8 @@ class Driver:
         self.position += launch.steps
         self.fused += launch.steps
         StepCounts.fused += launch.steps
+        if launch.steps > ALWAYS_UNROLLED:
+            self._long_loops = current.long_loops = current.long_loops + 1
         self.eager_until = self.position + launch.plan.needs_last_step
         return launch.assigned
 
@@ -143,9 +146,7 @@ class Driver:
         if site.wasted_runs > MOST_WASTED_RUNS and not current.options.strict:
             site.skips = 2 ** min(site.wasted_runs - MOST_WASTED_RUNS, 10)
         elif isinstance(refusal, PicksObject) and not any(plan.step for plan in site.plans):
-            site.skips = (
-                sys.maxsize
-            )  # a loop over layers, which may sit inside an unfused time loop
+            site.layers = len(self.stream or ())
         self.finish()
 
     def finish(self) -> None:
@@ -308,6 +309,6 @@ def enter_for(site: Site, iterable: Any) -> Any:
     shortest = 2 if current.options.strict else SHORTEST_TIME_LOOP
     if site.skips > 0 and current.observer is None:
         site.skips -= 1
-    elif len(stream) >= shortest:
+    elif shortest <= len(stream) != site.layers:
         return ForDriver(site, stream)
     return iterable.rest(0) if stream is iterable else iterable

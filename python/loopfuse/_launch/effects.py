@@ -231,6 +231,7 @@ class Store(Effect):
 class Append(Effect):
     read: int
     values: list[tuple[Template, Any]]  # each with its mask
+    in_front: bool
 
     def prepare(self, launch: "Launch") -> Action:
         items, (first, mask), pending = launch.values[self.read], self.values[0], launch.pending
@@ -238,6 +239,7 @@ class Append(Effect):
             steps = _taken_steps(launch, mask)
             if (
                 steps != []
+                and not self.in_front
                 and (isinstance(first, Result) or pending.takes_trees)
                 and first.is_tensors()
             ):
@@ -251,4 +253,6 @@ class Append(Effect):
             for value, mask in self.values
         ]
         added = [value for row in zip(*columns, strict=True) for value, taken in row if taken]
+        if self.in_front:
+            return functools.partial(items.__setitem__, slice(0, 0), added[::-1])
         return functools.partial(items.extend, added)

@@ -73,12 +73,16 @@ class Kernel:
 
     def launch(self, variant: Variant, tensors: Sequence[Tensor], steps: int) -> tuple[Tensor, ...]:
         """The results, then the tape."""
-        results = [torch.empty(info.shape, dtype=info.dtype, device="cpu") for info in self._finals]
+        results = [
+            torch.empty(info.shape, dtype=info.kernel_dtype, device="cpu") for info in self._finals
+        ]
         for output, info in zip(self.outputs, self._blocks, strict=True):
             axis = self.time_axes.get(output, 0)
             order = [*range(1, axis + 1), 0, *range(axis + 1, len(info.shape) + 1)]
             results.append(
-                torch.empty_permuted((steps, *info.shape), order, dtype=info.dtype, device="cpu")
+                torch.empty_permuted(
+                    (steps, *info.shape), order, dtype=info.kernel_dtype, device="cpu"
+                )
             )
         tape = torch.empty(variant.program.tape_bytes(steps), dtype=torch.uint8, device="cpu")
         with torch._C._profiler._RecordFunctionFast(f"loopfuse::{self.name}"):

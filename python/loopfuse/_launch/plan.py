@@ -123,10 +123,8 @@ class Plan:
 
     def apply(self, launch: Launch, known: dict[int, Tensor], results: Sequence[Tensor]) -> None:
         """Check the kernel's results, then make the steps' effects happen."""
-        carries = launch.step.kernel.carries
-        for carry, final in zip(carries, results, strict=False):
-            launch.finals.setdefault(carry.next, final)
-        launch.blocks = launch.step.complete(known, results[len(carries) :], launch.steps)
+        launch.finals = launch.step.finals(results)
+        launch.blocks = launch.step.complete(known, results, launch.steps)
         for check in self.checks:
             if not torch.all(launch.blocks[check.tensor] == check.expected):
                 raise Refusal(

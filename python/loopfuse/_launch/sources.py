@@ -54,7 +54,7 @@ class Number(Source):
             and not self.dtype.is_floating_point
             and not isinstance(values, range)
         ):
-            floats = (step for step, value in enumerate(values) if isinstance(value, float))
+            floats = (i for i, value in enumerate(values) if isinstance(value, float))
             launch.scalars.end_at(next(floats, len(values)))
 
     def fetch(self, launch: "Launch") -> Tensor:

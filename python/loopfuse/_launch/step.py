@@ -5,7 +5,7 @@ after the recurrence, runs in PyTorch instead, batched over time.
 """
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -22,6 +22,10 @@ def _operands(calls: Iterable[Call]) -> set[int]:
 
 def _results(calls: Iterable[Call]) -> set[int]:
     return {tensor for call in calls for tensor in call.results}
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 class Step:
@@ -105,13 +109,22 @@ class Step:
         values = {i.tensor: tensor for i, tensor in zip(self.inputs, tensors, strict=True)}
         if self.before:
             self._run_batched(self.before, values, set(self._varying))
-        return values, [values[i.tensor] for i in self.kernel.inputs]
+        infos = self.recording.tensors
+        return values, [
+            _as(values[i.tensor], infos[i.tensor].kernel_dtype) for i in self.kernel.inputs
+        ]
+
+    def finals(self, results: Sequence[Tensor]) -> dict[int, Tensor]:
+        """Each carry's last value, by the tensor that a step leaves in it."""
+        pairs = zip(self.kernel.carries, results, strict=False)
+        return {c.next: _as(final, self.recording.tensors[c.next].dtype) for c, final in pairs}
 
     def complete(
-        self, values: dict[int, Tensor], blocks: Iterable[Tensor], steps: int
+        self, values: dict[int, Tensor], results: Sequence[Tensor], steps: int
     ) -> dict[int, Tensor]:
-        """Each output with its time axis, given the kernel's."""
-        produced = dict(zip(self.kernel.outputs, blocks, strict=True))
+        """Each output with its time axis, given the kernel's results."""
+        blocks = zip(self.kernel.outputs, results[len(self.kernel.carries) :], strict=True)
+        produced = {i: _as(block, self.recording.tensors[i].dtype) for i, block in blocks}
         if not self.after and produced.keys() >= set(self.outputs):
             return produced
         values = values | produced

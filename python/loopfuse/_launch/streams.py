@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loopfuse._capture.scalars import is_array
+
 
 class Stream:
     realise: Callable[[], Any]  # builds the object that the user's expression would have given
@@ -112,7 +114,7 @@ def stream_of(iterable: Any) -> Stream | None:
         return iterable
     if type(iterable) is range:
         return Column(None, iterable)
-    if type(iterable) in (list, tuple):
+    if type(iterable) in (list, tuple) or (is_array(iterable) and iterable.ndim == 1):
         return Column(iterable, range(len(iterable)))
     return _unbind(iterable)
 

@@ -1,0 +1,98 @@
+import pytest
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+import loopfuse
+from oracle import assert_same, outcome, randn
+from workloads import SurrogateSpike
+
+
+def plain_scan(step, carry, xs, reverse=False, length=None):
+    steps = range(length or len(pytree.tree_leaves(xs)[0]))
+    ys = {}
+    for t in reversed(steps) if reverse else steps:
+        carry, ys[t] = step(carry, pytree.tree_map_only(torch.Tensor, lambda x, t=t: x[t], xs))
+    trees = (ys[t] for t in steps)
+    return carry, pytree.tree_map(lambda *y: None if y[0] is None else torch.stack(y), *trees)
+
+
+def assert_scans(make_step, init, xs, weight, **options):
+    def run(scan, **extra):
+        return outcome(
+            lambda i, x, w: scan(make_step(w), i, x, **options, **extra), [init, xs, weight]
+        )
+
+    before = loopfuse.stats()
+    for _ in range(2):
+        assert_same(run(loopfuse.scan, strict=True), run(plain_scan))
+    assert loopfuse.stats().fused_steps > before.fused_steps
+    assert loopfuse.stats().eager_steps == before.eager_steps
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("steps", [1, 2, 11])
+def test_trees(reverse, steps):
+    def make_step(w):
+        def step(carry, x):
+            h = torch.tanh(carry["h"] @ w + x[0]) * x[1]["gain"]
+            return {"h": h, "sum": carry["sum"] + h.sum(1)}, (h, None, {"x": x[0]})
+
+        return step
+
+    xs = randn(steps, 3, 4), {"gain": randn(steps), "none": None}
+    assert_scans(make_step, {"h": randn(3, 4), "sum": randn(3)}, xs, randn(4, 4), reverse=reverse)
+
+
+def test_without_inputs_or_outputs():
+    assert_scans(
+        lambda w: lambda h, _: ((h @ w).sin(), None), randn(3, 4), None, randn(4, 4), length=7
+    )
+
+
+def test_without_a_carry():
+    assert_scans(lambda w: lambda _, x: (None, x @ w), None, randn(7, 3, 4), randn(4, 4))
+
+
+def test_a_step_without_source():
+    scope = {"spike": SurrogateSpike.apply, "layer": nn.Linear(4, 4).double()}
+    make_step = eval("lambda w: lambda h, x: (layer(h) @ w * 0.5 + spike(h + x), h)", scope)
+    assert_scans(make_step, randn(3, 4), randn(7, 3, 4), randn(4, 4))
+
+
+def test_no_steps():
+    carry, ys = loopfuse.scan(lambda h, x: (h + x, h.sum(1)), init := randn(3, 4), randn(0, 3, 4))
+    assert carry is init
+    assert ys.shape == (0, 3)
+
+
+def test_falls_back_with_a_warning():
+    def step(h, x):
+        return (h + x).sort().values, h
+
+    init, xs = randn(3, 4), randn(9, 3, 4)
+    with pytest.warns(loopfuse.FallbackWarning, match="aten::sort"):
+        assert_same(loopfuse.scan(step, init, xs), plain_scan(step, init, xs))
+    with pytest.raises(loopfuse.CaptureError):
+        loopfuse.scan(step, init, xs[:2], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("xs", "length", "error", "message"),
+    [
+        (None, None, ValueError, "needs `length`"),
+        ((torch.zeros(3), torch.zeros(4)), None, ValueError, r"\[3, 4\]"),
+        (torch.zeros(3), 5, ValueError, r"\[3, 5\]"),
+        (torch.zeros(()), None, ValueError, "0-d"),
+        ("abc", None, TypeError, "holds a str"),
+    ],
+)
+def test_bad_inputs(xs, length, error, message):
+    with pytest.raises(error, match=message):
+        loopfuse.scan(lambda h, x: (h, h), torch.zeros(2), xs, length=length)
+
+
+@pytest.mark.parametrize("rows", [2, 3])
+def test_a_step_must_return_a_pair(rows):
+    with pytest.raises(TypeError, match="pair"):
+        loopfuse.scan(lambda h, x: h + x, torch.zeros(rows, 4), torch.zeros(30, rows, 4))
