@@ -1,7 +1,6 @@
 """Runs public recurrent models unchanged under `compile`, and prints what became of each."""
 
 import argparse
-import copy
 import functools
 import warnings
 from typing import Any
@@ -16,6 +15,8 @@ from public_models import BATCH, STEPS, WIDTH, Model, models
 from table import ABSENT, Table, ratio
 from timing import race
 
+CHECKED_STEPS = 20  # several of the models are chaotic, and amplify rounding over more
+
 
 def train(model: nn.Module, xs: Tensor) -> list[Tensor]:
     torch.manual_seed(0)
@@ -25,20 +26,28 @@ def train(model: nn.Module, xs: Tensor) -> list[Tensor]:
     return [output, *torch.autograd.grad(loss, leaves, materialize_grads=True, retain_graph=True)]
 
 
-def make(entry: Model, dtype: torch.dtype) -> tuple[nn.Module, Tensor]:
+def make(entry: Model, dtype: torch.dtype, steps: int = STEPS) -> tuple[nn.Module, Tensor]:
     torch.set_default_dtype(dtype)
     torch.manual_seed(0)
-    shape = (BATCH, STEPS, WIDTH) if entry.batch_first else (STEPS, BATCH, WIDTH)
+    shape = (BATCH, steps, WIDTH) if entry.batch_first else (steps, BATCH, WIDTH)
     return entry.build().to(dtype), (2 * torch.randn(shape)).requires_grad_()
 
 
-def worst_error(entry: Model) -> float:
-    """Over the output and every gradient, in float64, relative to each one's largest element."""
-    model, xs = make(entry, torch.float64)
-    twin = loopfuse.compile(make(entry, torch.float64)[0])
-    pairs = zip(train(twin, xs), train(model, xs), strict=True)
-    errors = [(a - b).abs().max() / b.abs().max().clamp(min=1) for a, b in pairs]
-    return float(torch.stack(errors).max())
+def worst_error(entry: Model) -> str:
+    """Over the output and every gradient, relative to each one's largest element."""
+    for dtype, note in ((torch.float64, ""), (torch.float32, " (float32)")):
+        model, xs = make(entry, dtype, CHECKED_STEPS)
+        try:
+            expected = train(model, xs)
+        except RuntimeError:
+            continue  # the package does not run in float64
+        actual = train(loopfuse.compile(make(entry, dtype)[0]), xs)
+        errors = [
+            (a - b).abs().max() / b.abs().max().clamp(min=1)
+            for a, b in zip(actual, expected, strict=True)
+        ]
+        return f"{torch.stack(errors).max():.0e}{note}"
+    return "fails in eager"
 
 
 def outcome(loops: list[Any]) -> str:
@@ -68,7 +77,7 @@ def main() -> None:
             continue
         error = worst_error(entry)
         model, xs = make(entry, torch.float32)
-        fused = loopfuse.compile(copy.deepcopy(model))
+        fused = loopfuse.compile(make(entry, torch.float32)[0])
         outcomes.append(outcome(loopfuse.explain(fused, xs).loops))
         speed_up = ABSENT
         if arguments.rounds:
@@ -78,7 +87,7 @@ def main() -> None:
             }
             times = race(calls, arguments.rounds)
             speed_up = ratio(times["eager"] / times["fused"])
-        table.add(entry.package, entry.name, f"{error:.0e}", speed_up, outcomes[-1])
+        table.add(entry.package, entry.name, error, speed_up, outcomes[-1])
     print(f"\n{outcomes.count('fused')} of {len(outcomes)} models fused.")
 
 

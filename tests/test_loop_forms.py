@@ -352,6 +352,24 @@ def loop_no_grad_region(xs, h, w):
     return h
 
 
+def loop_statistic_edited_without_gradients(xs, h, w):
+    average = torch.zeros_like(h)
+    for x in xs:
+        h = cell(x, h, w) - average.clone()
+        with torch.no_grad():
+            average.mul_(0.9).add_(h, alpha=0.1)
+    return h, average
+
+
+def loop_inside_a_loop_that_cannot_fuse(xs, h, w):
+    results = []
+    for _ in range(5):
+        for x in xs:
+            h = cell(x, h, w)
+        results.append(h.sum().item() > 0)
+    return h, results
+
+
 def loop_rows_interact(xs, h, w):
     for x in xs:
         h = cell(x, h - h.mean(0), w) + (h @ h.T).softmax(1) @ x
@@ -474,7 +492,7 @@ def loop_custom_function_is_recomputed(xs, h, w):
 def loop_edits_then_replaces_a_dict(xs, h, w):
     first = state = {"h": h}
     for x in xs:
-        from torch import sin  # noqa: PLC0415
+        from torch import sin
 
         state["h"] = cell(x, state["h"], w)
         state = {key: sin(value) for key, value in state.items()}

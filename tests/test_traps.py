@@ -78,7 +78,7 @@ def trap_break_on_index(xs, h):
 
 def trap_break_on_value(xs, h):
     total = h.abs()
-    for t, x in enumerate(xs):  # noqa: B007
+    for t, x in enumerate(xs):
         total = total + x.abs()
         if total.mean() > 20:
             break
@@ -311,7 +311,7 @@ def trap_late_index_error_is_handled(xs, h):
 def trap_late_assertion_is_handled(xs, h):
     h = h.abs()
     try:
-        for t, x in enumerate(xs):  # noqa: B007
+        for t, x in enumerate(xs):
             h = h + x.abs()
             assert (h < 25).all()
     except AssertionError:

@@ -44,8 +44,7 @@ def _compile_function(function: Any, options: Options) -> Any:
     return compiled
 
 
-@functools.cache
-def _compiled_class(original: type[nn.Module], options: Options) -> type[nn.Module]:
+def _subclass(original: Any, options: Options) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> Any:
         rebuild, arguments, *rest = uncompiled(self).__reduce_ex__(max(protocol, 2))
         if getattr(rebuild, "__name__", "") != "__newobj__":
@@ -65,7 +64,10 @@ def _compiled_class(original: type[nn.Module], options: Options) -> type[nn.Modu
         member = inspect.getattr_static(original, name, None)
         if (is_public or overrides_call or name == "forward") and isinstance(member, FunctionType):
             namespace[name] = _compile_function(member, options)
-    return type(original)(original.__name__, (original,), namespace)  # type: ignore[misc,no-any-return]
+    return type(original)(original.__name__, (original,), namespace)
+
+
+_compiled_class: Callable[[Any, Options], type[nn.Module]] = functools.cache(_subclass)
 
 
 # Pickles name these two functions and their arguments: they are part of the stored format.
@@ -95,7 +97,7 @@ def uncompiled(model: Any) -> Any:
 def compile(model: _Model, strict: bool = False, memory: str = "auto") -> _Model: ...
 @overload
 def compile(*, strict: bool = False, memory: str = "auto") -> Callable[[_Model], _Model]: ...
-def compile(model: Any = None, strict: bool = False, memory: str = "auto") -> Any:  # noqa: A001
+def compile(model: Any = None, strict: bool = False, memory: str = "auto") -> Any:
     """Return a version of `model` whose time loops run as fused kernels. Also a decorator.
 
     Args:

@@ -72,6 +72,7 @@ class Input(NamedTuple):
     tensor: int
     role: Role
     next: int = -1
+    detached: bool = False  # it never has a gradient
 
 
 def _for_core(value: Any) -> Any:
@@ -130,7 +131,12 @@ class Recording:
             )
             for call in calls
         ]
-        return tensors, described, [(i.tensor, int(i.role), i.next) for i in inputs], outputs
+        return (
+            tensors,
+            described,
+            [(i.tensor, int(i.role), i.next, i.detached) for i in inputs],
+            outputs,
+        )
 
 
 def tensors_in(result: Any) -> list[Tensor]:

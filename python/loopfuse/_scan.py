@@ -80,9 +80,12 @@ def _stack(parts: list[Any]) -> Any:
     def stack_leaf(*leaves: Any) -> Any:
         if all(leaf is None for leaf in leaves):
             return None
-        if any(isinstance(leaf, Block) for leaf in leaves):
-            if (joined := join(list(leaves), 0, stacks=True, may_share=True)) is not None:
-                return joined
+        has_blocks = any(isinstance(leaf, Block) for leaf in leaves)
+        if (
+            has_blocks
+            and (joined := join(list(leaves), 0, stacks=True, may_share=True)) is not None
+        ):
+            return joined
         elements = [leaf.elements() if isinstance(leaf, Block) else [leaf] for leaf in leaves]
         return torch.stack([torch.as_tensor(item) for part in elements for item in part])
 

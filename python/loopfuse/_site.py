@@ -26,7 +26,6 @@ class Site:
     wasted_runs: int = 0  # in a row, that recorded the step anew and gained nothing
     skips: int = 0  # runs left before the next attempt
     layers: int = 0  # its length, once it has turned out to run over layers
-    last_refusal: Refusal | None = None
     warned: bool = False
 
 

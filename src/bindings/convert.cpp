@@ -56,7 +56,7 @@ Recording to_recording(nb::handle description) {
   }
   for (const nb::handle input : description[2]) {
     recording.inputs.push_back({nb::cast<int>(input[0]), static_cast<Role>(nb::cast<int>(input[1])),
-                                nb::cast<int>(input[2])});
+                                nb::cast<int>(input[2]), nb::cast<bool>(input[3])});
   }
   recording.outputs = nb::cast<std::vector<int>>(description[3]);
   return recording;

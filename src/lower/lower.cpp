@@ -54,7 +54,7 @@ class Lowering {
     }
     try {
       check(input.tensor, value);
-      store_.define(input.tensor, value);
+      store_.define(input.tensor, input.detached ? store_.detached(value) : value);
     } catch (const Unsupported& reason) {
       store_.define_failure(input.tensor, reason);
     }

@@ -52,7 +52,8 @@ enum class Role : uint8_t {
 struct RecordedInput {
   int tensor = -1;
   Role role = Role::Invariant;
-  int next = -1;  // for a carry, the tensor that the next step starts from
+  int next = -1;          // for a carry, the tensor that the next step starts from
+  bool detached = false;  // it never has a gradient, so it may be edited with gradients off
 };
 
 /// One step of a loop, as a front end saw it. `next` and `outputs` mean a tensor's value at the

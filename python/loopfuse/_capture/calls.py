@@ -141,10 +141,10 @@ def _call_function(
     if is_compiled_function(function):
         return call(run, world.read(cells["function"], "cell_contents"), args, kwargs)
     if function.__code__.co_name == "decorate_context" and is_library_code(function):
-        manager = getattr(cells["ctx_factory"].cell_contents, "__self__", None)
+        manager: Any = getattr(cells["ctx_factory"].cell_contents, "__self__", None)
         if type(manager) in _GRAD_MODES:
             world.pin(function)
-            with type(manager)():
+            with manager.clone():
                 return call(run, world.read(cells["func"], "cell_contents"), args, kwargs)
     is_library = is_library_code(function)
     definition = None if function.__code__.co_flags & SUSPENDS else definition_of(function)

@@ -11,7 +11,7 @@ from torch import Tensor
 from loopfuse._capture import objects, operators, tensors
 from loopfuse._capture.scalars import Scalar, is_array, varies
 from loopfuse._capture.world import CONTAINERS, MISSING, RecordAgain, is_constant
-from loopfuse._errors import NotTimeLoop, Refusal
+from loopfuse._errors import Refusal
 
 if TYPE_CHECKING:
     from loopfuse._capture.interpreter import Interpreter
@@ -32,7 +32,7 @@ def _keys(run: "Interpreter", holder: Any) -> list[Any]:
             "keep a running total, or use only the last few elements",
         )
     if len(holder) > LONGEST_CONTAINER:
-        raise NotTimeLoop("each step goes through a long list")
+        raise Refusal("each step goes through a long list")
     return run.world.keys(holder)
 
 
@@ -230,6 +230,8 @@ def _dict_method(
                 world.write(mapping, dict_key(run, key), value)
             return value
         case "__setitem__", [key, value]:
+            if varies(key):
+                raise Refusal("the step adds a key to a dict for each index", "append to a list")
             return world.write(mapping, dict_key(run, key), value)
         case "__contains__", [key]:
             return world.holds(mapping, dict_key(run, key))

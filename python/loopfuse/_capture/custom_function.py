@@ -35,7 +35,7 @@ class Context:
         getattr(self, name)(*args)
 
     def save_for_backward(self, *tensors: Any) -> None:
-        self.saved_tensors = self.saved_variables = tensors  # type: ignore[assignment]
+        self.saved_tensors = self.saved_variables = tensors
 
     def save_for_forward(self, *tensors: Any) -> None:
         pass
@@ -151,7 +151,7 @@ _patch_lock = threading.RLock()
 
 def _intercepted_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
     if _interception.run is None:
-        return super(_SingleLevelFunction, kind).apply(*args, **kwargs)  # type: ignore[misc]
+        return super(_SingleLevelFunction, kind).apply(*args, **kwargs)
     return apply(_interception.run, kind, args)
 
 

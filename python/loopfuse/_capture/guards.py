@@ -11,6 +11,14 @@ from loopfuse._capture.world import MISSING, Read, World, get_place, is_constant
 # Takes the frame's variables and the loop's items. Gives each value read, or None on a mismatch.
 Guard = Callable[[dict[str, Any], list[Any]], list[Any] | None]
 
+_FRAME = """
+def guard(variables, items):
+    try:
+        {body}
+    except LookupError:
+        return None
+"""
+
 
 def _fits(shape: tuple[int, ...], pattern: tuple[int | None, ...]) -> bool:
     return len(shape) == len(pattern) and all(
@@ -76,7 +84,7 @@ def compile_guard(world: World, edited: list[Read]) -> Guard:
                 source.require(f"v{read.index} is not v{other.index}")
     values = ", ".join(f"v{read.index}" for read in world.reads)
     body = "\n        ".join([*source.lines, f"return [{values}]"])
-    text = f"def guard(variables, items):\n    try:\n        {body}\n    except LookupError:\n        return None"
-    exec(compile(text, "<loopfuse guard>", "exec"), source.constants)  # noqa: S102
+    text = _FRAME.format(body=body)
+    exec(compile(text, "<loopfuse guard>", "exec"), source.constants)
     guard: Guard = source.constants["guard"]
     return guard

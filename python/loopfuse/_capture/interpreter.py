@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import nn
+
 from loopfuse._capture import branches, calls, containers, objects, operators, tensors
 from loopfuse._capture.buffers import Buffers
 from loopfuse._capture.scalars import Scalar, varies
 from loopfuse._capture.scope import Closure, Scope
 from loopfuse._capture.world import MISSING, World
-from loopfuse._errors import Line, NotTimeLoop, Refusal, StepRaised
+from loopfuse._errors import Line, Refusal, StepRaised
 
 MAX_STATEMENTS = 30_000
 ALWAYS_UNROLLED = 8  # an inner loop may be this long, or as long as the outer one
@@ -41,7 +43,11 @@ _BINARY = {
     ast.LShift: "lshift",
     ast.RShift: "rshift",
 }
-_UNARY = {ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert}
+_UNARY: dict[type, Callable[[Any], Any]] = {
+    ast.USub: operator.neg,
+    ast.UAdd: operator.pos,
+    ast.Invert: operator.invert,
+}
 
 
 @dataclass
@@ -58,7 +64,6 @@ class Interpreter:
         self.buffers = Buffers(world)
         self.trusts_hidden_code = trusts_hidden_code
         self.ran_hidden_code = False
-        self.saw_inner_loop = False
         self._longest_unroll = max(steps, ALWAYS_UNROLLED)
         self._statements = 0
 
@@ -66,9 +71,9 @@ class Interpreter:
         for statement in block:
             self._statements += 1
             if self._statements > MAX_STATEMENTS:
-                raise NotTimeLoop(f"one step runs more than {MAX_STATEMENTS} statements")
+                raise Refusal(f"one step runs more than {MAX_STATEMENTS} statements")
             if (jump := self._visit(statement, scope)) is not None:
-                return jump  # type: ignore[no-any-return]
+                return jump
         return None
 
     def evaluate(self, node: ast.expr | None, scope: Scope) -> Any:
@@ -189,10 +194,9 @@ class Interpreter:
         raise self.evaluate(node.exc, scope)
 
     def _unroll(self, node: ast.For | ast.While, steps: Iterator[Any], scope: Scope) -> Jump | None:
-        self.saw_inner_loop = True
         for count, item in enumerate(steps):
-            if count >= self._longest_unroll:
-                raise NotTimeLoop("it holds a longer loop, which is fused on its own")
+            if count >= self._longest_unroll and not isinstance(item, nn.Module):
+                raise Refusal("each step holds a loop that is longer than this one")
             if isinstance(node, ast.For):
                 self.assign(node.target, item, scope)
             jump = self.run_block(node.body, scope)
@@ -405,7 +409,6 @@ class Interpreter:
         inner = scope.for_comprehension(clauses)
 
         def expand(depth: int, source: Any) -> Iterator[Scope]:
-            self.saw_inner_loop = True
             for item in containers.iterate(self, source):
                 self.assign(clauses[depth].target, item, inner)
                 if not all(self.truth(self.evaluate(test, inner)) for test in clauses[depth].ifs):

@@ -35,8 +35,8 @@ _PURE_MODULES = (
 )
 _OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
 _PURE_FUNCTIONS = (
-    torch.get_default_dtype, torch.is_grad_enabled, torch.jit.is_scripting,
-    torch.jit.is_tracing, torch.compiler.is_compiling, torch.cuda.is_available, torch._C._get_tracing_state,
+    torch.get_default_dtype, torch.is_grad_enabled, torch.jit.is_scripting, torch.jit.is_tracing,
+    torch.compiler.is_compiling, torch.cuda.is_available, torch._C._get_tracing_state,
     torch.finfo, torch.iinfo, torch.device, torch.Size, divmod, sorted,
 )  # fmt: skip
 _STATELESS_LAYERS = ("activation", "flatten", "pooling", "padding", "loss", "dropout")
@@ -64,6 +64,8 @@ def is_torch_function(run: "Interpreter", function: FunctionType, args: tuple[An
     module = function.__module__ or ""
     if module.startswith("torch.distributions"):
         return not any(run.world.is_outside(arg) and not isinstance(arg, Tensor) for arg in args)
+    if module == "einops.einops":
+        return True
     is_dispatcher = function.__qualname__.startswith("boolean_dispatch.")
     return is_dispatcher or (
         module in _PURE_MODULES and function.__globals__["__name__"].startswith("torch.")
@@ -146,7 +148,7 @@ def _hasattr(run: "Interpreter", owner: Any, name: str) -> bool:
 
 
 def _numeric(function: Callable[..., Any], of_tensor: Callable[..., Any] | None = None) -> Handler:
-    """A pure function of numbers. A tensor counts as its one element, unless `of_tensor` takes it."""
+    """A function of numbers. A tensor counts as its one element, unless `of_tensor` takes it."""
 
     def handler(run: "Interpreter", *args: Any, **kwargs: Any) -> Any:
         if of_tensor is not None and isinstance(args[0], Tensor):
@@ -217,7 +219,7 @@ def _range(run: "Interpreter", *bounds: Any) -> Any:
     return range(*map(run.world.fix, numbers))
 
 
-def _recurrent_layer(run: "Interpreter", layer: nn.RNNBase, input: Any, hx: Any = None) -> Any:  # noqa: A002
+def _recurrent_layer(run: "Interpreter", layer: nn.RNNBase, input: Any, hx: Any = None) -> Any:
     """nn.LSTM, nn.GRU or nn.RNN inside a step, unrolled into its cells."""
     get = functools.partial(objects.attribute, run, layer)
     settings = (
@@ -250,13 +252,28 @@ def _recurrent_layer(run: "Interpreter", layer: nn.RNNBase, input: Any, hx: Any 
         state, outputs = [part[level] for part in states], []
         for x in xs:
             if level > 0:
-                x = torch.dropout(x, run.world.fix(get("dropout")), get("training"))  # noqa: PLW2901
+                x = torch.dropout(x, run.world.fix(get("dropout")), get("training"))
             state = pytree.tree_leaves(cell(x, state if mode == "LSTM" else state[0], *weights))
             outputs.append(state[0])
         xs = tuple(outputs)
         finals.append(state)
     last = tuple(torch.stack(parts) for parts in zip(*finals, strict=True))
     return torch.stack(xs, int(batch_first)), last if mode == "LSTM" else last[0]
+
+
+def _members(run: "Interpreter", module: nn.Module, table: str) -> list[Any]:
+    entries = containers.items(run, objects.attribute(run, module, table))
+    return list({id(member): member for _, member in entries if member is not None}.values())
+
+
+def _parameters(run: "Interpreter", module: nn.Module) -> Iterator[Any]:
+    """The first parameter, which is all that `next(self.parameters()).device` asks for."""
+    pending = [module]
+    while pending and not (own := _members(run, pending[0], "_parameters")):
+        pending[:1] = _members(run, pending[0], "_modules")
+    if pending:
+        yield own[0]
+        raise Refusal("each step goes through all the parameters of a module")
 
 
 def _native(function: Any) -> Handler:
@@ -272,57 +289,53 @@ def _handlers() -> dict[Any, Handler]:
         table[getattr(operator, name)] = lambda run, a, b, name=name: operators.binary(
             run, name, a, b
         )
-    return (
-        table
-        | objects.MODULE_METHODS
-        | {
-            abs: _numeric(abs, torch.abs),
-            min: _extreme(min),
-            max: _extreme(max),
-            sum: _sum,
-            bool: operators.condition,
-            any: lambda run, values: any(map(run.truth, containers.iterate(run, values))),
-            all: lambda run, values: all(map(run.truth, containers.iterate(run, values))),
-            len: containers.length,
-            str: lambda run, value: str(containers.printable(run, value)),
-            range: _range,
-            slice: lambda run, *parts: slice(*parts),
-            iter: containers.iterate,
-            next: lambda run, values, *default: next(containers.iterate(run, values), *default),
-            zip: lambda run, *parts, strict=False: zip(*_iterators(run, parts), strict=strict),
-            map: lambda run, f, *parts: map(
-                functools.partial(run.call, f), *_iterators(run, parts)
-            ),
-            enumerate: lambda run, values, start=0: enumerate(
-                containers.iterate(run, values), run.world.fix(start)
-            ),
-            reversed: _reversed,
-            list: lambda run, values=(): list(containers.iterate(run, values)),
-            tuple: lambda run, values=(): tuple(containers.iterate(run, values)),
-            dict: _mapping(dict),
-            collections.OrderedDict: _mapping(collections.OrderedDict),
-            SimpleNamespace: lambda run, **fields: SimpleNamespace(**fields),
-            type: _type,
-            isinstance: _isinstance,
-            torch.is_tensor: lambda run, value: isinstance(value, Tensor),
-            callable: lambda run, value: (
-                isinstance(value, objects.Bound | Closure) or callable(value)
-            ),
-            getattr: _getattr,
-            hasattr: _hasattr,
-            setattr: objects.set_attribute,
-            super: lambda run, start, receiver: objects.Super(start, receiver),
-            functools.partial: lambda run, f, *args, **kwargs: objects.Partial(f, args, kwargs),
-            functools.reduce: _reduce,
-            dataclasses.replace: _replace,
-            typing.cast: lambda run, kind, value: value,
-            torch.jit.annotate: lambda run, kind, value: value,
-            torch._assert: lambda run, holds, message: _assert(run, holds),
-            nn.LSTM.forward: _recurrent_layer,
-            nn.GRU.forward: _recurrent_layer,
-            nn.RNN.forward: _recurrent_layer,
-        }
-    )
+    table |= objects.MODULE_METHODS
+    return table | {
+        abs: _numeric(abs, torch.abs),
+        min: _extreme(min),
+        max: _extreme(max),
+        sum: _sum,
+        bool: operators.condition,
+        any: lambda run, values: any(map(run.truth, containers.iterate(run, values))),
+        all: lambda run, values: all(map(run.truth, containers.iterate(run, values))),
+        len: containers.length,
+        str: lambda run, value: str(containers.printable(run, value)),
+        range: _range,
+        slice: lambda run, *parts: slice(*parts),
+        iter: containers.iterate,
+        next: lambda run, values, *default: next(containers.iterate(run, values), *default),
+        zip: lambda run, *parts, strict=False: zip(*_iterators(run, parts), strict=strict),
+        map: lambda run, f, *parts: map(functools.partial(run.call, f), *_iterators(run, parts)),
+        enumerate: lambda run, values, start=0: enumerate(
+            containers.iterate(run, values), run.world.fix(start)
+        ),
+        reversed: _reversed,
+        list: lambda run, values=(): list(containers.iterate(run, values)),
+        tuple: lambda run, values=(): tuple(containers.iterate(run, values)),
+        dict: _mapping(dict),
+        collections.OrderedDict: _mapping(collections.OrderedDict),
+        SimpleNamespace: lambda run, **fields: SimpleNamespace(**fields),
+        type: _type,
+        isinstance: _isinstance,
+        torch.is_tensor: lambda run, value: isinstance(value, Tensor),
+        callable: lambda run, value: isinstance(value, objects.Bound | Closure) or callable(value),
+        getattr: _getattr,
+        hasattr: _hasattr,
+        setattr: objects.set_attribute,
+        super: lambda run, start, receiver: objects.Super(start, receiver),
+        functools.partial: lambda run, f, *args, **kwargs: objects.Partial(f, args, kwargs),
+        functools.reduce: _reduce,
+        dataclasses.replace: _replace,
+        typing.cast: lambda run, kind, value: value,
+        torch.jit.annotate: lambda run, kind, value: value,
+        torch._assert: lambda run, holds, message: _assert(run, holds),
+        torch.autograd.Variable: lambda run, tensor: tensor.detach(),
+        nn.Module.children: lambda run, module: iter(_members(run, module, "_modules")),
+        nn.Module.parameters: _parameters,
+        nn.LSTM.forward: _recurrent_layer,
+        nn.GRU.forward: _recurrent_layer,
+        nn.RNN.forward: _recurrent_layer,
+    }
 
 
 def _assert(run: "Interpreter", holds: Any) -> None:

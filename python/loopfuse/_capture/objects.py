@@ -152,9 +152,9 @@ def attribute(run: "Interpreter", owner: Any, name: str) -> Any:
     if isinstance(inspect.getattr_static(type(owner), "__getattribute__"), FunctionType):
         raise Refusal(f"{type(owner).__name__} overrides __getattribute__")
     _, member = _look_up(run, type(owner).__mro__, name)
-    if not hasattr(type(member), "__set__") and (own := _instance_dict(run, owner)) is not None:
-        if (value := world.read(own, name)) is not MISSING:
-            return value
+    own = None if hasattr(type(member), "__set__") else _instance_dict(run, owner)
+    if own is not None and (value := world.read(own, name)) is not MISSING:
+        return value
     if member is not MISSING:
         return _bind(run, member, owner, name)
     fallback = special_method(run, owner, "__getattr__")
@@ -202,4 +202,7 @@ def _set_on_module(run: "Interpreter", module: nn.Module, name: str, value: Any)
 
 
 # Methods of nn.Module that are quicker to restate than to interpret.
-MODULE_METHODS = {nn.Module.__getattr__: _module_member, nn.Module.__setattr__: _set_on_module}
+MODULE_METHODS: dict[Any, Any] = {
+    nn.Module.__getattr__: _module_member,
+    nn.Module.__setattr__: _set_on_module,
+}

@@ -25,10 +25,8 @@ def either(a: Any, b: Any) -> Any:
 
 
 def is_number(value: Any) -> bool:
-    return (
-        isinstance(value, Scalar | int | float)
-        or type(value).__module__ == "numpy"
-        and is_constant(value)
+    return isinstance(value, Scalar | int | float) or (
+        type(value).__module__ == "numpy" and is_constant(value)
     )
 
 

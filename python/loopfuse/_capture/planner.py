@@ -5,6 +5,7 @@ The tensors and numbers in those places are what the loop carries.
 """
 
 import ast
+import operator
 from typing import Any
 
 from torch import Tensor
@@ -86,7 +87,7 @@ class Planner:
             self.sources[index] = Role.SEQUENCE, sources.Noise(index)
 
     def _find_carries(self) -> list[tuple[Any, Any, Any, bool]]:
-        """Each write that matters: its holder, key and value, and whether the next step reads it."""
+        """Each write that matters: its holder, key and value, and whether it is carried."""
         world, kept, counters = self.world, [], len(self.world.hints.counters)
         for place, (holder, key, value) in list(world.writes.items()):
             read = world.places.get(place)
@@ -140,8 +141,8 @@ class Planner:
         ):
             return
         raise Refusal(
-            f"`{read.label}` changes from {_describe(old)} to {_describe(new)}, but a value that is "
-            "carried between steps must keep its type and shape",
+            f"`{read.label}` changes from {_describe(old)} to {_describe(new)}, but a value that "
+            "is carried between steps must keep its type and shape",
             "keep its shape fixed, or append to a list and join it after the loop",
         )
 
@@ -354,11 +355,9 @@ class Planner:
         """Pass a written element along a chain of carries to the step that reads it."""
         found, value = entry.found, writer.value
         like = sources.signature(found)
-        if (
-            self.world.is_outside(value)
-            and not isinstance(value, Tensor)
-            or sources.signature(value) != like
-        ):
+        if (self.world.is_outside(value) and not isinstance(value, Tensor)) or sources.signature(
+            value
+        ) != like:
             raise Refusal("the elements of a list change in type or shape")
         pairs = zip(pytree.tree_leaves(found), pytree.tree_leaves(value), strict=True)
         for number, (leaf, newest) in enumerate(pairs):
@@ -419,7 +418,8 @@ class Planner:
             owners = [root(index) for index in (*held, *self.stored)]
             if owners.count(root(self.nexts[carry])) > (1 if moves_on or carry in held else 0):
                 raise Refusal(
-                    f"`{self.recording.tensors[carry].name}` is edited in place while something else holds it",
+                    f"`{self.recording.tensors[carry].name}` is edited in place while "
+                    "something else holds it",
                     "write `x = x + y` for `x += y`, or store a clone",
                 )
             plan.needs_first_step |= moves_on
@@ -428,6 +428,21 @@ class Planner:
             carried + self.stored_values * plan.needs_first_step
         ):
             raise Refusal("two variables hold the same list or object, which the step makes anew")
+
+    def _is_detached(self, index: int) -> bool:
+        """Whether it is a statistic, which steps edit only with gradients off."""
+        source, root = self.sources[index][1], self.recording.root
+        edits = [
+            c for c in self.recording.calls if c.target is not None and root(c.target) == index
+        ]
+        if self.nexts.get(index) != index or not edits or any(call.grad_enabled for call in edits):
+            return False
+        assert isinstance(source, sources.Variable)
+        read = self.world.reads[source.read]
+        self.world.tests.append(
+            (read, operator.attrgetter("requires_grad"), read.real.requires_grad)
+        )
+        return not read.real.requires_grad
 
     def _choose_inputs(self) -> None:
         plan = self.plan
@@ -438,15 +453,9 @@ class Planner:
         used = {operand for call in calls for operand in call.operands()}.union(wanted, self.nexts)
         for index in sorted(used & self.recorder.inputs):
             role, source = self.sources[index]
+            role = Role.CARRY if index in self.nexts else role
             plan.inputs.append(
-                (
-                    Input(
-                        index,
-                        Role.CARRY if index in self.nexts else role,
-                        self.nexts.get(index, -1),
-                    ),
-                    source,
-                )
+                (Input(index, role, self.nexts.get(index, -1), self._is_detached(index)), source)
             )
         # A buffer may have any length only if nothing but indexing uses it.
         computed_from = {

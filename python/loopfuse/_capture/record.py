@@ -27,6 +27,7 @@ from loopfuse._launch.streams import Stream
 from loopfuse._site import Site
 
 MOST_ATTEMPTS = 12
+UNROLLED_IN_WHILE = 32  # inner steps, in a loop whose own length is unknown
 MOST_FLIPS = 2  # a branch that changes more often than this becomes a mask
 
 
@@ -102,7 +103,9 @@ def _attempt(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
     world.root("variables", offer.variables)
     world.root("items", items)
     run = Interpreter(
-        world, offer.steps if offer.stream is not None else 0, site.trusts_hidden_code
+        world,
+        offer.steps if offer.stream is not None else UNROLLED_IN_WHILE,
+        site.trusts_hidden_code,
     )
     scope = Scope(world, site.line.file, offer.module, offer.variables, site.local_names)
     scope.live, scope.first = site.live, offer.first_argument
@@ -117,7 +120,7 @@ def _attempt(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
     except Refusal as refusal:
         line = refusal.line or (world.recorder.line if planner is None else None)
         plan.refusal = type(refusal)(refusal.reason, refusal.advice, line)  # without its traceback
-    except Exception as error:  # noqa: BLE001
+    except Exception as error:
         reason = f"recording the step raised {type(error).__name__}: {error}"
         plan.refusal = StepRaised(reason, line=world.recorder.line)
     if plan.refusal is not None:

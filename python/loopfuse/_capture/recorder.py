@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from loopfuse._capture import randomness
-from loopfuse._errors import Line, NotTimeLoop, Refusal
+from loopfuse._errors import Line, Refusal
 from loopfuse._recording import Call, Recording, Ref, TensorInfo, map_nested, tensors_in
 
 aten = torch.ops.aten
@@ -149,7 +149,7 @@ class Recorder(TorchDispatchMode):
         target: int | None = None,
     ) -> None:
         if len(self.recording.calls) >= MAX_CALLS:
-            raise NotTimeLoop(f"one step has more than {MAX_CALLS} operations")
+            raise Refusal(f"one step has more than {MAX_CALLS} operations")
         grad_enabled = torch.is_grad_enabled() or not self.tracks_grad
         function = function if self.replayable else None
         self.recording.calls.append(

@@ -16,21 +16,24 @@ if TYPE_CHECKING:
     from loopfuse._capture.interpreter import Interpreter
 
 # These see or change something that the ATen calls do not show.
-UNRECORDED = frozenset(
-    """backward register_hook register_post_accumulate_grad_hook retain_grad requires_grad_ detach_
-    tolist numpy data_ptr storage untyped_storage storage_offset stride is_contiguous is_set_to set_
-    resize_ resize_as_ apply_ map_ map2_ share_memory_ is_shared is_inference as_subclass pin_memory
-    record_stream rename_ refine_names from_numpy frombuffer from_file as_strided as_strided_
-    dim_order equal allclose""".split()
-)
-_METADATA = frozenset(
-    "shape dtype device ndim layout is_cuda is_cpu is_sparse is_meta is_nested is_quantized T mT real".split()
-)
+UNRECORDED = {
+    "backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad",
+    "requires_grad_", "detach_", "tolist", "numpy", "data_ptr", "storage", "untyped_storage",
+    "storage_offset", "stride", "is_contiguous", "is_set_to", "set_", "resize_", "resize_as_",
+    "apply_", "map_", "map2_", "share_memory_", "is_shared", "is_inference", "as_subclass",
+    "pin_memory", "record_stream", "rename_", "refine_names", "from_numpy", "frombuffer",
+    "from_file", "as_strided", "as_strided_", "dim_order", "equal", "allclose",
+}  # fmt: skip
+_METADATA = {
+    "shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_sparse", "is_meta",
+    "is_nested", "is_quantized", "T", "mT", "real",
+}  # fmt: skip
 # Functions that accept a 0-d tensor wherever they accept a number after their first argument.
-_TAKE_NUMBERS = frozenset(
-    """add sub mul div true_divide multiply divide subtract clamp clip clamp_min clamp_max lerp
-    masked_fill fill lt le gt ge eq ne where heaviside""".split()
-)
+_TAKE_NUMBERS = {
+    "add", "sub", "mul", "div", "true_divide", "multiply", "divide", "subtract", "clamp", "clip",
+    "clamp_min", "clamp_max", "lerp", "masked_fill", "fill", "lt", "le", "gt", "ge", "eq", "ne",
+    "where", "heaviside",
+}  # fmt: skip
 _FILLED = {
     "full": 1,
     "full_like": 1,

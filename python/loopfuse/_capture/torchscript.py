@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from loopfuse._capture.interpreter import Interpreter
 
 _IMPURE = {
-    "prim::SetAttr", "prim::PythonOp", "prim::Print", "prim::CallMethod", "prim::fork", "prim::tolist",
-    "prim::requires_grad", "prim::grad", "aten::warn", "aten::save", "aten::backward", "aten::grad",
-    "aten::manual_seed", "aten::stride", "aten::is_contiguous",
+    "prim::SetAttr", "prim::PythonOp", "prim::Print", "prim::CallMethod", "prim::fork",
+    "prim::tolist", "prim::requires_grad", "prim::grad", "aten::warn", "aten::save",
+    "aten::backward", "aten::grad", "aten::manual_seed", "aten::stride", "aten::is_contiguous",
 }  # fmt: skip
 
 

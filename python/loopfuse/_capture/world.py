@@ -48,7 +48,8 @@ _BY_VALUE = (
 )
 _BY_IDENTITY = (
     type(None), type(...), bool, type, enum.Enum, ModuleType, MethodDescriptorType,
-    torch.dtype, torch.layout, torch.memory_format, torch._ops.OpOverload, torch._ops.OpOverloadPacket,
+    torch.dtype, torch.layout, torch.memory_format,
+    torch._ops.OpOverload, torch._ops.OpOverloadPacket,
 )  # fmt: skip
 CONTAINERS = (dict, list, tuple)
 
@@ -323,7 +324,7 @@ class World:
         """The value of a number that is used where only a constant will do."""
         if varies(item) and not isinstance(item.value, bool):
             raise Refusal(
-                "a number that changes from step to step is used where only a constant can be fused",
+                "a number that changes with the step is used where only a constant can be fused",
                 "use it in arithmetic, a comparison or an index",
             )
         return self.assume(item)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from loopfuse import _core
+from loopfuse._capture.interpreter import ALWAYS_UNROLLED
 from loopfuse._capture.record import Offer, record
 from loopfuse._errors import (
     CaptureError,
@@ -73,6 +74,7 @@ class Driver:
         self.has_given_up = False
         self._strikes = 0
         self._recorded = False
+        self._is_structural = False
         self._long_loops = current.long_loops
         self._refusal: Refusal | None = None
         self._primed: Plan | None = None  # the plan whose first step PyTorch has just run
@@ -113,7 +115,8 @@ class Driver:
         return ENDLESS if self.stream is None else len(self.stream) - self.position
 
     def consider(self, offer: Offer, pending: Pending | None, private: set[int]) -> dict[str, Any]:
-        if isinstance(self._refusal, StepRaised) and self._strikes >= MOST_STRIKES:
+        is_outer = self._refusal is not None and self._holds_time_loop()
+        if is_outer or (isinstance(self._refusal, StepRaised) and self._strikes >= MOST_STRIKES):
             self._give_up()
             return {}
         self.eager_until = self.position + 1
@@ -125,6 +128,7 @@ class Driver:
         except Refusal as refusal:
             self._refusal = refusal.copy()
             self._strikes += 1
+            self._is_structural = isinstance(refusal, NotTimeLoop)
             is_final = isinstance(refusal, NotTimeLoop) and self._strikes > 1
             if is_final or (self._strikes >= MOST_STRIKES and not isinstance(refusal, StepRaised)):
                 self._give_up()
@@ -141,7 +145,6 @@ class Driver:
     def _give_up(self) -> None:
         self.has_given_up = True
         site, refusal = self.site, self._refusal
-        site.last_refusal = refusal
         site.wasted_runs = site.wasted_runs + 1 if self._recorded else 0
         if site.wasted_runs > MOST_WASTED_RUNS and not current.options.strict:
             site.skips = 2 ** min(site.wasted_runs - MOST_WASTED_RUNS, 10)
@@ -153,16 +156,24 @@ class Driver:
         """Report the loop if its steps were refused, and most of them ran in PyTorch."""
         steps = self.position + (0 if self.stream is None else self.remaining())
         refusal, self._refusal = self._refusal, None
-        if (
-            refusal is not None
-            and is_time_loop(self.site, refusal, steps)
-            and 2 * self.fused < steps
-        ):
-            if self.has_given_up or self.fused == 0:
-                _report(self.site, refusal)
+        is_mostly_eager = 2 * self.fused < steps and (self.has_given_up or self.fused == 0)
+        if refusal is not None and is_mostly_eager and self._is_time_loop(refusal, steps):
+            _report(self.site, refusal)
+            self._long_loops = current.long_loops = current.long_loops + (steps > ALWAYS_UNROLLED)
+
+    def _holds_time_loop(self) -> bool:
+        return current.long_loops > self._long_loops and not self.site.trusts_hidden_code
+
+    def _is_time_loop(self, refusal: Refusal, steps: int) -> bool:
+        if self.site.trusts_hidden_code or self._holds_time_loop():
+            return self.site.trusts_hidden_code
+        if isinstance(refusal, NotTimeLoop):
+            return steps > LONGEST_LAYER_LOOP and isinstance(refusal, PicksObject)
+        return steps >= SHORTEST_TIME_LOOP
 
     def counts_steps(self) -> bool:
-        return not isinstance(self.site.last_refusal, NotTimeLoop) or not self.has_given_up
+        """Whether its steps in PyTorch are those of a time loop, as far as is known."""
+        return not (self._is_structural and self.fused == 0) and not self._holds_time_loop()
 
     def _find_launch(self, offer: Offer) -> Launch:
         site, items = self.site, offer.items()
@@ -230,14 +241,6 @@ class Driver:
         return True
 
 
-def is_time_loop(site: Site, refusal: Refusal, steps: int) -> bool:
-    if site.trusts_hidden_code:
-        return True
-    if isinstance(refusal, NotTimeLoop):
-        return steps > LONGEST_LAYER_LOOP and isinstance(refusal, PicksObject)
-    return steps >= SHORTEST_TIME_LOOP
-
-
 class ForDriver(Driver):
     stream: Stream
 
@@ -248,8 +251,8 @@ class ForDriver(Driver):
                 yield OFFER
                 continue
             self.position += 1
-            StepCounts.eager += self.fused > 0 or not isinstance(self._refusal, NotTimeLoop)
             yield stream.item(self.position - 1)
+            StepCounts.eager += self.counts_steps()
         if self.position < len(stream):
             StepCounts.eager += self.remaining() if self.counts_steps() else 0
             yield from stream.rest(self.position)

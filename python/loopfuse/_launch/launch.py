@@ -58,7 +58,7 @@ class Launch:
         return found
 
     def positions(self, base: Base, position: Any, mask: Any) -> Sequence[int]:
-        """Where each step indexes, counted from the front. The steps end where one falls outside."""
+        """Where each step indexes, from the front. The steps end where one falls outside."""
         size, positions = base.size(self), self.scalars.per_step(position)
         if mask is not None:
             positions = [

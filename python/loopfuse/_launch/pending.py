@@ -37,7 +37,7 @@ class Block:
 
     def elements(self) -> list[Tensor]:
         with torch.set_grad_enabled(self._grad_enabled):
-            elements = list(torch.unbind_copy(self.values))
+            elements = list(torch.ops.aten.unbind_copy.int(self.values))
         if self.last is not None:
             elements[-1] = self.last
         return elements

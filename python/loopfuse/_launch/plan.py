@@ -107,7 +107,8 @@ class Plan:
                 return
         for scalar in self.scalars:
             scalars.of(scalar)
-        for part in (*self.bounds, *self.effects):
+        parts: list[Source | Effect] = [*self.bounds, *self.effects]
+        for part in parts:
             if scalars.steps > 0:
                 part.limit(launch)
         if scalars.steps > 0 and any(r.measure(launch) != r.expected for r in self.relations):

@@ -38,7 +38,7 @@ class Stream:
 
 @dataclass
 class Column(Stream):
-    """The entries of `source` along `dim` at `order`; without a source, those numbers themselves."""
+    """The entries of `source` along `dim` at `order`; without a source, those numbers."""
 
     source: Tensor | Sequence[Any] | None
     order: range
@@ -101,7 +101,7 @@ class Zip(Stream):
         return self.pack([part.assemble(values) for part in self.parts])
 
 
-def _unbind(input: Any, dim: Any = 0) -> Column | None:  # noqa: A002
+def _unbind(input: Any, dim: Any = 0) -> Column | None:
     if type(input) not in (Tensor, nn.Parameter) or type(dim) is not int:
         return None
     if not -input.dim() <= dim < input.dim() or input.layout != torch.strided or input.is_nested:
@@ -128,7 +128,7 @@ def _split(tensor: Any, split_size: Any, dim: Any = 0) -> Column | None:
     return _unbind(tensor.unflatten(column.dim, (-1, split_size)), column.dim)
 
 
-def _chunk(input: Any, chunks: Any, dim: Any = 0) -> Column | None:  # noqa: A002
+def _chunk(input: Any, chunks: Any, dim: Any = 0) -> Column | None:
     column = _unbind(input, dim)
     if column is None or type(chunks) is not int or chunks < 1 or len(column) % chunks != 0:
         return None

@@ -1,4 +1,4 @@
-"""What rewritten code calls. `resolve` runs before every call that it makes, so it must be quick."""
+"""What rewritten code calls. `resolve` runs before each of its calls, so it must be quick."""
 
 import dis
 import functools

@@ -216,7 +216,7 @@ class _Rewriter(ast.NodeTransformer):
         start = _statements(f"_lf_loop{number} = {HOOKS}.enter_for({SITES}[{number}])", node)
         start[0].value.args.append(self.header(node.iter))
         self.loop_blocks(node, self.sites[number])
-        unpack = ast.copy_location(ast.Assign([self.visit(node.target)], None), node.target)  # type: ignore[call-overload]
+        unpack = ast.copy_location(ast.Assign([self.visit(node.target)], node.iter), node.target)
         loop = _statements(f"for _lf_item in _lf_loop{number}: _lf_item", node)[0]
         unpack.value = loop.body[0].value
         loop.body = [*self.offer(number, f"_lf_item is {HOOKS}.OFFER"), unpack, *node.body]

@@ -80,9 +80,8 @@ class Profile:
             ]
             lines += [f"  {text}" for text in (loop.reason or "").splitlines()]
             for file, number, seconds in loop.lines:
-                lines.append(
-                    f"  {1e3 * seconds:9.2f} ms  line {number}: {linecache.getline(file, number).strip()}"
-                )
+                text = linecache.getline(file, number).strip()
+                lines.append(f"  {1e3 * seconds:9.2f} ms  line {number}: {text}")
         lines += ["The whole call", *table(self.eager, self.compiled)]
         return "\n".join(
             [*lines, f"Compiling, which only the first call pays: {self.compile_time:.2f} s"]
@@ -90,7 +89,7 @@ class Profile:
 
 
 def _now() -> float:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 

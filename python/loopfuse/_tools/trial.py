@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from loopfuse._compile import compile, uncompiled  # noqa: A004
+from loopfuse._compile import compile, uncompiled
 from loopfuse._rewrite.origins import is_compiled_function, is_library_code
 
 
@@ -75,14 +75,15 @@ def _survey(value: Any) -> tuple[Callable[[], object] | None, list[Any]]:
 def untouched(*roots: Any) -> Iterator[None]:
     """Restore all that `roots` lead to, and the random generators, on the way out."""
     seen: dict[int, Any] = {}
-    pending, undo = list(roots), [functools.partial(random.setstate, random.getstate())]
+    pending = list(roots)
+    undo: list[Callable[[], object]] = [functools.partial(random.setstate, random.getstate())]
     if numpy := sys.modules.get("numpy"):
         undo.append(functools.partial(numpy.random.set_state, numpy.random.get_state()))
     while pending:
         if id(value := pending.pop()) not in seen:
             seen[id(value)] = value
             restore, reached = _survey(value)
-            undo += [functools.partial(restore)] if restore else []
+            undo += [restore] if restore else []
             pending += reached
     with torch.random.fork_rng(devices=[]):
         try:
