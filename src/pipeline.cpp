@@ -16,10 +16,11 @@ Loop checked(Loop loop, [[maybe_unused]] std::string_view pass) {
 
 }  // namespace
 
-Prepared prepare(const Loop& lowered, const PortSet& wanted) {
+Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows) {
   verify(lowered, "lowering");
   // Before autodiff, because the gradient of a weight is a sum over rows.
-  auto [loop, rows] = split_rows(remove_dead_nodes(lowered), wanted);
+  auto [loop, rows] = given_rows > 0 ? RowSplit{remove_dead_nodes(lowered), given_rows}
+                                     : split_rows(remove_dead_nodes(lowered), wanted);
   loop = checked(std::move(loop), "split_rows");
   // Before autodiff, so that gradients inherit the shapes.
   loop = checked(shape_products(loop), "shape_products");

@@ -12,8 +12,9 @@ struct Prepared {
   std::vector<Id> tape;
 };
 
-/// `wanted` says which inputs need a gradient.
-Prepared prepare(const Loop& lowered, const PortSet& wanted);
+/// `wanted` says which inputs need a gradient. With `given_rows`, the loop already describes one
+/// of that many rows.
+Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows = 0);
 
 /// Ready to schedule. Its outputs are the loop's, then the tape.
 Loop forward_loop(const Prepared& prepared);

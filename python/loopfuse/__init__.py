@@ -2,6 +2,7 @@
 
 from loopfuse._compile import compile
 from loopfuse._errors import CaptureError, FallbackWarning
+from loopfuse._ode.api import odeint, odeint_adjoint, odeint_event
 from loopfuse._scan import scan
 from loopfuse._session import stats
 from loopfuse._tools.explain import explain
@@ -13,6 +14,9 @@ __all__ = [
     "FallbackWarning",
     "compile",
     "explain",
+    "odeint",
+    "odeint_adjoint",
+    "odeint_event",
     "profile",
     "scan",
     "stats",

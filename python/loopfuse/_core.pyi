@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from enum import Enum, IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ class Summary:
     saved: list[str]
 
 class Program:
-    def __init__(self, loop: Loop, wanted: Sequence[bool], low_memory: bool, /) -> None: ...
+    def __init__(
+        self, loop: Loop, wanted: Sequence[bool], low_memory: bool, rows: int = 0, /
+    ) -> None: ...
     def build(self) -> None: ...
     def build_backward(self, given: Sequence[bool], /) -> list[int]: ...
     def source(self) -> str: ...
@@ -43,6 +46,67 @@ class Program:
         tape: Tensor,
         steps: int,
         threads: int,
+        /,
+    ) -> None: ...
+
+class ode:
+    """The submodule of solvers. src/ode documents the inputs and outputs of their loops."""
+
+    class Output(Enum):
+        NOTHING = 0
+        STATES = 1
+        POLYNOMIALS = 2
+
+    class Status(IntEnum):
+        FRESH = 0
+        RUNNING = 1
+        JUMPED = 2
+        FINISHED = 3
+        UNDERFLOW = 4
+        NOT_FINITE = 5
+        TOO_MANY_STEPS = 6
+
+    class Tableau:
+        name: str
+        is_adaptive: bool
+        evaluations: int
+
+    class Field:
+        def adjoint(self, wanted: Sequence[bool], /) -> ode.Field: ...
+        def row_axes(self) -> list[int]: ...
+
+    @staticmethod
+    def tableaus() -> list[ode.Tableau]: ...
+    @staticmethod
+    def make_field(
+        step: Loop, arguments: list[int], results: list[int], per_row: bool, /
+    ) -> ode.Field: ...
+    @staticmethod
+    def output_types(loop: Loop, /) -> list[tuple[str, list[int], bool]]: ...
+    @staticmethod
+    def grid_loop(field: ode.Field, tableau: ode.Tableau, /, *options: Any) -> Loop: ...
+    @staticmethod
+    def search_loop(field: ode.Field, event: ode.Field | None, /, *options: Any) -> Loop: ...
+    @staticmethod
+    def bisection_loop(event: ode.Field, terms: int, /) -> Loop: ...
+    @staticmethod
+    def sample(
+        knots: Tensor,
+        polynomials: Tensor,
+        times: Tensor,
+        single_time: bool,
+        lanes: list[int],
+        values: Tensor,
+        /,
+    ) -> None: ...
+    @staticmethod
+    def sample_backward(
+        knots: Tensor,
+        polynomials: Tensor,
+        times: Tensor,
+        single_time: bool,
+        given: Tensor,
+        gradients: Sequence[Tensor | None],
         /,
     ) -> None: ...
 

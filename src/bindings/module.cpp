@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/convert.h"
+#include "bindings/ode.h"
 #include "ir/error.h"
 #include "lower/lower.h"
 #include "runtime/cache.h"
@@ -46,6 +47,7 @@ void bind_program(nb::module_& module) {
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<const Loop&, const PortSet&, bool>(), WithoutGil())
+      .def(nb::init<const Loop&, const PortSet&, bool, int64_t>(), WithoutGil())
       .def(
           "build", [](const Program& self) { self.kernel().entries(); }, WithoutGil())
       .def(
@@ -100,6 +102,7 @@ NB_MODULE(_core, module) {
   nb::class_<Loop>(module, "Loop").def("__str__", [](const Loop& loop) { return print(loop); });
   module.def("lower", [](nb::handle description) { return lower(to_recording(description)); });
   bind_program(module);
+  bind_ode(module);
 
   module.def("set_parallel_for", set_parallel_for);
   module.def("cache_folder", cache_folder);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "ir/error.h"
+
 namespace loopfuse {
 namespace {
 
@@ -52,8 +54,10 @@ class AxisTracer {
     }
   }
 
-  std::optional<std::vector<int>> trace(Id seed, int axis) && {
-    assign(seed, axis);
+  std::optional<std::vector<int>> trace(const std::vector<Id>& seeds, int axis) && {
+    for (const Id seed : seeds) {
+      assign(seed, axis);
+    }
     while (consistent_ && !pending_.empty()) {
       const Id id = pending_.back();
       pending_.pop_back();
@@ -253,12 +257,27 @@ RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
   }
   for (int axis = 0; axis < count_of(shape) - (has_product ? 0 : 1); ++axis) {
     const int64_t rows = shape[axis];
-    const auto axes = rows > 1 ? AxisTracer(separate, rows).trace(seed, axis) : std::nullopt;
+    const auto axes = rows > 1 ? AxisTracer(separate, rows).trace({seed}, axis) : std::nullopt;
     if (axes && worth_splitting(separate, *axes, rows, active)) {
       return {one_row(separate, *axes, rows), rows};
     }
   }
   return {loop, 1};
+}
+
+Loop split_first_axis(const Loop& loop, const std::vector<int>& inputs) {
+  const Loop separate = separate_constants(loop);
+  std::vector<Id> seeds;
+  seeds.reserve(inputs.size());
+  for (const int input : inputs) {
+    seeds.push_back(separate.inputs.at(input).node);
+  }
+  const int64_t rows = separate.graph[seeds.at(0)].shape.at(0);
+  const auto axes = AxisTracer(separate, rows).trace(seeds, 0);
+  if (!axes) {
+    throw Unsupported("the rows of the batch are not independent");
+  }
+  return one_row(separate, *axes, rows);
 }
 
 }  // namespace loopfuse

@@ -15,4 +15,8 @@ struct RowSplit {
 /// is a single row.
 RowSplit split_rows(const Loop& loop, const PortSet& wanted);
 
+/// One row of a loop whose `inputs` have rows along their first axis, whether or not that pays.
+/// Throws Unsupported if the rows interact.
+Loop split_first_axis(const Loop& loop, const std::vector<int>& inputs);
+
 }  // namespace loopfuse

@@ -34,8 +34,8 @@ Ports ports_of(const Kernel& kernel, const std::vector<Buffer>& inputs,
 
 }  // namespace
 
-Program::Program(const Loop& lowered, const PortSet& wanted, bool low_memory)
-    : prepared_(prepare(lowered, wanted)),
+Program::Program(const Loop& lowered, const PortSet& wanted, bool low_memory, int64_t given_rows)
+    : prepared_(prepare(lowered, wanted, given_rows)),
       low_memory_(low_memory && !prepared_.tape.empty()),
       forward_(forward_loop(prepared_)) {
   const NodeSet active = influenced_by(prepared_.loop, wanted);

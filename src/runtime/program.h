@@ -18,7 +18,7 @@ class Program {
  public:
   /// With `low_memory` the tape holds only the carries of every √T-th step, and backward
   /// recomputes the steps between.
-  Program(const Loop& lowered, const PortSet& wanted, bool low_memory);
+  Program(const Loop& lowered, const PortSet& wanted, bool low_memory, int64_t given_rows = 0);
 
   struct Gradient {
     Kernel kernel;

@@ -1,0 +1,1 @@
+"""Ordinary differential equations, with the interface of torchdiffeq."""

@@ -1,0 +1,174 @@
+"""The adjoint method: backward solves a second equation instead of storing the steps."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._errors import Refusal
+from loopfuse._ode.arguments import Tolerance, read_method, smallest
+from loopfuse._ode.grid import Output, even_grid, run_grid
+from loopfuse._ode.kernel import needs_gradient, refuse_second_derivative
+from loopfuse._ode.problem import Problem, refuse_callbacks
+from loopfuse._ode.search import Search
+from loopfuse._ode.system import System
+
+
+@dataclass
+class AdjointRequest:
+    """The further arguments of `odeint_adjoint`, with their defaults filled in."""
+
+    rtol: Any
+    atol: Any
+    method: str | None
+    options: Mapping[str, Any]
+    params: tuple[Tensor, ...]
+
+
+class Adjoint:
+    """Its states are the solution's, their adjoints, the time's gradient, then the parameters'."""
+
+    def __init__(self, problem: Problem, request: AdjointRequest) -> None:
+        refuse_callbacks(problem.request.func, "_adjoint")
+        self.captured, self.direction = problem.captured, problem.direction
+        self.count = len(problem.states)
+        options = dict(request.options)
+        self.is_seminorm = options.get("norm") == "seminorm"
+        if self.is_seminorm:
+            del options["norm"]
+        if "grid_constructor" in options:
+            raise Refusal("grid_constructor is not fused in the adjoint", "use step_size")
+        for own, given in (
+            (problem.request.rtol, request.rtol),
+            (problem.request.atol, request.atol),
+        ):
+            if given is not own and (isinstance(given, Sequence) or getattr(given, "ndim", 0)):
+                raise Refusal("adjoint tolerances for each tensor are not fused", "give numbers")
+        method = read_method(
+            request.method,
+            request.rtol,
+            request.atol,
+            options,
+            problem.states,
+            problem.is_tuple,
+            problem.request.caller.line,
+        )
+
+        # The function may read a tensor that was computed from the parameters before the solve.
+        positions = {id(param): i for i, param in enumerate(request.params)}
+        tensors = self.captured.parameters
+        self.wanted = tuple(id(t) in positions or t.grad_fn is not None for t in tensors)
+        self.targets = [
+            positions.get(id(t)) for t, wanted in zip(tensors, self.wanted, strict=True) if wanted
+        ]
+        self.method = replace(
+            method, rtol=self._extended(method.rtol), atol=self._extended(method.atol)
+        )
+
+    def _extended(self, tolerances: list[Tolerance]) -> list[Tolerance]:
+        return [*tolerances, *tolerances, *[smallest(tolerances)] * (1 + len(self.targets))]
+
+    def _solve_back(self, system: System, states: list[Tensor], span: Tensor) -> list[Tensor]:
+        method = self.method
+        if method.tableau.is_adaptive:
+            measured = 2 * self.count + 1 if self.is_seminorm else None
+            search = Search(system, method, states, span.tolist(), Output.STATES, None, measured)
+            for _ in search:
+                pass
+            self.captured.count(search.evaluations)
+            return list(search.states)
+        knots = span if method.step_size is None else even_grid(span, method.step_size)
+        last = run_grid(system, method, states, knots[:, None], Output.NOTHING)[0]
+        self.captured.count((len(knots) - 1) * method.tableau.evaluations + method.cubic)
+        return list(last)
+
+    def integrate(
+        self,
+        t: Tensor,
+        solution: Sequence[Tensor],
+        given: Sequence[Tensor],
+        tensors: list[Tensor],
+        wants_time: bool,
+    ) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
+        """The gradients of the times, of the first states and of the wanted tensors."""
+        count, like = self.count, solution[0]
+        system = System(self.captured.field().adjoint(self.wanted), tensors, -self.direction)
+        clock = (t * system.direction).flip(0)
+        adjoints = [gradient[-1] for gradient in given]
+        by_start = like.new_zeros(())
+        totals = [like.new_zeros(x.shape) for x, w in zip(tensors, self.wanted, strict=True) if w]
+        by_time = torch.zeros_like(t)
+        for done, i in enumerate(range(len(t) - 1, 0, -1)):
+            states = [values[i] for values in solution]
+            if wants_time:
+                slopes = self.captured.evaluate(t[i].to(like.dtype), states, tensors)
+                self.captured.count(1)
+                by_end = sum((k * g[i]).sum() for k, g in zip(slopes, given, strict=True))
+                by_time[i], by_start = by_end, by_start - by_end
+            augmented = [*states, *adjoints, by_start, *totals]
+            augmented = self._solve_back(system, augmented, clock[done : done + 2])
+            by_start, *totals = augmented[2 * count :]
+            adjoints = [a + g[i - 1] for a, g in zip(augmented[count:], given, strict=False)]
+        by_time[0] = by_start
+        return by_time if wants_time else None, adjoints, totals
+
+    def gradients_of(
+        self, params: Sequence[Tensor], tensors: Sequence[Tensor], totals: Sequence[Tensor]
+    ) -> list[Tensor]:
+        """Pass the gradients of what the function read on to the parameters."""
+        gradients = [torch.zeros_like(param) for param in params]
+        read = [tensor for tensor, wanted in zip(tensors, self.wanted, strict=True) if wanted]
+        derived = []
+        for tensor, target, total in zip(read, self.targets, totals, strict=True):
+            if target is None:
+                derived.append((tensor, total.to(tensor.dtype)))
+            else:
+                gradients[target] += total
+        if derived and params:
+            outputs, cotangents = zip(*derived, strict=True)
+            found = torch.autograd.grad(
+                outputs, params, cotangents, retain_graph=True, materialize_grads=True
+            )
+            gradients = [own + more for own, more in zip(gradients, found, strict=True)]
+        return gradients
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, problem: Problem, adjoint: Adjoint, t: Tensor, *inputs: Tensor
+    ) -> tuple[Tensor | None, ...]:
+        event_time, solution = problem.solve()
+        ctx.adjoint, ctx.has_event = adjoint, event_time is not None
+        if event_time is not None:
+            ctx.mark_non_differentiable(event_time)
+            t = torch.stack([t[0], event_time])
+        ctx.save_for_backward(t, *solution, *inputs[adjoint.count :], *problem.system.parameters)
+        return event_time, *solution
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        adjoint: Adjoint = ctx.adjoint
+        t, *saved = ctx.saved_tensors
+        split = len(saved) - len(adjoint.wanted)
+        solution, params = saved[: adjoint.count], saved[adjoint.count : split]
+        by_time, by_state, totals = adjoint.integrate(
+            t, solution, gradients[1:], saved[split:], ctx.needs_input_grad[2]
+        )
+        if by_time is not None and ctx.has_event:
+            by_time[1] = 0  # that time only gave the direction
+        return None, None, by_time, *by_state, *adjoint.gradients_of(params, saved[split:], totals)
+
+
+def solve_with_adjoint(
+    problem: Problem, request: AdjointRequest
+) -> tuple[Tensor | None, list[Tensor]]:
+    inputs = [problem.request.t, *problem.states, *request.params]
+    if not needs_gradient(*inputs):
+        with torch.no_grad():
+            return problem.solve()
+    event_time, *solution = _Solve.apply(problem, Adjoint(problem, request), *inputs)
+    return event_time, solution

@@ -1,0 +1,189 @@
+"""Records one evaluation of a right-hand side or an event function, as the step of a loop.
+
+The time and the states are that loop's carries, so the recorder treats them as changing.
+"""
+
+import ast
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse import _core
+from loopfuse._capture.record import Offer, record
+from loopfuse._capture.scalars import varies
+from loopfuse._capture.world import get_place, set_place
+from loopfuse._errors import Line, Refusal
+from loopfuse._launch import effects
+from loopfuse._launch.driver import MOST_PLANS
+from loopfuse._launch.launch import Launch
+from loopfuse._launch.modes import current_modes
+from loopfuse._launch.plan import Plan
+from loopfuse._launch.sources import Variable
+from loopfuse._launch.step import Step
+from loopfuse._launch.streams import Column
+from loopfuse._ode.kernel import Field
+from loopfuse._recording import Role, replay
+from loopfuse._site import Site
+
+PROBED_CALLS = 3  # enough to see a counter advance
+_KEEPS_STATE = "the function changes something outside itself, other than a count of its calls"
+_STATE_ADVICE = "make that value part of the state, or compute it after the solve"
+
+_fields: "weakref.WeakKeyDictionary[Plan, dict[bool, Field]]" = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Caller:
+    line: Line
+    function: str
+
+
+@functools.lru_cache(maxsize=1024)
+def _site(caller: Caller, count: int, is_tuple: bool, is_event: bool) -> Site:
+    states = [f"y{i}" for i in range(count)]
+    slopes = [f"dy{i}" for i in range(count)]
+    call = f"func(t, ({', '.join(states)},))" if is_tuple else "func(t, y0)"
+    # Clones make every argument a carry, even where the function returns it unchanged.
+    if is_event:
+        lines = [f"t = ({call} * signs).min().to(t.dtype).clone()"]
+        lines += [f"{y} = {y}.clone()" for y in states]
+    else:
+        fit = "reshape" if is_tuple else "expand"
+        lines = [f"{', '.join(slopes)}{',' * is_tuple} = {call}", "t = t.clone()"]
+        lines += [f"y{i} = dy{i}.{fit}(y{i}.shape).clone()" for i in range(count)]
+    loop: Any = ast.parse("\n    ".join(["for _ in calls:", *lines])).body[0]
+    for node in ast.walk(loop):
+        node.lineno = caller.line.number  # type: ignore[attr-defined]
+    live = frozenset({"func", "signs", "t", *states})
+    names = live | {"_", *slopes}
+    return Site(loop, caller.line, caller.function, names, live, trusts_hidden_code=True)
+
+
+def _find_launch(site: Site, variables: dict[str, Any]) -> Launch:
+    offer = Offer(site, variables, {}, {}, Column(None, range(PROBED_CALLS)), 0, PROBED_CALLS)
+    items, modes = offer.items(), current_modes()
+
+    def match(plan: Plan) -> Launch | None:
+        if plan.modes != modes or (values := plan.guard(variables, items)) is None:
+            return None
+        launch = plan.measure(variables, values, 1 if plan.refusal else PROBED_CALLS)
+        return launch if launch.steps > 0 else None
+
+    launch = next(filter(None, map(match, tuple(site.plans))), None)
+    plan = record(offer, modes) if launch is None else launch.plan
+    if launch is None and plan.is_reusable:
+        site.plans = [plan, *site.plans[: MOST_PLANS - 1]]
+    if plan.refusal is not None:
+        raise plan.refusal.copy()
+    launch = launch or match(plan)
+    if launch is None or launch.steps < PROBED_CALLS:
+        raise Refusal("consecutive calls of the function take different paths")
+    return launch
+
+
+def _require_pure(plan: Plan, arguments: int) -> None:
+    """A solver calls the function at trial points and out of order."""
+    roles = [item.role for item, _ in plan.inputs]
+    if plan.draws:
+        raise Refusal("the function draws random numbers", "draw them before the solve")
+    if Role.SEQUENCE in roles or any(varies(condition.scalar) for condition in plan.conditions):
+        raise Refusal("the function's result depends on how often it has been called")
+    if plan.checks:
+        raise Refusal("the function checks the values of a tensor", line=plan.checks[0].line)
+    if plan.recording.edited_roots().intersection(item.tensor for item, _ in plan.inputs):
+        raise Refusal("the function edits one of its inputs in place", "edit a clone")
+    if roles.count(Role.CARRY) != arguments or plan.uses or plan.needs_last_step:
+        raise Refusal(_KEEPS_STATE, _STATE_ADVICE)
+
+
+class Captured:
+    """A user's function as a field, with the tensors that it reads now."""
+
+    def __init__(
+        self,
+        caller: Caller,
+        function: Callable[..., Any],
+        time: Tensor,
+        states: Sequence[Tensor],
+        is_tuple: bool,
+        signs: Tensor | None = None,
+    ) -> None:
+        """With `signs`, the field is the least of the function's results times their signs."""
+        arguments = {"t": time} | {f"y{i}": state for i, state in enumerate(states)}
+        self._is_event = signs is not None
+        site = _site(caller, len(states), is_tuple, self._is_event)
+        launch = _find_launch(site, {"func": function, "signs": signs} | arguments)
+        self.plan = plan = launch.plan
+        _require_pure(plan, len(arguments))
+        self._counters: list[tuple[Any, Any, int]] = []
+        self._assignments: list[effects.Action] = []
+        for effect in plan.effects:
+            self._sort_effect(effect, launch)
+        self._step: Step = plan.lowered(caller.function)
+        inputs = self._step.kernel.inputs
+        # The carries are read in the function's order, so tell them apart by what they hold.
+        carried = {
+            id(launch.values[source.read]): inputs.index(item)
+            for item, source in plan.inputs
+            if item.role == Role.CARRY and isinstance(source, Variable)
+        }
+        self._arguments = [carried[id(argument)] for argument in arguments.values()]
+        tensors = self._step.prepare(plan.fetch(launch))[1]
+        self.parameters = [t for i, t in enumerate(tensors) if i not in self._arguments]
+
+    def _sort_effect(self, effect: effects.Effect, launch: Launch) -> None:
+        if not isinstance(effect, effects.Assign):
+            raise Refusal(_KEEPS_STATE, _STATE_ADVICE)
+        holder, value = launch.values[effect.holder], effect.value
+        if holder is launch.variables:
+            return
+        if isinstance(value, effects.Computed) and varies(value.scalar):
+            counts = launch.scalars.of(value.scalar)
+            before = get_place(holder, effect.key)
+            if not isinstance(counts, range) or counts.start - counts.step != before:
+                raise Refusal(_KEEPS_STATE, _STATE_ADVICE)
+            self._counters.append((holder, effect.key, counts.step))
+        elif isinstance(value, effects.Computed | effects.Fixed | effects.Outside):
+            self._assignments.append(effect.prepare(launch))
+        else:
+            raise Refusal(_KEEPS_STATE, _STATE_ADVICE)
+
+    def field(self, per_row: bool = False) -> Field:
+        known = _fields.setdefault(self.plan, {})
+        if per_row not in known:
+            results = self._arguments[:1] if self._is_event else self._arguments[1:]
+            try:
+                core = _core.ode.make_field(
+                    self._step.kernel.loop, self._arguments, results, per_row
+                )
+            except _core.Unsupported as error:
+                raise Refusal(error.args[0]) from None
+            known[per_row] = Field(core)
+        return known[per_row]
+
+    def count(self, calls: int) -> None:
+        """Have the effects of that many calls."""
+        for holder, key, amount in self._counters:
+            set_place(holder, key, get_place(holder, key) + amount * calls)
+        for assign in self._assignments:
+            assign()
+
+    def evaluate(
+        self, time: Tensor, states: Sequence[Tensor], parameters: Sequence[Tensor]
+    ) -> tuple[Tensor, ...]:
+        """The slopes, by running the recorded calls in PyTorch."""
+        kernel = self._step.kernel
+        given = dict(zip(self._arguments, [time, *states], strict=True))
+        others = iter(parameters)
+        values = {
+            item.tensor: given[i] if i in given else next(others)
+            for i, item in enumerate(kernel.inputs)
+        }
+        with torch.autocast("cpu", enabled=False):  # the recording holds its casts
+            replay(kernel.calls, values)
+        return tuple(values[kernel.inputs[i].next] for i in self._arguments[1:])

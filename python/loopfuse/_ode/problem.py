@@ -1,0 +1,167 @@
+"""One call of a solver, checked and recorded."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._errors import Refusal
+from loopfuse._ode.adaptive import solve_adaptive
+from loopfuse._ode.arguments import check_states, direction_of, read_method
+from loopfuse._ode.capture import Caller, Captured
+from loopfuse._ode.events import solve_until_event
+from loopfuse._ode.grid import even_grid, solve_at_knots, solve_between_knots
+from loopfuse._ode.system import System
+
+CALLBACKS = ("callback_step", "callback_accept_step", "callback_reject_step")
+
+
+@dataclass
+class Request:
+    """The arguments of `odeint`, as they were given."""
+
+    caller: Caller
+    func: Callable[..., Any]
+    y0: Any
+    t: Tensor
+    rtol: Any
+    atol: Any
+    method: str | None
+    options: Mapping[str, Any]
+    event_fn: Callable[..., Any] | None
+
+
+def refuse_callbacks(func: Any, suffix: str = "") -> None:
+    for name in CALLBACKS:
+        if hasattr(func, name + suffix):
+            raise Refusal(f"the function has a {name + suffix}, and a kernel cannot call Python")
+
+
+def _fusable_states(states: list[Tensor], t: Tensor) -> list[Tensor]:
+    """In one dtype, as in torchdiffeq, and each a tensor object of its own."""
+    dtype = functools.reduce(torch.promote_types, (state.dtype for state in states))
+    for kind in (dtype, t.dtype):
+        if kind not in (torch.float32, torch.float64):
+            raise Refusal(f"{kind} is not fused", "use float32 or float64")
+    if not all(tensor.is_cpu for tensor in (t, *states)):
+        raise Refusal("only tensors on the CPU are fused")
+    if any(state.numel() == 0 for state in states):
+        raise Refusal("tensors with no elements are not fused")
+    if torch._C._are_functorch_transforms_active():
+        raise Refusal("solves inside torch.func transforms are not fused")
+    if len(states) == 1:
+        return states
+    return [state.to(dtype).view_as(state) for state in states]
+
+
+class Problem:
+    """Raises Refusal if the solve cannot be fused. Nothing has happened by then."""
+
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.is_tuple = isinstance(request.y0, tuple)
+        self.direction = direction_of(request.t)
+        self.states = _fusable_states(check_states(request.y0), request.t)
+        self.method = read_method(
+            request.method,
+            request.rtol,
+            request.atol,
+            request.options,
+            self.states,
+            self.is_tuple,
+            request.caller.line,
+        )
+        refuse_callbacks(request.func)
+        if request.event_fn is not None:
+            self._check_event()
+        rows = self._count_rows() if self.method.per_sample else 0
+        self._start = request.t.detach()[0].to(self.states[0].dtype)
+        self.captured = self._capture(request.func)
+        field = self.captured.field(per_row=rows > 0)
+        self.system = System(field, self.captured.parameters, self.direction, rows)
+
+    def _check_event(self) -> None:
+        if len(self.request.t) != 2:
+            raise ValueError(f"with event_fn, t must hold 2 times, not {len(self.request.t)}")
+        if self.method.per_sample:
+            raise ValueError("an event stops the whole batch, so per_sample cannot go with it")
+        if not self.method.tableau.is_adaptive and self.method.step_size is None:
+            raise ValueError("with event_fn, a fixed-step method needs the option step_size")
+
+    def _count_rows(self) -> int:
+        sizes = {state.shape[:1] for state in self.states}
+        if len(sizes) > 1 or () in sizes:
+            shapes = [tuple(state.shape) for state in self.states]
+            raise ValueError(
+                f"per_sample needs the batch as the first axis of y0, but got {shapes}"
+            )
+        rows = len(self.states[0])
+        return rows if rows > 1 else 0
+
+    def _capture(self, function: Callable[..., Any], signs: Tensor | None = None) -> Captured:
+        caller = self.request.caller
+        return Captured(caller, function, self._start, self.states, self.is_tuple, signs)
+
+    def packed(self, tensors: Sequence[Tensor]) -> Any:
+        """In the form of `y0`."""
+        return tuple(tensors) if self.is_tuple else tensors[0]
+
+    def solve(self) -> tuple[Tensor | None, list[Tensor]]:
+        """The time of the event, if one was asked for, and the solution."""
+        t = self.request.t
+        times = t if self.direction > 0 else -t
+        if self.request.event_fn is not None:
+            return self._solve_until(self.request.event_fn, times[0])
+        if len(times) == 1:
+            return None, [state[None].clone() for state in self.states]
+        if self.method.tableau.is_adaptive:
+            solution, evaluations = solve_adaptive(self.system, self.method, self.states, times)
+        else:
+            solution, evaluations = self._solve_fixed(times)
+        self.captured.count(evaluations)
+        return None, solution
+
+    def _solve_fixed(self, times: Tensor) -> tuple[list[Tensor], int]:
+        system, method = self.system, self.method
+        if method.step_size is None and method.grid_constructor is None:
+            knots, solution = times, solve_at_knots(system, method, self.states, times)
+        else:
+            knots = self._grid(times)
+            solution = solve_between_knots(system, method, self.states, knots, times)
+        for_output = len(times) - 1 if method.cubic else 0
+        return solution, (len(knots) - 1) * method.tableau.evaluations + for_output
+
+    def _grid(self, times: Tensor) -> Tensor:
+        if self.method.step_size is not None:
+            return even_grid(times, self.method.step_size)
+        request = self.request
+        grid: Tensor = self.method.grid_constructor(request.func, request.y0, request.t)
+        if grid.dim() != 1 or len(grid) < 2 or grid[0] != request.t[0] or grid[-1] != request.t[-1]:
+            raise ValueError("grid_constructor must return times that run from t[0] to t[-1]")
+        grid = grid.to(torch.promote_types(grid.dtype, times.dtype)) * self.direction
+        if not (grid.diff() >= 0).all():
+            raise ValueError("the times from grid_constructor must not turn back")
+        return grid
+
+    def _solve_until(
+        self, event_fn: Callable[..., Any], start: Tensor
+    ) -> tuple[Tensor, list[Tensor]]:
+        with torch.no_grad():
+            first = event_fn(self.request.t[0], self.packed(self.states))
+        if not isinstance(first, Tensor):
+            raise TypeError(f"event_fn must return a tensor, not a {type(first).__name__}")
+        if first.isnan().any():
+            raise RuntimeError(f"event_fn is NaN at the start, t = {self._start:g}")
+        if not first.all():
+            return self.request.t[0].clone(), [torch.stack([y, y]) for y in self.states]
+        captured = self._capture(event_fn, first.detach().sign())
+        event = System(captured.field(), captured.parameters, self.direction)
+        end, solution, evaluations, checks = solve_until_event(
+            self.system, event, self.method, self.states, start
+        )
+        self.captured.count(evaluations)
+        captured.count(checks)
+        return (end * self.direction).to(self.request.t.dtype), solution

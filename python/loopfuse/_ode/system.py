@@ -1,0 +1,40 @@
+"""A field with its parameters: what the solvers integrate."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from loopfuse._ode.kernel import Field
+
+
+@dataclass
+class System:
+    """Solvers only run forwards. Their clock is the user's times `direction`."""
+
+    field: Field
+    parameters: list[Tensor]
+    direction: float
+    rows: int = 0  # how many take steps of their own; 0 if the batch shares its steps
+
+    def select(self, rows: Tensor) -> "System":
+        """The same for just those rows."""
+        parameters = [
+            tensor
+            if axis < 0
+            else tensor.unflatten(axis, (self.rows, -1))
+            .index_select(axis, rows)
+            .flatten(axis, axis + 1)
+            for tensor, axis in zip(self.parameters, self.field.row_axes, strict=True)
+        ]
+        return replace(self, parameters=parameters, rows=len(rows))
+
+
+def padded(rows: list[int]) -> Tensor:
+    """Repeat the last row up to a power of two, so that few row counts need preparing."""
+    count = 1 << (len(rows) - 1).bit_length()
+    return torch.tensor(rows + rows[-1:] * (count - len(rows)), device="cpu")
+
+
+def float64(values: object) -> Tensor:
+    return torch.tensor(values, dtype=torch.float64, device="cpu")

@@ -1,0 +1,117 @@
+#include "bindings/ode.h"
+
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings/convert.h"
+#include "ode/dense.h"
+#include "ode/grid.h"
+#include "ode/search.h"
+
+namespace nb = nanobind;
+
+namespace loopfuse {
+namespace {
+
+using namespace ode;
+
+/// The tensor must be contiguous, or None.
+template <class T = void>
+T* data_of(nb::handle tensor) {
+  return static_cast<T*>(to_buffers(nb::make_tuple(tensor))[0].data);
+}
+
+std::span<const double> to_times(nb::handle times) {
+  return {data_of<double>(times), nb::len(times)};
+}
+
+DenseOutput to_dense(nb::handle knots, nb::handle coefficients, bool single_time) {
+  const auto shape = nb::cast<Shape>(coefficients.attr("shape"));
+  const bool is_single = nb::cast<int>(coefficients.attr("itemsize")) == 4;
+  return {.dtype = is_single ? DType::Float32 : DType::Float64,
+          .steps = shape.at(0),
+          .lanes = shape.at(1),
+          .terms = shape.at(2),
+          .elements = shape.at(3),
+          .knots = data_of<double>(knots),
+          .coefficients = data_of(coefficients),
+          .single_time = single_time};
+}
+
+/// The dtype and shape of each output, and whether it has a time axis.
+auto output_types(const Loop& loop) {
+  std::vector<std::tuple<std::string_view, Shape, bool>> types;
+  for (const Port& port : loop.outputs) {
+    const Node& node = loop.graph[port.node];
+    types.emplace_back(name_of(node.dtype), node.shape, port.level == Level::Step);
+  }
+  return types;
+}
+
+std::vector<int> parameter_row_axes(const Field& field) {
+  std::vector<int> axes;
+  for (const Port& port : field.parameter_ports()) {
+    axes.push_back(port.row_axis);
+  }
+  return axes;
+}
+
+void bind_types(nb::module_& module) {
+  nb::enum_<Output>(module, "Output")
+      .value("NOTHING", Output::Nothing)
+      .value("STATES", Output::States)
+      .value("POLYNOMIALS", Output::Polynomials);
+  nb::enum_<Status>(module, "Status", nb::is_arithmetic())
+      .value("FRESH", Status::Fresh)
+      .value("RUNNING", Status::Running)
+      .value("JUMPED", Status::Jumped)
+      .value("FINISHED", Status::Finished)
+      .value("UNDERFLOW", Status::Underflow)
+      .value("NOT_FINITE", Status::NotFinite)
+      .value("TOO_MANY_STEPS", Status::TooManySteps);
+  nb::class_<Tableau>(module, "Tableau")
+      .def_ro("name", &Tableau::name)
+      .def_prop_ro("is_adaptive", &Tableau::is_adaptive)
+      .def_prop_ro("evaluations", &Tableau::evaluations);
+  nb::class_<Field>(module, "Field")
+      .def("adjoint", adjoint_field)
+      .def("row_axes", parameter_row_axes);
+}
+
+}  // namespace
+
+void bind_ode(nb::module_& parent) {
+  nb::module_ module = parent.def_submodule("ode");
+  bind_types(module);
+  module.def("tableaus", [] { return tableaus(); });
+  module.def("make_field", make_field);
+  module.def("output_types", output_types);
+  module.def("grid_loop", [](const Field& field, const Tableau& tableau, Output output, bool cubic,
+                             bool perturb, bool single_time) {
+    return grid_loop(field, tableau, {output, cubic, perturb, single_time});
+  });
+  module.def(
+      "search_loop",
+      [](const Field& field, nb::handle event, const Tableau& tableau, Output output, bool cubic,
+         bool perturb, int measured, int64_t marks, bool per_element) {
+        return search_loop(field, event.is_none() ? nullptr : nb::cast<const Field*>(event),
+                           tableau, {output, cubic, perturb, measured, marks, per_element});
+      },
+      nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+      nb::arg());
+  module.def("bisection_loop", bisection_loop);
+  module.def("sample", [](nb::handle knots, nb::handle coefficients, nb::handle times,
+                          bool single_time, const Ints& destinations, nb::handle values) {
+    sample(to_dense(knots, coefficients, single_time), to_times(times), destinations,
+           nb::cast<int64_t>(values.attr("shape")[1]), data_of(values));
+  });
+  module.def("sample_backward", [](nb::handle knots, nb::handle coefficients, nb::handle times,
+                                   bool single_time, nb::handle given, nb::handle gradients) {
+    sample_backward(
+        to_dense(knots, coefficients, single_time), to_times(times), data_of(given),
+        {data_of(gradients[1]), data_of<double>(gradients[0]), data_of<double>(gradients[2])});
+  });
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,40 @@
+#include "ode/grid.h"
+
+namespace loopfuse::ode {
+
+Loop grid_loop(const Field& field, const Tableau& tableau, const GridOptions& options) {
+  Loop loop;
+  SolverPorts ports(loop, field);
+  const bool is_adaptive = tableau.is_adaptive();
+  const Value direction = loop.add_input(DType::Float64, {}, Level::Shared);
+  const Values span = ports.numbers(options.single_time ? DType::Float32 : DType::Float64,
+                                    is_adaptive ? 3 : 2, Level::Step);
+  const Values states = ports.carry(ports.like_states());
+  const BoundField slope(field, loop, direction);
+
+  const double inwards = options.perturb ? 1 : 0;
+  Values slopes;
+  if (is_adaptive) {
+    for (const Value& state : states) {
+      slopes.push_back(loop.add_carry(full_like(state, 0)));
+    }
+  } else {
+    slopes = slope(nudge(cast(span[0], field.dtype()), inwards), states);
+  }
+  const Operand end_side = is_adaptive ? Operand(detach(span[2])) : Operand(-inwards);
+  const RungeKuttaStep step(slope, tableau, span[0], span[1], states, slopes, end_side);
+  ports.set_next(states, step.next_states());
+  if (is_adaptive) {
+    ports.set_next(slopes, step.last_slopes());
+  }
+
+  ports.write(ports.finals(states), Level::Row);
+  if (options.output == Output::States) {
+    ports.write(step.next_states(), Level::Step);
+  } else if (options.output == Output::Polynomials) {
+    ports.write_polynomials(step.interpolants(options.cubic));
+  }
+  return loop;
+}
+
+}  // namespace loopfuse::ode

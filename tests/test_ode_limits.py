@@ -1,0 +1,209 @@
+"""Solves that fail, arguments that are wrong, and functions that cannot be fused."""
+
+import signal
+import sys
+import time
+
+import pytest
+import torch
+import torchdiffeq
+from torch import nn
+
+import loopfuse
+from ode_problems import Network, double, network_problem, outcome
+
+STRICT = {"strict": True}
+
+
+def power(t, y):
+    return y.sqrt() * y * t
+
+
+def solve(y0, times, **options):
+    return loopfuse.odeint(
+        power, double(y0), double(times), method="bosh3", options=options | STRICT
+    )
+
+
+def test_a_blow_up_names_its_time():
+    # The solution is 1 / (1 - t² / 4)².
+    with pytest.raises(RuntimeError, match=r"stopped at t = -(2\.0000|1\.9999).*underflowed"):
+        solve([1.0], [0, -3])
+
+
+def test_nan_names_its_time():
+    with pytest.raises(RuntimeError, match=r"stopped at t = 0\.5: .*NaN"):
+        solve([-1.0], [0.5, 1])
+
+
+def test_max_num_steps_counts_between_outputs():
+    with pytest.raises(RuntimeError, match=r"stopped at t = 0\.3: .*max_num_steps = 30"):
+        solve([1.0], [0, 1], max_num_steps=30, min_step=0.01, max_step=0.01)
+    solve([1.0], [0, 0.25, 0.5, 0.75, 1], max_num_steps=30, min_step=0.01, max_step=0.01)
+
+
+def test_ctrl_c_stops_a_long_solve():
+    solve([1.0], [0, 1])
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    started = time.monotonic()
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        with pytest.raises(KeyboardInterrupt):
+            solve([1.0], [0, 1], max_step=1e-9)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)
+    assert time.monotonic() - started < 5
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"t": double([0, 1, 0.5])}, ValueError, r"t\[1\] = 1 is followed by 0.5"),
+        ({"t": double([0, 0])}, ValueError, "strictly"),
+        ({"t": double([0, torch.inf])}, ValueError, "finite"),
+        ({"t": torch.arange(3)}, TypeError, "floating point"),
+        ({"t": double([[0, 1]])}, ValueError, "one-dimensional"),
+        ({"y0": [1.0]}, TypeError, "tensor or a tuple"),
+        ({"y0": torch.arange(3)}, TypeError, "floating point"),
+        ({"method": "rk45"}, ValueError, "no method 'rk45'"),
+        ({"rtol": -1.0}, ValueError, "negative"),
+        ({"atol": double([1, 1, 1])}, ValueError, "broadcast"),
+        ({"method": "rk4", "options": {"step_size": 0}}, ValueError, "positive"),
+        ({"method": "rk4", "event_fn": power}, ValueError, "step_size"),
+        ({"options": {"step_t": [0.5], "jump_t": [0.5]}}, ValueError, "in common"),
+        ({"y0": double(1), "options": {"per_sample": True}}, ValueError, "first axis"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    with pytest.raises(error, match=message):
+        loopfuse.odeint(**{"func": power, "y0": double([1, 2]), "t": double([0, 1])} | change)
+
+
+class Branches(Network):
+    def forward(self, t, y):
+        return super().forward(t, y) if t < 1 else -y
+
+
+class UsesItsCount(Network):
+    def forward(self, t, y):
+        return super().forward(t, y) / self.nfe
+
+
+class StopsCounting(Network):
+    def forward(self, t, y):
+        return super().forward(t, y) if self.nfe < 5 else -y
+
+
+class Remembers(Network):
+    def __init__(self):
+        super().__init__()
+        self.last = torch.zeros(4, 3, dtype=torch.float64)
+
+    def forward(self, t, y):
+        slope, self.last = super().forward(t, y) + self.last, y * 0.1
+        return slope
+
+
+class Logs(Network):
+    def __init__(self):
+        super().__init__()
+        self.times = []
+
+    def forward(self, t, y):
+        self.times.append(t)
+        return super().forward(t, y)
+
+
+class Noisy(Network):
+    def forward(self, t, y):
+        return super().forward(t, y) + torch.randn_like(y)
+
+
+class EditsItsState(Network):
+    def forward(self, t, y):
+        y.data.mul_(0.9)
+        return -y
+
+
+class Flow(Network):
+    """Takes a divergence, as a continuous normalising flow does."""
+
+    def forward(self, t, y):
+        with torch.enable_grad():
+            y = y if y.requires_grad else y.detach().requires_grad_()
+            slope = super().forward(t, y)
+            return slope + torch.autograd.grad(slope.sum(), y, create_graph=True)[0]
+
+
+class Watched(Network):
+    def callback_step(self, t, y, dt):
+        self.nfe += 100
+
+
+@pytest.mark.filterwarnings("ignore::loopfuse.FallbackWarning")
+@pytest.mark.parametrize(
+    "kind",
+    [Branches, UsesItsCount, StopsCounting, Remembers, Logs, Noisy, EditsItsState, Flow, Watched],
+)
+def test_what_cannot_be_fused_is_still_right(kind):
+    results = []
+    for solver in (torchdiffeq.odeint, loopfuse.odeint):
+        _, y0, t = network_problem()
+        results.append(outcome(solver, kind(), y0, t, method="rk4"))
+    torch.testing.assert_close(results[1], results[0], rtol=1e-10, atol=1e-10)
+    with pytest.raises(loopfuse.CaptureError):
+        loopfuse.odeint(kind(), y0, t, method="rk4", options=STRICT)
+
+
+@pytest.mark.filterwarnings("ignore::loopfuse.FallbackWarning")
+def test_a_flow_without_source_text_is_right():
+    namespace = {"torch": torch}
+    exec(
+        "def flow(t, y):\n"
+        "    y = y if y.requires_grad else y.requires_grad_()\n"
+        "    return torch.autograd.grad(y.sin().sum(), y, create_graph=True)[0]",
+        namespace,
+    )
+    y0, t = double([1, 2], grad=True), double([0, 0.5, 1])
+    expected, actual = (
+        outcome(solver, namespace["flow"], y0, t, method="euler")
+        for solver in (torchdiffeq.odeint, loopfuse.odeint)
+    )
+    torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"method": "explicit_adams"}, {"options": {"norm": lambda x: x.abs().max()}}]
+)
+def test_other_methods_and_options_go_to_torchdiffeq(arguments, monkeypatch):
+    monkeypatch.setattr("loopfuse._ode.fallback._warned", set())
+    func, y0, t = network_problem()
+    with pytest.warns(loopfuse.FallbackWarning, match="not fused") as caught:
+        actual = loopfuse.odeint(func, y0, t, **arguments)
+    assert caught[0].filename == __file__
+    assert torch.equal(actual, torchdiffeq.odeint(func, y0, t, **arguments))
+
+
+def test_without_torchdiffeq_the_error_says_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchdiffeq", None)
+    with pytest.raises(ImportError, match="pip install torchdiffeq"):
+        loopfuse.odeint(*network_problem(), method="explicit_adams")
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.func, _, self.t = network_problem()
+
+    def forward(self, y0):
+        return loopfuse.odeint(self.func, y0, self.t, method="euler")
+
+
+def test_a_solve_inside_a_compiled_model():
+    block, y0 = Block(), network_problem()[1]
+    expected = torchdiffeq.odeint(block.func, y0, block.t, method="euler")
+    actual = loopfuse.compile(block, strict=True, memory="low")(y0)
+    torch.testing.assert_close(
+        *((y, torch.autograd.grad(y.sum(), y0)) for y in (actual, expected)), rtol=1e-10, atol=1e-10
+    )
