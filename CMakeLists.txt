@@ -27,11 +27,16 @@ add_custom_command(
   VERBATIM)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
-list(FILTER sources EXCLUDE REGEX "/src/(bindings|kernels)/[^/]*$")
+list(FILTER sources EXCLUDE REGEX "/src/(bindings|kernels|libtorch)/[^/]*$")
 add_library(loopfuse_core STATIC ${sources} "${embedded}")
 target_include_directories(loopfuse_core PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>")
 target_compile_options(loopfuse_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(loopfuse_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+if(NOT CMAKE_BUILD_TYPE)
+  # A parent project may choose no build type, and part of every kernel's work is done here.
+  target_compile_options(loopfuse_core PRIVATE -O2)
+endif()
 
 # Matrix products are built ahead of time, once per instruction set, and chosen at run time.
 function(add_product_kernels name)
@@ -46,6 +51,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_product_kernels(avx2 -mavx2 -mfma -mtune=haswell)
   add_product_kernels(avx512 -mavx512f -mavx512vl -mavx512dq -mavx512bw -mfma)
 endif()
+
+include(cmake/libtorch.cmake)
 
 if(LOOPFUSE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -8,7 +8,7 @@ WORKERS ?= 2
 CPP_FILES = $(shell find $(wildcard src include tests bench examples) -name '*.cpp' -o -name '*.h')
 LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
-.PHONY: help demo test test-wheel bench lint format build extension clean
+.PHONY: help demo test test-wheel test-cmake bench lint format build extension clean
 .NOTPARALLEL:
 .PRECIOUS: .venv/has-%
 
@@ -16,6 +16,7 @@ help:
 	@echo "make demo        train a character model, eager beside fused"
 	@echo "make test        run the C++ and Python tests (ARGS go to pytest)"
 	@echo "make test-wheel  build a wheel and use it away from the checkout"
+	@echo "make test-cmake  build libtorch programs through FetchContent and cmake --install"
 	@echo "make bench       run the benchmarks (ARGS=--help lists the options)"
 	@echo "make lint        check format, style and types"
 	@echo "make format      format the sources"
@@ -30,6 +31,9 @@ test: build .venv/has-test
 
 test-wheel: .venv/has-test
 	$(BIN)/python -m pytest -m packaging tests/test_packaging.py
+
+test-cmake: extension .venv/has-test
+	$(BIN)/python -m pytest -m from_source tests/libtorch
 
 bench: extension .venv/has-bench
 	$(BIN)/python bench/run.py $(ARGS)
@@ -54,6 +58,7 @@ extension: build/build.ninja
 	$(BIN)/cmake --build build --target _core
 	$(BIN)/cmake --install build --component python --prefix build/stage
 	mv -f build/stage/loopfuse/_core* python/loopfuse/
+	@$(BIN)/cmake --install build --component libtorch --prefix python > /dev/null
 
 build/build.ninja: | .venv/ready
 	$(BIN)/cmake -S . -B build -G Ninja -DLOOPFUSE_PYTHON=ON -DLOOPFUSE_TESTS=ON $(LAUNCHER) \
@@ -68,4 +73,4 @@ build/build.ninja: | .venv/ready
 	@touch $@
 
 clean:
-	rm -rf build dist python/loopfuse/_core*.so
+	rm -rf build dist python/loopfuse/_core*.so python/loopfuse/cpp

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import outside
+
 pytestmark = pytest.mark.packaging
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -60,9 +62,23 @@ def test_torch_is_the_only_requirement(wheel):
     assert required == ["Requires-Dist: torch>=2.10"]
 
 
-def test_an_installed_wheel_fuses_a_loop(wheel, tmp_path):
-    site = tmp_path / "site packages"
-    pip("install", "--no-deps", "--target", site, wheel)
+@pytest.fixture(scope="module")
+def site(wheel, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("installed") / "site packages"
+    pip("install", "--no-deps", "--target", folder, wheel)
+    return folder
+
+
+def test_an_installed_wheel_builds_the_libtorch_example(site, tmp_path):
+    # As in a real environment, where CMake then finds PyTorch unaided.
+    (site / "torch").symlink_to(Path(outside.TORCH_PREFIX).parents[1])
+    package = outside.cmake_dir(os.environ | {"PYTHONPATH": str(site)})
+    assert Path(package).is_relative_to(site.resolve())
+    outside.build(outside.EXAMPLE, tmp_path, loopfuse_DIR=package)
+    outside.check_example_learns(tmp_path / "conv_gru")
+
+
+def test_an_installed_wheel_fuses_a_loop(site, tmp_path):
     (tmp_path / "user.py").write_text(USER_SCRIPT)
     environment = os.environ | {"PYTHONPATH": str(site), "LOOPFUSE_CACHE": str(tmp_path / "cache")}
     subprocess.run([sys.executable, "user.py", site], cwd=tmp_path, env=environment, check=True)

@@ -5,6 +5,7 @@ several times faster. Where two files of a folder use the same private name, the
 and are checked one by one.
 """
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from pathlib import Path
 import nanobind
 
 ROOT = Path(__file__).resolve().parents[1]
+ADAPTER = ROOT / "src" / "libtorch" / "adapter.cpp"
+TORCH = Path(importlib.util.find_spec("torch").origin).parent
 COMMAND = [
     str(Path(sys.executable).with_name("clang-tidy")),
     "--quiet",
@@ -26,6 +29,9 @@ FLAGS = [
     "-std=c++20",
     "-w",
     f"-I{ROOT / 'src'}",
+    f"-I{ROOT / 'include'}",
+    f"-isystem{TORCH / 'include'}",
+    f"-isystem{TORCH / 'include/torch/csrc/api/include'}",
     f"-isystem{nanobind.include_dir()}",
     f"-isystem{sysconfig.get_path('include')}",
     "-DLOOPFUSE_PRODUCT_KERNELS=baseline_products",
@@ -50,10 +56,18 @@ def tidy_together(sources: list[Path]) -> str:
     return findings
 
 
+def group_of(source: Path) -> str:
+    """libtorch's headers are slower still, so all that use them share one unit."""
+    uses_libtorch = "libtorch" in str(source.relative_to(ROOT))
+    return "libtorch" if uses_libtorch else str(source.parent)
+
+
 def main(paths: list[str]) -> int:
-    folders: dict[Path, list[Path]] = defaultdict(list)
+    folders: dict[str, list[Path]] = defaultdict(list)
     for path in sorted(Path(path).resolve() for path in paths if path.endswith(".cpp")):
-        folders[path.parent].append(path)
+        # adapter.cpp includes the rest of its folder.
+        if path.parent != ADAPTER.parent or path == ADAPTER:
+            folders[group_of(path)].append(path)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         findings = "".join(pool.map(tidy_together, folders.values()))
     print(findings or f"clang-tidy: {len(folders)} folders are clean")

@@ -1,0 +1,113 @@
+#include "libtorch/purity.h"
+
+#include <torch/csrc/autograd/variable.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "embedding/compiled_step.h"
+#include "ir/error.h"
+#include "ir/text.h"
+#include "libtorch/plain_loop.h"
+
+namespace loopfuse::detail {
+namespace {
+
+bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
+  return a.sizes() == b.sizes() && a.scalar_type() == b.scalar_type() &&
+         (a.numel() == 0 || std::memcmp(a.contiguous().const_data_ptr(),
+                                        b.contiguous().const_data_ptr(), a.nbytes()) == 0);
+}
+
+/// Indexing wraps each number in a new tensor, without an ATen call.
+bool are_same_number(const at::Tensor& a, const at::Tensor& b) {
+  return a.dim() == 0 && !a.requires_grad() && !b.requires_grad() && have_same_bits(a, b);
+}
+
+/// The tensors that the step received or made.
+Tensors own_tensors(const Probe& probe) {
+  Tensors own = probe.values;
+  for (const RecordedInput& input : probe.trace.recording.inputs) {
+    if (input.role == Role::Invariant) {
+      own[input.tensor].reset();
+    }
+  }
+  std::erase_if(own, [](const at::Tensor& tensor) { return !tensor.defined(); });
+  return own;
+}
+
+}  // namespace
+
+void require_same_steps(const Probe& first, const Probe& second) {
+  const Recording& a = first.trace.recording;
+  const Recording& b = second.trace.recording;
+  if (fingerprint(a) != fingerprint(b)) {
+    const auto print = [](const Call& call) { return fingerprint(call); };
+    const auto call = std::ranges::mismatch(a.calls, b.calls, {}, print, print).in2;
+    throw Unsupported(text(
+        "the second step differs from the first in {}. Keep the shapes and dtypes of the state "
+        "fixed, and pass whatever changes in the state or in xs",
+        call != b.calls.end() ? second.trace.describe(*call) : "its shapes or results"));
+  }
+  for (size_t i = 0; i < first.captured.size(); ++i) {
+    const at::Tensor& tensor = first.captured[i];
+    if (!tensor.is_same(second.captured[i]) && !are_same_number(tensor, second.captured[i])) {
+      throw Unsupported(
+          text("a captured tensor of shape [{}] is another one at the second step. Pass whatever "
+               "changes in the state or in xs",
+               join(tensor.sizes())));
+    }
+  }
+}
+
+void require_plain_autograd(const Probe& probe) {
+  if (!c10::GradMode::is_enabled()) {
+    return;
+  }
+  if (probe.has_custom_function && std::ranges::any_of(probe.values, &at::Tensor::requires_grad)) {
+    throw Unsupported(
+        "the step uses a custom autograd Function, whose backward cannot be recorded. Write its "
+        "gradient with `detach()`");
+  }
+  for (const at::Tensor& tensor : own_tensors(probe)) {
+    const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+    if (meta != nullptr && (meta->cpp_hooks_list_ || meta->retains_grad_ || meta->requires_grad_)) {
+      throw Unsupported("the step puts a hook on one of its tensors, or asks for its gradient");
+    }
+  }
+}
+
+void require_faithful_trace(const Probe& probe) {
+  const c10::NoGradGuard no_grad;
+  const Recording& recording = probe.trace.recording;
+  std::vector<int> compared = recording.outputs;
+  for (size_t i = 0; i < probe.state.size(); ++i) {
+    compared.push_back(recording.inputs[i].next);
+  }
+  for (const Call& call : recording.calls) {
+    if (only_allocates(call)) {
+      compared.insert(compared.end(), call.results.begin(), call.results.end());
+    }
+  }
+  const Tensors replayed =
+      probe.trace.replay(copies_of(probe.state), copies_of(probe.x), probe.captured);
+  for (const int tensor : compared) {
+    if (!have_same_bits(replayed[tensor], probe.values[tensor])) {
+      throw Unsupported(
+          "a tensor is filled through a pointer, or left uninitialised. If it is a constant, make "
+          "it before the scan");
+    }
+  }
+}
+
+void EscapeWatch::watch(const Probe& probe) {
+  for (const at::Tensor& tensor : own_tensors(probe)) {
+    tensors_.emplace_back(tensor.getIntrusivePtr());
+  }
+}
+
+bool EscapeWatch::any_alive() const {
+  return std::ranges::any_of(tensors_, [](const auto& tensor) { return !tensor.expired(); });
+}
+
+}  // namespace loopfuse::detail

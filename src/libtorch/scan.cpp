@@ -1,0 +1,172 @@
+// The first two steps run in libtorch while they are recorded. If they cannot be fused, the loop
+// carries on from there, so nothing that the step does happens twice. Otherwise they are dropped
+// and the kernel runs every step, which costs less than joining their results to the kernel's.
+
+#include <algorithm>
+#include <cstdlib>
+#include <mutex>
+#include <set>
+
+#include "ir/error.h"
+#include "ir/text.h"
+#include "libtorch/fused_loop.h"
+#include "libtorch/plain_loop.h"
+#include "libtorch/purity.h"
+
+namespace loopfuse::detail {
+namespace {
+
+constexpr int64_t kProbedSteps = 2;
+
+bool is_disabled() {
+  const char* value = std::getenv("LOOPFUSE_DISABLE");
+  return value != nullptr && *value != '\0' && std::string_view(value) != "0";
+}
+
+int64_t count_steps(const Tensors& xs, std::optional<int64_t> length) {
+  for (size_t i = 0; i < xs.size(); ++i) {
+    if (xs[i].dim() == 0) {
+      throw std::invalid_argument(
+          text("loopfuse::scan: xs[{}] needs a leading axis to scan over, but is 0-d", i));
+    }
+    if (length && *length != xs[i].size(0)) {
+      throw std::invalid_argument(text("loopfuse::scan: there are {} steps, but xs[{}] is [{}]",
+                                       *length, i, join(xs[i].sizes())));
+    }
+    length = xs[i].size(0);
+  }
+  if (!length || *length < 0) {
+    throw std::invalid_argument("loopfuse::scan: with no xs, `length` must be zero or more");
+  }
+  return *length;
+}
+
+/// With no steps, one on zeros still has to show the shapes of the outputs.
+StepResult scan_nothing(const StepFunction& step, const Tensors& init, Tensors xs) {
+  for (at::Tensor& sequence : xs) {
+    Shape shape = sequence.sizes().vec();
+    shape[0] = 1;
+    sequence = sequence.new_zeros(shape);
+  }
+  Tensors ys = PlainLoop(init, xs, 1, /*reverse=*/false).finish(step).second;
+  for (at::Tensor& y : ys) {
+    y = y.narrow(0, 0, 0);
+  }
+  return {copies_of(init), ys};
+}
+
+/// Throws if the scan is strict, and otherwise warns, once for each call site.
+void report(const std::string& reason, const ScanOptions& options,
+            const std::source_location& where) {
+  const std::string message = text("{}:{}: loopfuse::scan was not fused: {}{}", where.file_name(),
+                                   where.line(), reason, reason.ends_with('.') ? "" : ".");
+  if (options.strict) {
+    throw CaptureError(message);
+  }
+  static std::mutex mutex;
+  static std::set<std::string> warned;
+  std::unique_lock lock(mutex);
+  if (warned.insert(text("{}:{}:{}", where.file_name(), where.line(), where.column())).second) {
+    lock.unlock();
+    TORCH_WARN(message, " It runs as a plain loop: same results, no speed-up.");
+  }
+}
+
+void require_none(const std::string& obstacle) {
+  if (!obstacle.empty()) {
+    throw Unsupported(obstacle);
+  }
+}
+
+CompiledStep compile(const Trace& trace, const Tensors& inputs, bool low_memory) {
+  std::vector<bool> wanted;
+  for (const at::Tensor& input : inputs) {
+    if (input.numel() == 0) {
+      throw Unsupported("a tensor has no elements");
+    }
+    wanted.push_back(c10::GradMode::is_enabled() && input.requires_grad());
+  }
+  try {
+    return {trace.recording, wanted, low_memory};
+  } catch (const Unsupported& reason) {
+    if (reason.call() < 0) {
+      throw;
+    }
+    const Call& call = trace.recording.calls.at(reason.call());
+    throw Unsupported(text("at {}, {}", trace.describe(call), reason.what()));
+  }
+}
+
+/// Advances `loop` by the probed steps, and compiles them. Throws Unsupported or BuildError.
+FusedLoop capture(const StepFunction& step, PlainLoop& loop, const Tensors& given, int64_t probed,
+                  bool low_memory, EscapeWatch& escapes) {
+  require_none(obstacle_in_modes());
+  for (const at::Tensor& tensor : given) {
+    require_none(obstacle_in(tensor));
+  }
+  std::vector<Probe> probes(probed);
+  for (Probe& probe : probes) {
+    loop.advance(
+        [&](const Tensors& state, const Tensors& x) { return record(step, state, x, probe); });
+    require_none(probe.obstacle);
+    require_plain_autograd(probe);
+    escapes.watch(probe);
+  }
+  Probe& last = probes.back();
+  require_same_steps(probes.front(), last);
+  if (last.state.empty() && last.trace.recording.outputs.empty()) {
+    throw Unsupported("the step has no state and no output");
+  }
+  CompiledStep compiled = compile(last.trace, concatenated({given, last.captured}), low_memory);
+  require_faithful_trace(last);
+  return {std::move(compiled), std::move(last.trace), std::move(last.captured)};
+}
+
+}  // namespace
+
+StepResult scan(const StepFunction& step, bool step_is_const, const Tensors& init,
+                const Tensors& xs, const ScanOptions& options, const std::source_location& where) {
+  require_defined(init, "init");
+  require_defined(xs, "xs");
+  const int64_t steps = count_steps(xs, options.length);
+  if (steps == 0) {
+    return scan_nothing(step, init, xs);
+  }
+  PlainLoop loop(init, xs, steps, options.reverse);
+  // A scan inside a step that is being recorded becomes part of that step.
+  if (is_disabled() || is_recording() || (steps <= kProbedSteps && !options.strict)) {
+    return loop.finish(step);
+  }
+  if (!step_is_const) {
+    report("the step is mutable, so it may differ from one call to the next", options, where);
+    return loop.finish(step);
+  }
+
+  const int64_t probed = std::min(steps, kProbedSteps);
+  EscapeWatch escapes;
+  std::optional<FusedLoop> fused;
+  try {
+    fused = capture(step, loop, concatenated({init, xs}), probed, options.low_memory, escapes);
+  } catch (const Unsupported& reason) {
+    report(reason.what(), options, where);
+  } catch (const BuildError& error) {
+    report(error.what(), options, where);
+  }
+  if (!fused) {
+    return loop.finish(step);
+  }
+
+  loop = PlainLoop(init, xs, steps, options.reverse);  // lets go of the probed steps
+  if (!escapes.any_alive()) {
+    return run_fused(std::move(*fused), init, xs, steps, options.reverse);
+  }
+  report("the step stores a tensor outside itself. Return that tensor as an output", options,
+         where);
+  // The step has had its effects for the probed steps, so the trace stands in for it there.
+  for (int64_t i = 0; i < probed; ++i) {
+    loop.advance(fused->trace.as_step(fused->captured));
+  }
+  return loop.finish(step);
+}
+
+}  // namespace loopfuse::detail

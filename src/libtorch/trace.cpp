@@ -1,0 +1,145 @@
+#include "libtorch/trace.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "ir/text.h"
+
+namespace loopfuse::detail {
+namespace {
+
+c10::IValue with_tensors(const c10::IValue& literal, const Argument& argument,
+                         const Tensors& values) {
+  if (const auto* id = std::get_if<TensorId>(&argument.value)) {
+    return values[id->index];
+  }
+  const auto* items = std::get_if<std::vector<Argument>>(&argument.value);
+  if (items == nullptr) {
+    return literal;
+  }
+  c10::impl::GenericList list = literal.toList().copy();
+  for (size_t i = 0; i < list.size(); ++i) {
+    list.set(i, with_tensors(list.get(i), (*items)[i], values));
+  }
+  return list;
+}
+
+void collect_operands(const Argument& argument, std::vector<int>& operands) {
+  if (const auto* id = std::get_if<TensorId>(&argument.value)) {
+    operands.push_back(id->index);
+  } else if (const auto* items = std::get_if<std::vector<Argument>>(&argument.value)) {
+    for (const Argument& item : *items) {
+      collect_operands(item, operands);
+    }
+  }
+}
+
+void poison(const at::Tensor& tensor) {
+  if (tensor.storage().nbytes() > 0) {
+    std::memset(tensor.storage().mutable_data(), 0xff, tensor.storage().nbytes());
+  }
+}
+
+}  // namespace
+
+size_t Trace::count(Role role) const {
+  return std::ranges::count(recording.inputs, role, &RecordedInput::role);
+}
+
+Tensors Trace::replay(const Tensors& state, const Tensors& x, const Tensors& captured) const {
+  Tensors values(recording.tensors.size());
+  auto input = recording.inputs.begin();
+  for (const Tensors* group : {&state, &x, &captured}) {
+    for (const at::Tensor& tensor : *group) {
+      values[(input++)->tensor] = tensor;
+    }
+  }
+  for (size_t position = 0; position < dispatches.size(); ++position) {
+    const Call& call = recording.calls[position];
+    const Dispatch& dispatch = dispatches[position];
+    std::vector<c10::IValue> stack;
+    stack.reserve(call.arguments.size());
+    for (size_t i = 0; i < call.arguments.size(); ++i) {
+      stack.push_back(with_tensors(dispatch.literals[i], call.arguments[i].second, values));
+    }
+    const c10::AutoGradMode mode(call.grad_enabled && c10::GradMode::is_enabled());
+    try {
+      dispatch.op.callBoxed(stack);
+    } catch (c10::Error& error) {
+      error.add_context("in the step of loopfuse::scan, at " + describe(call));
+      throw;
+    }
+    Tensors results = tensors_in(stack);
+    std::erase_if(results, [](const at::Tensor& result) { return !result.defined(); });
+    for (size_t i = 0; i < call.results.size(); ++i) {
+      values[call.results[i]] = results.at(i);
+    }
+    if (only_allocates(call)) {
+      poison(results.at(0));
+    }
+  }
+  return values;
+}
+
+StepFunction Trace::as_step(Tensors captured) const {
+  return [this, captured = std::move(captured)](const Tensors& state, const Tensors& x) {
+    const Tensors values = replay(state, x, captured);
+    StepResult result;
+    for (size_t i = 0; i < state.size(); ++i) {
+      result.first.push_back(values[recording.inputs[i].next]);
+    }
+    for (const int output : recording.outputs) {
+      result.second.push_back(values[output]);
+    }
+    return result;
+  };
+}
+
+std::string Trace::describe(const Call& call) const {
+  std::vector<std::string> types;
+  for (const int operand : operands_of(call)) {
+    const RecordedTensor& tensor = recording.tensors[operand];
+    types.push_back(text("{}[{}]", tensor.dtype, join(tensor.shape)));
+  }
+  return text("{}({})", call.op, join(types));
+}
+
+bool only_allocates(const Call& call) {
+  return call.op.starts_with("aten::empty") || call.op.starts_with("aten::new_empty");
+}
+
+std::vector<int> operands_of(const Call& call) {
+  std::vector<int> operands;
+  for (const auto& [name, argument] : call.arguments) {
+    collect_operands(argument, operands);
+  }
+  return operands;
+}
+
+Tensors tensors_in(c10::ArrayRef<c10::IValue> values) {
+  Tensors tensors;
+  for (const c10::IValue& value : values) {
+    if (value.isTensor()) {
+      tensors.push_back(value.toTensor());
+    } else if (value.isList()) {
+      const Tensors items = tensors_in(value.toListRef());
+      tensors.insert(tensors.end(), items.begin(), items.end());
+    }
+  }
+  return tensors;
+}
+
+bool is_plain_memory(const at::Tensor& tensor) {
+  constexpr c10::DispatchKeySet kWrappers(
+      {c10::DispatchKey::Python, c10::DispatchKey::Functionalize, c10::DispatchKey::ZeroTensor,
+       c10::DispatchKey::Negative, c10::DispatchKey::Conjugate, c10::DispatchKey::Batched,
+       c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
+  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         tensor.has_storage() && !tensor.key_set().has_any(kWrappers);
+}
+
+int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
+
+}  // namespace loopfuse::detail

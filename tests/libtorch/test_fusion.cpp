@@ -1,0 +1,233 @@
+#include <thread>
+
+#include "oracle.h"
+
+namespace loopfuse::testing {
+namespace {
+
+using torch::indexing::None;
+using torch::indexing::Slice;
+
+/// A tanh RNN with its data.
+struct Rnn {
+  Tensor w = leaf({4, 4});
+  Tensors init{leaf({3, 4})};
+  Tensors xs{leaf({11, 3, 4})};
+  Tensors leaves{w, init[0], xs[0]};
+  Step step = [this](const Tensors& s, const Tensors& x) -> Result {
+    const Tensor h = torch::tanh(x[0] + s[0].matmul(w));
+    return {{h}, {h}};
+  };
+};
+
+TEST(an_lstm_made_of_modules) {
+  torch::nn::Linear ih(4, 20);
+  torch::nn::Linear hh(torch::nn::LinearOptions(5, 20).bias(false));
+  ih->to(torch::kFloat64);
+  hh->to(torch::kFloat64);
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    const Tensors gates = (ih(x[0]) + hh(s[0])).chunk(4, 1);
+    const Tensor c = gates[1].sigmoid() * s[1] + gates[0].sigmoid() * gates[2].tanh();
+    const Tensor h = gates[3].sigmoid() * c.tanh();
+    return {{h, c}, {h}};
+  };
+  const Tensor both = leaf({3, 5});
+  const Tensor xs = leaf({13, 3, 4});
+  check_fused(step, {both, both}, {xs}, {both, xs, ih->weight, ih->bias, hh->weight});
+}
+
+TEST(an_image_shaped_state) {
+  const Tensor kernel = leaf({3, 5, 3, 3});
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    const Tensor gate = torch::conv2d(torch::cat({s[0], x[0]}, 1), kernel, {}, 1, 1).sigmoid();
+    const Tensor h = (1 - gate) * s[0] + gate * (2 / (1 + gate));
+    return {{h}, {h.mean({2, 3})}};
+  };
+  const Tensor h = leaf({2, 3, 4, 5});
+  const Tensor xs = leaf({7, 2, 2, 4, 5});
+  check_fused(step, {h}, {xs}, {h, xs, kernel});
+}
+
+TEST(reverse_and_low_memory) {
+  const Rnn rnn;
+  check_fused(rnn.step, rnn.init, rnn.xs, rnn.leaves, {.reverse = true});
+  check_fused(rnn.step, rnn.init, rnn.xs, rnn.leaves, {.low_memory = true});
+}
+
+TEST(the_kernel_runs_the_steps) {
+  const Rnn rnn;
+  int calls = 0;
+  const auto counted = [&](const Tensors& s, const Tensors& x) {
+    ++calls;
+    return rnn.step(s, x);
+  };
+  const Result result = scan(counted, rnn.init, rnn.xs);
+  CHECK(calls == 2);
+  CHECK(mentions(result.second[0].grad_fn()->name(), "FusedScan"));
+}
+
+TEST(short_sequences_and_strided_inputs) {
+  const Rnn rnn;
+  for (const int64_t steps : {1, 2, 3}) {
+    check_fused(rnn.step, rnn.init, {rnn.xs[0].narrow(0, 1, steps)}, rnn.leaves);
+  }
+  const Tensor row = leaf({4});
+  const Tensor batch_first = leaf({3, 4, 9});
+  check_fused(rnn.step, {row.expand({3, 4})}, {batch_first.permute({2, 0, 1})}, {row, batch_first});
+}
+
+TEST(captured_values_may_change_between_calls) {
+  Rnn rnn;
+  Tensor gain = torch::full({}, 0.5, torch::kFloat64);
+  double leak = 0.25;
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    return {{rnn.step(s, x).first[0] * gain.item<double>() + leak * s[0]}, {}};
+  };
+  const auto check_now = [&] { check_fused(step, rnn.init, rnn.xs, {rnn.w, rnn.xs[0]}); };
+  check_now();
+  rnn.w.detach().mul_(2);
+  check_now();
+  rnn.w = leaf({4, 4});
+  check_now();
+  gain.fill_(0.75);
+  check_now();
+  leak += 1e-8;
+  check_now();
+}
+
+TEST(in_place_ops_leave_the_callers_tensors_alone) {
+  const Tensor columns = torch::tensor({0, 2});
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    Tensor h = s[0];
+    h.mul_(0.5).add_(x[0].mul_(2));
+    h.index_put_({Slice(), 1}, x[0].select(1, 0).clone().sin());
+    h.index_put_({0, Slice(2, None)}, 0.25);
+    h.index_put_({Slice(), columns}, h.narrow(1, 2, 2) * 0.5);
+    return {{h}, {h}};
+  };
+  const Rnn rnn;
+  const Tensors before{rnn.init[0].clone(), rnn.xs[0].clone()};
+  check_fused(step, rnn.init, rnn.xs, rnn.leaves);
+  check_close({rnn.init[0], rnn.xs[0]}, before);
+}
+
+TEST(regions_without_gradient) {
+  const Rnn rnn;
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    Tensor scale;
+    {
+      const torch::NoGradGuard no_grad;
+      scale = 1 + s[0].abs().mean();
+    }
+    const Tensor h = rnn.step(s, x).first[0];
+    return {{h / scale + 0.1 * s[0].detach()}, {scale, h > 0}};
+  };
+  check_fused(step, rnn.init, rnn.xs, rnn.leaves);
+  CHECK(!scan(step, rnn.init, rnn.xs, {.strict = true}).second[0].requires_grad());
+}
+
+TEST(tensors_that_are_wrapped_without_an_op) {
+  const Rnn rnn;
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    Tensor padded = torch::zeros({3, 6}, torch::kFloat64);
+    padded.index_put_({Slice(), Slice(1, 5)}, s[0]);
+    const Tensor h = padded.narrow(1, 0, 4) * torch::ones_like(x[0]) + x[0] * s[0].data();
+    return {{h.tanh()}, {padded}};
+  };
+  check_fused(step, rnn.init, rnn.xs, rnn.leaves);
+}
+
+TEST(common_layers) {
+  torch::nn::GRUCell gru(4, 4);
+  torch::nn::LSTMCell lstm(4, 4);
+  torch::nn::Sequential head(torch::nn::LayerNorm(torch::nn::LayerNormOptions({4})),
+                             torch::nn::BatchNorm1d(4), torch::nn::Dropout(0.5), torch::nn::GELU(),
+                             torch::nn::Linear(4, 2), torch::nn::Softmax(1));
+  gru->to(torch::kFloat64);
+  lstm->to(torch::kFloat64);
+  head->to(torch::kFloat64);
+  head->eval();
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    const auto [h, c] = lstm(gru(x[0], s[0]), std::tuple{s[0], s[1]});
+    return {{h, torch::where(c > 0, c, c.clamp(-0.1, 0))}, {head->forward(h)}};
+  };
+  const Rnn rnn;
+  check_fused(step, {rnn.init[0], noise({3, 4})}, rnn.xs,
+              {rnn.xs[0], gru->weight_hh, lstm->bias_ih, head->parameters()[0]});
+}
+
+TEST(no_grad_and_inference_modes) {
+  const Rnn rnn;
+  {
+    const torch::NoGradGuard no_grad;
+    check_fused(rnn.step, rnn.init, rnn.xs, {});
+  }
+  const c10::InferenceMode inference;
+  check_fused(rnn.step, {noise({3, 4})}, {noise({11, 3, 4})}, {});
+}
+
+TEST(results_that_are_inputs) {
+  const Rnn rnn;
+  const Tensor other = leaf({3, 4});
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    return {{s[1], x[0]}, {s[0], rnn.w, x[0].to(torch::kFloat64)}};
+  };
+  check_fused(step, {rnn.init[0], other}, rnn.xs, {rnn.w, rnn.init[0], rnn.xs[0], other});
+}
+
+TEST(a_length_instead_of_xs) {
+  const Step step = [](const Tensors& s, const Tensors& /*x*/) -> Result {
+    const Tensor time = s[1].to(torch::kFloat64);
+    return {{(s[0] + time).sin() * torch::tensor({1.0, 0.5}, torch::kFloat64), s[1] + 1}, {s[0]}};
+  };
+  const Tensor start = leaf({2});
+  check_fused(step, {start, torch::zeros({}, torch::kInt64)}, {}, {start}, {.length = 9});
+}
+
+TEST(second_derivatives) {
+  Rnn rnn;
+  rnn.init[0] = rnn.w.narrow(0, 0, 3).sin();  // one input depends on another
+  const auto second = [&](const Result& result) {
+    return gradients(gradients(flat(result), {rnn.w, rnn.xs[0]}, true), {rnn.w, rnn.xs[0]});
+  };
+  check_close(second(scan(rnn.step, rnn.init, rnn.xs, {.strict = true})),
+              second(by_hand(rnn.step, rnn.init, rnn.xs)));
+}
+
+TEST(editing_a_weight_before_backward_is_an_error) {
+  const Rnn rnn;
+  const Result result = scan(rnn.step, rnn.init, rnn.xs, {.strict = true});
+  rnn.w.detach().mul_(2);
+  CHECK(mentions(thrown<c10::Error>([&] { gradients(flat(result), rnn.leaves); }), "inplace"));
+}
+
+TEST(a_scan_inside_a_step) {
+  const Rnn rnn;
+  const Tensors xs{leaf({5, 3, 3, 4})};
+  const Step outer = [&](const Tensors& s, const Tensors& x) {
+    return scan(rnn.step, s, x, {.strict = true});
+  };
+  const Step plain = [&](const Tensors& s, const Tensors& x) { return by_hand(rnn.step, s, x); };
+  check_same(scan(outer, rnn.init, xs, {.strict = true}), by_hand(plain, rnn.init, xs),
+             {rnn.w, xs[0]});
+}
+
+TEST(scans_on_two_threads) {
+  const auto work = [](std::string& failure) {
+    failure = thrown<std::exception>([] {
+      const Rnn rnn;
+      for (int i = 0; i < 10; ++i) {
+        check_fused(rnn.step, rnn.init, rnn.xs, rnn.leaves);
+      }
+    });
+  };
+  std::string there;
+  std::string here;
+  std::thread thread(work, std::ref(there));
+  work(here);
+  thread.join();
+  check(here.empty() && there.empty(), here + there);
+}
+
+}  // namespace
+}  // namespace loopfuse::testing
