@@ -1,0 +1,104 @@
+"""The vector maths, in ulp and at special values, for each instruction set."""
+
+import math
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import loopfuse
+
+FUNCTIONS = [
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "tanh",
+    "sigmoid",
+    "sin",
+    "cos",
+    "sqrt",
+    "erf",
+    "floor",
+    "round",
+]
+SPECIAL = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    2.5,
+    math.inf,
+    -math.inf,
+    math.nan,
+    1e-30,
+    -1e-30,
+    88.5,
+    89.0,
+    709.5,
+    1e30,
+    -1e30,
+]
+MOST_ULP = 4
+
+
+def fused(xs):
+    def step(carry, x):
+        return carry, [getattr(x, name)() for name in FUNCTIONS]
+
+    return dict(zip(FUNCTIONS, loopfuse.scan(step, None, xs, strict=True)[1], strict=True))
+
+
+def assert_accurate(dtype):
+    generator = torch.Generator().manual_seed(0)
+    scales = torch.logspace(-12, 2.8, 400, dtype=torch.float64)[:, None]
+    xs = (scales * torch.randn(400, 501, generator=generator, dtype=torch.float64)).to(dtype)
+    xs[0, : len(SPECIAL)] = torch.tensor(SPECIAL, dtype=dtype)
+    limits = torch.finfo(dtype)
+    for name, actual in fused(xs).items():
+        exact = getattr(xs.double(), name)()
+        rounded = exact.to(dtype)
+        is_special = ~rounded.isfinite() | (xs == 0)
+        torch.testing.assert_close(
+            actual[is_special], rounded[is_special], rtol=0, atol=0, equal_nan=True
+        )
+        assert torch.equal(actual[xs == 0].signbit(), rounded[xs == 0].signbit()), name
+        # Results within a few binades of the smallest normal number may be flushed to zero.
+        ulp = (limits.eps * 2 ** exact.abs().log2().floor()).clamp(min=limits.tiny)
+        error = ((actual - exact).abs() / ulp)[~is_special]
+        assert error.max() <= MOST_ULP, (name, error.max(), xs[~is_special][error.argmax()])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_accuracy(dtype):
+    assert_accurate(dtype)
+
+
+def test_denormals_are_flushed_only_inside_kernels():
+    fused(torch.ones(4, 3))
+    assert torch.tensor([1e-38]) / 100 > 0
+
+
+PORTABILITY = """
+import torch, oracle, test_math, workloads
+test_math.assert_accurate(torch.float32)
+test_math.assert_accurate(torch.float64)
+oracle.assert_fuses(workloads.LayerNormLSTM(37).double(), oracle.randn(9, 15, 37), calls=1)
+oracle.assert_fuses(workloads.RecurrentLIF(7).double(), oracle.randn(9, 1, 7), calls=1)
+"""
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"ATEN_CPU_CAPABILITY": "avx2"}, {"ATEN_CPU_CAPABILITY": "default"}, {"CXX": "clang++"}],
+    ids=str,
+)
+def test_other_instruction_sets_and_compilers(variables):
+    if "CXX" in variables and not shutil.which(variables["CXX"]):
+        pytest.skip("clang++ is not installed")
+    environment = os.environ | variables | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([sys.executable, "-c", PORTABILITY], env=environment, check=True)
