@@ -207,3 +207,13 @@ def test_a_solve_inside_a_compiled_model():
     torch.testing.assert_close(
         *((y, torch.autograd.grad(y.sum(), y0)) for y in (actual, expected)), rtol=1e-10, atol=1e-10
     )
+
+
+def test_the_tools_see_a_solve():
+    block, y0 = Block(), network_problem()[1]
+    (loop,) = loopfuse.explain(block, y0).loops
+    assert (loop.fused, loop.function, loop.steps) == (True, "forward", 4)
+    assert loopfuse.verify(block, y0)
+    (timed,) = loopfuse.profile(block, y0).loops
+    assert timed.eager.forward > 0 and timed.compiled.backward > 0
+    assert block.func.nfe == 0

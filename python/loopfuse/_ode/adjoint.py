@@ -94,7 +94,8 @@ class Adjoint:
     ) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
         """The gradients of the times, of the first states and of the wanted tensors."""
         count, like = self.count, solution[0]
-        system = System(self.captured.field().adjoint(self.wanted), tensors, -self.direction)
+        field = self.captured.field().adjoint(self.wanted)
+        system = System(self.captured.origin, field, tensors, -self.direction)
         clock = (t * system.direction).flip(0)
         adjoints = [gradient[-1] for gradient in given]
         by_start = like.new_zeros(())

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from loopfuse import _core
 from loopfuse._compile import is_disabled, run_compiled
 from loopfuse._errors import Line, Refusal
 from loopfuse._ode.adjoint import AdjointRequest, solve_with_adjoint
-from loopfuse._ode.capture import Caller
+from loopfuse._ode.capture import Caller, site_of
 from loopfuse._ode.events import follow_event
 from loopfuse._ode.fallback import allow_second_derivative, solve_unfused
 from loopfuse._ode.problem import Problem, Request
@@ -39,7 +40,11 @@ def _solve_fused(request: Request, adjoint: AdjointRequest | None) -> Any:
 
 
 def _solve(request: Request, adjoint: AdjointRequest | None) -> Any:
-    if is_disabled() or (current.observer is not None and current.observer.forbids_fusion):
+    observer = current.observer
+    if observer is not None:
+        lifetime = replace(request)  # a profile times the solve for as long as this lives
+        observer.entered(site_of(request.caller), lifetime)
+    if is_disabled() or (observer is not None and observer.forbids_fusion):
         return solve_unfused(request, adjoint, None)
     try:
         return _solve_fused(request, adjoint)

@@ -1,6 +1,7 @@
 """Checks the arguments of a solve, and puts them in one form."""
 
 import math
+import operator
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -68,11 +69,11 @@ def direction_of(t: Any) -> float:
         raise TypeError(f"t must be a floating point tensor, not {kind}")
     if t.dim() != 1 or len(t) == 0:
         raise ValueError(f"t must be one-dimensional and not empty, but has shape {tuple(t.shape)}")
-    times = t.detach()
-    direction = -1.0 if len(t) > 1 and times[0] > times[1] else 1.0
-    advances = times.diff() * direction > 0
-    if not advances.all():
-        last = int(advances.logical_not().nonzero()[0])
+    times = t.tolist()
+    direction = -1.0 if len(times) > 1 and times[0] > times[1] else 1.0
+    advances = list(map(operator.lt if direction > 0 else operator.gt, times, times[1:]))
+    if not all(advances):
+        last = advances.index(False)
         raise ValueError(
             f"t must be strictly increasing or decreasing, but t[{last}] = {times[last]:g} is "
             f"followed by {times[last + 1]:g}"

@@ -27,6 +27,7 @@ from loopfuse._launch.sources import Variable
 from loopfuse._launch.step import Step
 from loopfuse._launch.streams import Column
 from loopfuse._ode.kernel import Field
+from loopfuse._ode.system import System
 from loopfuse._recording import Role, replay
 from loopfuse._site import Site
 
@@ -44,7 +45,7 @@ class Caller:
 
 
 @functools.lru_cache(maxsize=1024)
-def _site(caller: Caller, count: int, is_tuple: bool, is_event: bool) -> Site:
+def site_of(caller: Caller, count: int = 1, is_tuple: bool = False, is_event: bool = False) -> Site:
     states = [f"y{i}" for i in range(count)]
     slopes = [f"dy{i}" for i in range(count)]
     call = f"func(t, ({', '.join(states)},))" if is_tuple else "func(t, y0)"
@@ -116,9 +117,10 @@ class Captured:
         """With `signs`, the field is the least of the function's results times their signs."""
         arguments = {"t": time} | {f"y{i}": state for i, state in enumerate(states)}
         self._is_event = signs is not None
-        site = _site(caller, len(states), is_tuple, self._is_event)
+        site = site_of(caller, len(states), is_tuple, self._is_event)
         launch = _find_launch(site, {"func": function, "signs": signs} | arguments)
         self.plan = plan = launch.plan
+        self.origin = site, plan
         _require_pure(plan, len(arguments))
         self._counters: list[tuple[Any, Any, int]] = []
         self._assignments: list[effects.Action] = []
@@ -165,6 +167,9 @@ class Captured:
                 raise Refusal(error.args[0]) from None
             known[per_row] = Field(core)
         return known[per_row]
+
+    def system(self, direction: float, rows: int = 0) -> System:
+        return System(self.origin, self.field(rows > 0), self.parameters, direction, rows)
 
     def count(self, calls: int) -> None:
         """Have the effects of that many calls."""

@@ -31,7 +31,7 @@ def _locate(event: System, attempts: Attempts, tolerance: float) -> tuple[Tensor
     kernel = event.field.kernel(_core.ode.bisection_loop, len(polynomials[0]))
     inputs = [float64([event.direction, start, end]), *polynomials, *event.parameters]
     with torch.no_grad():
-        return kernel.run(inputs, halvings)[0], halvings
+        return kernel(event.origin, inputs, halvings)[0], halvings
 
 
 def solve_until_event(

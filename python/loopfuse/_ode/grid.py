@@ -34,7 +34,7 @@ def run_grid(
     )
     spans = torch.stack([knots[:-1], knots[1:], *([] if sides is None else [sides])], 2)
     inputs = [float64(system.direction), spans, *states, *system.parameters]
-    results = kernel.run(inputs, len(spans), system.rows)
+    results = kernel(system.origin, inputs, len(spans), system.rows)
     return results[: len(states)], results[len(states) :]
 
 

@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
+from loopfuse._launch.plan import Plan
 from loopfuse._session import StepCounts, current
+from loopfuse._site import Site
+
+Origin = tuple[Site, Plan]  # what `explain` reports a kernel under
 
 
 def refuse_second_derivative() -> None:
@@ -23,6 +27,18 @@ def needs_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
+class _Variant:
+    """The program for one choice of inputs that need gradients, and one number of rows."""
+
+    def __init__(self, loop: _core.Loop, wanted: Sequence[bool], low_memory: bool, rows: int) -> None:
+        self.program = _core.Program(loop, wanted, low_memory, rows)
+        self.program.build()
+        self.differentiable = self.program.differentiable()
+        self.needed = any(self.differentiable)  # whether a backward is
+        self.summary = self.program.summary()
+        self.rows = rows
+
+
 class SolverKernel:
     def __init__(self, loop: _core.Loop) -> None:
         self.loop = loop
@@ -31,22 +47,27 @@ class SolverKernel:
             for dtype, shape, per_step in _core.ode.output_types(loop)
         ]
         self.usual_steps = 0  # that the last search took
-        self._programs: dict[Any, _core.Program] = {}
+        self._variants: dict[Any, _Variant] = {}
 
-    def run(self, tensors: Sequence[Tensor], steps: int, rows: int = 0) -> Sequence[Tensor]:
+    def __call__(
+        self, origin: Origin, tensors: Sequence[Tensor], steps: int, rows: int = 0
+    ) -> Sequence[Tensor]:
         """With `rows`, the loop describes one of that many batch rows."""
         tracks = torch.is_grad_enabled()
-        wanted = tuple(tracks and tensor.requires_grad for tensor in tensors)
+        wanted = tuple([tracks and tensor.requires_grad for tensor in tensors])
         key = wanted, current.options.memory == "low", rows
-        if key not in self._programs:
-            self._programs[key] = _core.Program(self.loop, *key)
-        program = self._programs[key]
-        program.build()
-        if any(wanted):
-            results: Sequence[Tensor] = _Differentiable.apply(self, program, steps, rows, *tensors)
-        else:
-            results = self.launch(program, steps, rows, *tensors)
+        if key not in self._variants:
+            self._variants[key] = _Variant(self.loop, *key)
+        observer: Any = current.observer  # it takes this class for a step's kernel
+        run = self.run if observer is None else observer.watching(*origin, self)
         StepCounts.fused += steps
+        return run(self._variants[key], tensors, steps)
+
+    def run(self, variant: _Variant, tensors: Sequence[Tensor], steps: int) -> Sequence[Tensor]:
+        arguments = variant.program, steps, variant.rows, *tensors
+        if not variant.needed:
+            return self.launch(*arguments)[:-1]
+        results: Sequence[Tensor] = _Differentiable.apply(self, *arguments)
         return results[:-1]
 
     def launch(

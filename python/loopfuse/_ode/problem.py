@@ -14,7 +14,6 @@ from loopfuse._ode.arguments import check_states, direction_of, read_method
 from loopfuse._ode.capture import Caller, Captured
 from loopfuse._ode.events import solve_until_event
 from loopfuse._ode.grid import even_grid, solve_at_knots, solve_between_knots
-from loopfuse._ode.system import System
 
 CALLBACKS = ("callback_step", "callback_accept_step", "callback_reject_step")
 
@@ -50,8 +49,6 @@ def _fusable_states(states: list[Tensor], t: Tensor) -> list[Tensor]:
         raise Refusal("only tensors on the CPU are fused")
     if any(state.numel() == 0 for state in states):
         raise Refusal("tensors with no elements are not fused")
-    if torch._C._are_functorch_transforms_active():
-        raise Refusal("solves inside torch.func transforms are not fused")
     if len(states) == 1:
         return states
     return [state.to(dtype).view_as(state) for state in states]
@@ -63,6 +60,8 @@ class Problem:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.is_tuple = isinstance(request.y0, tuple)
+        if torch._C._are_functorch_transforms_active():
+            raise Refusal("solves inside torch.func transforms are not fused")
         self.direction = direction_of(request.t)
         self.states = _fusable_states(check_states(request.y0), request.t)
         self.method = read_method(
@@ -80,8 +79,7 @@ class Problem:
         rows = self._count_rows() if self.method.per_sample else 0
         self._start = request.t.detach()[0].to(self.states[0].dtype)
         self.captured = self._capture(request.func)
-        field = self.captured.field(per_row=rows > 0)
-        self.system = System(field, self.captured.parameters, self.direction, rows)
+        self.system = self.captured.system(self.direction, rows)
 
     def _check_event(self) -> None:
         if len(self.request.t) != 2:
@@ -158,7 +156,7 @@ class Problem:
         if not first.all():
             return self.request.t[0].clone(), [torch.stack([y, y]) for y in self.states]
         captured = self._capture(event_fn, first.detach().sign())
-        event = System(captured.field(), captured.parameters, self.direction)
+        event = captured.system(self.direction)
         end, solution, evaluations, checks = solve_until_event(
             self.system, event, self.method, self.states, start
         )

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from loopfuse._ode.kernel import Field
+from loopfuse._ode.kernel import Field, Origin
 
 
 @dataclass
 class System:
     """Solvers only run forwards. Their clock is the user's times `direction`."""
 
+    origin: Origin
     field: Field
     parameters: list[Tensor]
     direction: float
