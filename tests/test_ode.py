@@ -196,3 +196,34 @@ def test_a_warm_call_sees_new_values_and_builds_nothing():
     other.leak = 0.25
     assert_like_torchdiffeq(other, y0, double([0, 1, 1.5, 1.7, 2, 3], grad=True), method="euler")
     assert loopfuse.stats().compiles == compiles
+
+
+def test_batched_gradients():
+    func, y0, t = network_problem()
+    expected, actual = (
+        torch.autograd.functional.jacobian(
+            lambda y: solver(func, y, t, method="midpoint"), y0, vectorize=True
+        )
+        for solver in (torchdiffeq.odeint, loopfuse.odeint)
+    )
+    torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
+
+
+def test_a_count_may_advance_twice_in_a_call():
+    class Twice(Network):
+        def forward(self, t, y):
+            self.nfe = 1 + self.nfe
+            return super().forward(t, y)
+
+    assert_like_torchdiffeq(Twice(), *network_problem()[1:], method="euler")
+
+
+def test_an_input_looked_up_by_time():
+    drive = torch.randn(11, 2, dtype=torch.float64, requires_grad=True)
+    assert_like_torchdiffeq(
+        lambda t, y: drive[(t * 10).long().view(1)] - y,
+        double([[1, 2]], grad=True),
+        double([0, 0.55, 0.98]),
+        method="euler",
+        leaves=[drive],
+    )

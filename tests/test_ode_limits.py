@@ -95,6 +95,12 @@ class StopsCounting(Network):
         return super().forward(t, y) if self.nfe < 5 else -y
 
 
+class Doubles(Network):
+    def forward(self, t, y):
+        self.nfe *= 2
+        return super().forward(t, y)
+
+
 class Remembers(Network):
     def __init__(self):
         super().__init__()
@@ -144,7 +150,18 @@ class Watched(Network):
 @pytest.mark.filterwarnings("ignore::loopfuse.FallbackWarning")
 @pytest.mark.parametrize(
     "kind",
-    [Branches, UsesItsCount, StopsCounting, Remembers, Logs, Noisy, EditsItsState, Flow, Watched],
+    [
+        Branches,
+        UsesItsCount,
+        StopsCounting,
+        Doubles,
+        Remembers,
+        Logs,
+        Noisy,
+        EditsItsState,
+        Flow,
+        Watched,
+    ],
 )
 def test_what_cannot_be_fused_is_still_right(kind):
     results = []

@@ -110,18 +110,19 @@ class SearchBuilder {
   }
 
   /// Hairer, Nørsett and Wanner, Solving Ordinary Differential Equations I, section II.4.
-  [[nodiscard]] Value first_width(const Values& slopes) const {
+  [[nodiscard]] Value first_width(const Values& slopes, Value is_wanted) const {
     const auto scale = [&](int i) { return atol_[i] + abs(states_[i]) * rtol_[i]; };
     const Value size = norm([&](int i) { return states_[i] / scale(i); });
     const Value speed = norm([&](int i) { return slopes[i] / scale(i); });
-    const Value trial = where((size < 1e-5) | (speed < 1e-5), 1e-6, 0.01 * size / speed);
+    const Value guess = where((size < 1e-5) | (speed < 1e-5), 1e-6, 0.01 * size / speed);
+    // A needless trial could still index out of range.
+    const Value trial = where(is_wanted, guess, 0);
     Values moved;
     for (size_t i = 0; i < states_.size(); ++i) {
       moved.push_back(states_[i] +
                       cast(trial * settings_.direction, slopes[i].dtype()) * slopes[i]);
     }
-    const Value later_time = now_.time + trial;
-    const Values later = field_(later_time, moved);
+    const Values later = field_(now_.time + trial, moved);
     const Value bend = norm([&](int i) { return (later[i] - slopes[i]) / scale(i); }) / trial;
     const Value rate = maximum(speed, bend);
     const Value width =
@@ -135,7 +136,7 @@ class SearchBuilder {
     const Value fresh = is(Status::Fresh);
     const Value chooses = fresh & is_nan(now_.width);
     const Values slopes = field_(now_.time, states_);
-    now_.width = where(chooses, first_width(slopes), now_.width);
+    now_.width = where(chooses, first_width(slopes, chooses), now_.width);
     now_.evaluations = now_.evaluations + cast(fresh, kTime) + cast(chooses, kTime);
     slopes_ = choose(fresh, slopes, slopes_);
   }

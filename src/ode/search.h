@@ -15,7 +15,7 @@ enum class Status : uint8_t {
 };
 
 struct SearchOptions {
-  /// With States, nothing is written per step, but the last states are those at the very end.
+  /// With States, none are written per step, but the last ones are interpolated to the very end.
   Output output = Output::Nothing;
   bool cubic = false;        // as in GridOptions
   bool perturb = false;      // likewise

@@ -12,12 +12,25 @@ from loopfuse._ode.dense import Steps, empty_solution
 from loopfuse._ode.grid import Output, run_grid
 from loopfuse._ode.kernel import needs_gradient
 from loopfuse._ode.search import Attempts, Search
-from loopfuse._ode.system import System, padded
+from loopfuse._ode.system import System, float64, padded
+
+
+def _accepted_by_one_lane(batches: Sequence[Attempts]) -> tuple[Tensor, Tensor]:
+    """For the usual few steps, lists are quicker than tensors."""
+    knots, sides = batches[0].knots[0].tolist() * 2, [0.0]
+    for batch in batches:
+        for (end,), (side,) in zip(batch.knots.tolist()[1:], batch.sides.tolist(), strict=True):
+            if side != 0:
+                knots.append(end)
+                sides.append(side)
+    return float64(knots).unsqueeze(1), float64(sides).unsqueeze(1)
 
 
 def accepted_steps(batches: Sequence[Attempts]) -> tuple[Tensor, Tensor]:
     """Knots and sides for `run_grid`. A lane with fewer steps ends in steps without width."""
     start = batches[0].knots[:1]
+    if start.shape[1] == 1:
+        return _accepted_by_one_lane(batches)
     all_ends, all_sides = [], []
     for batch in batches:
         ends, sides = batch.knots[1:], batch.sides
@@ -33,10 +46,11 @@ def accepted_steps(batches: Sequence[Attempts]) -> tuple[Tensor, Tensor]:
     return knots, torch.cat([torch.zeros_like(start), sides.gather(0, order)])
 
 
-def moving_with(start: Tensor, knots: Tensor, method: Method, direction: float) -> Tensor:
+def moving_with(times: Tensor, knots: Tensor, method: Method, direction: float) -> Tensor:
     """Let the knots follow the start time, up to the first that the user prescribed."""
-    if not needs_gradient(start):
+    if not needs_gradient(times):
         return knots
+    start = times[0]
     marks = [time * direction for time in (*method.step_t, *method.jump_t)]
     pinned = min((time for time in marks if time > start), default=math.inf)
     return knots + (knots < pinned) * (start - start.detach())
@@ -50,7 +64,7 @@ def replay_steps(
     sides: Tensor,
     times: Tensor,
 ) -> list[Tensor]:
-    knots = moving_with(times[0], knots, method, system.direction)
+    knots = moving_with(times, knots, method, system.direction)
     polynomials = run_grid(system, method, states, knots, Output.POLYNOMIALS, sides)[1]
     return Steps(knots, polynomials, list(range(knots.shape[1]))).sample(times, states)
 

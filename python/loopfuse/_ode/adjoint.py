@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from loopfuse._errors import Refusal
-from loopfuse._ode.arguments import Tolerance, read_method, smallest
+from loopfuse._ode.arguments import Tolerance, has_entries, read_method, smallest
 from loopfuse._ode.grid import Output, even_grid, run_grid
-from loopfuse._ode.kernel import needs_gradient, refuse_second_derivative
+from loopfuse._ode.kernel import needs_gradient, require_plain_backward
 from loopfuse._ode.problem import Problem, refuse_callbacks
 from loopfuse._ode.search import Search
 from loopfuse._ode.system import System
@@ -44,7 +44,7 @@ class Adjoint:
             (problem.request.rtol, request.rtol),
             (problem.request.atol, request.atol),
         ):
-            if given is not own and (isinstance(given, Sequence) or getattr(given, "ndim", 0)):
+            if given is not own and has_entries(given):
                 raise Refusal("adjoint tolerances for each tensor are not fused", "give numbers")
         method = read_method(
             request.method,
@@ -151,7 +151,7 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative()
+        require_plain_backward(*gradients)
         adjoint: Adjoint = ctx.adjoint
         t, *saved = ctx.saved_tensors
         split = len(saved) - len(adjoint.wanted)

@@ -105,9 +105,12 @@ def _tolerance(name: str, value: Any, state: Tensor) -> Tolerance:
         ) from None
 
 
+def has_entries(tolerance: Any) -> bool:
+    return isinstance(tolerance, Sequence) or getattr(tolerance, "ndim", 0) > 0
+
+
 def _tolerances(name: str, value: Any, states: Sequence[Tensor], is_tuple: bool) -> list[Tolerance]:
-    is_several = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
-    values = list(value) if is_tuple and is_several else [value] * len(states)
+    values = list(value) if is_tuple and has_entries(value) else [value] * len(states)
     if len(values) != len(states):
         raise ValueError(f"{name} has {len(values)} entries, but y0 has {len(states)} tensors")
     return [_tolerance(name, *pair) for pair in zip(values, states, strict=True)]

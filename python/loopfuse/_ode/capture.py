@@ -5,6 +5,7 @@ The time and the states are that loop's carries, so the recorder treats them as 
 
 import ast
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._capture.record import Offer, record
-from loopfuse._capture.scalars import varies
+from loopfuse._capture.scalars import Scalar, varies
 from loopfuse._capture.world import get_place, set_place
 from loopfuse._errors import Line, Refusal
 from loopfuse._launch import effects
@@ -102,6 +103,17 @@ def _require_pure(plan: Plan, arguments: int) -> None:
         raise Refusal(_KEEPS_STATE, _STATE_ADVICE)
 
 
+def _is_count(result: Scalar) -> bool:
+    """Whether each call only adds fixed amounts to it."""
+    term = result
+    while term.function in (operator.add, operator.sub):
+        moving = [operand for operand in term.operands if varies(operand)]
+        if len(moving) > 1 or (term.function is operator.sub and varies(term.operands[1])):
+            return False
+        term = moving[0]
+    return term.function is None and term.next is result
+
+
 class Captured:
     """A user's function as a field, with the tensors that it reads now."""
 
@@ -145,11 +157,10 @@ class Captured:
         if holder is launch.variables:
             return
         if isinstance(value, effects.Computed) and varies(value.scalar):
-            counts = launch.scalars.of(value.scalar)
-            before = get_place(holder, effect.key)
-            if not isinstance(counts, range) or counts.start - counts.step != before:
+            before, after = get_place(holder, effect.key), launch.scalars.of(value.scalar)[0]
+            if type(after) is not int or type(before) is not int or not _is_count(value.scalar):
                 raise Refusal(_KEEPS_STATE, _STATE_ADVICE)
-            self._counters.append((holder, effect.key, counts.step))
+            self._counters.append((holder, effect.key, after - before))
         elif isinstance(value, effects.Computed | effects.Fixed | effects.Outside):
             self._assignments.append(effect.prepare(launch))
         else:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._ode.kernel import refuse_second_derivative
+from loopfuse._ode.kernel import require_plain_backward
 
 BATCH_BYTES = 8 << 20
 LONGEST_BATCH = 4096
@@ -68,7 +68,7 @@ class _Sample(torch.autograd.Function):
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         if given[0] is None:
             return (None,) * 5
-        refuse_second_derivative()
+        require_plain_backward(*given)
         knots, polynomials, times = ctx.saved_tensors
         wants_time = ctx.needs_input_grad[0] or ctx.needs_input_grad[2]
         gradients = (

@@ -13,7 +13,7 @@ from loopfuse._ode.adaptive import accepted_steps, moving_with, replay_steps
 from loopfuse._ode.arguments import Method, smallest
 from loopfuse._ode.dense import empty_solution
 from loopfuse._ode.grid import Output, solve_between_knots
-from loopfuse._ode.kernel import needs_gradient, refuse_second_derivative
+from loopfuse._ode.kernel import needs_gradient, require_plain_backward
 from loopfuse._ode.search import Attempts, Search
 from loopfuse._ode.system import System, float64
 
@@ -57,7 +57,7 @@ def solve_until_event(
     elif method.tableau.is_adaptive:
         solution = replay_steps(system, method, states, knots, sides, times)
     else:
-        knots = moving_with(start, knots[1:, 0], method, system.direction)
+        knots = moving_with(times, knots[1:, 0], method, system.direction)
         solution = solve_between_knots(system, method, states, knots, times)
     return end, solution, search.evaluations + method.cubic, len(sides) - 1 + halvings
 
@@ -72,7 +72,7 @@ class _Delay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        refuse_second_derivative()
+        require_plain_backward(*gradients)
         # The small term is torchdiffeq's: it keeps a grazing event from dividing by zero.
         return -gradients[0] / (ctx.saved_tensors[0] + 1e-12), None
 

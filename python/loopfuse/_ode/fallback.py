@@ -13,7 +13,7 @@ from loopfuse._launch.driver import report_fallback
 from loopfuse._ode.adjoint import AdjointRequest
 from loopfuse._ode.arguments import OWN_OPTIONS
 from loopfuse._ode.capture import Captured
-from loopfuse._ode.kernel import needs_gradient
+from loopfuse._ode.kernel import is_plain_backward, needs_gradient
 from loopfuse._ode.problem import Problem, Request
 from loopfuse._session import current
 from loopfuse._site import describe_fallback
@@ -81,7 +81,9 @@ def _solve_again(request: Request, captured: Captured, inputs: Sequence[Tensor])
     """From the recording, since the user's function may have changed by now."""
     split = len(inputs) - len(captured.parameters)
     t, states, parameters = inputs[0], inputs[1:split], inputs[split:]
-    torchdiffeq = _torchdiffeq("the gradient of odeint is being differentiated again.")
+    torchdiffeq = _torchdiffeq(
+        "the gradient of odeint is batched, or is being differentiated again."
+    )
     if isinstance(request.y0, tuple):
         request = replace(
             request, func=lambda t, y: captured.evaluate(t, y, parameters), y0=tuple(states), t=t
@@ -94,7 +96,7 @@ def _solve_again(request: Request, captured: Captured, inputs: Sequence[Tensor])
 
 
 class _TwiceDifferentiable(torch.autograd.Function):
-    """Hands gradients on to the kernels, unless they are to be differentiated in turn."""
+    """Hands gradients on to the kernels, unless they are batched or to be differentiated."""
 
     @staticmethod
     def forward(ctx: Any, problem: Problem, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -110,18 +112,19 @@ class _TwiceDifferentiable(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         needed = ctx.needs_input_grad[1 + ctx.count :]
-        if not torch.is_grad_enabled():
+        if is_plain_backward(*given):
             return None, *given, *[None] * len(needed)
-        # A view of each, or an input that depends on another would be counted twice.
-        inputs = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
-        solution = _solve_again(ctx.request, ctx.captured, inputs)
+        with torch.enable_grad():
+            # A view of each, or an input that depends on another would be counted twice.
+            inputs = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
+            solution = _solve_again(ctx.request, ctx.captured, inputs)
         used = [(y, g) for y, g in zip(solution, given, strict=True) if g is not None]
         found = iter(
             torch.autograd.grad(
                 [values for values, _ in used],
                 [tensor for tensor, needs in zip(inputs, needed, strict=True) if needs],
                 [gradient for _, gradient in used],
-                create_graph=True,
+                create_graph=torch.is_grad_enabled(),
                 allow_unused=True,
             )
         )

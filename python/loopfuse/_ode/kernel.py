@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
+from loopfuse._launch.kernel import _has_memory
 from loopfuse._launch.plan import Plan
 from loopfuse._session import StepCounts, current
 from loopfuse._site import Site
@@ -14,12 +15,17 @@ from loopfuse._site import Site
 Origin = tuple[Site, Plan]  # what `explain` reports a kernel under
 
 
-def refuse_second_derivative() -> None:
-    """For a backward that autograd cannot see into."""
-    if torch.is_grad_enabled():
+def is_plain_backward(*gradients: Tensor | None) -> bool:
+    """Whether native code can take the gradients: autograd and vmap cannot see into it."""
+    return not torch.is_grad_enabled() and all(map(_has_memory, gradients))
+
+
+def require_plain_backward(*gradients: Tensor | None) -> None:
+    if not is_plain_backward(*gradients):
         raise RuntimeError(
-            "this solve cannot be differentiated twice (create_graph=True). Second derivatives "
-            "need odeint without events or per_sample, and a method that torchdiffeq has"
+            "this solve cannot be differentiated twice (create_graph=True) or with batched "
+            "gradients. Those need odeint without events or per_sample, and a method that "
+            "torchdiffeq has"
         )
 
 
@@ -30,7 +36,9 @@ def needs_gradient(*tensors: Tensor) -> bool:
 class _Variant:
     """The program for one choice of inputs that need gradients, and one number of rows."""
 
-    def __init__(self, loop: _core.Loop, wanted: Sequence[bool], low_memory: bool, rows: int) -> None:
+    def __init__(
+        self, loop: _core.Loop, wanted: Sequence[bool], low_memory: bool, rows: int
+    ) -> None:
         self.program = _core.Program(loop, wanted, low_memory, rows)
         self.program.build()
         self.differentiable = self.program.differentiable()
@@ -64,10 +72,10 @@ class SolverKernel:
         return run(self._variants[key], tensors, steps)
 
     def run(self, variant: _Variant, tensors: Sequence[Tensor], steps: int) -> Sequence[Tensor]:
-        arguments = variant.program, steps, variant.rows, *tensors
+        program, rows = variant.program, variant.rows
         if not variant.needed:
-            return self.launch(*arguments)[:-1]
-        results: Sequence[Tensor] = _Differentiable.apply(self, *arguments)
+            return self.launch(program, steps, rows, *tensors)[:-1]
+        results: Sequence[Tensor] = _Differentiable.apply(self, program, steps, rows, *tensors)
         return results[:-1]
 
     def launch(
@@ -104,7 +112,7 @@ class _Differentiable(torch.autograd.Function):
         given = [g if flag else None for g, flag in zip(gradients[:-1], flows, strict=True)]
         results: dict[int, Tensor] = {}
         if any(gradient is not None for gradient in given):
-            refuse_second_derivative()
+            require_plain_backward(*given)
             for i in ctx.program.build_backward([gradient is not None for gradient in given]):
                 results[i] = torch.empty_like(inputs[i])
             with torch._C._profiler._RecordFunctionFast("loopfuse::odeint backward"):

@@ -119,7 +119,9 @@ class Search:
         inputs = [self._settings, self._marks, before, *self.states, *self._slopes]
         inputs += [*self._tolerances, *self.system.parameters, *self._event_parameters]
         with torch.no_grad():
-            self._progress, *results = self._kernel(self.system.origin, inputs, steps, self.system.rows)
+            self._progress, *results = self._kernel(
+                self.system.origin, inputs, steps, self.system.rows
+            )
         self.states, self._slopes = results[:count], results[count : 2 * count]
         trace, *polynomials = results[2 * count :]
         reached, sides = trace.unbind(2)
