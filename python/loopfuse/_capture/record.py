@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loopfuse._capture.draft import Draft
 from loopfuse._capture.guards import compile_guard
 from loopfuse._capture.interpreter import Interpreter
-from loopfuse._capture.planner import Planner
+from loopfuse._capture.planner import complete_plan
 from loopfuse._capture.recorder import Recorder
 from loopfuse._capture.scalars import Scalar, is_array
 from loopfuse._capture.scope import Scope
@@ -110,22 +111,22 @@ def _attempt(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
     scope = Scope(world, site.line.file, offer.module, offer.variables, site.local_names)
     scope.live, scope.first = site.live, offer.first_argument
     plan = Plan(modes, lambda variables, items: None, world.conditions, world.scalars)
-    planner = None
+    draft = None
     try:
         with _recording(world.recorder):
             _run_step(run, offer, scope, items)
             world.close_queues()
-        planner = Planner(run, scope, plan, offer.steps)
-        planner.build()
+        draft = Draft(run, scope, plan, offer.steps)
+        complete_plan(draft)
     except Refusal as refusal:
-        line = refusal.line or (world.recorder.line if planner is None else None)
+        line = refusal.line or (world.recorder.line if draft is None else None)
         plan.refusal = type(refusal)(refusal.reason, refusal.advice, line)  # without its traceback
     except Exception as error:
         reason = f"recording the step raised {type(error).__name__}: {error}"
         plan.refusal = StepRaised(reason, line=world.recorder.line)
     if plan.refusal is not None:
         _reduce_to_refusal(plan, world)
-    plan.guard = compile_guard(world, planner.changed if planner and not plan.refusal else [])
+    plan.guard = compile_guard(world, draft.changed if draft and not plan.refusal else [])
     plan.is_reusable = not run.ran_hidden_code and not isinstance(plan.refusal, StepRaised)
     return plan, world
 

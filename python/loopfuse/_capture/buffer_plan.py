@@ -1,0 +1,165 @@
+"""Turns the elements that a step used into per-step inputs, outputs and lagged carries."""
+
+import ast
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from loopfuse._capture import templates
+from loopfuse._capture.buffers import Buffer, Entry
+from loopfuse._capture.draft import Draft, describe
+from loopfuse._capture.world import RecordAgain
+from loopfuse._errors import Refusal
+from loopfuse._launch import effects, sources
+from loopfuse._launch.launch import Launch
+from loopfuse._launch.plan import FIRST_HORIZON, Relation
+from loopfuse._recording import Role
+
+LONGEST_LAG = 32
+
+
+def plan_buffer(draft: Draft, buffer: Buffer) -> None:
+    entries, is_tensor = list(buffer.entries.values()), isinstance(buffer.base, Tensor)
+    edited = draft.recording.edited_roots()
+    for entry in entries:
+        if is_tensor:
+            entry.written = draft.recording.root(draft.index(entry.value)) in edited
+        elif any(
+            draft.index(leaf) in edited
+            for leaf in pytree.tree_leaves(entry.found)
+            if leaf is not None
+        ):
+            raise Refusal("the step edits an element of a list in place")
+    written = [entry for entry in entries if entry.written]
+    if buffer.is_table and written:
+        raise Refusal("the step takes Python numbers from a list or tensor that it also writes")
+    base = _base_of(draft, buffer, written)
+    for entry in entries:
+        writer, lag = _find_writer(draft, buffer, base, entry, written)
+        if writer is not None:
+            _carry_through(draft, base, entry, writer, lag)
+        elif entry.found is not None:
+            like = None if is_tensor else sources.signature(entry.found)
+            for number, leaf in enumerate(pytree.tree_leaves(entry.found)):
+                source = sources.Elements(
+                    base, entry.position, entry.mask, like, number, None, bool(written)
+                )
+                draft.sources[draft.index(leaf)] = Role.SEQUENCE, source
+                draft.plan.bounds.append(source)
+    values = [(_template_for_each_step(draft, entry.value, is_tensor), entry) for entry in written]
+    if appended := [(value, entry.mask) for value, entry in values if entry.appended]:
+        assert base.read is not None
+        is_read = buffer.is_indexed or draft.run.buffers.is_touched(buffer.base)
+        if True in buffer.ends and (False in buffer.ends or is_read):
+            raise Refusal(
+                "the step reads a list that it inserts into",
+                "append, and reverse it afterwards",
+            )
+        draft.plan.effects.append(effects.Append(base.read, appended, True in buffer.ends))
+    for value, entry in values:
+        if not entry.appended:
+            draft.plan.effects.append(effects.Store(base, entry.position, entry.mask, value))
+
+
+def gather_instead(draft: Draft, buffer: Buffer, reason: str) -> BaseException:
+    """Index the buffer at run time, as a value of the step, if that has not been tried."""
+    subscripts = {node for node in buffer.subscripts if isinstance(node, ast.expr)}
+    if not subscripts or subscripts <= draft.world.hints.gathered:
+        return Refusal(reason)
+    draft.world.hints.gathered |= subscripts
+    return RecordAgain()
+
+
+def _base_of(draft: Draft, buffer: Buffer, written: list[Entry]) -> sources.Base:
+    read = draft.world.outside.get(id(buffer.base))
+    if not isinstance(buffer.base, Tensor):
+        assert read is not None
+        constant_places = [key for held, key in draft.world.places if held == id(buffer.base)]
+        is_set = any(held == id(buffer.base) for held, _ in draft.world.writes)
+        if is_set or (constant_places and not all(entry.appended for entry in written)):
+            raise Refusal(f"`{read.label}` is used both at fixed and at moving positions")
+        if written:
+            draft.changed.append(read)
+        if any(entry.found is not None for entry in buffer.entries.values()):
+            draft.plan.indexed_lists.append(read.index)
+        return sources.Base(read.index, None, 0)
+    index = draft.index(buffer.base)
+    if not draft.is_invariant(index):
+        if buffer.is_table:
+            raise Refusal("the step takes Python numbers from a tensor that it also changes")
+        raise gather_instead(draft, buffer, "a tensor that changes is indexed by the step")
+    if written:
+        root = draft.recording.root(index)
+        peers = [
+            b
+            for b in draft.run.buffers.all.values()
+            if isinstance(b.base, Tensor) and b is not buffer
+        ]
+        if root not in draft.recorder.inputs or any(
+            draft.recording.root(draft.index(b.base)) == root for b in peers
+        ):
+            raise gather_instead(draft, buffer, "a tensor is written through several views")
+    if read is not None and id(buffer.base) not in draft.world.measured:
+        read.free_axes.add(buffer.dim)
+    draft.bases[buffer] = sources.Base(None if read is None else read.index, index, buffer.dim)
+    return draft.bases[buffer]
+
+
+def _find_writer(
+    draft: Draft, buffer: Buffer, base: sources.Base, entry: Entry, written: list[Entry]
+) -> tuple[Entry | None, int]:
+    """The entry whose earlier write this one reads, and how many steps earlier."""
+    found: tuple[Entry | None, int] = None, 0
+    own = entry.position, entry.mask
+    for other in written:
+        if (entry.appended and other.appended) or (other is entry and entry.found is None):
+            continue
+        relation = Relation(base, own, own if other is entry else (other.position, other.mask))
+        values = [read.real for read in draft.world.reads]
+        lag = relation.measure(
+            Launch(draft.plan, {}, values, min(max(draft.steps, 2), FIRST_HORIZON))
+        )
+        if lag is None or lag > LONGEST_LAG or (lag > 0 and entry.written):
+            raise gather_instead(
+                draft, buffer, "the step reads back what it wrote in an irregular pattern"
+            )
+        relation.expected = lag
+        draft.plan.relations.append(relation)
+        found = (other, lag) if lag > 0 else found
+    return found
+
+
+def _carry_through(draft: Draft, base: sources.Base, entry: Entry, writer: Entry, lag: int) -> None:
+    """Pass a written element along a chain of carries to the step that reads it."""
+    found, value = entry.found, writer.value
+    like = sources.signature(found)
+    if (draft.world.is_outside(value) and not isinstance(value, Tensor)) or sources.signature(
+        value
+    ) != like:
+        raise Refusal("the elements of a list change in type or shape")
+    pairs = zip(pytree.tree_leaves(found), pytree.tree_leaves(value), strict=True)
+    for number, (leaf, newest) in enumerate(pairs):
+        newer = draft.index(newest)
+        for age in range(1, lag + 1):
+            index = draft.index(leaf if age == lag else draft.recorder.add_input(leaf))
+            is_list = base.tensor is None
+            source = sources.Elements(
+                base, writer.position, None, like if is_list else None, number, age
+            )
+            draft.sources[index], draft.nexts[index] = (Role.CARRY, source), newer
+            draft.plan.bounds.append(source)
+            newer = index
+
+
+def _template_for_each_step(draft: Draft, value: Any, is_copied: bool) -> effects.Template:
+    template = draft.templates.of(value)
+    if template is None:
+        raise Refusal(f"the step stores {describe(value)}, which cannot be rebuilt for every step")
+    indices = templates.results_in(template)
+    if any(index in draft.grown for index in indices):
+        raise Refusal("the step stores a tensor that grows")
+    draft.plan.uses.update(indices)
+    draft.stored += [] if is_copied else indices
+    draft.stored_values.append(value)
+    return template

@@ -1,0 +1,62 @@
+"""What is known about a recorded step while its plan is worked out."""
+
+from typing import Any
+
+from torch import Tensor
+
+from loopfuse._capture import templates
+from loopfuse._capture.buffers import Buffer
+from loopfuse._capture.interpreter import Interpreter
+from loopfuse._capture.scalars import value_of
+from loopfuse._capture.scope import Scope
+from loopfuse._capture.world import MISSING, Read, is_constant
+from loopfuse._launch import effects, sources
+from loopfuse._launch.plan import Plan
+from loopfuse._recording import Role
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
+    value = value_of(value)
+    return (
+        "unset"
+        if value is MISSING
+        else repr(value)
+        if is_constant(value)
+        else f"a {type(value).__name__}"
+    )
+
+
+class Draft:
+    def __init__(self, run: Interpreter, scope: Scope, plan: Plan, steps: int) -> None:
+        self.run, self.scope, self.plan, self.steps = run, scope, plan, steps
+        self.world, self.recorder, self.recording = run.world, run.recorder, run.recorder.recording
+        self.edited = self.recorder.edited_inputs()
+        self.sources: dict[int, tuple[Role, sources.Source]] = {}
+        self.nexts: dict[int, int] = {}  # of each carry
+        self.grown: dict[int, effects.Template] = {}  # results of a growing cat
+        self.changed: list[Read] = []  # objects that the step edits
+        self.stored_values: list[Any] = []
+        self.bases: dict[Buffer, sources.Base] = {}
+        self.stored: list[Any] = []  # all that the step leaves in lists
+        self.templates = templates.Templates(self.world, self.grown)
+
+    def index(self, tensor: Tensor) -> int:
+        return self.recorder.index(tensor)
+
+    def is_invariant(self, tensor: int) -> bool:
+        """Whether PyTorch can compute the tensor once, before the steps. If so, the plan will."""
+        calls = self.recording.calls_behind([tensor])
+        made = {result for call in calls for result in call.results}
+        needed = ({tensor} | {operand for call in calls for operand in call.operands()}) - made
+        for index in needed:
+            if (
+                index in self.nexts
+                or self.sources.get(index, (Role.SEQUENCE,))[0] != Role.INVARIANT
+            ):
+                return False
+        if any(call.target is not None or call.function is None for call in calls):
+            return False
+        self.plan.invariants[tensor] = calls, {index: self.sources[index][1] for index in needed}
+        return True
