@@ -1,5 +1,6 @@
 """Makes the PyTorch loop that you already wrote as fast as a built-in layer."""
 
+from loopfuse import events
 from loopfuse._compile import compile
 from loopfuse._errors import CaptureError, FallbackWarning
 from loopfuse._ode.api import odeint, odeint_adjoint, odeint_event
@@ -13,6 +14,7 @@ __all__ = [
     "CaptureError",
     "FallbackWarning",
     "compile",
+    "events",
     "explain",
     "odeint",
     "odeint_adjoint",

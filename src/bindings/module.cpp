@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/convert.h"
+#include "bindings/events.h"
 #include "bindings/ode.h"
 #include "ir/error.h"
 #include "lower/lower.h"
@@ -103,6 +104,7 @@ NB_MODULE(_core, module) {
   module.def("lower", [](nb::handle description) { return lower(to_recording(description)); });
   bind_program(module);
   bind_ode(module);
+  bind_events(module);
 
   module.def("set_parallel_for", set_parallel_for);
   module.def("cache_folder", cache_folder);

@@ -1,0 +1,192 @@
+"""Records a neuron's methods, and finds or builds their kernel."""
+
+import sys
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse import _core
+from loopfuse._capture.recorder import Recorder
+from loopfuse._errors import CaptureError, Line, Refusal
+from loopfuse._recording import Input, Role
+from loopfuse.events._neuron import Neuron
+
+_MOST_KERNELS = 256
+_kernels: dict[str, _core.CompiledNeuron] = {}
+
+
+class _NeuronRecorder(Recorder):
+    """Notes each call's line, for errors and for the generated code."""
+
+    def __init__(self) -> None:
+        super().__init__(Line("", 0))
+        self.captures_unknown = True
+        self.file = ""  # of the method that is running
+
+    def record(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        frame: Any = sys._getframe(1)
+        while frame is not None and frame.f_code.co_filename != self.file:
+            frame = frame.f_back
+        if frame is not None:
+            self.line = Line(self.file, frame.f_lineno)
+        if not torch.is_grad_enabled():
+            raise Refusal("a custom autograd.Function or no_grad would make the gradients inexact")
+        if op is torch.ops.aten._local_scalar_dense.default:
+            raise Refusal("a tensor is read as a Python value", "use torch.where")
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise Refusal("a neuron cannot draw random numbers")
+        return super().record(op, *args, **kwargs)
+
+
+class _Methods:
+    """Calls a neuron's methods on stand-ins, and lists the results as src/events/model.h says."""
+
+    def __init__(self, neuron: Neuron, recorder: _NeuronRecorder, neurons: int) -> None:
+        self.neuron, self.recorder = neuron, recorder
+        shape = len(neuron.state) + 1, neurons
+        blanks = torch.full(shape, torch.nan, dtype=torch.float64, device="cpu")
+        *states, self.weight = map(recorder.add_input, blanks)
+        self.states = dict(zip(neuron.state, states, strict=True))
+        for name, tensor in {"w": self.weight, **self.states}.items():
+            recorder.name(tensor, name)
+
+    def outputs(self) -> tuple[list[int], int]:
+        """The tensors of the recording, and how many of them are conditions."""
+        rates = self._changes("dynamics", self._call("dynamics"), dict.fromkeys(self.states, 0.0))
+        arrival = self._changes("on_spike", self._call("on_spike", self.weight), self.states)
+        firing = [self._condition("threshold", self._call("threshold"))]
+        firing += self._changes("reset", self._call("reset"), self.states)
+        outputs, switches = rates + arrival + firing, list(self._call("switches"))
+        for switch in switches:
+            if not isinstance(switch, tuple | list) or len(switch) != 2:
+                raise TypeError(f"{self._name('switches')} must return (condition, changes) pairs")
+            outputs.append(self._condition("switches", switch[0]))
+            outputs += self._changes("switches", switch[1], self.states)
+        return outputs, 1 + len(switches)
+
+    def _name(self, method: str) -> str:
+        return f"{type(self.neuron).__name__}.{method}"
+
+    def _call(self, method: str, *arguments: Tensor) -> Any:
+        function = getattr(self.neuron, method)
+        self.recorder.file = function.__code__.co_filename if hasattr(function, "__code__") else ""
+        x = SimpleNamespace(**self.states)
+        with self.recorder:
+            result = function(x, *arguments)
+        if self.recorder.edited_inputs() or any(
+            vars(x)[k] is not v for k, v in self.states.items()
+        ):
+            raise Refusal(f"{method} edits a state or parameter in place", "return the new value")
+        return result
+
+    def _index(self, method: str, value: Any) -> int:
+        if isinstance(value, int | float):
+            with self.recorder:
+                value = torch.full((), value, dtype=torch.float64, device="cpu")
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"{self._name(method)} must give tensors or numbers, not {type(value).__name__}"
+            )
+        return self.recorder.index(value)
+
+    def _condition(self, method: str, value: Any) -> int:
+        if isinstance(value, Tensor) and not value.is_floating_point():
+            raise TypeError(
+                f"{self._name(method)} must give a condition that rises through zero, such as "
+                "`x.v - 1`, not a comparison"
+            )
+        return self._index(method, value)
+
+    def _changes(self, method: str, changes: Any, defaults: Mapping[str, Any]) -> list[int]:
+        if not isinstance(changes, Mapping):
+            raise TypeError(f"{self._name(method)} must give a dict, not {type(changes).__name__}")
+        if unknown := [name for name in changes if name not in defaults]:
+            raise ValueError(
+                f"{self._name(method)} sets {unknown[0]!r}, but the states are {list(defaults)}"
+            )
+        return [self._index(method, changes.get(name, old)) for name, old in defaults.items()]
+
+
+def _held_states(neuron: Neuron) -> list[int]:
+    names = list(neuron.state)
+    held = names[:1] if neuron.held is None else neuron.held
+    if unknown := [name for name in held if name not in names]:
+        raise ValueError(f"`held` names {unknown[0]!r}, but the states are {names}")
+    return [names.index(name) for name in held]
+
+
+def check_per_neuron(name: str, value: Tensor, neurons: int) -> None:
+    if value.shape not in ((), (1,), (neurons,)):
+        raise ValueError(
+            f"{name} must be a scalar or hold one value for each of the {neurons} neurons, "
+            f"but its shape is {tuple(value.shape)}"
+        )
+
+
+def _parameters(neuron: Neuron, recorder: Recorder, neurons: int) -> dict[str, Tensor]:
+    named = [*vars(neuron).items(), *neuron.named_parameters(), *neuron.named_buffers()]
+    names = {id(value): name for name, value in named}
+    parameters = {}
+    for position, tensor in enumerate(recorder.constants.values()):
+        recorder.name(tensor, names.get(id(tensor), ""))
+        name = f"{type(neuron).__name__}.{names.get(id(tensor), f'<tensor {position}>')}"
+        check_per_neuron(name, tensor, neurons)
+        parameters[name] = tensor
+    return parameters
+
+
+def _kernel(description: Any, *signature: Any) -> _core.CompiledNeuron:
+    key = repr((description, signature))
+    kernel = _kernels.get(key)
+    if kernel is None:
+        if len(_kernels) >= _MOST_KERNELS:
+            _kernels.clear()
+        kernel = _kernels[key] = _core.CompiledNeuron(_core.lower(description), *signature)
+    return kernel
+
+
+def record(
+    neuron: Neuron, neurons: int, refractory: Tensor | None
+) -> tuple[_core.CompiledNeuron, dict[str, Tensor]]:
+    """The neuron's kernel, and the parameters that it reads, by name and in its order.
+
+    The methods run on every call, so the kernel follows any change to the neuron.
+    """
+    if not isinstance(neuron.state, Mapping) or not neuron.state:
+        raise ValueError(f"{type(neuron).__name__}.state must map names to initial values")
+    with torch.inference_mode(False), torch.enable_grad():
+        recorder = _NeuronRecorder()
+        try:
+            methods = _Methods(neuron, recorder, neurons)
+            outputs, conditions = methods.outputs()
+            parameters = _parameters(neuron, recorder, neurons)
+            varying = [*methods.states.values(), methods.weight]
+            inputs = [Input(recorder.index(tensor), Role.SEQUENCE) for tensor in varying]
+            inputs += [Input(index, Role.INVARIANT) for index in recorder.constants]
+            if refractory is not None:
+                inputs.append(Input(recorder.index(recorder.add_input(refractory)), Role.INVARIANT))
+                parameters["refractory"] = refractory
+            description = recorder.recording.for_core(recorder.recording.calls, inputs, outputs)
+            held = None if refractory is None else _held_states(neuron)
+            return _kernel(description, len(neuron.state), conditions, neurons, held), parameters
+        except RuntimeError as error:
+            _parameters(neuron, recorder, neurons)  # one of the wrong shape explains itself better
+            if "is ambiguous" not in str(error):
+                raise
+            reason = "`if` cannot branch on a tensor here; use torch.where"
+            raise _failure(neuron, Line(recorder.file, recorder.line.number), reason) from error
+        except Refusal as refusal:
+            advice = f"; {refusal.advice}" if refusal.advice else ""
+            raise _failure(neuron, recorder.line, refusal.reason + advice) from None
+        except _core.Unsupported as unsupported:
+            reason, call = unsupported.args
+            line = recorder.recording.calls[call].line if call >= 0 else Line("", 0)
+            raise _failure(neuron, line, reason) from None
+
+
+def _failure(neuron: Neuron, line: Line, reason: str) -> CaptureError:
+    place = f"{line.file}:{line.number}: " if line.number else ""
+    return CaptureError(f"{place}{type(neuron).__name__} cannot be compiled: {reason}")

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <thread>
+
+#include "runtime/host.h"
+
+namespace loopfuse::events {
+
+/// Workers on the host's threads, which all stop when one of them throws or the user interrupts.
+class Crew {
+ public:
+  explicit Crew(const Host& host) : host_(host) {}
+
+  /// Calls `work(worker)` for each worker, and rethrows the first exception.
+  void run(int64_t workers, const std::function<void(int64_t)>& work);
+
+  /// Workers call this often. It throws if they should stop.
+  void check();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void attempt(const std::function<void()>& work);
+
+  const Host& host_;
+  const std::thread::id caller_ = std::this_thread::get_id();
+  Clock::time_point last_asked_ = Clock::now();
+  std::atomic<int64_t> busy_ = 0;
+  std::atomic<bool> stopped_ = false;
+  bool interrupted_ = false;
+  std::exception_ptr error_;
+};
+
+}  // namespace loopfuse::events

@@ -1,0 +1,249 @@
+#include "events/emit_neuron.h"
+
+#include <algorithm>
+#include <cmath>
+#include <sstream>
+
+#include "autodiff/backward.h"
+#include "codegen/embedded.h"
+#include "codegen/writer.h"
+#include "events/affine.h"
+#include "kernels/event_abi.h"
+
+namespace loopfuse::events {
+namespace {
+
+std::string exact_digits(double number) {
+  if (std::isnan(number)) {
+    return "lf::kFailed";
+  }
+  if (std::isinf(number)) {
+    return number < 0 ? "-lf::kNever" : "lf::kNever";
+  }
+  std::ostringstream digits;
+  digits.imbue(std::locale::classic());
+  digits << std::hexfloat << number;
+  return digits.str();
+}
+
+class NeuronEmitter {
+ public:
+  explicit NeuronEmitter(Model model) : model_(std::move(model)), graph_(model_.loop.graph) {
+    for (int state = 0; state < model_.states; ++state) {
+      const Node& rate = graph_[model_.rates[state]];
+      if (rate.op != Op::Constant || rate.number != 0) {
+        moving_.push_back(state);
+      }
+    }
+    if (moving_.empty()) {
+      moving_.push_back(0);  // spares the kernel arrays of no elements
+    }
+  }
+
+  std::string emit() && {
+    Ids variables;
+    Ids rates;
+    for (const int state : moving_) {
+      variables.push_back(model_.state(state));
+      rates.push_back(model_.rates[state]);
+    }
+    const auto system = affine_forms(graph_, rates, variables);
+    const auto conditions = affine_forms(graph_, model_.conditions, variables);
+    const bool is_exact = system && conditions;
+
+    for (const char* header : {"abi.h", "vector.h", "math.h", "event_abi.h", "event_math.h",
+                               is_exact ? "event_exact.h" : "event_solver.h", "event_neuron.h"}) {
+      out_.paste(kernel_header(header));
+    }
+    out_.line("");
+    out_.line("// The neuron. Line numbers are those of its source.");
+    out_.line("namespace {");
+    out_.open("struct Model");
+    out_.line("using V = lf::OneLane;");
+    out_.line("static constexpr int kStates = {};", model_.states);
+    out_.line("static constexpr int kParameters = {};", model_.parameters());
+    out_.line("static constexpr int kConditions = {};", model_.conditions.size());
+    emit_flag("kAffineConditions", conditions.has_value());
+    if (is_exact) {
+      emit_system(*system, *conditions);
+    } else {
+      emit_dependence({});
+    }
+    emit_with_vjp("dynamics", model_.rates);
+    emit_with_vjp("arrival", model_.arrival);
+    emit_with_vjp("conditions", model_.conditions);
+    emit_actions();
+    out_.close();
+    out_.line(";");
+    out_.line("}  // namespace");
+    out_.line("");
+    out_.line("extern \"C\" const lf::NeuronKernel {} = lf::Neuron<Model, lf::{}<Model>>::kKernel;",
+              lf::kNeuronSymbol, is_exact ? "ExactFlow" : "SolverFlow");
+    return std::move(out_).take();
+  }
+
+ private:
+  void emit_flag(std::string_view name, bool value) {
+    out_.line("static constexpr bool {} = {};", name, value ? "true" : "false");
+  }
+
+  void emit_system(const std::vector<Values>& system, const std::vector<Values>& conditions) {
+    const Id zero = constant(graph_, 0, DType::Float64).id();
+    Ids matrix;
+    Ids normals;
+    std::vector<std::string> couples;
+    for (const Values& row : system) {
+      for (const Value& entry : row) {
+        matrix.push_back(entry ? entry.id() : zero);
+        couples.emplace_back(entry ? "true" : "false");
+      }
+    }
+    for (const Values& row : conditions) {
+      for (const Value& entry : std::span(row).first(moving_.size())) {
+        normals.push_back(entry ? entry.id() : zero);
+      }
+    }
+    out_.line("static constexpr int kMoving = {};", moving_.size());
+    out_.line("static constexpr int kMovingStates[] = {{}};", join(moving_));
+    out_.line("static constexpr bool kCouples[] = {{}};", join(couples));
+    Ids coefficients = matrix;
+    coefficients.insert(coefficients.end(), normals.begin(), normals.end());
+    emit_dependence(coefficients);
+    emit_with_vjp("system", matrix);
+    emit_function("normals", normals);
+  }
+
+  /// Tells the kernel which events make the coefficients of an affine system stale.
+  void emit_dependence(const Ids& coefficients) {
+    const NodeSet read = needed_nodes(with_outputs(coefficients));
+    bool reads_state = false;
+    bool arrival_changes = false;
+    for (int state = 0; state < model_.states; ++state) {
+      const Id id = model_.state(state);
+      reads_state = reads_state || read[id];
+      arrival_changes = arrival_changes || (read[id] && model_.arrival[state] != id);
+    }
+    emit_flag("kSystemReadsState", reads_state);
+    emit_flag("kArrivalChangesSystem", arrival_changes);
+  }
+
+  void emit_actions() {
+    for (int i = 0; i < count_of(model_.actions); ++i) {
+      emit_with_vjp(text("action{}", i), model_.actions[i]);
+    }
+    const auto dispatch = [&](std::string_view suffix, std::string_view declared,
+                              std::string_view passed) {
+      out_.line("");
+      out_.open("static void action{}(int which, lf::Point at, {})", suffix, declared);
+      for (int i = 0; i < count_of(model_.actions); ++i) {
+        out_.line("if (which == {0}) action{0}{1}(at, {2});", i, suffix, passed);
+      }
+      out_.close();
+    };
+    dispatch("", "double* out", "out");
+    dispatch("_vjp", "const double* given, lf::Sink sink", "given, sink");
+  }
+
+  [[nodiscard]] Loop with_outputs(const Ids& outputs) const {
+    Loop function = model_.loop;
+    for (const Id id : outputs) {
+      function.outputs.push_back({.node = id, .level = Level::Step});
+    }
+    return function;
+  }
+
+  /// Unlike `live_nodes`, leaves out the inputs that nothing reads.
+  static NodeSet needed_nodes(Loop function) {
+    function.inputs.clear();
+    return live_nodes(function);
+  }
+
+  void emit_function(const std::string& name, const Ids& outputs) {
+    out_.line("");
+    out_.open("LF_INLINE void {}(lf::Point at, double* out)", name);
+    emit_body(with_outputs(outputs));
+    for (int i = 0; i < count_of(outputs); ++i) {
+      out_.line("out[{}] = {}[0];", i, variable(graph_, outputs[i]));
+    }
+    out_.close();
+  }
+
+  void emit_with_vjp(const std::string& name, const Ids& outputs) {
+    emit_function(name, outputs);
+    const auto [loop, differentiated] =
+        differentiate(with_outputs(outputs), PortSet(model_.loop.inputs.size(), true),
+                      PortSet(outputs.size(), true), {});
+    out_.line("");
+    out_.open("LF_INLINE void {}_vjp(lf::Point at, const double* given, lf::Sink sink)", name);
+    emit_body(loop);
+    for (int i = 0; i < count_of(differentiated); ++i) {
+      out_.line("{} += {}[0];", input_name(differentiated[i], "sink", "[0]"),
+                variable(loop.graph, loop.outputs[i].node));
+    }
+    out_.close();
+  }
+
+  [[nodiscard]] std::string input_name(int64_t position, std::string_view owner,
+                                       std::string_view after_weight = "") const {
+    const int inputs = count_of(model_.loop.inputs);
+    if (position < model_.states) {
+      return text("{}.x[{}]", owner, position);
+    }
+    if (position == model_.states) {
+      return text("{}.w{}", owner, after_weight);
+    }
+    return position < inputs ? text("{}.p[{}]", owner, position - model_.states - 1)
+                             : text("given[{}]", position - inputs);
+  }
+
+  static std::string variable(const Graph& graph, Id id) {
+    return identifier(graph[id].origin.name, "v", id);
+  }
+
+  [[nodiscard]] std::string expression(const Graph& graph, const Node& node) const {
+    std::vector<std::string> operands;
+    operands.reserve(node.operands.size());
+    for (const Id operand : node.operands) {
+      operands.push_back(variable(graph, operand));
+    }
+    if (node.op == Op::Input) {
+      return text("V::splat({})", input_name(node.attributes[0], "at"));
+    }
+    if (node.op != Op::Constant && node.op != Op::Cast) {
+      return substitute(info(node.op).spelling, operands);
+    }
+    const std::string source =
+        node.op == Op::Cast ? operands[0] : text("V::splat({})", exact_digits(node.number));
+    if (node.dtype == DType::Bool) {
+      return text("V::mask({} != 0)", source);
+    }
+    return node.op == Op::Cast ? text("lf::select({}, V::splat(1), V::splat(0))", source) : source;
+  }
+
+  void emit_body(const Loop& function) {
+    const NodeSet needed = needed_nodes(function);
+    int line = 0;
+    for (Id id = 0; id < function.graph.size(); ++id) {
+      const Node& node = function.graph[id];
+      if (!needed[id]) {
+        continue;
+      }
+      if (node.kind() != OpKind::Leaf && node.origin.line != 0 && node.origin.line != line) {
+        out_.line("// line {}", line = node.origin.line);
+      }
+      out_.line("const auto {} = {};", variable(function.graph, id),
+                expression(function.graph, node));
+    }
+  }
+
+  Model model_;
+  Graph& graph_;
+  std::vector<int> moving_;  // the states that change between events
+  Writer out_;
+};
+
+}  // namespace
+
+std::string emit_neuron(Model model) { return NeuronEmitter(std::move(model)).emit(); }
+
+}  // namespace loopfuse::events

@@ -1,0 +1,107 @@
+#include <algorithm>
+
+#include "events/trial.h"
+#include "ir/text.h"
+
+namespace loopfuse::events {
+namespace {
+
+class Rewind {
+ public:
+  Rewind(const Setup& setup, const Trial& trial, const TrialGradients& own, SetupGradients& sums)
+      : setup_(setup),
+        trial_(trial),
+        own_(own),
+        sums_(sums),
+        adjoints_(setup.network.neurons * setup.kernel->adjoint_bytes),
+        population_{.limits = setup.limits,
+                    .parameters = setup.parameters.data(),
+                    .parameter_stride = setup.parameter_stride,
+                    .parameter_gradients = sums.parameters.data(),
+                    .wants_parameters = own.wants_parameters,
+                    .cells = adjoints_.data()},
+        times_(trial.inputs.size() + trial.spikes.size()),
+        state_(setup.states) {
+    if (own.spikes != nullptr) {
+      std::copy_n(own.spikes, trial.spikes.size(), times_.data() + trial.inputs.size());
+    }
+  }
+
+  /// A spike's arrivals follow it on the tape, so its gradient is whole when the walk reaches it.
+  void run(Crew& crew) {
+    constexpr int64_t kEventsPerCheck = 4096;
+    int64_t count = 0;
+    trial_.tape.walk_back([&](const lf::Event& event) {
+      if (count++ % kEventsPerCheck == 0) {
+        crew.check();
+      }
+      if (event.kind == lf::EventKind::Arrival) {
+        undo_arrival(event);
+      } else if (event.kind == lf::EventKind::Action) {
+        undo(event, 0, {.time = event.spike >= 0 ? times_[event.spike] : 0});
+      } else if (event.kind == lf::EventKind::Start) {
+        undo_start(event);
+      } else {
+        undo_sample(event);
+      }
+    });
+    for (size_t i = 0; i < trial_.inputs.size(); ++i) {
+      own_.inputs[trial_.inputs[i].position] = times_[i];
+    }
+  }
+
+ private:
+  lf::EventGradient undo(const lf::Event& event, double weight, lf::EventGradient gradient) {
+    if (!setup_.kernel->undo(population_, event, weight, gradient)) {
+      throw std::runtime_error(text(
+          "the gradient of neuron {} is not finite after time {} in row {} of the batch. Check "
+          "that its dynamics are differentiable there.",
+          event.neuron, event.time, trial_.row));
+    }
+    return gradient;
+  }
+
+  void undo_arrival(const lf::Event& event) {
+    // A spike's synapses are met from last to first, between those of many other spikes.
+    const int ahead = std::max(event.index - 3, 0);
+    __builtin_prefetch(&setup_.network.synapses[ahead]);
+    __builtin_prefetch(&sums_.synapses[ahead]);
+    const lf::EventGradient found = undo(event, setup_.network.synapses[event.index].weight, {});
+    sums_.synapses[event.index].weight += found.weight;
+    sums_.synapses[event.index].delay += found.time;
+    times_[event.spike] += found.time;
+  }
+
+  void undo_start(const lf::Event& event) {
+    undo(event, 0, {.state = state_.data()});
+    for (int i = 0; i < setup_.states; ++i) {
+      sums_.initial[event.neuron * setup_.initial_stride + i] += state_[i];
+    }
+  }
+
+  void undo_sample(const lf::Event& event) {
+    const int64_t place = int64_t{event.index} * setup_.network.neurons + event.neuron;
+    for (int i = 0; i < setup_.states; ++i) {
+      state_[i] = own_.samples != nullptr ? own_.samples[place * setup_.states + i] : 0;
+    }
+    sums_.sample_times[event.index] += undo(event, 0, {.state = state_.data()}).time;
+  }
+
+  const Setup& setup_;
+  const Trial& trial_;
+  const TrialGradients& own_;
+  SetupGradients& sums_;
+  std::vector<std::byte> adjoints_;
+  lf::Population population_;
+  std::vector<double> times_;  // the gradient of each input's time, then of each spike's
+  std::vector<double> state_;
+};
+
+}  // namespace
+
+void undo_trial(const Setup& setup, const Trial& trial, const TrialGradients& own,
+                SetupGradients& sums, Crew& crew) {
+  Rewind(setup, trial, own, sums).run(crew);
+}
+
+}  // namespace loopfuse::events

@@ -1,0 +1,250 @@
+#pragma once
+
+#include "kernels/event_math.h"
+
+namespace lf {
+
+/// What happens to one neuron at an event, forward and backward. `Model` holds the functions
+/// generated from the user's methods; `Flow` moves the state between events.
+template <class Model, class Flow>
+class Neuron {
+  static constexpr int N = Model::kStates;
+  static constexpr int C = Model::kConditions;
+  static constexpr int kRecorded = Flow::kRecorded;
+
+  using System = typename Flow::System;
+
+  struct Cell : Flow::Track {
+    unsigned below;  // the conditions that were negative when last seen, and so can rise
+    bool is_forced;  // an event has lifted one of them over zero
+  };
+
+  struct Adjoint {
+    double clock;  // of the event last undone, or zero if no gradient has reached the neuron
+    double x[N];
+    double time;  // the gradient that a forced action leaves for the event that caused it
+  };
+
+  /// One neuron's part of a population.
+  struct View {
+    Cell& cell;
+    System& system;
+    const double* p;
+    const Limits& limits;
+
+    [[gnu::always_inline]] View(const Population& all, int neuron)
+        : cell(static_cast<Cell*>(all.cells)[neuron]),
+          system(static_cast<System*>(all.systems)[shares_system(all) ? 0 : neuron]),
+          p(all.parameters + neuron * all.parameter_stride),
+          limits(all.limits) {}
+
+    [[gnu::always_inline]] void advance(double time) const {
+      if (time > cell.clock) {
+        Flow::advance(cell, system, time);
+      }
+    }
+  };
+
+  LF_INLINE bool shares_system(const Population& all) {
+    return !Model::kSystemReadsState && all.parameter_stride == 0;
+  }
+
+  LF_INLINE unsigned negative_conditions(Point at, double* values) {
+    Model::conditions(at, values);
+    unsigned below = 0;
+    LF_UNROLL
+    for (int c = 0; c < C; ++c) {
+      below |= static_cast<unsigned>(values[c] < 0) << c;
+    }
+    return below;
+  }
+
+  /// Decides when to wake a neuron whose state has changed. `before` is the state before an
+  /// arrival, or null after an action.
+  LF_INLINE double settle(const View& view, const double* before) {
+    Cell& cell = view.cell;
+    double values[C];
+    const unsigned below = negative_conditions({cell.x, view.p}, values);
+    if (!all_finite<N>(cell.x) || __builtin_isnan(total_magnitude<C>(values))) {
+      return kFailed;
+    }
+    double wake = cell.clock;
+    if (const unsigned risen = cell.below & ~below; risen != 0) [[unlikely]] {
+      // It acts once everything else that arrives at this instant has arrived.
+      cell.is_forced |=
+          before == nullptr || (risen & negative_conditions({before, view.p}, values)) != 0;
+      cell.below |= below;
+    } else {
+      cell.is_forced = false;
+      cell.below = below;
+      wake = Flow::plan(cell, view.system, view.p, values, view.limits);
+    }
+    if (wake == cell.wake && wake > cell.clock) {
+      return kSameWake;
+    }
+    return cell.wake = wake;
+  }
+
+  static double start(const Population& all, Event& event, const double* initial) {
+    const View view(all, event.neuron);
+    view.cell = {};
+    copy<N>(view.cell.x, initial);
+    Flow::begin(view.cell, all.limits);
+    copy<kRecorded>(event.state(), view.cell.x);
+    if (event.neuron == 0 || !shares_system(all)) {
+      Flow::prepare(view.system, {initial, view.p});
+    }
+    return settle(view, nullptr);
+  }
+
+  static double arrive(const Population& all, Event& event, double weight) {
+    const View view(all, event.neuron);
+    view.advance(event.time);
+    double before[kRecorded];
+    copy<kRecorded>(before, view.cell.x);
+    copy<kRecorded>(event.state(), before);
+    Model::arrival({before, view.p, weight}, view.cell.x);
+    if constexpr (Model::kArrivalChangesSystem) {
+      Flow::prepare(view.system, {view.cell.x, view.p});
+    }
+    return settle(view, event.state());
+  }
+
+  static double sample(const Population& all, Event& event) {
+    const View view(all, event.neuron);
+    view.advance(event.time);
+    copy<kRecorded>(event.state(), view.cell.x);
+    return settle(view, event.state());
+  }
+
+  static double slope_of(int condition, Point at) {
+    double normal[N];
+    double rate[N];
+    condition_normal<Model>(at, condition, normal);
+    Model::dynamics(at, rate);
+    return dot<N>(normal, rate);
+  }
+
+  static double wake(const Population& all, int neuron, double time, Risen& risen) {
+    const View view(all, neuron);
+    Cell& cell = view.cell;
+    view.advance(time);
+    double values[C];
+    const unsigned below = negative_conditions({cell.x, view.p}, values);
+    risen = {cell.below & ~below, cell.is_forced};
+    cell.below = below;
+    cell.is_forced = false;
+    if (!all_finite<N>(cell.x)) {
+      risen.conditions = 0;
+    }
+    for (int c = 0; c < C && !risen.is_forced; ++c) {
+      // Touching zero is not rising through it, and would have an infinite gradient.
+      if ((risen.conditions >> c & 1) != 0 && slope_of(c, {cell.x, view.p}) <= 0) {
+        risen.conditions &= ~(1U << c);
+      }
+    }
+    return risen.conditions != 0 ? kSameWake : settle(view, cell.x);
+  }
+
+  static double act(const Population& all, Event& event, bool is_last) {
+    const View view(all, event.neuron);
+    copy<kRecorded>(event.state(), view.cell.x);
+    Model::action(event.index, {event.state(), view.p}, view.cell.x);
+    if (!is_last) {
+      return kSameWake;
+    }
+    if constexpr (Model::kSystemReadsState) {
+      Flow::prepare(view.system, {view.cell.x, view.p});
+    }
+    return settle(view, nullptr);
+  }
+
+  /// How fast the loss would change if the state moved along its path.
+  LF_INLINE double drift(Point at, const double* adjoint) {
+    double rate[N];
+    Model::dynamics(at, rate);
+    return dot<N>(adjoint, rate);
+  }
+
+  /// The implicit function theorem: a crossing's time moves by -dg / g'.
+  static void undo_crossing(int condition, Point at, double time_gradient, Sink sink) {
+    double chosen[C] = {};
+    chosen[condition] = -time_gradient / slope_of(condition, at);
+    Model::conditions_vjp(at, chosen, sink);
+  }
+
+  template <EventKind Kind>
+  LF_INLINE bool undo_as(const Population& all, const Event& event, double weight,
+                         EventGradient& gradient) {
+    Adjoint& adjoint = static_cast<Adjoint*>(all.cells)[event.neuron];
+    const Index offset = event.neuron * all.parameter_stride;
+    const Point before{event.state(), all.parameters + offset, weight};
+    double* const parameters = all.parameter_gradients + offset;
+
+    double after[kRecorded];
+    copy<kRecorded>(after, before.x);
+    if constexpr (Kind == EventKind::Arrival) {
+      Model::arrival(before, after);
+    } else if constexpr (Kind == EventKind::Action) {
+      Model::action(event.index, before, after);
+    }
+    double late[N];
+    copy<N>(late, adjoint.x);
+    if (adjoint.clock > event.time &&
+        !Flow::pull_back({after, before.p}, event.time, adjoint.clock, all, {late, parameters})) {
+      return false;
+    }
+
+    double early[N] = {};
+    if constexpr (Kind == EventKind::Arrival) {
+      Model::arrival_vjp(before, late, {early, parameters, &gradient.weight});
+    } else if constexpr (Kind == EventKind::Action) {
+      Model::action_vjp(event.index, before, late, {early, parameters});
+    } else if constexpr (Kind == EventKind::Sample) {
+      for (int i = 0; i < N; ++i) {
+        early[i] = late[i] + gradient.state[i];
+      }
+    } else {
+      copy<N>(gradient.state, late);
+      return true;
+    }
+    // A later event means more of the flow before it, and less of the flow after.
+    gradient.time += adjoint.time + (drift(before, early) - drift({after, before.p}, late));
+    adjoint.time = event.is_forced ? gradient.time : 0;
+    if (Kind == EventKind::Action && !event.is_forced && gradient.time != 0) {
+      undo_crossing(event.index, before, gradient.time, {early, parameters});
+    }
+    copy<N>(adjoint.x, early);
+    adjoint.clock = total_magnitude<N>(early) != 0 ? event.time : 0;
+    return true;
+  }
+
+  static bool undo(const Population& all, const Event& event, double weight,
+                   EventGradient& gradient) {
+    switch (event.kind) {
+      case EventKind::Arrival:
+        return undo_as<EventKind::Arrival>(all, event, weight, gradient);
+      case EventKind::Action:
+        return undo_as<EventKind::Action>(all, event, weight, gradient);
+      case EventKind::Sample:
+        return undo_as<EventKind::Sample>(all, event, weight, gradient);
+      default:
+        return undo_as<EventKind::Start>(all, event, weight, gradient);
+    }
+  }
+
+ public:
+  static constexpr NeuronKernel kKernel = {
+      .event_bytes = sizeof(Event) + kRecorded * sizeof(double),
+      .cell_bytes = sizeof(Cell),
+      .adjoint_bytes = sizeof(Adjoint),
+      .system_bytes = sizeof(System),
+      .start = start,
+      .arrive = arrive,
+      .sample = sample,
+      .wake = wake,
+      .act = act,
+      .undo = undo};
+};
+
+}  // namespace lf
