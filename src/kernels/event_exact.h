@@ -42,8 +42,11 @@ struct Square {
   }
 };
 
-constexpr double kLongestSeries = 2;  // in units of 1 / |A|
+// Times in units of 1 / |A|, and the terms of the series that reach rounding for them.
+constexpr double kLongestSeries = 2;
 constexpr int kMostTerms = 23;
+constexpr double kShortSeries = 0.125;
+constexpr int kFewestTerms = 10;
 
 struct Reciprocals {
   double of[kMostTerms + 1] = {};
@@ -55,17 +58,17 @@ struct Reciprocals {
 };
 constexpr Reciprocals kReciprocals;
 
-/// How many terms of the series reach rounding, for |A| t below kLongestSeries.
+/// The same for most gaps in a busy network: fewer terms would save less than a mispredicted loop.
 LF_INLINE int terms_for(double size) {
-  static constexpr int kByOctave[] = {kMostTerms, 18, 14, 12, 10, 9, 8, 7, 6};
-  return kByOctave[min(1023 - (__builtin_bit_cast(Index, size) >> 52), 8)];
+  static constexpr int kByOctave[] = {kMostTerms, 18, 14, 12, kFewestTerms};
+  return kByOctave[min(1023 - (__builtin_bit_cast(Index, size) >> 52), 4)];
 }
 
 /// exp(M t) - I by scaling and squaring. Leaving I out keeps the digits of slow modes.
 template <class T, int N>
 static Square<T, N> exponential_change(Square<T, N> m, double time, double norm) {
   int halvings = 0;
-  for (; norm * time > 0.125; ++halvings) {
+  for (; norm * time > kShortSeries; ++halvings) {
     time /= 2;
   }
   for (auto& row : m.at) {
@@ -74,7 +77,7 @@ static Square<T, N> exponential_change(Square<T, N> m, double time, double norm)
     }
   }
   Square<T, N> change = {};
-  for (int k = terms_for(0.1); k > 0; --k) {
+  for (int k = kFewestTerms; k > 0; --k) {
     change = m.times(change, 1, kReciprocals.of[k]);
   }
   for (; halvings > 0; --halvings) {
@@ -129,7 +132,11 @@ class ExactFlow {
     if (system.matrix.norm * elapsed < kLongestSeries) {
       double sum[E];
       copy<E>(sum, y);
-      for (int k = terms_for(system.matrix.norm * elapsed); k > 0; --k) {
+      for (int k = terms_for(system.matrix.norm * elapsed); k > kFewestTerms; --k) {
+        horner_step(system.matrix, y, elapsed * kReciprocals.of[k], sum);
+      }
+      LF_UNROLL
+      for (int k = kFewestTerms; k > 0; --k) {
         horner_step(system.matrix, y, elapsed * kReciprocals.of[k], sum);
       }
       scatter(track.x, sum);

@@ -1,0 +1,139 @@
+"""Event-driven spiking networks, on one thread"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+import event_reference
+from loopfuse import events
+from options import Options
+from table import ABSENT, Table, milliseconds, ratio
+from timing import race, seconds
+
+SPEED_UP_FLOOR = 500
+EVENT_RATE_FLOOR = 5e6
+SPARSE_COST_CEILING = 3
+BACKWARD_CEILING = 2
+
+
+def outcome(is_met: bool) -> str:
+    return "met" if is_met else "MISSED"
+
+
+def against_the_reference(rounds: int) -> None:
+    parameters, (times, sources), weight, delay, t_end = event_reference.example(
+        "underdamped", n_inputs=20, n_neurons=50
+    )
+    leaves = [leaf.requires_grad_() for leaf in (*vars(parameters).values(), times, weight, delay)]
+    neuron = events.Resonant(*vars(parameters).values())
+
+    def reference() -> None:
+        spikes, _ = event_reference.simulate(parameters, (times, sources), weight, delay, t_end)
+        torch.autograd.grad(spikes.mean(), leaves)
+
+    def engine() -> None:
+        run = events.simulate(neuron, (times[None], sources[None]), weight, delay, t_end)
+        torch.autograd.grad(run.times.mean(), leaves)
+
+    fast, slow = race({"engine": engine}, rounds)["engine"], seconds(reference)
+    table = Table(
+        "forward and backward", "loopfuse, ms", "reference, ms", "speed-up", "floor".ljust(12)
+    )
+    floor = f"{SPEED_UP_FLOOR}: {outcome(slow >= SPEED_UP_FLOOR * fast)}"
+    table.add(
+        "20 inputs, 50 neurons", milliseconds(fast), milliseconds(slow), ratio(slow / fast), floor
+    )
+
+
+@dataclass
+class Network:
+    """A recurrent network with a delay per synapse, in which inhibition keeps the rates steady."""
+
+    neuron: events.Neuron
+    inputs: tuple[Tensor, Tensor]
+    weight: Tensor
+    delay: Tensor
+    t_end: float
+
+    def forward(self) -> tuple[Tensor, int]:
+        run = events.simulate(self.neuron, self.inputs, self.weight, self.delay, self.t_end)
+        return run.times[0].mean(), run.arrivals
+
+
+def random_network(neuron: events.Neuron, gain: float, neurons: int, t_end: float) -> Network:
+    """Every sender has 100 synapses, and each input fires 100 times a second."""
+    fan_out, inputs = 100, neurons // 5
+    senders = inputs + neurons
+    spacing = neurons // fan_out
+    targets = spacing * torch.arange(fan_out) + torch.randint(spacing, (senders, fan_out))
+    weight = torch.randn(senders, fan_out, dtype=torch.float64)
+    weight[:inputs] = gain * (0.2 + 0.1 * weight[:inputs])
+    weight[inputs:] = gain * (-0.02 + 0.05 * weight[inputs:])
+    delay = 1 + 4 * torch.rand_like(weight)
+    if neurons > fan_out:
+        indices = torch.stack([torch.arange(senders).repeat_interleave(fan_out), targets.flatten()])
+        weight, delay = (
+            torch.sparse_coo_tensor(
+                indices, values.flatten(), (senders, neurons), check_invariants=True
+            ).coalesce()
+            for values in (weight, delay)
+        )
+    count = int(0.1 * t_end * inputs)
+    spikes = t_end * torch.rand(1, count, dtype=torch.float64), torch.randint(inputs, (1, count))
+    return Network(neuron, spikes, weight.requires_grad_(), delay.requires_grad_(), t_end)
+
+
+def measure(network: Network, rounds: int) -> tuple[int, float, float]:
+    """The arrivals, and the seconds of forward and of backward."""
+    loss, arrivals = network.forward()
+    leaves = network.weight, network.delay
+    calls = {
+        "forward": network.forward,
+        "backward": lambda: torch.autograd.grad(loss, leaves, retain_graph=True),
+    }
+    forward, backward = race(calls, rounds).values()
+    return arrivals, forward, backward
+
+
+def networks() -> dict[str, Network]:
+    return {
+        "LIF, 100 dense": random_network(events.LIF(), 1, 100, 2000),
+        "LIF, 10,000 sparse": random_network(events.LIF(), 1, 10_000, 100),
+        "Izhikevich, 100 dense": random_network(events.Izhikevich(), 5, 100, 1000),
+    }
+
+
+def run(options: Options) -> None:
+    if options.rows:
+        return
+    torch.set_num_threads(1)
+    against_the_reference(options.rounds)
+    print()
+    table = Table(
+        "network".ljust(21),
+        "arrivals",
+        "forward, M/s",
+        "training, M/s",
+        "backward / forward",
+        "floor for training".ljust(26),
+    )
+    costs = []
+    for name, network in networks().items():
+        arrivals, forward, backward = measure(network, min(options.rounds, 3))
+        costs.append((forward + backward) / arrivals)
+        floor = ABSENT
+        if name == "LIF, 100 dense":
+            floor = f"{EVENT_RATE_FLOOR / 1e6:.0f} M/s: {outcome(costs[0] * EVENT_RATE_FLOOR <= 1)}"
+        elif name.endswith("sparse"):
+            relative = costs[-1] / costs[0]
+            floor = f"{ratio(relative)} dense cost: {outcome(relative <= SPARSE_COST_CEILING)}"
+        table.add(
+            name,
+            f"{arrivals:,}",
+            f"{arrivals / forward / 1e6:.1f}",
+            f"{1 / costs[-1] / 1e6:.1f}",
+            f"{ratio(backward / forward)}: {outcome(backward <= BACKWARD_CEILING * forward)}",
+            floor,
+        )
+    torch.set_num_threads(options.threads)
