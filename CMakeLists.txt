@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(loopfuse VERSION 0.1.0 LANGUAGES CXX)
 
-option(LOOPFUSE_PYTHON "Build the Python extension" ${SKBUILD})
+option(LOOPFUSE_PYTHON "Build the Python extension" OFF)
 option(LOOPFUSE_TESTS "Build the C++ tests, and verify the IR after every pass" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
