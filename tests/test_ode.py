@@ -227,3 +227,31 @@ def test_an_input_looked_up_by_time():
         method="euler",
         leaves=[drive],
     )
+
+
+@pytest.mark.parametrize("method", ["tsit5", "dopri8"])
+def test_gradients_of_a_known_solution(method):
+    y0, t = double([0.5], grad=True), double([0, 1.5])
+    options = STRICT | {"step_t": t[1:]}
+    y = loopfuse.odeint(riccati, y0, t, method=method, rtol=1e-10, atol=1e-10, options=options)
+    actual, exact = (torch.autograd.grad(x, y0) for x in (y[-1], y0 / (1 + y0 * 1.5**2)))
+    torch.testing.assert_close(actual, exact, rtol=1e-8, atol=0)
+
+
+def test_a_batch_large_enough_for_threads():
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(64, 64, dtype=torch.float64)
+    y0 = torch.randn(16, 64, dtype=torch.float64, requires_grad=True)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert_like_torchdiffeq(
+            lambda t, y: layer(y.tanh()) * t - y,
+            y0,
+            double([0, 0.33, 1]),
+            method="heun2",
+            options={"step_size": 0.05},
+            leaves=list(layer.parameters()),
+        )
+    finally:
+        torch.set_num_threads(threads)

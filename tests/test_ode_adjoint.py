@@ -181,3 +181,13 @@ def test_per_sample_refuses_rows_that_interact():
         loopfuse.odeint(
             lambda t, y: y - y.mean(0), y0, double([0, 1]), options={"per_sample": True}
         )
+
+
+def test_per_sample_with_the_adjoint():
+    func, y0, t = Oscillators([1.0, 4.0, 0.5, 6.0, 1.1]), double([[1, 0]] * 5, True), double([0, 1])
+    arguments = {"method": "bosh3", "rtol": 1e-10, "atol": 1e-10}
+    actual = outcome(
+        loopfuse.odeint_adjoint, func, y0, t, options={"per_sample": True}, **arguments
+    )
+    expected = outcome(torchdiffeq.odeint, func, y0, t, rtol=1e-10, atol=1e-10)
+    torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-6)

@@ -234,3 +234,10 @@ def test_the_tools_see_a_solve():
     (timed,) = loopfuse.profile(block, y0).loops
     assert timed.eager.forward > 0 and timed.compiled.backward > 0
     assert block.func.nfe == 0
+
+
+def test_turning_fusion_off_leaves_the_solve_to_torchdiffeq(monkeypatch):
+    monkeypatch.setenv("LOOPFUSE_DISABLE", "1")
+    func, y0, t = network_problem()
+    actual = loopfuse.odeint(func, y0, t, options=STRICT)
+    assert torch.equal(actual, torchdiffeq.odeint(func, y0, t))
