@@ -20,6 +20,7 @@ class Site:
     live: frozenset[str]  # locals that a later step, or the code after the loop, may read
     lists: frozenset[str] = frozenset()  # locals whose fused elements may stay one block
     only_appended: frozenset[str] = frozenset()  # those of them that this loop never reads
+    ends_with_loop: frozenset[str] = frozenset()  # live locals that only later steps read
     trusts_hidden_code: bool = False  # whether a function without source is taken to be pure
 
     plans: list["Plan"] = field(default_factory=list)  # most recently used first

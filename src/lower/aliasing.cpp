@@ -197,9 +197,9 @@ Value TensorStore::value_of(int slot) {
 }
 
 void TensorStore::write(int tensor, Value value, bool grad_enabled, int call) {
-  const int target = slot_of_.at(tensor);
+  int target = slot_of_.at(tensor);
   int owner = owner_of(target);
-  bool seen_by_autograd = grad_enabled;
+  bool through_detach = false;
   Value whole = value;
   for (int slot = target; slot != owner; slot = slots_[slot].parent) {
     const ViewChain chain(value_of(slots_[slot].parent), slots_[slot].replay);
@@ -212,13 +212,19 @@ void TensorStore::write(int tensor, Value value, bool grad_enabled, int call) {
       owner = slot;
       break;
     }
-    seen_by_autograd = seen_by_autograd && !chain.detaches();
+    through_detach = through_detach || chain.detaches();
     whole = chain.write(whole);
   }
-  // Autograd would keep the old derivative for the new value, which no pure graph expresses.
-  if (!seen_by_autograd && (is_differentiable(value_of(owner)) || is_differentiable(value))) {
-    throw Unsupported(
-        "a tensor that may carry a gradient is edited in place under no_grad or through detach");
+  // Through `detach` or `.data`, the edit could also change what backward has saved.
+  const Value old = value_of(owner);
+  if (through_detach && (is_differentiable(old) || is_differentiable(value))) {
+    throw Unsupported("a tensor that may carry a gradient is edited in place through detach");
+  }
+  if (!grad_enabled && is_differentiable(old)) {
+    // Autograd keeps the old derivative for the new value.
+    whole = detach(whole) + where(equal(old - old, 0), old - detach(old), 0);
+    target = owner;
+    value = whole;
   }
   slots_[owner].value = whole;
   slots_[owner].failure.reset();

@@ -39,20 +39,31 @@ Value arg_extreme(const Arguments& c) {
   return shaped(c, argmax(ordered<Largest>(x), wrap_axis(c.integer("dim", 0), x.rank())));
 }
 
-/// `max` and `min` are three ops each. Along an axis, the whole gradient follows the index.
+/// The whole gradient follows the index.
 template <bool Largest>
-Values max_or_min(const Arguments& c) {
-  if (c.has("other")) {
-    return (*find_rule(Largest ? "maximum" : "minimum"))(c);
-  }
-  if (!c.has("dim")) {
-    return {extreme<Largest>(c)};
-  }
+Values extreme_and_index(const Arguments& c) {
   const Value x = c.source();
   const int axis = c.axis("dim", x.rank());
   const Value index = argmax(ordered<Largest>(x), axis);
   const Value value = cast(pick(ordered<true>(x), index, axis), x.dtype());
   return {shaped(c, value), shaped(c, index)};
+}
+
+/// `max` and `min` are three ops each.
+template <bool Largest>
+Values max_or_min(const Arguments& c) {
+  if (c.has("other")) {
+    return (*find_rule(Largest ? "maximum" : "minimum"))(c);
+  }
+  return c.has("dim") ? extreme_and_index<Largest>(c) : Values{extreme<Largest>(c)};
+}
+
+/// Only the first place: PyTorch leaves the order of ties open, and ties further down are common.
+Values top_one(const Arguments& c) {
+  if (c.integer("k") != 1 || !c.flag("largest")) {
+    c.refuse("anything but the one largest element");
+  }
+  return extreme_and_index<true>(c);
 }
 
 Value count_true(const Arguments& c, Value truth) {
@@ -162,6 +173,7 @@ Rules reduction_rules() {
       {"argmin", arg_extreme<false>},
       {"max", max_or_min<true>},
       {"min", max_or_min<false>},
+      {"topk", top_one},
 
       {"count_nonzero", [](C c) { return count_true(c, c.as("self", DType::Bool)); }},
       {"any", [](C c) { return count_true(c, c.as("self", DType::Bool)) > 0; }},

@@ -50,16 +50,21 @@ def plan_buffer(draft: Draft, buffer: Buffer) -> None:
     values = [(_template_for_each_step(draft, entry.value, is_tensor), entry) for entry in written]
     if appended := [(value, entry.mask) for value, entry in values if entry.appended]:
         assert base.read is not None
-        is_read = buffer.is_indexed or draft.run.buffers.is_touched(buffer.base)
-        if True in buffer.ends and (False in buffer.ends or is_read):
-            raise Refusal(
-                "the step reads a list that it inserts into",
-                "append, and reverse it afterwards",
-            )
-        draft.plan.effects.append(effects.Append(base.read, appended, True in buffer.ends))
+        draft.plan.effects.append(effects.Append(base.read, appended, *_growth(draft, buffer)))
     for value, entry in values:
         if not entry.appended:
             draft.plan.effects.append(effects.Store(base, entry.position, entry.mask, value))
+
+
+def _growth(draft: Draft, buffer: Buffer) -> tuple[bool, str]:
+    (in_front, copied_to), *others = buffer.growth
+    read = draft.world.outside[id(buffer.base)]
+    is_read = buffer.is_indexed or draft.run.buffers.is_touched(buffer.base)
+    has_twin = any(other.same_as is read for other in draft.world.reads)
+    is_stored = any(write.value is buffer.base for write in draft.world.writes.values())
+    if others or (in_front and is_read) or (copied_to and (has_twin or is_stored)):
+        raise Refusal(f"`{read.label}` grows in a way that cannot be followed", "append to it")
+    return in_front, copied_to
 
 
 def gather_instead(draft: Draft, buffer: Buffer, reason: str) -> BaseException:

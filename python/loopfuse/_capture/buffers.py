@@ -34,7 +34,8 @@ class Buffer:
     subscripts: set[Any] = field(default_factory=set)  # the expressions that reach it
     length: Any = None  # of a growing list, so far in the step
     first_length: Scalar | None = None
-    ends: set[bool] = field(default_factory=set)  # True if it grows at the front, False at the back
+    # How it grows: whether at the front, and into a copy under which name, if not in place.
+    growth: set[tuple[bool, str]] = field(default_factory=set)
     is_indexed: bool = False
     is_table: bool = False  # whether Python numbers are read from it, before any step runs
 
@@ -102,7 +103,9 @@ class Buffers:
             held == id(items) for held, _ in self.world.places
         )
 
-    def append(self, items: list[Any], value: Any, in_front: bool = False) -> None:
+    def append(
+        self, items: list[Any], value: Any, in_front: bool = False, copied_to: str = ""
+    ) -> None:
         world = self.world
         if (path := world.outside[id(items)].path) not in world.hints.growing:
             world.hints.growing.add(path)
@@ -110,7 +113,7 @@ class Buffers:
                 raise RecordAgain
         buffer = self.growing(items)
         assert buffer is not None
-        buffer.ends.add(in_front)
+        buffer.growth.add((in_front, copied_to))
         # Under a mask the length may stand still, so the key counts the appends instead.
         key = len(items) + sum(entry.appended for entry in buffer.entries.values())
         buffer.entries[key] = Entry(

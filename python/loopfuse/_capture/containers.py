@@ -210,6 +210,8 @@ def _dict_method(
     run: "Interpreter", mapping: Any, name: str, args: tuple[Any, ...], kwargs: Any
 ) -> Any:
     world = run.world
+    if args and varies(args[0]) and type(mapping.get(args[0].value)) is Tensor:
+        raise Refusal("the step keeps tensors in a dict by their index", "use a list")
     match name, args:
         case "__getitem__", [key]:
             if (value := world.read(mapping, dict_key(run, key))) is not MISSING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 
 from loopfuse._capture import containers, objects
 from loopfuse._capture.world import CONTAINERS
@@ -27,7 +27,13 @@ class Context:
         self.constant_outputs: tuple[Any, ...] = ()
 
     def answer(self, name: str) -> Any:
-        return vars(self)[name] if name in vars(self) else objects.Bound(name, self)
+        if name in vars(self):
+            return vars(self)[name]
+        if not hasattr(BackwardCFunction, name):
+            raise AttributeError(name)
+        if not callable(getattr(BackwardCFunction, name)):
+            raise Refusal(f"a custom Function uses ctx.{name}")
+        return objects.Bound(name, self)
 
     def perform(self, name: str, args: tuple[Any, ...]) -> None:
         if name not in ("save_for_backward", "save_for_forward", "mark_non_differentiable"):

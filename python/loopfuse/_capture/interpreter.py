@@ -124,7 +124,32 @@ class Interpreter:
 
     _Global = _Nonlocal = _Pass
 
+    def _grows_list(self, node: ast.Assign, scope: Scope) -> bool:
+        """Take `ys = ys + [y]` and `ys = [y] + ys` as additions to a copy of the list."""
+        match node.targets, node.value:
+            case [ast.Name(id=name)], ast.BinOp(ast.Name(id=same), ast.Add(), ast.List([element])):
+                in_front = False
+            case [ast.Name(id=name)], ast.BinOp(ast.List([element]), ast.Add(), ast.Name(id=same)):
+                in_front = True
+            case _:
+                return False
+        is_local = (
+            name == same and scope.live is not None and name in scope.own - scope.cells.keys()
+        )
+        if (
+            not is_local
+            or type(items := scope.load(name)) is not list
+            or isinstance(element, ast.Starred)
+        ):
+            return False
+        if not self.world.is_outside(items) or (id(scope.variables), name) in self.world.writes:
+            return False
+        self.buffers.append(items, self.evaluate(element, scope), in_front, copied_to=name)
+        return True
+
     def _Assign(self, node: ast.Assign, scope: Scope) -> None:
+        if self._grows_list(node, scope):
+            return
         value = self.evaluate(node.value, scope)
         for target in node.targets:
             self.assign(target, value, scope)
@@ -214,6 +239,15 @@ class Interpreter:
 
     def _Try(self, node: ast.Try, scope: Scope) -> Jump | None:
         try:
+            jump = self._try_and_handle(node, scope)
+        except Exception:
+            if (jump := self.run_block(node.finalbody, scope)) is None:
+                raise
+            return jump
+        return self.run_block(node.finalbody, scope) or jump
+
+    def _try_and_handle(self, node: ast.Try, scope: Scope) -> Jump | None:
+        try:
             jump = self.run_block(node.body, scope)
         except (KeyError, AttributeError) as error:
             # Only these follow from guarded reads alone, and so happen at every step.
@@ -221,11 +255,9 @@ class Interpreter:
             if (handler := next(handlers, None)) is None:
                 raise
             if handler.name:
-                scope.store(handler.name, error)
-            jump = self.run_block(handler.body, scope)
-        else:
-            jump = jump or self.run_block(node.orelse, scope)
-        return self.run_block(node.finalbody, scope) or jump
+                raise Refusal("the step inspects an exception") from None
+            return self.run_block(handler.body, scope)
+        return jump or self.run_block(node.orelse, scope)
 
     def _caught(self, handler: ast.ExceptHandler, scope: Scope) -> Any:
         return containers.plain(self, self.evaluate(handler.type, scope)) or Exception

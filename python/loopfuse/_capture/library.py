@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from loopfuse._capture import containers, objects, operators, tensors
-from loopfuse._capture.scalars import Scalar, value_of
+from loopfuse._capture.scalars import Scalar
 from loopfuse._capture.scope import Closure
 from loopfuse._capture.world import MISSING, is_constant
 from loopfuse._errors import Refusal
@@ -123,8 +123,10 @@ def exposed(run: "Interpreter", value: Any) -> Any:
 def _type(run: "Interpreter", value: Any) -> type:
     if isinstance(value, objects.Bound | Closure):
         return FunctionType
+    if isinstance(value, Scalar):
+        return run.world.assume_type(value)
     read = run.world.outside.get(id(value))
-    return type(value_of(value) if read is None else read.real)
+    return type(value if read is None else read.real)
 
 
 def _isinstance(run: "Interpreter", value: Any, kinds: Any) -> bool:

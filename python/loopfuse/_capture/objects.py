@@ -1,6 +1,8 @@
 """Attribute access, taken apart into reads and writes of places."""
 
+import functools
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import (
     BuiltinMethodType,
@@ -47,16 +49,30 @@ class Super:
     receiver: Any
 
 
-def _look_up(run: "Interpreter", classes: tuple[type, ...], name: str) -> tuple[Any, Any]:
-    """The first class that defines `name`, and what it defines."""
-    owner = next((kind for kind in classes if name in vars(kind)), None)
-    if owner is None:
-        return None, MISSING
-    member = vars(owner)[name]
-    if isinstance(member, FunctionType) or not hasattr(type(member), "__get__"):
+def _find(classes: tuple[type, ...], name: str) -> Any:
+    for kind in classes:
+        if name in kind.__dict__:
+            return kind.__dict__[name]
+    return MISSING
+
+
+@functools.lru_cache(maxsize=1024)
+def _member_identity(classes: tuple[type, ...], name: str) -> Callable[[Any], int]:
+    return lambda _: id(_find(classes, name))
+
+
+def _look_up(run: "Interpreter", classes: tuple[type, ...], name: str) -> Any:
+    """What the first class that defines `name` defines, or MISSING."""
+    world, member = run.world, _find(classes, name)
+    is_plain = member is not MISSING and not hasattr(type(member), "__get__")
+    if is_plain or isinstance(member, FunctionType):
         # Read through the most derived class, so that a later override shows too.
-        return owner, run.world.read(classes[0] if classes[0].__mro__ == classes else owner, name)
-    return owner, member
+        owner = next(kind for kind in classes if name in vars(kind))
+        return world.read(classes[0] if classes[0].__mro__ == classes else owner, name)
+    if classes[0].__module__ != "builtins":
+        world.root("{key}", classes[0])
+        world.test(classes[0], _member_identity(classes, name))
+    return member
 
 
 def _bind(run: "Interpreter", member: Any, receiver: Any, name: str) -> Any:
@@ -92,7 +108,7 @@ def _inner_function(run: "Interpreter", descriptor: Any, name: str) -> Any:
 
 def special_method(run: "Interpreter", owner: Any, name: str) -> Any:
     """The method that Python's syntax would call, or MISSING."""
-    _, member = _look_up(run, type(owner).__mro__, name)
+    member = _look_up(run, type(owner).__mro__, name)
     return MISSING if member is MISSING else _bind(run, member, owner, name)
 
 
@@ -110,12 +126,14 @@ def _module_member(run: "Interpreter", module: nn.Module, name: str) -> Any:
     raise AttributeError(name)
 
 
-def _class_attribute(run: "Interpreter", kind: type, name: str) -> Any:
-    if name == "apply" and issubclass(kind, torch.autograd.Function):
+def _class_attribute(run: "Interpreter", kind: type, classes: tuple[type, ...], name: str) -> Any:
+    member = _look_up(run, classes, name)
+    if member is vars(torch.autograd.Function)["apply"]:
         return Bound(name, kind)
-    _, member = _look_up(run, kind.__mro__, name)
     if isinstance(member, classmethod):
         return Bound(_inner_function(run, member, "__func__"), kind)
+    if classes != kind.__mro__:
+        return _bind(run, member, kind, name) if isinstance(member, staticmethod) else member
     if (value := run.world.read(kind, name)) is MISSING:
         raise AttributeError(name)
     return value
@@ -125,14 +143,19 @@ def attribute(run: "Interpreter", owner: Any, name: str) -> Any:
     world = run.world
     if isinstance(owner, Tensor):
         return tensors.tensor_attribute(run, owner, name)
+    if isinstance(owner, Super) and isinstance(owner.receiver, type):
+        classes = owner.receiver.__mro__
+        return _class_attribute(
+            run, owner.receiver, classes[classes.index(owner.start) + 1 :], name
+        )
     if isinstance(owner, Super):
         classes = type(owner.receiver).__mro__
-        _, member = _look_up(run, classes[classes.index(owner.start) + 1 :], name)
+        member = _look_up(run, classes[classes.index(owner.start) + 1 :], name)
         if member is MISSING:
             raise AttributeError(name)
         return _bind(run, member, owner.receiver, name)
     if isinstance(owner, type):
-        return _class_attribute(run, owner, name)
+        return _class_attribute(run, owner, owner.__mro__, name)
     if isinstance(owner, ModuleType):
         if (value := world.read(owner, name)) is MISSING:
             raise AttributeError(name)
@@ -151,7 +174,7 @@ def attribute(run: "Interpreter", owner: Any, name: str) -> Any:
         return type(owner)
     if isinstance(inspect.getattr_static(type(owner), "__getattribute__"), FunctionType):
         raise Refusal(f"{type(owner).__name__} overrides __getattribute__")
-    _, member = _look_up(run, type(owner).__mro__, name)
+    member = _look_up(run, type(owner).__mro__, name)
     own = None if hasattr(type(member), "__set__") else _instance_dict(run, owner)
     if own is not None and (value := world.read(own, name)) is not MISSING:
         return value
@@ -174,7 +197,7 @@ def set_attribute(run: "Interpreter", owner: Any, name: str, value: Any) -> None
 
 def set_directly(run: "Interpreter", owner: Any, name: str, value: Any) -> None:
     """What object.__setattr__ does."""
-    _, member = _look_up(run, type(owner).__mro__, name)
+    member = _look_up(run, type(owner).__mro__, name)
     if isinstance(member, property):
         run.call(_inner_function(run, member, "fset"), owner, value)
     elif isinstance(member, MemberDescriptorType):

@@ -26,6 +26,7 @@ def complete_plan(draft: Draft) -> None:
         plan_buffer(draft, buffer)
     _plan_places(draft, kept)
     _choose_inputs(draft)
+    _guard_strides(draft)
 
 
 def _find_sources(draft: Draft) -> None:
@@ -90,6 +91,8 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> None:
         template = draft.templates.of(value)
         indices = [] if template is None else templates.results_in(template)
         held += indices
+        if holder is not draft.scope.variables or key not in draft.scope.ends_with_loop:
+            plan.kept.update(indices)
         if is_carried and template is None:
             raise Refusal(
                 f"`{key}` holds {describe(value)}, which cannot be rebuilt after the loop"
@@ -97,10 +100,10 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> None:
         if template is None or not finals.issuperset(indices) or value is MISSING:
             plan.needs_last_step = True
         else:
-            in_place = isinstance(value, Tensor) and draft.nexts.get(
-                indices[0] if indices else -1
-            ) == draft.index(value)
-            source = draft.world.outside.get(id(value)) if in_place else None
+            stays = (
+                isinstance(template, effects.Result) and draft.nexts.get(indices[0]) == indices[0]
+            )
+            source = draft.world.outside.get(id(value)) if stays else None
             assigned = effects.Outside(source.index) if source else template
             plan.effects.append(
                 effects.Assign(draft.world.outside[id(holder)].index, key, assigned)
@@ -118,12 +121,28 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> None:
                 "something else holds it",
                 "write `x = x + y` for `x += y`, or store a clone",
             )
+        if moves_on and root(draft.nexts[carry]) in draft.recorder.inputs:
+            raise Refusal("tensors that the step edits in place change places", "compute new ones")
         plan.needs_first_step |= moves_on
     carried = [value for _, _, value, is_carried in kept if is_carried]
     if draft.templates.shares_mutable_objects(
         carried + draft.stored_values * plan.needs_first_step
     ):
         raise Refusal("two variables hold the same list or object, which the step makes anew")
+
+
+def _guard_strides(draft: Draft) -> None:
+    """An edit of what `reshape` gave reaches its source only under some strides."""
+    recorder, recording = draft.recorder, draft.recording
+    if recording.edited_roots().isdisjoint(map(recording.root, recorder.layout_dependent)):
+        return
+    if any(recorder.strides(old) != recorder.strides(new) for old, new in draft.nexts.items()):
+        raise Refusal(
+            "the step edits a reshaped tensor in place while the state changes its layout"
+        )
+    for read in draft.world.reads:
+        if isinstance(read.real, Tensor):
+            draft.world.tests.append((read, Tensor.stride, read.real.stride()))
 
 
 def _is_detached(draft: Draft, index: int) -> bool:

@@ -110,6 +110,7 @@ def _attempt(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
     )
     scope = Scope(world, site.line.file, offer.module, offer.variables, site.local_names)
     scope.live, scope.first = site.live, offer.first_argument
+    scope.ends_with_loop = site.ends_with_loop
     plan = Plan(modes, lambda variables, items: None, world.conditions, world.scalars)
     draft = None
     try:

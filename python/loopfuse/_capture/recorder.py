@@ -61,10 +61,12 @@ class Recorder(TorchDispatchMode):
         self.checking = False  # whether a value that is read now only decides about an error
         self.replayable = True
         self.captures_unknown = False
+        self.layout_dependent: set[int] = set()  # views that other strides would make copies
         self.stale: set[int] = set()  # copies whose source has been edited since
         self._copies: list[tuple[int, int]] = []
         self._paused = False
         self._indices: dict[int, int] = {}
+        self._strides: list[tuple[int, ...]] = []
         self._alive: list[Tensor] = []
 
     @classmethod
@@ -86,6 +88,7 @@ class Recorder(TorchDispatchMode):
     def register(self, tensor: Tensor, root: int | None = None) -> int:
         index = self._indices[id(tensor)] = len(self.recording.tensors)
         self._alive.append(tensor)
+        self._strides.append(tensor.stride())
         root = index if root is None else root
         self.recording.tensors.append(TensorInfo(tensor.dtype, tuple(tensor.shape), root))
         return index
@@ -127,6 +130,9 @@ class Recorder(TorchDispatchMode):
 
     def is_input(self, tensor: Tensor) -> bool:
         return self.recording.root(self.index(tensor)) in self.inputs
+
+    def strides(self, index: int) -> tuple[int, ...]:
+        return self._strides[index]
 
     def edited_inputs(self) -> set[int]:
         return self.inputs & self.recording.edited_roots()

@@ -31,6 +31,7 @@ class Scope:
     parent: "Scope | None" = None
     first: str = ""  # the name of the first parameter, for `super()`
     live: frozenset[str] | None = None  # for the loop's own frame: what outlasts the step
+    ends_with_loop: frozenset[str] = frozenset()  # of those, what only later steps read
 
     def _place(self, name: str) -> tuple[Any, str]:
         if name in self.cells:

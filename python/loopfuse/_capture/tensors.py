@@ -34,6 +34,8 @@ _TAKE_NUMBERS = {
     "clamp_min", "clamp_max", "lerp", "masked_fill", "fill", "lt", "le", "gt", "ge", "eq", "ne",
     "where", "heaviside",
 }  # fmt: skip
+# Whether these give a view or a copy depends on strides.
+_COPY_IF_STRIDED = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
 _FILLED = {
     "full": 1,
     "full_like": 1,
@@ -62,12 +64,18 @@ def _numbers_to_tensors(run: "Interpreter", values: list[Any]) -> list[Any]:
     if not peers:
         return values
     peer = next((tensor for tensor in peers if tensor.is_floating_point()), peers[0])
-    return [
-        as_tensor(run, value, torch.result_type(peer, value.value))
-        if isinstance(value, Scalar)
-        else value
-        for value in values
-    ]
+
+    def convert(number: Scalar) -> Any:
+        if peer.is_floating_point():
+            return as_tensor(run, number, peer.dtype)
+        run.world.assume_type(number)
+        dtype = torch.result_type(peer, number.value)
+        if dtype.is_floating_point or dtype is torch.bool:
+            return as_tensor(run, number, dtype)
+        # The number need not fit a narrow integer, but must not widen the result.
+        return as_tensor(run, number, torch.int64) if peer.dim() or dtype is torch.int64 else number
+
+    return [convert(value) if isinstance(value, Scalar) else value for value in values]
 
 
 def call_native(
@@ -99,6 +107,7 @@ def _fill(
     number = args[position][0] if in_list else args[position]
     sample = [number.value] if in_list else number.value
     shaped = call_native(run, function, (*args[:position], sample, *args[position + 1 :]), kwargs)
+    run.world.assume_type(number)
     is_exact = shaped.is_floating_point() or type(value_of(number)) is not float
     dtype = shaped.dtype if is_exact else torch.float64
     return as_tensor(run, number, dtype).to(shaped.dtype).expand(shaped.shape).clone()
@@ -148,7 +157,11 @@ def call_torch(
         if takes_numbers:
             args = (args[0], *(_bound(run, args[0], arg) for arg in args[1:]))
             kwargs = {key: _bound(run, args[0], arg) for key, arg in kwargs.items()}
-    return call_native(run, function, args, kwargs, takes_numbers)
+    result = call_native(run, function, args, kwargs, takes_numbers)
+    if name in _COPY_IF_STRIDED or "memory_format" in kwargs:
+        involved = tensors_in([*args, result])
+        run.recorder.layout_dependent.update(map(run.recorder.index, involved))
+    return result
 
 
 def _bound(run: "Interpreter", tensor: Tensor, bound: Any) -> Any:

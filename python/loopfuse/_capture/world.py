@@ -320,6 +320,11 @@ class World:
             self.conditions.append(Condition(item, item.value, branch))
         return item.value
 
+    def assume_type(self, item: Scalar) -> type:
+        """`max(0, t - 0.5)` is an int at some steps and a float at others."""
+        self.assume(Scalar(type(item.value), item.varies, type, (item,)))
+        return type(item.value)
+
     def fix(self, item: Any) -> Any:
         """The value of a number that is used where only a constant will do."""
         if varies(item) and not isinstance(item.value, bool):

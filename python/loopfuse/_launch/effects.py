@@ -232,6 +232,7 @@ class Append(Effect):
     read: int
     values: list[tuple[Template, Any]]  # each with its mask
     in_front: bool
+    copied_to: str  # the variable that gets a longer copy, if the list itself is to stay
 
     def prepare(self, launch: "Launch") -> Action:
         items, (first, mask), pending = launch.values[self.read], self.values[0], launch.pending
@@ -240,6 +241,7 @@ class Append(Effect):
             if (
                 steps != []
                 and not self.in_front
+                and not self.copied_to
                 and (isinstance(first, Result) or pending.takes_trees)
                 and first.is_tensors()
             ):
@@ -253,6 +255,8 @@ class Append(Effect):
             for value, mask in self.values
         ]
         added = [value for row in zip(*columns, strict=True) for value, taken in row if taken]
+        if self.copied_to:
+            items = launch.assigned[self.copied_to] = list(items)
         if self.in_front:
             return functools.partial(items.__setitem__, slice(0, 0), added[::-1])
         return functools.partial(items.extend, added)

@@ -109,4 +109,11 @@ def join(parts: list[Any], dim: int, stacks: bool, may_share: bool) -> Tensor | 
         joined = pieces[0].contiguous()
     else:
         joined = torch.cat(pieces, dim).contiguous()
-    return joined if stacks else joined.flatten(dim, dim + 1)
+    if not stacks:
+        joined = joined.flatten(dim, dim + 1)
+    # Eager's result is no view, and some in-place methods refuse one.
+    return (
+        joined
+        if joined._base is None
+        else torch.ops.aten._unsafe_view.default(joined, joined.shape)
+    )

@@ -14,6 +14,7 @@ from loopfuse._capture.scalars import Scalar
 from loopfuse._capture.world import Condition
 from loopfuse._errors import Line, Refusal
 from loopfuse._launch.effects import Effect
+from loopfuse._launch.last_state import tie
 from loopfuse._launch.launch import Launch
 from loopfuse._launch.sources import Base, Source
 from loopfuse._launch.step import Step
@@ -76,6 +77,7 @@ class Plan:
     recording: Recording = field(default_factory=Recording)
     inputs: list[tuple[Input, Source]] = field(default_factory=list)
     uses: Counter[int] = field(default_factory=Counter)  # of each tensor that every step leaves
+    kept: set[int] = field(default_factory=set)  # tensors that code after the loop can reach
     bounds: list[Source] = field(default_factory=list)  # read by the step, used or not
     relations: list[Relation] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
@@ -126,6 +128,10 @@ class Plan:
         """Check the kernel's results, then make the steps' effects happen."""
         launch.finals = launch.step.finals(results)
         launch.blocks = launch.step.complete(known, results, launch.steps)
+        for tensor in self.kept & launch.finals.keys() & launch.blocks.keys():
+            launch.finals[tensor], launch.blocks[tensor] = tie(
+                launch.finals[tensor], launch.blocks[tensor]
+            )
         for check in self.checks:
             if not torch.all(launch.blocks[check.tensor] == check.expected):
                 raise Refusal(

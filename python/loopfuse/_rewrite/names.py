@@ -70,7 +70,8 @@ def live_before(block: Sequence[ast.stmt], after: set[str], jumps: set[str]) -> 
             live = live_between_steps(statement, live | jumps) | read_in(header)
         elif isinstance(statement, ast.With):
             header_names = {name for item in statement.items for name in read_in(item)}
-            live = live_before(statement.body, live, jumps) | header_names
+            # The manager may swallow an exception, and so skip any assignment.
+            live = live | live_before(statement.body, live, jumps) | header_names
         else:
             may_jump = any(isinstance(n, ast.Break | ast.Continue) for n in walk_scope(statement))
             live = live | read_in(statement) | (jumps if may_jump else set())

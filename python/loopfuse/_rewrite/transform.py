@@ -22,7 +22,13 @@ SITES = "_lf_sites"
 _Node = TypeVar("_Node", bound=ast.AST)
 
 # Code that looks at its own frame would see the rewrite.
-_INTROSPECTION = {"locals", "vars", "eval", "exec"}
+_INTROSPECTION = {
+    "locals": 0,
+    "vars": 0,
+    "dir": 0,
+    "eval": 1,
+    "exec": 1,
+}  # with this many arguments
 
 _OFFER = """
 if {offered}:
@@ -118,8 +124,12 @@ class _Rewriter(ast.NodeTransformer):
         for field in blocks:
             setattr(node, field, [])
         super().generic_visit(node)
+        outer = self.always_live
+        if isinstance(node, ast.Try | ast.With):
+            self.always_live = outer | self.after | self.jumps  # an exception may skip to there
         for field, statements in blocks.items():
             setattr(node, field, self.block(statements, after))
+        self.always_live = outer
         return node
 
     def visit_AnnAssign(self, node: ast.AnnAssign) -> ast.AST:
@@ -143,6 +153,11 @@ class _Rewriter(ast.NodeTransformer):
             node.args = [self.visit(argument) for argument in node.args]
             return node
         first = node.args[0] if node.args else None
+        if isinstance(first, ast.GeneratorExp) and getattr(node.func, "id", "") in (
+            "list",
+            "tuple",
+        ):
+            node.args[0] = ast.copy_location(ast.ListComp(first.elt, first.generators), first)
         joins = getattr(node.func, "attr", getattr(node.func, "id", "")) in (
             "stack",
             "cat",
@@ -187,6 +202,9 @@ class _Rewriter(ast.NodeTransformer):
             frozenset(live),
             frozenset(self.lists & names.names_in([loop])),
             frozenset(self.lists - read),
+            frozenset(
+                live - self.after - self.jumps - self.always_live - names.names_in(loop.orelse)
+            ),
         )
         self.sites.append(site)
         return len(self.sites) - 1
@@ -288,7 +306,10 @@ def rewrite_code(code: CodeType, definition: Definition) -> tuple[CodeType, list
     nodes = _nodes(function.body)
     if not any(isinstance(node, ast.Call | ast.For | ast.While) for node in nodes):
         return None
-    if _INTROSPECTION & set(code.co_names) & names.names_in(function.body):
+    calls = [
+        node for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
+    ]
+    if any(_INTROSPECTION.get(getattr(call.func, "id", "")) == len(call.args) for call in calls):
         return None
     arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     outside = names.declared(function.body, ast.Global) | set(code.co_freevars)
