@@ -443,6 +443,15 @@ def loop_over_a_tensor_of_indices(xs, h, w):
     return h
 
 
+def loop_indexes_by_a_computed_tensor(xs, h, w):
+    counts = torch.zeros(WIDTH, dtype=torch.float64)
+    for x in xs:
+        winner = h[0].argmax()
+        counts[winner] += 1
+        h = cell(x + w[winner] + x[:, winner, None], h, w)
+    return h, counts
+
+
 def loop_inserts_in_front(xs, h, w):
     ys = []
     for x in reversed(xs.unbind()):

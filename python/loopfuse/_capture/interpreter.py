@@ -173,7 +173,8 @@ class Interpreter:
                 )
             case ast.Subscript():
                 holder, key = self.evaluate(target.value, scope), self.evaluate(target.slice, scope)
-                value = updated(containers.get_item(self, holder, key, target))
+                old = containers.get_item(self, holder, key, target)
+                value = updated(old.clone() if self.recorder.is_frozen(old) else old)
                 containers.set_item(self, holder, key, value, target)
 
     def _Delete(self, node: ast.Delete, scope: Scope) -> None:

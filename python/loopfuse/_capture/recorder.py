@@ -128,6 +128,9 @@ class Recorder(TorchDispatchMode):
             info = self.recording.tensors[self._indices[id(tensor)]]
             info.name = info.name or name
 
+    def is_frozen(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and self.recording.root(self.index(value)) in self.frozen
+
     def is_input(self, tensor: Tensor) -> bool:
         return self.recording.root(self.index(tensor)) in self.inputs
 
@@ -235,7 +238,9 @@ class Recorder(TorchDispatchMode):
             raise Refusal(f"{op._schema.name} edits several tensors in place")
         root = self.recording.root(self.index(target))
         if root in self.frozen or (self.mask is not None and root < self.mask_start):
-            raise Refusal("a tensor is edited in place at some steps only")
+            raise Refusal(
+                "which tensor an in-place edit reaches depends on the step", "write `x = x + y`"
+            )
         self.stale.update(copy for copy, source in self._copies if source == root)
         shape = target.shape
         # The call still runs, on a copy, so that it raises whatever it would raise.

@@ -258,7 +258,7 @@ def _locate(
 ) -> tuple[Tensor, list[Any]]:
     """Take the moving entries out of an index: what they select, and the rest of the index."""
     if (moving := _moving_axis(tensor, index)) is None:
-        return tensor, index
+        return tensor, _without_value_reads(index)
     position, dim = moving
     entry, before, after = index[position], index[:position], index[position + 1 :]
     if not isinstance(entry, slice) and not is_integer(entry.value):
@@ -277,6 +277,18 @@ def _locate(
         element = run.buffers.tensor_element(windows, dim, start, node, False).movedim(-1, dim)
         run.recorder.frozen.add(run.recorder.recording.root(run.recorder.index(element)))
     return _locate(run, element, [*before, slice(None), *after], node, False)
+
+
+def _without_value_reads(index: list[Any]) -> list[Any]:
+    """PyTorch would turn a 0-d index into a Python number, but it can be gathered with."""
+    arrays: list[Any] = [entry for entry in index if isinstance(entry, Tensor | list)]
+    if (
+        len(arrays) != 1
+        or getattr(arrays[0], "shape", None) != ()
+        or arrays[0].dtype != torch.int64
+    ):
+        return index
+    return [entry.reshape(1) if entry is arrays[0] else entry for entry in index]
 
 
 def _gathering(run: "Interpreter", index: list[Any]) -> list[Any]:
@@ -300,31 +312,33 @@ def _gathered_axis(tensor: Tensor, index: list[Any]) -> int:
     return skipped + sum(isinstance(entry, slice) or entry is None for entry in index[:position])
 
 
-def get_item(run: "Interpreter", tensor: Tensor, key: Any, node: Any) -> Tensor:
+def _resolve(
+    run: "Interpreter", tensor: Tensor, key: Any, node: Any, overwrites: bool
+) -> tuple[Tensor, Any, int | None]:
+    """What to index, with which plain index, and the axis that gathering adds to the result."""
     original = _as_index(run, key)
-    element, index = _locate(run, tensor, original, node, False)
+    element, index = _locate(run, tensor, original, node, overwrites)
+    is_added = [isinstance(e, Tensor) and not any(e is old for old in original) for e in index]
+    axis = _gathered_axis(element, index) if any(is_added) else None
+    is_whole_key = element is tensor and axis is None and not isinstance(key, tuple)
+    return element, containers.plain(run, key if is_whole_key else tuple(index)), axis
+
+
+def get_item(run: "Interpreter", tensor: Tensor, key: Any, node: Any) -> Tensor:
+    element, index, axis = _resolve(run, tensor, key, node, overwrites=False)
     if element is not tensor and _selects_all(index):
         return element
-    result = element[
-        containers.plain(
-            run, tuple(index) if index is not original or isinstance(key, tuple) else key
-        )
-    ]
-    if element is tensor and index is not original:
-        result = result.squeeze(_gathered_axis(tensor, index))
-        run.recorder.note_copy(result, tensor)
+    if axis is None:
+        return element[index]
+    result = element[index].squeeze(axis)
+    run.recorder.note_copy(result, element)
     return result
 
 
 def set_item(run: "Interpreter", tensor: Tensor, key: Any, value: Any, node: Any) -> None:
-    original = _as_index(run, key)
-    element, index = _locate(run, tensor, original, node, True)
+    element, index, axis = _resolve(run, tensor, key, node, overwrites=True)
     if isinstance(value, Scalar):
         value = as_tensor(run, value, element.dtype)
-    fixed = containers.plain(
-        run, tuple(index) if index is not original or isinstance(key, tuple) else key
-    )
-    if element is tensor and index is not original and isinstance(value, Tensor):
-        axis = _gathered_axis(tensor, index)
-        value = value.expand(element[fixed].squeeze(axis).shape).unsqueeze(axis)
-    element[fixed] = containers.plain(run, value)
+    if axis is not None and isinstance(value, Tensor):
+        value = value.to(element.dtype).expand(element[index].squeeze(axis).shape).unsqueeze(axis)
+    element[index] = containers.plain(run, value)
