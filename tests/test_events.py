@@ -1,6 +1,7 @@
 """Spike times and gradients, against the reference, closed forms and finite differences."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -168,6 +169,8 @@ class Plastic(events.Neuron):
     """Each arrival lifts v at once, and changes the leak for good."""
 
     state = {"v": 0.0, "leak": 0.05}
+    doubled = torch.tensor([True, False, True])
+    count = torch.tensor(2)
 
     def dynamics(self, x):
         return {"v": 0.02 - x.leak * x.v}
@@ -179,11 +182,22 @@ class Plastic(events.Neuron):
         return {"v": x.v - 1.5}
 
     def on_spike(self, x, w):
-        return {"v": x.v + w, "leak": x.leak + 0.01 * torch.tanh(w) ** 2}
+        growth = torch.tanh(w) ** 2 + nn.functional.softplus(x.v).clamp(max=1) * (w > 0)
+        gain = torch.where(self.doubled, 2, 1) * self.count / 3
+        return {"v": x.v + w, "leak": x.leak + 0.005 * gain * growth}
 
 
 def test_gradients_pass_through_spikes_that_an_arrival_forces():
     check_gradients(Plastic(), 0.7)
+
+
+def test_an_arrival_computes_what_pytorch_does():
+    neuron, weight = Plastic(), doubles([[0.4, 0.9, -0.3]] + [[0.0] * 3] * 3)
+    run = events.simulate(
+        neuron, (doubles([[0]]), torch.tensor([[0]])), weight, None, 0, sample_at=[0]
+    )
+    expected = neuron.on_spike(SimpleNamespace(v=doubles(0.0), leak=doubles(0.05)), weight[0])
+    torch.testing.assert_close({name: x[0, 0] for name, x in run.samples.items()}, expected)
 
 
 def alone(neuron, t_end, **options):

@@ -9,6 +9,7 @@ import time
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import loopfuse
 from loopfuse import events
@@ -109,6 +110,21 @@ def test_no_input_at_all(rows):
     assert torch.equal(run.samples["v"], torch.zeros(rows, 1, 3))
     run.first_spikes().clamp(max=10).sum().backward()
     assert not weight.grad.any()
+
+
+@pytest.mark.parametrize(("neuron", "name"), [(events.LIF, "v_threshold"), (events.QIF, "v_peak")])
+def test_an_infinite_threshold_makes_a_readout(neuron, name):
+    runs = [
+        simulate(neuron(**{name: level}), [[1.0], [0.0]], sample_at=[9.0])
+        for level in (math.inf, 5.0)
+    ]
+    torch.testing.assert_close(runs[0].samples, runs[1].samples)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_forward_mode_is_refused():
+    with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
+        simulate(events.LIF(), forward_ad.make_dual(torch.ones(2, 1), torch.ones(2, 1)))
 
 
 def test_a_zero_weight_is_a_synapse():

@@ -178,7 +178,9 @@ class ExactFlow {
       const double scale = dot_of_magnitudes<E>(system.normals[c], y) +
                            (bends[c] > 0 ? bends[c] / (norm * norm) : 0);
       const double gap = magnitude(conditions[c]) + kRounding * scale;
-      step = smaller(step, safe_step(gap, slopes[c], bends[c]));
+      if (gap < kNever) {
+        step = smaller(step, safe_step(gap, slopes[c], bends[c]));
+      }
     }
     return later(track.clock, step);
   }

@@ -204,6 +204,9 @@ class SolverFlow {
     double x[N];
     interpolate(track, s, x);
     Model::conditions({x, p}, values);
+    for (int c = 0; c < C; ++c) {
+      values[c] = larger(-1e100, smaller(1e100, values[c]));  // a threshold may be infinite
+    }
   }
 
   /// An affine condition of the dense output is a quartic. Any other must be close to one, or the

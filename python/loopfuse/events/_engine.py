@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 import loopfuse._launch.kernel  # noqa: F401 (importing it lends PyTorch's threads to the core)
 from loopfuse import _core
@@ -38,6 +39,8 @@ class Arrays(NamedTuple):
 
 def run(job: Job, arrays: Arrays) -> tuple[Tensor, Tensor, Tensor, _core.Simulation]:
     """The spikes' times and neurons, the samples, and the simulation that gave them."""
+    if any(a is not None and forward_ad.unpack_dual(a).tangent is not None for a in arrays):
+        raise RuntimeError("loopfuse.events has no forward-mode derivatives")
     learns = torch.is_grad_enabled() and any(a is not None and a.requires_grad for a in arrays)
     rows = len(arrays.times)
     samples = arrays.times.new_empty(rows, len(arrays.sample_times), job.neurons, job.neuron.states)
