@@ -38,7 +38,11 @@ def against_the_reference(rounds: int) -> None:
 
     fast, slow = race({"engine": engine}, rounds)["engine"], seconds(reference)
     table = Table(
-        "forward and backward", "loopfuse, ms", "reference, ms", "speed-up", "floor".ljust(12)
+        "forward and backward".ljust(21),
+        "loopfuse, ms",
+        "reference, ms",
+        "speed-up",
+        "floor".ljust(12),
     )
     floor = f"{SPEED_UP_FLOOR}: {outcome(slow >= SPEED_UP_FLOOR * fast)}"
     table.add(
