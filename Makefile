@@ -6,9 +6,10 @@ BIN := .venv/bin
 WORKERS ?= 2
 
 CPP_FILES = $(shell find $(wildcard src include tests bench examples) -name '*.cpp' -o -name '*.h')
+CUDA_EXTRA := $(if $(shell command -v nvcc),.venv/has-cuda-test)
 LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
-.PHONY: help demo test test-wheel test-cmake bench lint format build extension clean
+.PHONY: help demo test test-wheel test-cmake gpu-check bench lint format build extension clean
 .NOTPARALLEL:
 .PRECIOUS: .venv/has-%
 
@@ -18,6 +19,7 @@ help:
 	@echo "make test-wheel  build a wheel and use it away from the checkout"
 	@echo "make test-cmake  build libtorch programs through FetchContent and cmake --install"
 	@echo "make bench       run the benchmarks (ARGS=--help lists the options)"
+	@echo "make gpu-check   test and time on a GPU, offline (see docs/cuda.md)"
 	@echo "make lint        check format, style and types"
 	@echo "make format      format the sources"
 	@echo "make build       build the extension and the C++ tests"
@@ -25,7 +27,7 @@ help:
 demo: extension .venv/has-demo
 	$(BIN)/python examples/char_demo.py $(ARGS)
 
-test: build .venv/has-test
+test: build .venv/has-test $(CUDA_EXTRA)
 	$(BIN)/ctest --test-dir build --output-on-failure
 	$(BIN)/python -m pytest -n $(WORKERS) $(ARGS)
 
@@ -38,7 +40,10 @@ test-cmake: extension .venv/has-test
 bench: extension .venv/has-bench
 	$(BIN)/python bench/run.py $(ARGS)
 
-lint: .venv/has-lint
+gpu-check:
+	"$(PYTHON)" tools/gpu_check.py
+
+lint: .venv/has-lint $(CUDA_EXTRA)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)

@@ -293,7 +293,7 @@ def fused_scan(step, carry, xs):
 
 
 def values_and_gradients(scan, function):
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(torch.get_default_device()).manual_seed(0)
 
     def draw(*shape):
         return torch.randn(shape, dtype=torch.float64, generator=generator)

@@ -39,6 +39,13 @@ FLAGS = [
 ]
 
 
+def cuda_flags() -> list[str]:
+    """For the fakes in tests/cuda, which need NVIDIA's headers. Empty without nvcc."""
+    command = [sys.executable, str(ROOT / "tests/cuda/toolkit.py")]
+    found = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    return found and [*found, '-DEMULATOR=""', '-DCOMPILER=""', '-DSHIM=""']
+
+
 def tidy(source: Path) -> str:
     """The findings, or nothing if the file is clean."""
     command = [*COMMAND, str(source), "--", *FLAGS]
@@ -68,6 +75,9 @@ def main(paths: list[str]) -> int:
         # adapter.cpp includes the rest of its folder.
         if path.parent != ADAPTER.parent or path == ADAPTER:
             folders[group_of(path)].append(path)
+    FLAGS.extend(cuda := cuda_flags())
+    if not cuda:
+        folders.pop(str(ROOT / "tests/cuda"), None)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         findings = "".join(pool.map(tidy_together, folders.values()))
     print(findings or f"clang-tidy: {len(folders)} folders are clean")

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from loopfuse._launch.gpu import Queue
+
 class Unsupported(Exception):
     """Its arguments are the reason, and the position of the call or -1."""
 
@@ -129,6 +131,40 @@ class Simulation:
         self, spikes: Tensor | None, samples: Tensor | None, found: Any, threads: int
     ) -> None: ...
 
+class Nvrtc:
+    def __init__(self, path: str, /) -> None: ...
+    def cubin(self, source: str, architecture: int, /) -> bytes: ...
+
+class Device:
+    shared_bytes: int
+    def __init__(self, driver: str, cublas: str, nvrtc: Nvrtc, ordinal: int, /) -> None: ...
+
+class DeviceProgram:
+    def __init__(self, program: Program, device: Device, /) -> None: ...
+    def build(self) -> None: ...
+    def build_backward(self, given: Sequence[bool], /) -> list[int]: ...
+    def forward(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        tape: Tensor,
+        steps: int,
+        queue: Queue,
+        /,
+    ) -> None: ...
+    def backward(
+        self,
+        inputs: Sequence[Tensor | None],
+        output_gradients: Sequence[Tensor | None],
+        input_gradients: Sequence[Tensor],
+        tape: Tensor,
+        steps: int,
+        queue: Queue,
+        /,
+    ) -> None: ...
+
+def cuda_source(program: Program, shared_bytes: int, /) -> str: ...
+def cuda_backward_source(program: Program, given: Sequence[bool], shared_bytes: int, /) -> str: ...
 def lower(description: Any, /) -> Loop: ...
 def set_parallel_for(address: int, /) -> None: ...
 def cache_folder() -> Path: ...

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from loopfuse._errors import Line
 
+CPU = torch.device("cpu")
+HALVES = (torch.float16, torch.bfloat16)
+
 
 @dataclass(frozen=True)
 class Ref:
@@ -24,10 +27,13 @@ class TensorInfo:
     shape: tuple[int, ...]
     root: int  # the tensor whose memory it views, or itself
     name: str = ""
+    device: torch.device = CPU
 
     @property
     def kernel_dtype(self) -> torch.dtype:
-        """Kernels hold every integer as int64."""
+        """Kernels hold every integer as int64, and those that take halves hold them as float32."""
+        if self.dtype in HALVES:
+            return torch.float32
         is_narrow = self.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)
         return torch.int64 if is_narrow else self.dtype
 

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings/convert.h"
+#include "bindings/cuda.h"
 #include "bindings/events.h"
 #include "bindings/ode.h"
 #include "ir/error.h"
@@ -105,6 +106,7 @@ NB_MODULE(_core, module) {
   bind_program(module);
   bind_ode(module);
   bind_events(module);
+  bind_cuda(module);
 
   module.def("set_parallel_for", set_parallel_for);
   module.def("cache_folder", cache_folder);

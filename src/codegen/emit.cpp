@@ -9,26 +9,13 @@ namespace {
 constexpr std::string_view kPhaseNames[] = {"setup",  "begin", "ahead", "step",
                                             "behind", "end",   "finish"};
 
-std::string task_name(Phase phase, int position) {
-  return text("{}_{}", kPhaseNames[static_cast<int>(phase)], position);
-}
-
 std::string initializer(const lf::Matrices& of) {
   return text("{{}, {}, {}, {}, {}}", of.array, of.offset, of.batch, of.row, of.column);
 }
 
 void emit_product(Writer& out, const ProductCall& call, const std::string& name) {
-  constexpr std::string_view kModes[] = {"Pack", "Packed", "Plain", "Add", "Sum"};
-  const lf::Product& p = call.product;
   out.open("static void {}(const lf::Frame& frame, lf::Steps steps)", name);
-  if (call.origin.line != 0) {
-    out.line("// line {}", call.origin.line);
-  }
-  out.line("static constexpr lf::Product product = {");
-  out.line("    .mode = lf::ProductMode::{}, .element_bytes = {},",
-           kModes[static_cast<int>(p.mode)], p.element_bytes);
-  out.line("    .batch = {}, .m = {}, .n = {}, .k = {},", p.batch, p.m, p.n, p.k);
-  out.line("    .a = {}, .b = {}, .c = {}};", initializer(p.a), initializer(p.b), initializer(p.c));
+  declare_product(out, call, "static constexpr");
   out.line("frame.multiply(frame, product, steps);");
   out.close();
   out.line("");
@@ -60,6 +47,23 @@ void emit_entries(Writer& out, const Schedule& schedule) {
 }
 
 }  // namespace
+
+std::string task_name(Phase phase, int position) {
+  return text("{}_{}", kPhaseNames[static_cast<int>(phase)], position);
+}
+
+void declare_product(Writer& out, const ProductCall& call, std::string_view specifiers) {
+  constexpr std::string_view kModes[] = {"Pack", "Packed", "Plain", "Add", "Sum"};
+  const lf::Product& p = call.product;
+  if (call.origin.line != 0) {
+    out.line("// line {}", call.origin.line);
+  }
+  out.line("{} lf::Product product = {", specifiers);
+  out.line("    .mode = lf::ProductMode::{}, .element_bytes = {},",
+           kModes[static_cast<int>(p.mode)], p.element_bytes);
+  out.line("    .batch = {}, .m = {}, .n = {}, .k = {},", p.batch, p.m, p.n, p.k);
+  out.line("    .a = {}, .b = {}, .c = {}};", initializer(p.a), initializer(p.b), initializer(p.c));
+}
 
 std::string emit(const Schedule& schedule, int vector_bytes) {
   Writer out;

@@ -1,60 +1,29 @@
 #include "codegen/emit_nest.h"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 #include <map>
 #include <set>
-#include <sstream>
+
+#include "codegen/spelling.h"
 
 namespace loopfuse {
 namespace {
 
-std::string_view c_type(DType dtype) {
-  constexpr std::string_view kNames[] = {"lf::Bool", "lf::Index", "float", "double"};
-  return kNames[static_cast<int>(dtype)];
-}
-
-std::string_view spelling(Combine combine) {
-  constexpr std::string_view kNames[] = {"lf::Assign", "lf::Add", "lf::Max"};
-  return kNames[static_cast<int>(combine)];
-}
-
-/// Hexadecimal, so that no digit is lost.
-std::string literal(double number, DType dtype) {
-  std::ostringstream digits;
-  digits.imbue(std::locale::classic());
-  if (std::isnan(number)) {
-    digits << "__builtin_nan(\"\")";
-  } else if (std::isinf(number)) {
-    digits << (number < 0 ? "-" : "")
-           << (is_float(dtype) ? "__builtin_inf()" : "__LONG_LONG_MAX__");
-  } else if (is_float(dtype)) {
-    digits << std::hexfloat << number;
-  } else {
-    digits << static_cast<int64_t>(number);
-  }
-  return text("({}){}", c_type(dtype), digits.str());
-}
-
-std::string identity(Combine combine, DType dtype) {
-  return literal(combine == Combine::Max ? -std::numeric_limits<double>::infinity() : 0, dtype);
-}
-
 class NestEmitter {
  public:
-  NestEmitter(Writer& out, const Schedule& schedule, const Nest& nest, int vector_bytes)
+  NestEmitter(Writer& out, const Schedule& schedule, const Nest& nest, Dialect dialect)
       : out_(out),
+        dialect_(dialect),
         schedule_(schedule),
         graph_(schedule.loop.graph),
         nest_(nest),
         local_(nest.nodes.begin(), nest.nodes.end()) {
     survey();
     merge_axes();
-    lanes_ = axes_.back().extent % (vector_bytes / width_) == 0 ? "V::count" : "n";
   }
 
-  void emit(const std::string& name) {
+  void emit_for_vectors(const std::string& name, int vector_bytes) {
+    lanes_ = axes_.back().extent % (vector_bytes / width_) == 0 ? "V::count" : "n";
     out_.open("static void {}(const lf::Frame& frame, lf::Steps steps)", name);
     out_.line("using V = lf::Lanes<{}>;", width_);
     for (const int slot : slots_) {
@@ -64,13 +33,46 @@ class NestEmitter {
     out_.open("for (lf::Index row = 0, rows = frame.rows; row < rows; ++row)");
     emit_pointers();
     for (int axis = 0; axis + 1 < count_of(axes_); ++axis) {
-      out_.open("for (lf::Index i{0} = 0; i{0} < {1}; ++i{0})", axis, axes_[axis].extent);
+      open_loop(axis);
     }
-    emit_vector_loop();
+    emit_innermost("0");
     for (int closing = 0; closing < count_of(axes_) + 2; ++closing) {
       out_.close();
     }
     out_.line("");
+  }
+
+  void emit_for_threads(const ThreadMap& map) {
+    const int innermost = count_of(axes_) - 1;
+    const size_t depth = out_.depth();
+    open_items(map);
+    emit_pointers();
+    for (int axis = 0; axis < innermost; ++axis) {
+      if (!map.spreads[axis]) {
+        open_loop(axis);
+      }
+    }
+    emit_innermost(map.spreads[innermost] ? "" : "V::lane()");
+    while (out_.depth() > depth) {
+      out_.close();
+    }
+  }
+
+  [[nodiscard]] NestLoops loops() const {
+    const auto per_loop = [&](const Access& access) {
+      Access merged{.slot = access.slot, .offset = access.offset};
+      for (const Axis& axis : axes_) {
+        merged.strides.push_back(access.strides.empty() ? 0 : access.strides[axis.innermost]);
+      }
+      return merged;
+    };
+    NestLoops loops;
+    std::ranges::transform(axes_, std::back_inserter(loops.extents), &Axis::extent);
+    std::ranges::transform(touched_, std::back_inserter(loops.touched), per_loop);
+    for (const Store& store : nest_.stores) {
+      loops.targets.push_back(per_loop(target_of(store)));
+    }
+    return loops;
   }
 
  private:
@@ -174,10 +176,40 @@ class NestEmitter {
     return sum;
   }
 
+  void open_loop(int axis) {
+    out_.open("for (lf::Index i{0} = 0; i{0} < {1}; ++i{0})", axis, axes_[axis].extent);
+  }
+
+  /// Opens the loop over a GPU thread's items, and gives each its step, row and spread axes.
+  void open_items(const ThreadMap& map) {
+    out_.line("using V = lf::Lanes<{}>;", map.lanes);
+    out_.line("const lf::Index items = {}{}{};", map.spreads_steps ? "lf::size(part.steps) * " : "",
+              map.spreads_rows ? "lf::size(part.rows) * " : "", map.items);
+    out_.open("for (auto item = team.rank / V::count; item < items; item += team.size / V::count)");
+    out_.line("lf::Index rest = item;");
+    for (int axis = count_of(axes_) - 1; axis >= 0; --axis) {
+      if (map.spreads[axis]) {
+        out_.line("const lf::Index i{} = lf::take(rest, {});", axis, axes_[axis].extent);
+      }
+    }
+    const auto take_or_loop = [&](bool spreads, std::string_view name, std::string_view range) {
+      if (spreads) {
+        out_.line("const lf::Index {} = lf::take(rest, {});", name, range);
+      } else {
+        out_.open("for (lf::Index {0} = {1}.first; {0} < {1}.last; ++{0})", name, range);
+      }
+    };
+    take_or_loop(map.spreads_rows, "row", "part.rows");
+    take_or_loop(map.spreads_steps, "t", "part.steps");
+  }
+
   void emit_pointers() {
+    const std::string_view declaration =
+        dialect_ == Dialect::Cpu ? "auto* const {0}{1} = array{2}.at<{3}>({4}, row);"
+                                 : "auto* const {0}{1} = lf::at<{3}>(frame.array{2}, {4}, row);";
     const auto declare = [&](int slot, std::string_view suffix, std::string_view step) {
-      out_.line("auto* const {}{} = array{}.at<{}>({}, row);", pointer(slot), suffix, slot,
-                c_type(schedule_.slots[slot].dtype), step);
+      out_.line(declaration, pointer(slot), suffix, slot, c_type(schedule_.slots[slot].dtype),
+                step);
     };
     for (const int slot : slots_) {
       declare(slot, "", "t");
@@ -187,9 +219,9 @@ class NestEmitter {
       if (store.next_step) {
         declare(store.target.slot, "_next", "t + 1");
       }
-      if (store.clears) {
+      if (store.clears && dialect_ == Dialect::Cpu) {
         out_.line("V::fill({}, {}, {});", pointer(store.target.slot), slot.elements,
-                  identity(store.combine, slot.dtype));
+                  identity(store.combine, slot.dtype, dialect_));
       }
     }
   }
@@ -199,15 +231,19 @@ class NestEmitter {
     return store.index < 0 && !nest_.domain.empty() && lane_stride(target_of(store)) == 0;
   }
 
-  void emit_vector_loop() {
+  /// The innermost loop, from `start`. Without a start, a thread has just one iteration of it.
+  void emit_innermost(std::string_view start) {
     for (int i = 0; i < count_of(nest_.stores); ++i) {
       if (const Store& store = nest_.stores[i]; folds(store)) {
         out_.line("auto running{} = V::splat({});", i,
-                  identity(store.combine, graph_[store.value].dtype));
+                  identity(store.combine, graph_[store.value].dtype, dialect_));
       }
     }
     const int axis = count_of(axes_) - 1;
-    out_.open("for (lf::Index i{0} = 0; i{0} < {1}; i{0} += V::count)", axis, axes_[axis].extent);
+    if (!start.empty()) {
+      out_.open("for (lf::Index i{0} = {2}; i{0} < {1}; i{0} += V::count)", axis,
+                axes_[axis].extent, start);
+    }
     if (lanes_ == "n") {
       out_.line("const lf::Index n = lf::min(V::count, {} - i{});", axes_[axis].extent, axis);
     }
@@ -217,7 +253,9 @@ class NestEmitter {
     for (int i = 0; i < count_of(nest_.stores); ++i) {
       emit_store(nest_.stores[i], i);
     }
-    out_.close();
+    if (!start.empty()) {
+      out_.close();
+    }
     for (int i = 0; i < count_of(nest_.stores); ++i) {
       if (const Store& store = nest_.stores[i]; folds(store)) {
         out_.line("V::reduce<{}>({}, running{});", spelling(store.combine),
@@ -234,7 +272,7 @@ class NestEmitter {
   std::string use(Id id) {
     const Node& node = graph_[id];
     if (node.op == Op::Constant) {
-      return text("V::splat({})", literal(node.number, node.dtype));
+      return text("V::splat({})", literal(node.number, node.dtype, dialect_));
     }
     if (!is_loaded(id)) {
       return variable(skip_unit_reshapes(graph_, id));
@@ -251,8 +289,8 @@ class NestEmitter {
 
   /// An index that is the same in every lane lets a gather or scatter move whole vectors.
   [[nodiscard]] bool is_uniform(Id index) const {
-    return nest_.domain.empty() || graph_[index].op == Op::Constant ||
-           (is_loaded(index) && lane_stride(source_of(index)) == 0);
+    return dialect_ == Dialect::Cpu && (nest_.domain.empty() || graph_[index].op == Op::Constant ||
+                                        (is_loaded(index) && lane_stride(source_of(index)) == 0));
   }
 
   std::string gather_expression(Id id) {
@@ -274,8 +312,8 @@ class NestEmitter {
       return text("V::mask({} != 0)", operand);
     }
     if (graph_[node.operands[0]].dtype == DType::Bool) {
-      return text("lf::select({}, V::splat({}), V::splat({}))", operand, literal(1, node.dtype),
-                  literal(0, node.dtype));
+      return text("lf::select({}, V::splat({}), V::splat({}))", operand,
+                  literal(1, node.dtype, dialect_), literal(0, node.dtype, dialect_));
     }
     return text("V::cast<{}>({})", c_type(node.dtype), operand);
   }
@@ -300,7 +338,7 @@ class NestEmitter {
     for (const Id operand : node.operands) {
       operands.push_back(use(operand));
     }
-    if ((node.op == Op::Div || node.op == Op::Mod) && node.dtype == DType::Int64) {
+    if (divides_integers(node)) {
       operands[1] = text("V::check_divisor({}, {}, frame)", operands[1], lanes_);
     }
     return substitute(info(node.op).spelling, operands);
@@ -337,6 +375,7 @@ class NestEmitter {
   }
 
   Writer& out_;
+  Dialect dialect_;
   const Schedule& schedule_;
   const Graph& graph_;
   const Nest& nest_;
@@ -345,7 +384,7 @@ class NestEmitter {
   std::set<int> slots_;
   int64_t width_ = 4;
   std::vector<Axis> axes_;
-  std::string lanes_;  // how many are in use
+  std::string lanes_ = "1";  // how many are in use
   std::map<std::string, std::string> loads_;
   int line_ = 0;
 };
@@ -354,7 +393,17 @@ class NestEmitter {
 
 void emit_nest(Writer& out, const Schedule& schedule, const Nest& nest, const std::string& name,
                int vector_bytes) {
-  NestEmitter(out, schedule, nest, vector_bytes).emit(name);
+  NestEmitter(out, schedule, nest, Dialect::Cpu).emit_for_vectors(name, vector_bytes);
+}
+
+ThreadMap thread_map_of(const Schedule& schedule, const Nest& nest) {
+  Writer unused;
+  return map_threads(schedule, nest, NestEmitter(unused, schedule, nest, Dialect::Cuda).loops());
+}
+
+void emit_device_nest(Writer& out, const Schedule& schedule, const Nest& nest,
+                      const ThreadMap& map) {
+  NestEmitter(out, schedule, nest, Dialect::Cuda).emit_for_threads(map);
 }
 
 }  // namespace loopfuse

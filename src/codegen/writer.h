@@ -24,11 +24,12 @@ class Writer {
     ++depth_;
   }
 
-  void close() {
+  void close(std::string_view suffix = "") {
     --depth_;
-    line("}");
+    line("}{}", suffix);
   }
 
+  [[nodiscard]] size_t depth() const { return depth_; }
   void paste(std::string_view verbatim) { source_ += verbatim; }
   std::string take() && { return std::move(source_); }
 

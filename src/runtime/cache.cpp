@@ -1,6 +1,6 @@
-// An entry is a shared library, named by the hash of its source and compiler, and followed by a
-// checksum. It is written aside and renamed, so processes need no locks. Any entry that is not
-// whole is a miss.
+// An entry is a shared library or a CUBIN, named by the hash of its source and compiler, and
+// followed by a checksum. It is written aside and renamed, so processes need no locks. Any entry
+// that is not whole is a miss.
 
 #include "runtime/cache.h"
 
@@ -41,18 +41,23 @@ bool prepare_folder(const fs::path& folder) {
   return is_private(folder);
 }
 
-void* open_entry(const fs::path& entry, const std::string& key) {
+/// The entry without its checksum, or nothing if it is not whole.
+std::string read_entry(const fs::path& entry, const std::string& key) {
   if (!is_private(entry)) {
-    return nullptr;
+    return {};
   }
   const std::string content = read_file(entry);
   if (content.size() <= kDigestLength ||
       !content.ends_with(sha256(key + content.substr(0, content.size() - kDigestLength)))) {
-    return nullptr;
+    return {};
   }
   std::error_code ignored;
   fs::last_write_time(entry, fs::file_time_type::clock::now(), ignored);
-  return dlopen(entry.c_str(), RTLD_NOW | RTLD_LOCAL);
+  return content.substr(0, content.size() - kDigestLength);
+}
+
+void* open_entry(const fs::path& entry, const std::string& key) {
+  return read_entry(entry, key).empty() ? nullptr : dlopen(entry.c_str(), RTLD_NOW | RTLD_LOCAL);
 }
 
 /// Removes the entries that were used longest ago, until the rest fit the limit.
@@ -60,7 +65,9 @@ void trim(const fs::path& folder) {
   std::error_code ignored;
   std::vector<std::pair<fs::file_time_type, fs::path>> entries;
   for (const fs::directory_entry& file : fs::directory_iterator(folder, ignored)) {
-    if (file.path().extension() == ".so" && file.path().stem().string().size() == kDigestLength) {
+    const fs::path extension = file.path().extension();
+    if ((extension == ".so" || extension == ".cubin") &&
+        file.path().stem().string().size() == kDigestLength) {
       entries.emplace_back(file.last_write_time(ignored), file.path());
     }
   }
@@ -155,6 +162,23 @@ fs::path cache_folder() {
     }
   }
   return {};
+}
+
+std::string cached_cubin(const std::string& recipe, const std::function<std::string()>& build) {
+  const std::string key = sha256(recipe);
+  const fs::path entry = cache_folder() / (key + ".cubin");
+  const bool cached = prepare_folder(entry.parent_path());
+  std::string cubin = cached ? read_entry(entry, key) : "";
+  if (!cubin.empty()) {
+    ++cache_counters().hits;
+    return cubin;
+  }
+  cubin = build();
+  ++cache_counters().compiles;
+  if (cached) {
+    publish(cubin, entry, key);
+  }
+  return cubin;
 }
 
 const void* load_symbol(const std::string& source, const char* symbol) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <filesystem>
+#include <functional>
 #include <string>
 
 namespace loopfuse {
@@ -19,5 +20,8 @@ std::filesystem::path cache_folder();
 /// The address of `symbol` in the library that `source` builds to: from memory, from the cache
 /// folder or from the compiler. The library stays loaded. Throws BuildError.
 const void* load_symbol(const std::string& source, const char* symbol);
+
+/// What `build` returns, or what it returned for the same `recipe` before.
+std::string cached_cubin(const std::string& recipe, const std::function<std::string()>& build);
 
 }  // namespace loopfuse

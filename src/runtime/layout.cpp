@@ -66,6 +66,15 @@ Layout layout_of(const Buffer& buffer, const Port& port, const Node& node) {
   return layout;
 }
 
+std::vector<Layout> layouts_of(const std::vector<Buffer>& buffers, const std::vector<Port>& ports,
+                               const Graph& graph) {
+  std::vector<Layout> layouts(ports.size());
+  for (size_t i = 0; i < buffers.size(); ++i) {
+    layouts.at(i) = layout_of(buffers[i], ports[i], graph[ports[i].node]);
+  }
+  return layouts;
+}
+
 void copy_rows(const lf::Array& to, const Ints& to_strides, const lf::Array& from,
                const Ints& from_strides, const Node& node, int64_t steps, int64_t rows) {
   const int64_t size = size_of(node.dtype);

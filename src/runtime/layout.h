@@ -27,6 +27,10 @@ struct Layout {
 
 Layout layout_of(const Buffer& buffer, const Port& port, const Node& node);
 
+/// Layouts for `ports`, of which the first ones are `buffers` and the rest are left empty.
+std::vector<Layout> layouts_of(const std::vector<Buffer>& buffers, const std::vector<Port>& ports,
+                               const Graph& graph);
+
 /// Copies some steps and rows of `node` between arrays; empty strides mean contiguous rows.
 void copy_rows(const lf::Array& to, const Ints& to_strides, const lf::Array& from,
                const Ints& from_strides, const Node& node, int64_t steps, int64_t rows);

@@ -9,16 +9,6 @@ namespace {
 
 int64_t segment_steps(int64_t steps) { return static_cast<int64_t>(std::ceil(std::sqrt(steps))); }
 
-/// Layouts for `ports`, of which the first ones are `buffers` and the rest are left empty.
-std::vector<Layout> layouts_of(const std::vector<Buffer>& buffers, const std::vector<Port>& ports,
-                               const Graph& graph) {
-  std::vector<Layout> layouts(ports.size());
-  for (size_t i = 0; i < buffers.size(); ++i) {
-    layouts.at(i) = layout_of(buffers[i], ports[i], graph[ports[i].node]);
-  }
-  return layouts;
-}
-
 Ports ports_of(const Kernel& kernel, const std::vector<Buffer>& inputs,
                const std::vector<Buffer>& outputs, int64_t steps) {
   const Loop& loop = kernel.schedule().loop;
@@ -78,6 +68,8 @@ int64_t Program::lay_out_tape(char* data, int64_t steps, int64_t rows,
   return bytes;
 }
 
+int64_t Program::segment(int64_t steps) const { return low_memory_ ? segment_steps(steps) : steps; }
+
 char* Program::checkpoint(char* tape, int64_t segment, int64_t row) const {
   return tape + (segment * prepared_.rows + row) * carry_bytes(forward_);
 }
@@ -96,7 +88,7 @@ void Program::forward(const std::vector<Buffer>& inputs, const std::vector<Buffe
     prefer_huge_pages(tape, lay_out_tape(tape, steps, prepared_.rows, ports.outputs));
   }
   const Partition parts = partition(forward_.footprint(), steps, prepared_.rows, host.threads);
-  const int64_t segment = low_memory_ ? segment_steps(steps) : steps;
+  const int64_t segment = this->segment(steps);
   Watch watch(host);
   Run run(forward_, std::move(ports), parts, /*backward=*/false, host, watch);
   host.for_each(parts.workers, [&](int64_t index) {
@@ -131,7 +123,7 @@ void Program::backward(const std::vector<Buffer>& inputs,
   Watch watch(host);
 
   // With little memory, each worker refills a tape of its own for one segment at a time.
-  const int64_t segment = low_memory_ ? segment_steps(steps) : steps;
+  const int64_t segment = this->segment(steps);
   const int64_t segment_bytes =
       low_memory_ ? lay_out_tape(nullptr, segment, parts.block_rows, {}) : 0;
   const Scratch segment_tapes(segment_bytes * parts.workers);

@@ -45,11 +45,15 @@ class Program {
                 const std::vector<Buffer>& input_gradients, char* tape, int64_t steps,
                 const Host& host) const;
 
- private:
+  // The tape's format, for back ends.
+  [[nodiscard]] bool low_memory() const { return low_memory_; }
+  /// How many steps lie between two checkpoints: all of them, unless memory is low.
+  [[nodiscard]] int64_t segment(int64_t steps) const;
   /// Places the taped values of `steps` by `rows` after `data`; returns their size.
   int64_t lay_out_tape(char* data, int64_t steps, int64_t rows, std::span<Layout> layouts) const;
   [[nodiscard]] char* checkpoint(char* tape, int64_t segment, int64_t row) const;
 
+ private:
   Prepared prepared_;
   bool low_memory_;
   Kernel forward_;

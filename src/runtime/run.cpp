@@ -10,8 +10,6 @@ namespace {
 
 constexpr int64_t kLeader = -1;
 
-int64_t bytes_of(const Slot& slot) { return slot.elements * size_of(slot.dtype); }
-
 /// Rows a power of two apart would compete for the same few lines of the cache.
 int64_t row_pitch(const Slot& slot) {
   const int64_t bytes = bytes_of(slot);
@@ -20,23 +18,6 @@ int64_t row_pitch(const Slot& slot) {
   }
   const int64_t pitch = round_up(bytes, kCacheLine);
   return pitch % 512 == 0 ? pitch + kCacheLine : pitch;
-}
-
-bool is_port(const Slot& slot) {
-  return slot.storage == Storage::Input || slot.storage == Storage::Output;
-}
-
-const Port& port_of(const Loop& loop, const Slot& slot) {
-  return (slot.storage == Storage::Input ? loop.inputs : loop.outputs)[slot.link];
-}
-
-const Layout& layout_of(const Ports& ports, const Slot& slot) {
-  return (slot.storage == Storage::Input ? ports.inputs : ports.outputs)[slot.link];
-}
-
-bool is_shared(const Loop& loop, const Slot& slot) {
-  return is_port(slot) ? port_of(loop, slot).level == Level::Shared
-                       : slot.storage == Storage::Shared;
 }
 
 template <class T>
@@ -148,12 +129,8 @@ Worker::Worker(const Run& run, int64_t index) : run_(&run), ports_(run.ports_) {
   arrays_ = own_;
 }
 
-/// A tensor goes through working memory if it is absent or strided, or if every row would write it.
 bool Worker::is_staged(const Slot& slot) const {
-  const Layout& layout = layout_of(ports_, slot);
-  const bool contested = slot.storage == Storage::Output && layout.row == 0 &&
-                         run_->partition_.rows > 1 && !is_shared(run_->schedule_.loop, slot);
-  return layout.data == nullptr || !layout.strides.empty() || contested;
+  return needs_staging(run_->schedule_.loop, ports_, slot, run_->partition_.rows);
 }
 
 void Worker::bind_ports(Level level, int64_t first, int64_t steps) {

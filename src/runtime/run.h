@@ -9,6 +9,7 @@
 #include "runtime/layout.h"
 #include "runtime/memory.h"
 #include "runtime/partition.h"
+#include "runtime/ports.h"
 
 namespace loopfuse {
 
@@ -35,12 +36,6 @@ class Watch {
   std::thread::id owner_ = std::this_thread::get_id();
   std::chrono::steady_clock::time_point asked_ = std::chrono::steady_clock::now();
   std::atomic<bool> stopped_ = false;
-};
-
-/// The tensors of a run. An output without data is computed and dropped.
-struct Ports {
-  std::vector<Layout> inputs;
-  std::vector<Layout> outputs;
 };
 
 class Run;

@@ -79,7 +79,7 @@ class Buffers:
             with self.recorder.paused():
                 element = base.select(dim, index)
             if overwrites:
-                entry.value = torch.zeros(element.shape, dtype=element.dtype)
+                entry.value = torch.zeros(element.shape, dtype=element.dtype, device=element.device)
             else:
                 entry.value = entry.found = self.recorder.add_input(element)
         result: Tensor = entry.value

@@ -49,8 +49,11 @@ def _expectation(read: Read, source: _Source) -> str:
         pattern = tuple(None if axis in read.free_axes else n for axis, n in enumerate(real.shape))
         shape = "fits({}.shape, {})" if read.free_axes else "{}.shape == {}"
         dtype, layout = source.name(real.dtype), source.name(real.layout)
+        place = (
+            f"{value}.is_cpu" if real.is_cpu else f"{value}.device == {source.name(real.device)}"
+        )
         return (
-            f"{same_type} and {value}.dtype is {dtype} and {value}.is_cpu == {real.is_cpu} and "
+            f"{same_type} and {value}.dtype is {dtype} and {place} and "
             f"{value}.layout is {layout} and not {value}.is_neg() and "
             + shape.format(value, source.name(pattern))
         )

@@ -29,31 +29,35 @@ class Draw:
     parameters: tuple[Any, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
+    device: torch.device
 
     def empty(self, steps: int) -> Tensor:
-        return torch.empty((steps, *self.shape), dtype=self.dtype)
+        return torch.empty((steps, *self.shape), dtype=self.dtype, device=self.device)
 
     def fill(self, tensor: Tensor) -> Tensor:
         filled: Tensor = getattr(tensor, self.method)(*self.parameters)
         return filled
 
 
-def record_draw(recorder: "Recorder", op: Any, arguments: dict[str, Any]) -> Tensor:
+def record_draw(recorder: "Recorder", op: Any, arguments: dict[str, Any]) -> Any:
     """Express a random call as a plain draw and arithmetic on it."""
     name = op._schema.name.removeprefix("aten::")
     like = arguments.get("self")
     if arguments.pop("generator", None) is not None or "out" in arguments:
         raise Refusal(f"aten::{name} has a generator or an output of its own")
+    tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
+    device = arguments.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
 
     def draw(method: str, shape: Any, dtype: torch.dtype, *parameters: Any) -> Tensor:
-        source = Draw(method, parameters, tuple(shape), dtype)
+        source = Draw(method, parameters, tuple(shape), dtype, device)
         with recorder.paused():  # on a generator of its own, so the user's stream does not move
-            sample = getattr(source.empty(1)[0], method)(*parameters, generator=torch.Generator())
+            sample = getattr(source.empty(1)[0], method)(
+                *parameters, generator=torch.Generator(device)
+            )
         stand_in = recorder.add_input(sample)
         recorder.draws[recorder.index(stand_in)] = source
         return stand_in.clone()
 
-    tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
     if name.removesuffix("_like") in _FACTORIES and len(tensors) == (like is not None):
         is_integer = name.startswith("randint")
         default = torch.int64 if is_integer else torch.get_default_dtype()
@@ -72,6 +76,10 @@ def record_draw(recorder: "Recorder", op: Any, arguments: dict[str, Any]) -> Ten
                 bool(((chance >= 0) & (chance <= 1)).all())
         hits = draw("uniform_", target.shape, dtype) < chance
         return target.copy_(hits) if name == "bernoulli_" else hits.to(target.dtype)
+    if name == "native_dropout" and arguments["train"] is not False:  # dropout, on a GPU
+        kept = 1 - arguments["p"]
+        mask = draw("uniform_", tensors[0].shape, torch.float32) < kept
+        return tensors[0] * mask * (1 / kept if kept else 0.0), mask
     if name == "normal":
         mean, spread = (
             v.detach() if isinstance(v, Tensor) else v

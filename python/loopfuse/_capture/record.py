@@ -100,7 +100,9 @@ def _recording(recorder: Recorder) -> Iterator[None]:
 
 def _attempt(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
     site, items = offer.site, offer.items()
-    world = World(Recorder(site.line), hints)
+    recorder = Recorder(site.line)
+    recorder.device_types = ("cpu", "cuda")
+    world = World(recorder, hints)
     world.root("variables", offer.variables)
     world.root("items", items)
     run = Interpreter(

@@ -45,6 +45,8 @@ def _by_name(op: Any, given: int, keywords: tuple[str, ...], /, **arguments: Any
 
 
 class Recorder(TorchDispatchMode):
+    device_types: tuple[str, ...] = ("cpu",)  # that the user of the recording can run on
+
     def __init__(self, line: Line) -> None:
         super().__init__()
         self.recording = Recording()
@@ -90,7 +92,8 @@ class Recorder(TorchDispatchMode):
         self._alive.append(tensor)
         self._strides.append(tensor.stride())
         root = index if root is None else root
-        self.recording.tensors.append(TensorInfo(tensor.dtype, tuple(tensor.shape), root))
+        info = TensorInfo(tensor.dtype, tuple(tensor.shape), root, device=tensor.device)
+        self.recording.tensors.append(info)
         return index
 
     def add_input(self, tensor: Tensor) -> Tensor:
@@ -102,7 +105,7 @@ class Recorder(TorchDispatchMode):
                 raise Refusal(f"tensors of the subclass {type(tensor).__name__} are not fused")
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
                 raise Refusal("only dense tensors are fused")
-            if tensor.device.type != "cpu":
+            if tensor.device.type not in self.device_types:
                 raise Refusal(f"tensors on the device {tensor.device.type} are not fused")
             stand_in = tensor.data
         self.inputs.add(self.register(stand_in))

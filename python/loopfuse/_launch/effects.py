@@ -220,7 +220,8 @@ class Store(Effect):
             return lambda: take(base, self.base.dim, positions).copy_(block)
         last_writer = {positions[i]: i for i in (range(launch.steps) if steps is None else steps)}
         places, writers = (
-            torch.tensor([*part], dtype=torch.int64) for part in (last_writer, last_writer.values())
+            torch.tensor([*part], dtype=torch.int64, device=base.device)
+            for part in (last_writer, last_writer.values())
         )
         return functools.partial(
             base.movedim(self.base.dim, 0).index_copy_, 0, places, block[writers]

@@ -1,22 +1,26 @@
 """A recorded step, compiled by the core and joined to PyTorch's autograd."""
 
 import ctypes
-import os
 import sys
+import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._recording import Call, Input, Recording, Role, replay
+from loopfuse._errors import FallbackWarning, Line, Refusal
+from loopfuse._launch import first_run, gpu
+from loopfuse._launch.halves import without_halves
+from loopfuse._recording import CPU, Call, Input, Recording, Role, TensorInfo, replay
 
 
 def _lend_torch_threads() -> None:
     name = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
-    bundled = os.path.join(os.path.dirname(torch.__file__), "lib", name)
-    library = ctypes.CDLL(bundled if os.path.exists(bundled) else name)
+    bundled = Path(torch.__file__).parent / "lib" / name
+    library = ctypes.CDLL(str(bundled) if bundled.exists() else name)
     _core.set_parallel_for(ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0)
 
 
@@ -26,11 +30,46 @@ _lend_torch_threads()
 class Variant:
     """The program for one choice of inputs that need gradients."""
 
-    def __init__(self, loop: _core.Loop, wanted: Sequence[bool], low_memory: bool) -> None:
+    def __init__(
+        self, loop: _core.Loop, wanted: Sequence[bool], low_memory: bool, device: torch.device
+    ) -> None:
         self.program = _core.Program(loop, wanted, low_memory)
         self.differentiable = self.program.differentiable()
         self.needed = self.program.needed_by_backward() if any(self.differentiable) else []
         self.summary = self.program.summary()
+        self.gpu = gpu.open_gpu(device) if gpu.is_gpu(device) else None
+        self.runner: _core.Program | _core.DeviceProgram = (
+            self.program if self.gpu is None else _core.DeviceProgram(self.program, self.gpu.core)
+        )
+        # A GPU kernel is trusted once it has agreed with PyTorch.
+        self.trusts_forward = self.gpu is None
+        self.trusts_backward: dict[tuple[bool, ...], bool] = {}  # by the results with a gradient
+
+    def resources(self) -> Any:
+        """What the runner borrows from PyTorch: threads, or a place in a GPU's queue."""
+        return torch.get_num_threads() if self.gpu is None else self.gpu.queue()
+
+    def backward(
+        self,
+        inputs: Sequence[Tensor],
+        saved: Sequence[Tensor | None],
+        given: Sequence[Tensor | None],
+        tape: Tensor,
+        steps: int,
+    ) -> dict[int, Tensor]:
+        """Gradients by position. `saved` holds those of the inputs that the kernel reads."""
+        differentiated = self.runner.build_backward([gradient is not None for gradient in given])
+        results = {i: torch.empty_like(inputs[i]) for i in differentiated}
+        self.runner.backward(saved, given, list(results.values()), tape, steps, self.resources())
+        return results
+
+
+def _device_of(infos: Sequence[TensorInfo]) -> torch.device:
+    """A step on a GPU may also use numbers on the CPU, which are sent over."""
+    devices = {info.device for info in infos if gpu.is_gpu(info.device)}
+    if len(devices) > 1:
+        raise Refusal("the step uses more than one GPU")
+    return devices.pop() if devices else CPU
 
 
 class Kernel:
@@ -44,8 +83,15 @@ class Kernel:
         outputs: list[int],
         name: str,
     ) -> None:
+        used = [i.tensor for i in inputs] + [tensor for call in calls for tensor in call.results]
+        infos = [recording.tensors[tensor] for tensor in used]
+        self.device = _device_of(infos)
+        self.dtypes = {info.kernel_dtype for info in infos}
+        if gpu.is_gpu(self.device):
+            recording, calls = without_halves(recording, calls)
         self.loop = _core.lower(recording.for_core(calls, inputs, outputs))
         self.calls, self.inputs, self.outputs, self.name = calls, inputs, outputs, name
+        self.line = calls[0].line if calls else Line(name, 0)
         self.carries = [i for i in inputs if i.role == Role.CARRY]
         self._finals = [recording.tensors[carry.tensor] for carry in self.carries]
         self._blocks = [recording.tensors[output] for output in outputs]
@@ -56,11 +102,11 @@ class Kernel:
         tracks = torch.is_grad_enabled()
         key = tuple(tracks and tensor.requires_grad for tensor in tensors), low_memory
         if key not in self._variants:
-            self._variants[key] = Variant(self.loop, *key)
+            self._variants[key] = Variant(self.loop, *key, self.device)
         return self._variants[key]
 
     def run(self, variant: Variant, tensors: Sequence[Tensor], steps: int) -> Sequence[Tensor]:
-        variant.program.build()
+        variant.runner.build()
         if not variant.needed and not torch._C._are_functorch_transforms_active():
             return self.launch(variant, tensors, steps)[:-1]
         # A user may edit a first state in place afterwards, but a replay would need it.
@@ -73,20 +119,27 @@ class Kernel:
 
     def launch(self, variant: Variant, tensors: Sequence[Tensor], steps: int) -> tuple[Tensor, ...]:
         """The results, then the tape."""
-        results = [
-            torch.empty(info.shape, dtype=info.kernel_dtype, device="cpu") for info in self._finals
-        ]
+        if not variant.trusts_forward:
+            first_run.check_values(self, variant, tensors, steps)
+            variant.trusts_forward = True
+        with torch._C._profiler._RecordFunctionFast(f"loopfuse::{self.name}"):
+            return self.forward(variant, tensors, steps)
+
+    def forward(
+        self, variant: Variant, tensors: Sequence[Tensor], steps: int
+    ) -> tuple[Tensor, ...]:
+        """As `launch`, with no check."""
+        device = self.device
+        results = [torch.empty(i.shape, dtype=i.kernel_dtype, device=device) for i in self._finals]
         for output, info in zip(self.outputs, self._blocks, strict=True):
             axis = self.time_axes.get(output, 0)
             order = [*range(1, axis + 1), 0, *range(axis + 1, len(info.shape) + 1)]
+            shape = (steps, *info.shape)
             results.append(
-                torch.empty_permuted(
-                    (steps, *info.shape), order, dtype=info.kernel_dtype, device="cpu"
-                )
+                torch.empty_permuted(shape, order, dtype=info.kernel_dtype, device=device)
             )
-        tape = torch.empty(variant.program.tape_bytes(steps), dtype=torch.uint8, device="cpu")
-        with torch._C._profiler._RecordFunctionFast(f"loopfuse::{self.name}"):
-            variant.program.forward(tensors, results, tape, steps, torch.get_num_threads())
+        tape = torch.empty(variant.program.tape_bytes(steps), dtype=torch.uint8, device=device)
+        variant.runner.forward(tensors, results, tape, steps, variant.resources())
         return *results, tape
 
     def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
@@ -151,16 +204,22 @@ class FusedLoop(torch.autograd.Function):
         inputs = [ctx.spares[i][0] if tensor is None else tensor for i, tensor in enumerate(saved)]
         if torch.is_grad_enabled() or not all(map(_has_memory, (tape, *given))):
             return None, None, None, *_backward_by_replay(ctx, inputs, given)
-        program = ctx.variant.program
-        try:
-            differentiated = program.build_backward([gradient is not None for gradient in given])
-        except _core.BuildError:
+        kernel, variant = ctx.kernel, ctx.variant
+        key = tuple(gradient is not None for gradient in given)
+        if variant.trusts_backward.get(key) is False:
             return None, None, None, *_backward_by_replay(ctx, inputs, given)
-        results = {i: torch.empty_like(inputs[i]) for i in differentiated}
-        with torch._C._profiler._RecordFunctionFast(f"loopfuse::{ctx.kernel.name} backward"):
-            program.backward(
-                saved, given, list(results.values()), tape, ctx.steps, torch.get_num_threads()
-            )
+        try:
+            if variant.gpu is not None and key not in variant.trusts_backward:
+                first_run.check_gradients(kernel, variant, inputs, key, ctx.steps)
+                variant.trusts_backward[key] = True
+            with torch._C._profiler._RecordFunctionFast(f"loopfuse::{kernel.name} backward"):
+                results = variant.backward(inputs, saved, given, tape, ctx.steps)
+        except _core.BuildError as error:
+            if variant.gpu is not None:
+                variant.trusts_backward[key] = False
+                message = f"the backward of the loop in {kernel.name} runs in PyTorch: {error}"
+                warnings.warn_explicit(message, FallbackWarning, *kernel.line)
+            return None, None, None, *_backward_by_replay(ctx, inputs, given)
         return None, None, None, *map(results.get, range(len(inputs)))
 
 

@@ -25,5 +25,8 @@ def current_modes() -> tuple[Any, ...]:
         if not isinstance(mode, DeviceContext):
             raise Refusal(f"the function mode {type(mode).__name__} is active")
         devices.append(mode.device)
-    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    autocast = [
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        for kind in ("cpu", "cuda")
+    ]
     return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, devices

@@ -95,7 +95,7 @@ def take(base: Tensor, dim: int, positions: Sequence[int]) -> Tensor:
     if dim != 0:
         base = base.movedim(dim, 0)
     if not isinstance(positions, range):
-        return base.index_select(0, torch.tensor(positions))
+        return base.index_select(0, torch.tensor(positions, device=base.device))
     if positions.step < 0:
         return take(base, 0, positions[::-1]).flip(0)
     return (

@@ -24,8 +24,8 @@ def _results(calls: Iterable[Call]) -> set[int]:
     return {tensor for call in calls for tensor in call.results}
 
 
-def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+def _as(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return tensor if tensor.dtype is dtype and tensor.device == device else tensor.to(device, dtype)
 
 
 class Step:
@@ -111,20 +111,25 @@ class Step:
             self._run_batched(self.before, values, set(self._varying))
         infos = self.recording.tensors
         return values, [
-            _as(values[i.tensor], infos[i.tensor].kernel_dtype) for i in self.kernel.inputs
+            _as(values[i.tensor], infos[i.tensor].kernel_dtype, self.kernel.device)
+            for i in self.kernel.inputs
         ]
+
+    def _as_recorded(self, result: Tensor, tensor: int) -> Tensor:
+        info = self.recording.tensors[tensor]
+        return _as(result, info.dtype, info.device)
 
     def finals(self, results: Sequence[Tensor]) -> dict[int, Tensor]:
         """Each carry's last value, by the tensor that a step leaves in it."""
         pairs = zip(self.kernel.carries, results, strict=False)
-        return {c.next: _as(final, self.recording.tensors[c.next].dtype) for c, final in pairs}
+        return {c.next: self._as_recorded(final, c.next) for c, final in pairs}
 
     def complete(
         self, values: dict[int, Tensor], results: Sequence[Tensor], steps: int
     ) -> dict[int, Tensor]:
         """Each output with its time axis, given the kernel's results."""
         blocks = zip(self.kernel.outputs, results[len(self.kernel.carries) :], strict=True)
-        produced = {i: _as(block, self.recording.tensors[i].dtype) for i, block in blocks}
+        produced = {i: self._as_recorded(block, i) for i, block in blocks}
         if not self.after and produced.keys() >= set(self.outputs):
             return produced
         values = values | produced

@@ -139,6 +139,8 @@ class Captured:
         for effect in plan.effects:
             self._sort_effect(effect, launch)
         self._step: Step = plan.lowered(caller.function)
+        if self._step.kernel.device.type != "cpu":
+            raise Refusal("only tensors on the CPU are fused")
         inputs = self._step.kernel.inputs
         # The carries are read in the function's order, so tell them apart by what they hold.
         carried = {

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from loopfuse import _core
 from loopfuse._errors import Line, Refusal
+from loopfuse._launch.gpu import H100_SHARED_BYTES
 from loopfuse._launch.kernel import Kernel, Variant
 from loopfuse._launch.plan import Plan
 from loopfuse._session import observed_by
@@ -53,8 +55,19 @@ class Explanation:
         return "\n\n".join(map(repr, self.loops)) or "The model ran no time loop."
 
 
+def _sources(variant: Variant, target: str) -> tuple[str, str | None]:
+    """Of the forward kernel, and of the backward one if there is any."""
+    program, given = variant.program, variant.differentiable
+    if target == "cpu" and variant.gpu is None:
+        return program.source(), program.backward_source(given) if variant.needed else None
+    shared = H100_SHARED_BYTES if variant.gpu is None else variant.gpu.core.shared_bytes
+    backward = _core.cuda_backward_source(program, given, shared) if variant.needed else None
+    return _core.cuda_source(program, shared), backward
+
+
 class Collector(Observer):
-    def __init__(self) -> None:
+    def __init__(self, target: str = "cpu") -> None:
+        self.target = target
         self.loops: dict[Line, LoopReport] = {}
 
     def _report(self, function: str, line: Line) -> LoopReport:
@@ -73,9 +86,7 @@ class Collector(Observer):
             report, summary = self._report(site.function, site.line), variant.summary
             report.fused, report.rows = report.reason is None, summary.rows
             report.steps += steps
-            report.source = variant.program.source()
-            if variant.needed:
-                report.backward_source = variant.program.backward_source(variant.differentiable)
+            report.source, report.backward_source = _sources(variant, self.target)
             moved = [] if plan.step is None else [*plan.step.before, *plan.step.after]
             report.carried, report.saved = plan.carried_names(), summary.saved
             report.hoisted = summary.hoisted + [
@@ -90,14 +101,15 @@ def explain(model: Any, /, *args: Any, target: str = "cpu", **kwargs: Any) -> Ex
     """Run `model(*args, **kwargs)` once, and report what became of each time loop.
 
     The model may be plain or compiled, and is left as it was. Print the result, or read
-    `.loops[i].fused`, `.file`, `.line`, `.reason` and `.source`.
+    `.loops[i].fused`, `.file`, `.line`, `.reason` and `.source`. The source is CUDA if the model
+    is on a GPU, or with `target="cuda"`, which needs no GPU.
 
     Raises:
         ValueError: There is no back end for `target`.
     """
-    if target != "cpu":
-        raise ValueError(f'loopfuse has no back end for the target {target!r}; it has "cpu"')
-    collector = Collector()
+    if target not in ("cpu", "cuda"):
+        raise ValueError(f'loopfuse has no back end for {target!r}; it has "cpu" and "cuda"')
+    collector = Collector(target)
     with untouched(model, args, kwargs), observed_by(collector):
         compiled(model)(*args, **kwargs)
     return Explanation(list(collector.loops.values()))

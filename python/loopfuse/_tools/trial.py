@@ -85,7 +85,8 @@ def untouched(*roots: Any) -> Iterator[None]:
             restore, reached = _survey(value)
             undo += [restore] if restore else []
             pending += reached
-    with torch.random.fork_rng(devices=[]):
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with torch.random.fork_rng(devices=gpus):
         try:
             yield
         finally:

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <mutex>
+
+#include "cuda/nvrtc.h"
+
+namespace loopfuse::cuda {
+
+/// What a front end lends to a run.
+struct Queue {
+  Handle stream = nullptr;
+  /// A cuBLAS handle that is set to `stream`. Its math mode decides whether products use TF32.
+  Handle cublas = nullptr;
+  /// Device memory, which must stay valid for the work that the run puts on `stream`.
+  std::function<char*(int64_t bytes)> allocate;
+  int64_t chunk_bytes = 0;  // roughly how much of it the steps of one chunk may take
+};
+
+/// One GPU, in the primary context, which is PyTorch's too. Failures throw BuildError, so that
+/// front ends fall back.
+class Device {
+ public:
+  /// `cublas` must be the copy that the queues' handles come from.
+  Device(const std::string& driver, const std::string& cublas, Nvrtc nvrtc, int ordinal);
+
+  /// Makes the device current while it lives: autograd's threads may have no context yet.
+  class Scope {
+   public:
+    explicit Scope(const Device& device);
+    ~Scope();
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+   private:
+    const Device& device_;
+  };
+
+  [[nodiscard]] const DriverApi& driver() const { return driver_; }
+  [[nodiscard]] const CublasApi& cublas() const { return cublas_; }
+  [[nodiscard]] int attribute(int which) const;
+  /// The blocks beyond which a larger grid gains nothing.
+  [[nodiscard]] int64_t most_blocks() const { return most_blocks_; }
+  void check(Status status, const char* action) const;
+
+  /// The module that `source` builds to. It stays loaded.
+  Handle module(const std::string& source) const;
+
+ private:
+  DriverApi driver_;
+  CublasApi cublas_;
+  Nvrtc nvrtc_;
+  int device_ = 0;
+  Handle context_ = nullptr;
+  int64_t most_blocks_ = 0;
+  mutable std::mutex mutex_;
+  mutable std::map<std::string, Handle> modules_;  // by the hash of their source
+};
+
+}  // namespace loopfuse::cuda

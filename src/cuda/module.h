@@ -1,0 +1,40 @@
+#pragma once
+
+#include "codegen/emit_device.h"
+#include "cuda/device.h"
+#include "kernels/device_abi.h"
+
+namespace loopfuse::cuda {
+
+/// A schedule, built and loaded for one device.
+class Module {
+ public:
+  Module(const Schedule& schedule, const Device& device);
+
+  [[nodiscard]] const Schedule& schedule() const { return schedule_; }
+  [[nodiscard]] const Device& device() const { return device_; }
+  [[nodiscard]] const DeviceCode& code() const { return code_; }
+
+  /// Queues a task. `arrays` has an entry for each slot.
+  void launch(const DeviceTask& task, const lf::Launch& launch, std::span<const lf::Array> arrays,
+              const Queue& queue) const;
+  void launch(lf::Copy copy, const Queue& queue) const;
+
+ private:
+  struct Grid {
+    int64_t blocks;
+    int64_t threads;
+    int64_t shared_bytes;
+  };
+
+  [[nodiscard]] bool is_resident(const DeviceTask& task) const;
+  [[nodiscard]] Grid grid_for(int64_t threads) const;
+  void start(const std::string& kernel, Grid grid, void* parameter, const Queue& queue) const;
+
+  const Schedule& schedule_;
+  const Device& device_;
+  DeviceCode code_;
+  std::map<std::string, Handle> kernels_;
+};
+
+}  // namespace loopfuse::cuda

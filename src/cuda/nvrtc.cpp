@@ -1,0 +1,47 @@
+#include "cuda/nvrtc.h"
+
+#include <array>
+#include <memory>
+
+#include "ir/error.h"
+#include "ir/text.h"
+#include "runtime/cache.h"
+
+namespace loopfuse::cuda {
+
+void Nvrtc::check(Status status) const {
+  if (status != 0) {
+    throw BuildError(text("NVRTC failed: {}", api_.nvrtcGetErrorString(status)));
+  }
+}
+
+std::string Nvrtc::cubin(const std::string& source, int architecture) const {
+  const std::string target = text("--gpu-architecture=sm_{}", architecture);
+  // Without contraction, a value recomputed in backward has the same bits as in forward. The shared
+  // headers have members that only the host calls, which NVRTC accepts only as device functions.
+  const std::array options{target.c_str(), "--std=c++20", "--fmad=false",
+                           "--device-as-default-execution-space"};
+  int major = 0;
+  int minor = 0;
+  check(api_.nvrtcVersion(&major, &minor));
+  return cached_cubin(text("{} {}.{} {}\n{}", path_, major, minor, join(options), source), [&] {
+    Handle program = nullptr;
+    check(api_.nvrtcCreateProgram(&program, source.c_str(), "loop.cu", 0, nullptr, nullptr));
+    const std::unique_ptr<Handle, Status (*)(Handle*)> owner(&program, api_.nvrtcDestroyProgram);
+    const auto read = [&](auto get_size, auto get_bytes) {
+      size_t size = 0;
+      check(get_size(program, &size));
+      std::string bytes(size, '\0');
+      check(get_bytes(program, bytes.data()));
+      return bytes;
+    };
+    if (api_.nvrtcCompileProgram(program, options.size(), options.data()) != 0) {
+      throw BuildError(text("NVRTC {}.{} could not build a kernel for sm_{}:\n{}", major, minor,
+                            architecture,
+                            read(api_.nvrtcGetProgramLogSize, api_.nvrtcGetProgramLog).c_str()));
+    }
+    return read(api_.nvrtcGetCUBINSize, api_.nvrtcGetCUBIN);
+  });
+}
+
+}  // namespace loopfuse::cuda

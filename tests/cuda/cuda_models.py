@@ -1,0 +1,42 @@
+"""Loops that exercise a GPU schedule in ways that the workloads do not."""
+
+import torch
+from torch import nn
+
+
+class Leaky(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.decay = nn.Parameter(torch.rand(width))
+
+    def forward(self, xs):
+        h, outputs = torch.zeros_like(xs[0]), []
+        for x in xs:
+            h = torch.tanh(self.decay * h + x)
+            outputs.append(h)
+        return torch.stack(outputs)
+
+
+class Ring(Leaky):
+    """No product, but each element reads its neighbour."""
+
+    def forward(self, xs):
+        h, outputs = torch.zeros_like(xs[0]), []
+        for x in xs:
+            h = torch.tanh(self.decay * h.flip(1) + x)
+            outputs.append(h)
+        return torch.stack(outputs)
+
+
+class Lookup(nn.Module):
+    """Rows add into the same entries of the table's gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(3, 40)
+
+    def forward(self, tokens):
+        h = self.table.weight.new_zeros(tokens.size(1), 40)
+        for token in tokens:
+            h = torch.tanh(h + self.table(token))
+        return h

@@ -1,0 +1,56 @@
+"""Stands in for a GPU: CPU tensors go through the real CUDA launch code, to the fake libraries."""
+
+import ctypes
+import os
+import subprocess
+from pathlib import Path
+
+import torch
+
+from loopfuse import _core
+from loopfuse._launch import gpu
+from toolkit import include_flags
+
+HERE = Path(__file__).parent
+COMPILER = os.environ.get("CXX", "c++")
+
+
+def build_library(folder):
+    library = folder / "libemulator.so"
+    paths = {"EMULATOR": library, "COMPILER": COMPILER, "SHIM": HERE / "shim.h"}
+    unit = folder / "emulator.cpp"  # one unit, so that the headers are read once
+    sources = [HERE / "threads.cpp", *sorted(HERE.glob("fake_*.cpp"))]
+    unit.write_text("".join(f'#include "{source}"\n' for source in sources))
+    command = [COMPILER, "-std=c++20", "-O1", "-fPIC", "-shared", *include_flags()]
+    command += [f'-D{name}="{path}"' for name, path in paths.items()]
+    subprocess.run([*command, unit, "-o", library, "-ldl"], check=True)
+    return str(library)
+
+
+class GuardedQueue(gpu.Queue):
+    """Fresh memory holds NaN, and the bytes after it must not be written."""
+
+    GUARD = 256
+
+    def allocate(self, size):
+        return super().allocate(size + self.GUARD).fill_(0xFF)[:size]
+
+    def is_intact(self):
+        return all((memory[-self.GUARD :] == 0xFF).all() for memory in self.memory)
+
+
+class EmulatedGpu:
+    def __init__(self, library):
+        self.library = library
+        self.core = _core.Device(library, library, _core.Nvrtc(library), 0)
+        self.fake = ctypes.CDLL(library)
+        self.fake.fake_stream.restype = ctypes.c_void_p
+        self.queues = []
+
+    def queue(self):
+        stream = self.fake.fake_stream()
+        self.queues.append(GuardedQueue(torch.device("cpu"), stream, stream))
+        return self.queues[-1]
+
+    def count(self, name):
+        return self.fake.fake_count(name.encode())

@@ -1,0 +1,73 @@
+#include <cublas_v2.h>
+
+#include <algorithm>
+
+#include "fake.h"
+
+namespace {
+
+/// A batch of column-major matrices.
+template <class T>
+struct Matrices {
+  T* data;
+  cublasOperation_t operation;
+  int leading;
+  long long stride;
+
+  [[nodiscard]] bool holds(int rows, int columns) const {
+    return leading >= std::max(1, operation == CUBLAS_OP_N ? rows : columns) && stride >= 0;
+  }
+
+  T& operator()(long long batch, long long row, long long column) const {
+    return data[batch * stride +
+                (operation == CUBLAS_OP_N ? row + column * leading : column + row * leading)];
+  }
+};
+
+/// The fake's handle is its stream.
+template <class T>
+cublasStatus_t gemm(cublasHandle_t handle, int m, int n, int k, T alpha, Matrices<const T> a,
+                    Matrices<const T> b, T beta, Matrices<T> c, int batches) {
+  if (std::min({m, n, k, batches}) < 0 || !a.holds(m, k) || !b.holds(k, n) || !c.holds(m, n) ||
+      (batches > 1 && c.stride == 0)) {
+    return CUBLAS_STATUS_INVALID_VALUE;
+  }
+  const bool is_wrong = fake::has_fault(beta == 0 ? "wrong products" : "wrong sums");
+  const CUresult result = fake::enqueue(reinterpret_cast<CUstream>(handle), [=] {
+    for (int batch = 0; batch < batches; ++batch) {
+      for (int j = 0; j < n; ++j) {
+        for (int i = 0; i < m; ++i) {
+          double sum = 0;
+          for (int l = is_wrong ? 1 : 0; l < k; ++l) {
+            sum += a(batch, i, l) * b(batch, l, j);
+          }
+          c(batch, i, j) = alpha * sum + (beta == 0 ? 0 : beta * c(batch, i, j));
+        }
+      }
+    }
+    return CUDA_SUCCESS;
+  });
+  return result == CUDA_SUCCESS ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_EXECUTION_FAILED;
+}
+
+}  // namespace
+
+cublasStatus_t cublasSgemmStridedBatched(cublasHandle_t handle, cublasOperation_t transa,
+                                         cublasOperation_t transb, int m, int n, int k,
+                                         const float* alpha, const float* A, int lda,
+                                         long long strideA, const float* B, int ldb,
+                                         long long strideB, const float* beta, float* C, int ldc,
+                                         long long strideC, int batchCount) {
+  return gemm<float>(handle, m, n, k, *alpha, {A, transa, lda, strideA}, {B, transb, ldb, strideB},
+                     *beta, {C, CUBLAS_OP_N, ldc, strideC}, batchCount);
+}
+
+cublasStatus_t cublasDgemmStridedBatched(cublasHandle_t handle, cublasOperation_t transa,
+                                         cublasOperation_t transb, int m, int n, int k,
+                                         const double* alpha, const double* A, int lda,
+                                         long long strideA, const double* B, int ldb,
+                                         long long strideB, const double* beta, double* C, int ldc,
+                                         long long strideC, int batchCount) {
+  return gemm<double>(handle, m, n, k, *alpha, {A, transa, lda, strideA}, {B, transb, ldb, strideB},
+                      *beta, {C, CUBLAS_OP_N, ldc, strideC}, batchCount);
+}

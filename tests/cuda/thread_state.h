@@ -1,0 +1,14 @@
+#pragma once
+
+// What an emulated kernel sees of the thread that runs it.
+struct Coordinate {
+  unsigned x;
+};
+
+extern "C" {
+extern Coordinate threadIdx, blockIdx, blockDim, gridDim;
+extern double (*emulated_shared_memory)[];
+
+void __syncthreads();
+unsigned long long emulated_shuffle(unsigned members, unsigned long long value, int distance);
+}
