@@ -50,8 +50,9 @@ def test_ops_match_eager(function):
         (Leaky(700), (9, 7, 700), "per_element"),
         (Ring(70), (9, 3, 70), "in_block"),
         (w.GRU(70), (6, 3, 70), "in_block"),  # not all of its weights fit in shared memory
-        (w.LSTM(200), (5, 3, 200), "general"),
-        (w.LayerNormLSTM(200), (5, 1, 200), "general"),
+        (w.LSTM(183), (5, 5, 183), "in_grid"),
+        (w.GRU(211), (5, 2, 211), "in_grid"),
+        (w.LayerNormLSTM(183), (5, 1, 183), "in_grid"),
         (Ring(17_000), (4, 2, 17_000), "general"),
     ],
 )
@@ -59,6 +60,15 @@ def test_each_schedule(model, shape, expected):
     model, xs = model.to(torch.get_default_device()).double(), randn(*shape)
     assert_fuses(model, xs, eager_steps=0, calls=1)
     assert schedules(model, xs) == [expected, expected]
+
+
+def test_the_general_schedule_with_products():
+    """Too many rows for a cooperative grid. The first run's check replays a graph."""
+    assert_fuses(w.LSTM(183).double(), randn(5, 65, 183), eager_steps=0, calls=1)
+
+
+def test_a_loop_long_enough_for_graphs():
+    assert_fuses(Ring(17_000).double(), randn(67, 1, 17_000), eager_steps=0, calls=1)
 
 
 def test_rows_that_add_into_one_table():

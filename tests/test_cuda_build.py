@@ -35,7 +35,7 @@ def workload_sources(name):
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads_build(name, tmp_path):
     for source in workload_sources(name):
-        assert "atomicAdd" not in source
+        assert source.count("atomicAdd(") == source.count("atomicAdd(arrivals, 1ULL)")
         (tmp_path / "loop.cu").write_text(source)
         for architecture in ARCHITECTURES:
             assert load_nvrtc().cubin(source, architecture).startswith(b"\x7fELF")

@@ -27,6 +27,44 @@ def test_launches_and_builds_do_not_grow_with_length_or_batch(emulator):
     assert (loopfuse.stats().compiles, emulator.count("waits")) == (compiles, waits)
 
 
+def counts_in_a_long_run(emulator, *names):
+    model, xs = loopfuse.compile(w.LSTM(230).double(), strict=True), randn(70, 1, 230, grad=False)
+    with torch.no_grad():
+        model(xs)  # the first run is checked
+        before = [emulator.count(name) for name in names]
+        model(xs)
+    return [emulator.count(name) - count for name, count in zip(names, before, strict=True)]
+
+
+def test_graphs_replace_launches_and_follow_the_tf32_setting(emulator):
+    emulator.fake.cublasSetMathMode(emulator.cublas, 3)
+    try:
+        counts = counts_in_a_long_run(emulator, "replays", "submissions", "exact products")
+    finally:
+        emulator.fake.cublasSetMathMode(emulator.cublas, 0)
+    replays, submissions, exact_products = counts
+    assert (replays, exact_products) == (2, 0)
+    assert submissions < 70
+    assert emulator.count("graphs made") == emulator.count("graphs destroyed")
+
+
+@pytest.mark.parametrize(("fault", "expected"), [("", 2), ("no room", 0)])
+def test_a_grid_cooperates_only_if_it_fits(emulator, monkeypatch, fault, expected):
+    monkeypatch.setenv("FAKE_CUDA_FAULT", fault)
+    model, xs = w.LSTM(183).double(), randn(5, 1, 183)
+    before = emulator.count("cooperative launches")
+    with torch.no_grad():
+        assert_same(loopfuse.compile(model, strict=True)(xs), model(xs))
+    assert emulator.count("cooperative launches") - before == expected  # the check, and the run
+
+
+def test_no_graph_is_launched_inside_the_users_own(emulator, monkeypatch):
+    monkeypatch.setenv("FAKE_CUDA_FAULT", "user captures")
+    replays, submissions = counts_in_a_long_run(emulator, "replays", "submissions")
+    assert replays == 0
+    assert submissions > 2 * 70
+
+
 @pytest.mark.parametrize(
     ("fault", "width", "message"),
     [

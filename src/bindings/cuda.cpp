@@ -28,7 +28,8 @@ cuda::Queue to_queue(nb::handle queue) {
     return data_of(queue.attr("allocate")(bytes));
   };
   return {handle("stream"), handle("cublas"), allocate,
-          nb::cast<int64_t>(queue.attr("chunk_bytes"))};
+          nb::cast<int64_t>(queue.attr("chunk_bytes")),
+          nb::cast<int64_t>(queue.attr("graph_steps"))};
 }
 
 void bind_device_program(nb::module_& module) {
@@ -79,19 +80,18 @@ void bind_cuda(nb::module_& module) {
         const std::string cubin = self.cubin(source, architecture);
         return nb::bytes(cubin.data(), cubin.size());
       });
+  nb::class_<DeviceLimits>(module, "DeviceLimits").def(nb::init<int64_t, int64_t>());
   nb::class_<cuda::Device>(module, "Device")
       .def(nb::init<const std::string&, const std::string&, const cuda::Nvrtc&, int>())
-      .def_prop_ro("shared_bytes", [](const cuda::Device& self) {
-        return self.attribute(cuda::kMostSharedBytesPerBlock);
-      });
+      .def_prop_ro("limits", &cuda::Device::limits);
   bind_device_program(module);
 
-  module.def("cuda_source", [](const Program& program, int64_t shared_bytes) {
-    return emit_device(program.kernel().schedule(), shared_bytes).source;
+  module.def("cuda_source", [](const Program& program, DeviceLimits limits) {
+    return emit_device(program.kernel().schedule(), limits).source;
   });
   module.def("cuda_backward_source",
-             [](const Program& program, const PortSet& given, int64_t shared_bytes) {
-               return emit_device(program.gradient(given).kernel.schedule(), shared_bytes).source;
+             [](const Program& program, const PortSet& given, DeviceLimits limits) {
+               return emit_device(program.gradient(given).kernel.schedule(), limits).source;
              });
 }
 

@@ -41,10 +41,12 @@ bool may_fault(const Graph& graph, const Nest& nest) {
 
 class DeviceEmitter {
  public:
-  DeviceEmitter(const Schedule& schedule, int64_t shared_limit)
+  DeviceEmitter(const Schedule& schedule, DeviceLimits limits)
       : schedule_(schedule), is_resident_(fits_one_block()) {
     if (is_resident_) {
-      place_weights(shared_limit);
+      place_weights(limits.shared_bytes);
+    } else {
+      divide_weights(limits);
     }
     emit_prelude();
     for (int phase = 0; phase < count_of(schedule.tasks); ++phase) {
@@ -93,10 +95,37 @@ class DeviceEmitter {
     }
   }
 
+  /// Deals the columns of the step's weights out among the processors, if all of them fit.
+  void divide_weights(DeviceLimits limits) {
+    std::map<int, DividedWeight> weights;
+    int64_t bytes = 0;
+    for (const Task& task : schedule_.in(Phase::Step)) {
+      const auto* call = std::get_if<ProductCall>(&task);
+      if (call == nullptr) {
+        continue;
+      }
+      const lf::Product& p = call->product;
+      if (p.mode != lf::ProductMode::Packed || p.batch * p.m != 1) {
+        return;
+      }
+      const int64_t columns = ceil_div(p.n, limits.processors);
+      if (weights.try_emplace(p.b.array, DividedWeight{bytes, p.k, p.n, columns}).second) {
+        bytes += round_up(columns * p.k * p.element_bytes, sizeof(double));
+      }
+    }
+    if (bytes <= limits.shared_bytes) {
+      divided_ = std::move(weights);
+      code_.shared_bytes = bytes;
+    }
+  }
+
   void emit_prelude() {
     for (const std::string_view header :
          {"abi.h", "device_abi.h", "device_lanes.h", "device_tasks.h"}) {
       out_.paste(kernel_header(header));
+    }
+    if (!divided_.empty()) {
+      out_.paste(kernel_header("device_grid.h"));
     }
     out_.line("");
     out_.line("// The loop. Line numbers are those of its source.");
@@ -151,6 +180,17 @@ class DeviceEmitter {
     return task;
   }
 
+  void emit_divided_product(const ProductCall& call, const std::string& name) {
+    const lf::Product& p = call.product;
+    const DividedWeight& weight = divided_.at(p.b.array);
+    out_.open("LF_DEVICE void run_{}(const Frame& frame, lf::Part part, lf::Team)", name);
+    declare_product(out_, call, "constexpr");
+    out_.line("const lf::Array kept = lf::in_shared_memory({});", weight.offset);
+    out_.line("lf::multiply_columns<{}>(product, frame.array{}, kept, frame.array{}, part, {});",
+              type_of(p.c.array), p.a.array, p.c.array, weight.columns);
+    close_function();
+  }
+
   DeviceTask emit_product(const ProductCall& call, const std::string& name, bool in_block) {
     const lf::Product p = with_dense_packing(call.product);
     if (!in_block && p.mode != lf::ProductMode::Pack && cuda::suits_cublas(p)) {
@@ -177,10 +217,15 @@ class DeviceEmitter {
   void emit_phase(Phase phase) {
     std::vector<DeviceTask>& tasks = code_.tasks[static_cast<size_t>(phase)];
     const bool in_block = phase == Phase::Step && is_resident_;
+    const bool in_grid = phase == Phase::Step && !divided_.empty();
+    std::map<std::string, std::string> grid_versions;
     for (int i = 0; i < count_of(schedule_.in(phase)); ++i) {
       const std::string name = task_name(phase, i);
       if (const auto* call = std::get_if<ProductCall>(&schedule_.in(phase)[i])) {
         tasks.push_back(emit_product(*call, name, in_block));
+        if (in_grid) {
+          emit_divided_product(*call, grid_versions[name] = name + "_divided");
+        }
         continue;
       }
       const Nest& nest = std::get<Nest>(schedule_.in(phase)[i]);
@@ -203,6 +248,9 @@ class DeviceEmitter {
           emit_kernel(task);
         }
       }
+    }
+    if (in_grid) {
+      code_.cooperative = emit_cooperative(tasks, grid_versions);
     }
   }
 
@@ -246,6 +294,28 @@ class DeviceEmitter {
     return kernel;
   }
 
+  /// `versions` names the functions that stand in for the step's products.
+  DeviceTask emit_cooperative(const std::vector<DeviceTask>& step,
+                              const std::map<std::string, std::string>& versions) {
+    DeviceTask kernel{.name = "steps_in_grid"};
+    open_kernel(kernel.name, kBlockThreads);
+    for (const auto& [slot, weight] : divided_) {
+      out_.line("lf::keep_columns<{}>(lf::in_shared_memory({}), frame.array{}, {}, {}, {});",
+                type_of(slot), weight.offset, slot, weight.k, weight.n, weight.columns);
+    }
+    out_.line("lf::GridBarrier barrier{frame.arrivals};");
+    open_steps();
+    out_.line("const lf::Part part{lf::only(t), frame.part.rows};");
+    for (const DeviceTask& task : step) {
+      out_.line("barrier.wait();");
+      out_.line("run_{}(frame, part, lf::this_grid());",
+                versions.contains(task.name) ? versions.at(task.name) : task.name);
+    }
+    out_.close();
+    close_function();
+    return kernel;
+  }
+
   void emit_row_sums() {
     for (const int index : code_.slots) {
       if (const Slot& slot = schedule_.slots[index]; has_copy_per_row(slot)) {
@@ -265,17 +335,24 @@ class DeviceEmitter {
     int64_t elements;
   };
 
+  struct DividedWeight {
+    int64_t offset;  // likewise
+    int64_t k, n;
+    int64_t columns;  // for each block
+  };
+
   const Schedule& schedule_;
   bool is_resident_;
   std::map<int, KeptWeight> kept_;  // by slot
+  std::map<int, DividedWeight> divided_;
   Writer out_;
   DeviceCode code_;
 };
 
 }  // namespace
 
-DeviceCode emit_device(const Schedule& schedule, int64_t shared_limit) {
-  return DeviceEmitter(schedule, shared_limit).take();
+DeviceCode emit_device(const Schedule& schedule, DeviceLimits limits) {
+  return DeviceEmitter(schedule, limits).take();
 }
 
 }  // namespace loopfuse

@@ -16,6 +16,12 @@ enum class Recurrence : uint8_t {
 inline constexpr int64_t kBlockThreads = 256;
 inline constexpr int64_t kMostResidentThreads = 512;
 
+/// What a GPU has room for.
+struct DeviceLimits {
+  int64_t shared_bytes;  // for one block
+  int64_t processors;
+};
+
 /// A kernel of the generated source, or a product that is left to cuBLAS.
 struct DeviceTask {
   std::string name;
@@ -30,8 +36,10 @@ struct DeviceCode {
   std::array<std::vector<DeviceTask>, static_cast<size_t>(Phase::Finish) + 1> tasks;
   std::vector<DeviceTask> row_sums;  // turn the rows' copies of a Partial into its total
   Recurrence recurrence = Recurrence::General;
+  /// May stand in for a General recurrence: one launch, with a block on each processor.
+  std::optional<DeviceTask> cooperative;
   int64_t resident_threads = 0;
-  int64_t shared_bytes = 0;  // of weights that a resident block keeps
+  int64_t shared_bytes = 0;  // of weights that a resident or cooperative block keeps
   bool may_fault = false;
 
   [[nodiscard]] const std::vector<DeviceTask>& in(Phase phase) const {
@@ -39,7 +47,6 @@ struct DeviceCode {
   }
 };
 
-/// For a device on which a block can have `shared_limit` bytes of shared memory.
-DeviceCode emit_device(const Schedule& schedule, int64_t shared_limit);
+DeviceCode emit_device(const Schedule& schedule, DeviceLimits limits);
 
 }  // namespace loopfuse

@@ -7,6 +7,12 @@
 
 namespace loopfuse::cuda {
 
+void check_cublas(Status status, const char* action) {
+  if (status != 0) {
+    throw BuildError(text("cuBLAS could not {} (status {})", action, status));
+  }
+}
+
 Library::Library(const std::string& path) : handle_(dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL)) {
   if (handle_ == nullptr) {
     throw BuildError(

@@ -15,10 +15,17 @@ using Address = unsigned long long;
 inline constexpr int kProcessorCount = 16;
 inline constexpr int kCapabilityMajor = 75;
 inline constexpr int kCapabilityMinor = 76;
+inline constexpr int kHasCooperativeLaunch = 95;
 inline constexpr int kMostSharedBytesPerBlock = 97;
 inline constexpr int kMostDynamicSharedBytes = 8;
+inline constexpr unsigned kNonBlockingStream = 1;
+inline constexpr int kRelaxedCapture = 2;
+inline constexpr int kNotCapturing = 0;
 inline constexpr int kAsItIs = 0;
 inline constexpr int kTransposed = 1;
+
+/// Throws BuildError unless cuBLAS succeeded.
+void check_cublas(Status status, const char* action);
 
 /// A shared library, which stays loaded. Throws BuildError if it or a function is missing.
 class Library {
@@ -57,10 +64,25 @@ struct DriverApi {
             Status(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
                    Handle stream, void** parameters, void** extra));
+  LF_IMPORT(cuLaunchCooperativeKernel,
+            Status(Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                   unsigned block_x, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                   Handle stream, void** parameters));
+  LF_IMPORT(cuOccupancyMaxActiveBlocksPerMultiprocessor,
+            Status(int* blocks, Handle function, int threads, size_t shared_bytes));
   LF_IMPORT(cuMemsetD8Async, Status(Address to, unsigned char byte, size_t bytes, Handle stream));
   LF_IMPORT(cuMemcpyDtoDAsync_v2, Status(Address to, Address from, size_t bytes, Handle stream));
   LF_IMPORT(cuMemcpyDtoHAsync_v2, Status(void* to, Address from, size_t bytes, Handle stream));
   LF_IMPORT(cuStreamSynchronize, Status(Handle stream));
+  LF_IMPORT(cuStreamCreate, Status(Handle* stream, unsigned flags));
+  LF_IMPORT(cuStreamIsCapturing, Status(Handle stream, int* state));
+  LF_IMPORT(cuStreamBeginCapture_v2, Status(Handle stream, int mode));
+  LF_IMPORT(cuStreamEndCapture, Status(Handle stream, Handle* graph));
+  LF_IMPORT(cuGraphInstantiateWithFlags,
+            Status(Handle* executable, Handle graph, unsigned long long flags));
+  LF_IMPORT(cuGraphLaunch, Status(Handle executable, Handle stream));
+  LF_IMPORT(cuGraphDestroy, Status(Handle graph));
+  LF_IMPORT(cuGraphExecDestroy, Status(Handle executable));
 };
 
 struct NvrtcApi {
@@ -86,6 +108,11 @@ using BatchedGemm = Status(Handle, int a_operation, int b_operation, int m, int 
 
 struct CublasApi {
   Library library;
+  LF_IMPORT(cublasCreate_v2, Status(Handle* handle));
+  LF_IMPORT(cublasSetStream_v2, Status(Handle, Handle stream));
+  LF_IMPORT(cublasSetWorkspace_v2, Status(Handle, void* memory, size_t bytes));
+  LF_IMPORT(cublasGetMathMode, Status(Handle, int* mode));
+  LF_IMPORT(cublasSetMathMode, Status(Handle, int mode));
   LF_IMPORT(cublasSgemmStridedBatched, BatchedGemm<float>);
   LF_IMPORT(cublasDgemmStridedBatched, BatchedGemm<double>);
 };

@@ -9,11 +9,10 @@ namespace loopfuse::cuda {
 
 Device::Device(const std::string& driver, const std::string& cublas, Nvrtc nvrtc, int ordinal)
     : driver_{Library(driver)}, cublas_{Library(cublas)}, nvrtc_(std::move(nvrtc)) {
-  constexpr int64_t kBlocksPerProcessor = 8;
   check(driver_.cuInit(0), "start");
   check(driver_.cuDeviceGet(&device_, ordinal), "find the device");
   check(driver_.cuDevicePrimaryCtxRetain(&context_, device_), "open the device");
-  most_blocks_ = kBlocksPerProcessor * attribute(kProcessorCount);
+  limits_ = {attribute(kMostSharedBytesPerBlock), attribute(kProcessorCount)};
 }
 
 Device::Scope::Scope(const Device& device) : device_(device) {

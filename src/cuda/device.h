@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 
+#include "codegen/emit_device.h"
 #include "cuda/nvrtc.h"
 
 namespace loopfuse::cuda {
@@ -17,6 +18,7 @@ struct Queue {
   /// Device memory, which must stay valid for the work that the run puts on `stream`.
   std::function<char*(int64_t bytes)> allocate;
   int64_t chunk_bytes = 0;  // roughly how much of it the steps of one chunk may take
+  int64_t graph_steps = 1;  // in each replay of a CUDA graph
 };
 
 /// One GPU, in the primary context, which is PyTorch's too. Failures throw BuildError, so that
@@ -41,20 +43,29 @@ class Device {
   [[nodiscard]] const DriverApi& driver() const { return driver_; }
   [[nodiscard]] const CublasApi& cublas() const { return cublas_; }
   [[nodiscard]] int attribute(int which) const;
-  /// The blocks beyond which a larger grid gains nothing.
-  [[nodiscard]] int64_t most_blocks() const { return most_blocks_; }
+  [[nodiscard]] const DeviceLimits& limits() const { return limits_; }
   void check(Status status, const char* action) const;
 
   /// The module that `source` builds to. It stays loaded.
   Handle module(const std::string& source) const;
 
  private:
+  friend class Replay;
+
+  /// Where graphs are captured. The front end's stream may be the default one, which cannot be.
+  struct Capture {
+    std::mutex mutex;
+    Handle stream = nullptr;
+    Handle cublas = nullptr;
+  };
+
   DriverApi driver_;
   CublasApi cublas_;
   Nvrtc nvrtc_;
   int device_ = 0;
   Handle context_ = nullptr;
-  int64_t most_blocks_ = 0;
+  DeviceLimits limits_{};
+  mutable Capture capture_;
   mutable std::mutex mutex_;
   mutable std::map<std::string, Handle> modules_;  // by the hash of their source
 };

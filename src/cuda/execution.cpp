@@ -1,6 +1,7 @@
 #include "cuda/execution.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ir/error.h"
 #include "runtime/run.h"
@@ -8,7 +9,8 @@
 namespace loopfuse::cuda {
 namespace {
 
-constexpr int64_t kAlignment = 256;  // what cuBLAS's fastest kernels want
+constexpr int64_t kAlignment = 256;    // what cuBLAS's fastest kernels want
+constexpr int64_t kFewestReplays = 2;  // capturing costs as much as launching once
 constexpr lf::Range kOnce{0, 1};
 
 Address address(const void* pointer) { return reinterpret_cast<Address>(pointer); }
@@ -25,12 +27,15 @@ Execution::Execution(const Module& module, Ports ports, int64_t most_steps, int6
     : module_(module),
       schedule_(module.schedule()),
       device_(module.device()),
-      queue_(queue),
+      queue_(&queue),
       ports_(std::move(ports)),
       rows_(rows),
       backward_(backward),
+      replays_(module.launches_each_step(rows) &&
+               most_steps >= kFewestReplays * queue.graph_steps &&
+               Replay::is_possible(device_, queue)),
       own_(schedule_.slots.size()) {
-  allocate(most_steps);
+  allocate(replays_ ? queue.graph_steps : most_steps);
   bind_ports(Level::Shared, 0, 1);
   clear_totals();
   run(module_.code().in(Phase::Setup), kOnce, 1);
@@ -38,8 +43,9 @@ Execution::Execution(const Module& module, Ports ports, int64_t most_steps, int6
   run(module_.code().in(Phase::Begin), kOnce, rows_);
 }
 
+/// A graph has fixed addresses, so it cannot follow a tensor through time.
 bool Execution::is_staged(const Slot& slot) const {
-  return needs_staging(schedule_.loop, ports_, slot, rows_);
+  return (replays_ && is_per_step(slot)) || needs_staging(schedule_.loop, ports_, slot, rows_);
 }
 
 bool Execution::needs_memory(const Slot& slot) const {
@@ -64,16 +70,17 @@ void Execution::allocate(int64_t most_steps) {
   for (const Slot& slot : schedule_.slots) {
     step_bytes += needs_memory(slot) && is_per_step(slot) ? bytes_of(slot) * rows_ : 0;
   }
-  chunk_steps_ = std::clamp<int64_t>(queue_.chunk_bytes / step_bytes, 1, most_steps);
+  chunk_steps_ = std::clamp<int64_t>(queue_->chunk_bytes / step_bytes, 1, most_steps);
 
-  Ints offsets{kAlignment};  // the fault comes first
+  Ints offsets{kAlignment};  // the barrier's count and the fault come first
   for (const Slot& slot : schedule_.slots) {
     const int64_t entries = is_per_step(slot) ? chunk_steps_ + 1 : 1;
     const int64_t bytes = needs_memory(slot) ? entries * rows_of(slot) * bytes_of(slot) : 0;
     offsets.push_back(offsets.back() + round_up(bytes, kAlignment));
   }
-  char* memory = queue_.allocate(offsets.back());
-  fault_ = reinterpret_cast<lf::Fault*>(memory);
+  char* memory = queue_->allocate(offsets.back());
+  arrivals_ = reinterpret_cast<unsigned long long*>(memory);
+  fault_ = reinterpret_cast<lf::Fault*>(arrivals_ + 1);
   arrays_ = own_;
   for (size_t i = 0; i < own_.size(); ++i) {
     if (const Slot& slot = schedule_.slots[i]; needs_memory(slot)) {
@@ -151,32 +158,39 @@ void Execution::transfer(int slot, int64_t first, int64_t steps, int64_t rows) c
   }
   add_axis(rows, own.row, tensor.row);
   add_axis(steps, own.step, tensor.step);
-  module_.launch(copy, queue_);
+  module_.launch(copy, *queue_);
 }
 
 void Execution::run(const std::vector<DeviceTask>& tasks, lf::Range steps, int64_t rows) const {
   for (const DeviceTask& task : tasks) {
-    module_.launch(task, {{steps, {0, rows}}, fault_}, arrays_, queue_);
+    module_.launch(task, {{steps, {0, rows}}, fault_, arrivals_}, arrays_, *queue_);
   }
 }
 
 void Execution::copy(char* to, const char* from, int64_t bytes) const {
   device_.check(
-      device_.driver().cuMemcpyDtoDAsync_v2(address(to), address(from), bytes, queue_.stream),
+      device_.driver().cuMemcpyDtoDAsync_v2(address(to), address(from), bytes, queue_->stream),
       "copy memory");
 }
 
 void Execution::clear(void* data, int64_t bytes) const {
-  device_.check(device_.driver().cuMemsetD8Async(address(data), 0, bytes, queue_.stream),
+  device_.check(device_.driver().cuMemsetD8Async(address(data), 0, bytes, queue_->stream),
                 "clear memory");
 }
 
 void Execution::run_chunk(int64_t steps) const {
   const DeviceCode& code = module_.code();
   run(code.in(Phase::Ahead), {0, steps}, rows_);
-  const int64_t per_launch = code.recurrence == Recurrence::General ? 1 : steps;
-  for (int64_t t = 0; t < steps; t += per_launch) {
-    run(code.in(Phase::Step), {t, t + per_launch}, rows_);
+  if (module_.cooperates(rows_)) {
+    clear(arrivals_, sizeof(*arrivals_));
+    module_.launch(*code.cooperative, {{{0, steps}, {0, rows_}}, fault_, arrivals_}, arrays_,
+                   *queue_);
+  } else if (module_.launches_each_step(rows_)) {
+    for (int64_t t = 0; t < steps; ++t) {
+      run(code.in(Phase::Step), {t, t + 1}, rows_);
+    }
+  } else {
+    run(code.in(Phase::Step), {0, steps}, rows_);
   }
   run(code.in(Phase::Behind), {0, steps}, rows_);
   for (const int i : code.slots) {
@@ -186,12 +200,27 @@ void Execution::run_chunk(int64_t steps) const {
   }
 }
 
+void Execution::replay_chunk() {
+  if (!replay_) {
+    replay_.emplace(device_, *queue_, [&](const Queue& capturing) {
+      const Queue* lent = std::exchange(queue_, &capturing);
+      run_chunk(chunk_steps_);
+      queue_ = lent;
+    });
+  }
+  replay_->launch();
+}
+
 void Execution::advance(int64_t first, int64_t last) {
   for (int64_t done = 0; done < last - first; done += chunk_steps_) {
     const int64_t steps = std::min(chunk_steps_, last - first - done);
     const int64_t start = backward_ ? last - done - steps : first + done;
     bind_ports(Level::Step, start, steps);
-    run_chunk(steps);
+    if (replays_ && steps == chunk_steps_) {
+      replay_chunk();
+    } else {
+      run_chunk(steps);
+    }
     flush_outputs(Level::Step, start, steps);
   }
 }
@@ -208,9 +237,9 @@ void Execution::finish() {
   }
   const DriverApi& driver = device_.driver();
   lf::Fault fault = lf::Fault::None;
-  device_.check(driver.cuMemcpyDtoHAsync_v2(&fault, address(fault_), sizeof(fault), queue_.stream),
+  device_.check(driver.cuMemcpyDtoHAsync_v2(&fault, address(fault_), sizeof(fault), queue_->stream),
                 "read memory");
-  device_.check(driver.cuStreamSynchronize(queue_.stream), "finish a kernel");
+  device_.check(driver.cuStreamSynchronize(queue_->stream), "finish a kernel");
   if (fault != lf::Fault::None) {
     throw KernelFault(fault);
   }

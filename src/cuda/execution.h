@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/module.h"
+#include "cuda/replay.h"
 #include "runtime/ports.h"
 
 namespace loopfuse::cuda {
@@ -35,6 +36,7 @@ class Execution {
   void flush_outputs(Level level, int64_t first, int64_t steps) const;
   void transfer(int slot, int64_t first, int64_t steps, int64_t rows) const;
   void run_chunk(int64_t steps) const;
+  void replay_chunk();
   void run(const std::vector<DeviceTask>& tasks, lf::Range steps, int64_t rows) const;
   void copy(char* to, const char* from, int64_t bytes) const;
   void clear(void* data, int64_t bytes) const;
@@ -42,13 +44,16 @@ class Execution {
   const Module& module_;
   const Schedule& schedule_;
   const Device& device_;
-  const Queue& queue_;
+  const Queue* queue_;  // the front end's, except while a graph is captured
   Ports ports_;
   int64_t rows_;
   bool backward_;
+  bool replays_;  // whether whole chunks run as a CUDA graph
+  std::optional<Replay> replay_;
   int64_t chunk_steps_ = 1;
   std::vector<lf::Array> own_;     // working memory for each slot
   std::vector<lf::Array> arrays_;  // what kernels see: that, or a tensor
+  unsigned long long* arrivals_ = nullptr;
   lf::Fault* fault_ = nullptr;
 };
 

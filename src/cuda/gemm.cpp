@@ -5,9 +5,6 @@
 #include <optional>
 #include <vector>
 
-#include "ir/error.h"
-#include "ir/text.h"
-
 namespace loopfuse::cuda {
 namespace {
 
@@ -146,9 +143,7 @@ class Multiplier {
         function_(handle_, b.operation, a.operation, gemm_.n.extent, gemm_.m.extent, gemm_.k.extent,
                   &alpha, at.b, b.leading, batch_.b, at.a, a.leading, batch_.a, &beta, at.c,
                   gemm_.c().value().leading, batch_.c, batch_.extent);
-    if (status != 0) {
-      throw BuildError(text("a matrix product failed in cuBLAS, with status {}", status));
-    }
+    check_cublas(status, "multiply matrices");
   }
 
   BatchedGemm<T>* function_;

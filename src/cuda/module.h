@@ -14,6 +14,11 @@ class Module {
   [[nodiscard]] const Schedule& schedule() const { return schedule_; }
   [[nodiscard]] const Device& device() const { return device_; }
   [[nodiscard]] const DeviceCode& code() const { return code_; }
+  /// Whether the recurrence of so many rows runs as `code().cooperative`.
+  [[nodiscard]] bool cooperates(int64_t rows) const;
+  [[nodiscard]] bool launches_each_step(int64_t rows) const {
+    return code_.recurrence == Recurrence::General && !cooperates(rows);
+  }
 
   /// Queues a task. `arrays` has an entry for each slot.
   void launch(const DeviceTask& task, const lf::Launch& launch, std::span<const lf::Array> arrays,
@@ -28,6 +33,8 @@ class Module {
   };
 
   [[nodiscard]] bool is_resident(const DeviceTask& task) const;
+  void reserve_shared_memory(const DeviceTask& task);
+  [[nodiscard]] bool fits_on_every_processor(const DeviceTask& task) const;
   [[nodiscard]] Grid grid_for(int64_t threads) const;
   void start(const std::string& kernel, Grid grid, void* parameter, const Queue& queue) const;
 
@@ -35,6 +42,7 @@ class Module {
   const Device& device_;
   DeviceCode code_;
   std::map<std::string, Handle> kernels_;
+  bool can_cooperate_ = false;
 };
 
 }  // namespace loopfuse::cuda

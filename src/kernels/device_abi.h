@@ -20,6 +20,7 @@ struct Part {
 struct Launch {
   Part part;
   Fault* fault;
+  unsigned long long* arrivals;  // of blocks at the barriers of a cooperative grid; starts at zero
 };
 
 constexpr int kMostCopyAxes = 16;

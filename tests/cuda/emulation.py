@@ -45,11 +45,13 @@ class EmulatedGpu:
         self.core = _core.Device(library, library, _core.Nvrtc(library), 0)
         self.fake = ctypes.CDLL(library)
         self.fake.fake_stream.restype = ctypes.c_void_p
+        self.stream, self.cublas = self.fake.fake_stream(), ctypes.c_void_p()
+        self.fake.cublasCreate_v2(ctypes.byref(self.cublas))
+        self.fake.cublasSetStream_v2(self.cublas, ctypes.c_void_p(self.stream))
         self.queues = []
 
     def queue(self):
-        stream = self.fake.fake_stream()
-        self.queues.append(GuardedQueue(torch.device("cpu"), stream, stream))
+        self.queues.append(GuardedQueue(torch.device("cpu"), self.stream, self.cublas.value))
         return self.queues[-1]
 
     def count(self, name):

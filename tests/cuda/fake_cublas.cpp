@@ -4,6 +4,12 @@
 
 #include "fake.h"
 
+struct cublasContext {
+  CUstream stream = nullptr;
+  cublasMath_t mode = CUBLAS_DEFAULT_MATH;
+  void* workspace = nullptr;
+};
+
 namespace {
 
 /// A batch of column-major matrices.
@@ -24,7 +30,6 @@ struct Matrices {
   }
 };
 
-/// The fake's handle is its stream.
 template <class T>
 cublasStatus_t gemm(cublasHandle_t handle, int m, int n, int k, T alpha, Matrices<const T> a,
                     Matrices<const T> b, T beta, Matrices<T> c, int batches) {
@@ -32,8 +37,13 @@ cublasStatus_t gemm(cublasHandle_t handle, int m, int n, int k, T alpha, Matrice
       (batches > 1 && c.stride == 0)) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
+  if (handle->stream != nullptr && handle->stream->capture != nullptr &&
+      handle->workspace == nullptr) {
+    return CUBLAS_STATUS_NOT_SUPPORTED;
+  }
+  fake::count(handle->mode == CUBLAS_DEFAULT_MATH ? "exact products" : "TF32 products");
   const bool is_wrong = fake::has_fault(beta == 0 ? "wrong products" : "wrong sums");
-  const CUresult result = fake::enqueue(reinterpret_cast<CUstream>(handle), [=] {
+  const CUresult result = fake::enqueue(handle->stream, [=] {
     for (int batch = 0; batch < batches; ++batch) {
       for (int j = 0; j < n; ++j) {
         for (int i = 0; i < m; ++i) {
@@ -51,6 +61,32 @@ cublasStatus_t gemm(cublasHandle_t handle, int m, int n, int k, T alpha, Matrice
 }
 
 }  // namespace
+
+cublasStatus_t cublasCreate(cublasHandle_t* handle) {
+  *handle = new cublasContext;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t streamId) {
+  *handle = {.stream = streamId, .mode = handle->mode};
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void* workspace,
+                                  size_t /*workspaceSizeInBytes*/) {
+  handle->workspace = workspace;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasGetMathMode(cublasHandle_t handle, cublasMath_t* mode) {
+  *mode = handle->mode;
+  return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
+  handle->mode = mode;
+  return CUBLAS_STATUS_SUCCESS;
+}
 
 cublasStatus_t cublasSgemmStridedBatched(cublasHandle_t handle, cublasOperation_t transa,
                                          cublasOperation_t transb, int m, int n, int k,

@@ -1,19 +1,25 @@
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "fake.h"
 #include "threads.h"
 
 struct CUctx_st {};
-struct CUstream_st {};
+
+struct CUgraphExec_st {
+  CUgraph_st graph;
+};
 
 struct CUfunc_st {
   void (*kernel)(const void*);
+  size_t parameter_bytes;
   int most_shared_bytes = 48 << 10;
 };
 
@@ -24,13 +30,13 @@ struct CUmod_st {
 
 namespace {
 
-// Few processors, so that small tests already give each thread several items.
-constexpr int kProcessors = 2;
+// Few processors, so that small tests already outgrow them.
+constexpr int kProcessors = 14;
 constexpr int kSharedBytes = 99 << 10;
 constexpr unsigned kMostThreads = 1024;
 
 CUctx_st primary_context;
-CUstream_st only_stream;
+CUstream_st lent_stream;
 bool is_initialized = false;
 thread_local std::vector<CUcontext> contexts;
 std::map<std::string, long long> counts;
@@ -39,7 +45,25 @@ void* pointer(CUdeviceptr address) {
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
+CUresult launch_kernel(const CUfunc_st& function, emulator::Launch launch, CUstream stream) {
+  if (launch.blocks == 0 || launch.threads == 0 || launch.threads > kMostThreads ||
+      std::cmp_greater(launch.shared_bytes, function.most_shared_bytes)) {
+    return CUDA_ERROR_INVALID_VALUE;
+  }
+  if (fake::has_fault("launch")) {
+    return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
+  }
+  const auto* first = static_cast<const char*>(launch.parameter);
+  const std::vector<char> parameter(first, first + function.parameter_bytes);
+  return fake::enqueue(stream, [=]() mutable {
+    launch.parameter = parameter.data();
+    return emulator::run(launch) ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED;
+  });
+}
+
 }  // namespace
+
+void fake::count(const char* name) { ++counts[name]; }
 
 bool fake::has_fault(std::string_view name) {
   const char* fault = std::getenv("FAKE_CUDA_FAULT");
@@ -50,14 +74,21 @@ CUresult fake::enqueue(CUstream stream, const std::function<CUresult()>& work) {
   if (contexts.empty()) {
     return CUDA_ERROR_INVALID_CONTEXT;
   }
-  if (stream != &only_stream) {
+  if (stream == nullptr) {
     return CUDA_ERROR_INVALID_HANDLE;
   }
-  ++counts["submissions"];
+  if (stream->capture != nullptr) {
+    stream->capture->nodes.push_back(work);
+    return CUDA_SUCCESS;
+  }
+  if (stream != &lent_stream) {
+    return CUDA_ERROR_INVALID_HANDLE;  // nothing would order the work with PyTorch's
+  }
+  count("submissions");
   return work();
 }
 
-extern "C" CUstream fake_stream() { return &only_stream; }
+extern "C" CUstream fake_stream() { return &lent_stream; }
 extern "C" long long fake_count(const char* name) { return counts[name]; }
 
 CUresult cuInit(unsigned Flags) {
@@ -81,6 +112,7 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
 CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice /*dev*/) {
   static const std::map<CUdevice_attribute, int> kAttributes = {
       {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, kProcessors},
+      {CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH, 1},
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 8},
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 6},
       {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, kSharedBytes}};
@@ -116,6 +148,8 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 CUresult cuModuleGetFunction(CUfunction* hfunc, CUmodule hmod, const char* name) {
   *hfunc = &hmod->functions[name];
   (*hfunc)->kernel = reinterpret_cast<void (*)(const void*)>(dlsym(hmod->library, name));
+  const char* size = std::string_view(name) == "strided_copy" ? "copy_bytes" : "frame_bytes";
+  (*hfunc)->parameter_bytes = *static_cast<const size_t*>(dlsym(hmod->library, size));
   return (*hfunc)->kernel != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
@@ -131,17 +165,33 @@ CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsi
                         unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ,
                         unsigned sharedMemBytes, CUstream hStream, void** kernelParams,
                         void** extra) {
-  if (gridDimX == 0 || blockDimX == 0 || blockDimX > kMostThreads || extra != nullptr ||
-      gridDimY * gridDimZ * blockDimY * blockDimZ != 1 ||
-      static_cast<int>(sharedMemBytes) > f->most_shared_bytes) {
+  if (gridDimY * gridDimZ * blockDimY * blockDimZ != 1 || extra != nullptr) {
     return CUDA_ERROR_INVALID_VALUE;
   }
-  if (fake::has_fault("launch")) {
-    return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
+  return launch_kernel(*f, {f->kernel, kernelParams[0], gridDimX, blockDimX, sharedMemBytes, false},
+                       hStream);
+}
+
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* numBlocks, CUfunction func,
+                                                     int /*blockSize*/, size_t dynamicSMemSize) {
+  *numBlocks =
+      std::cmp_less_equal(dynamicSMemSize, func->most_shared_bytes) && !fake::has_fault("no room");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchCooperativeKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY,
+                                   unsigned gridDimZ, unsigned blockDimX, unsigned blockDimY,
+                                   unsigned blockDimZ, unsigned sharedMemBytes, CUstream hStream,
+                                   void** kernelParams) {
+  if (gridDimY * gridDimZ * blockDimY * blockDimZ != 1) {
+    return CUDA_ERROR_INVALID_VALUE;
   }
-  const emulator::Launch launch{f->kernel, kernelParams[0], gridDimX, blockDimX, sharedMemBytes};
-  return fake::enqueue(
-      hStream, [=] { return emulator::run(launch) ? CUDA_SUCCESS : CUDA_ERROR_LAUNCH_FAILED; });
+  if (gridDimX > kProcessors || fake::has_fault("no room")) {
+    return CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
+  }
+  fake::count("cooperative launches");
+  return launch_kernel(*f, {f->kernel, kernelParams[0], gridDimX, blockDimX, sharedMemBytes, true},
+                       hStream);
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {
@@ -168,6 +218,60 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t 
 }
 
 CUresult cuStreamSynchronize(CUstream hStream) {
-  ++counts["waits"];
+  fake::count("waits");
   return fake::enqueue(hStream, [] { return CUDA_SUCCESS; });
+}
+
+CUresult cuStreamCreate(CUstream* phStream, unsigned /*Flags*/) {
+  *phStream = new CUstream_st;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus* captureStatus) {
+  const bool captures = hStream->capture != nullptr || fake::has_fault("user captures");
+  *captureStatus = captures ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+
+/// The lent stream stands for PyTorch's default one, which cannot be captured.
+CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode /*mode*/) {
+  if (hStream == &lent_stream || hStream->capture != nullptr) {
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  }
+  hStream->capture = new CUgraph_st;
+  fake::count("graphs made");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph* phGraph) {
+  *phGraph = std::exchange(hStream->capture, nullptr);
+  return *phGraph != nullptr ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_STATE;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* phGraphExec, CUgraph hGraph,
+                                     unsigned long long /*flags*/) {
+  *phGraphExec = new CUgraphExec_st{*hGraph};
+  fake::count("graphs made");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
+  fake::count("replays");
+  return fake::enqueue(hStream, [=] {
+    const auto succeeds = [](const auto& node) { return node() == CUDA_SUCCESS; };
+    return std::ranges::all_of(hGraphExec->graph.nodes, succeeds) ? CUDA_SUCCESS
+                                                                  : CUDA_ERROR_LAUNCH_FAILED;
+  });
+}
+
+CUresult cuGraphDestroy(CUgraph hGraph) {
+  delete hGraph;
+  fake::count("graphs destroyed");
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec hGraphExec) {
+  delete hGraphExec;
+  fake::count("graphs destroyed");
+  return CUDA_SUCCESS;
 }

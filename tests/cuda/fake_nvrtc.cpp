@@ -21,6 +21,12 @@ struct _nvrtcProgram {
 
 namespace {
 
+// A CUBIN knows the size of each kernel's parameter.
+constexpr const char* kSizes = R"(
+extern "C" const size_t frame_bytes = sizeof(Frame);
+extern "C" const size_t copy_bytes = sizeof(lf::Copy);
+)";
+
 bool succeeds(std::vector<const char*> command) {
   command.push_back(nullptr);
   pid_t child = 0;
@@ -63,7 +69,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char* c
   static int programs = 0;
   const std::string stem = std::string(EMULATOR) + "." + std::to_string(++programs);
   const std::string source = stem + ".cpp";
-  std::ofstream(source) << prog->source;
+  std::ofstream(source) << prog->source << kSizes;
   prog->library = stem + ".so";
   const bool built =
       !fake::has_fault("build") &&

@@ -10,5 +10,6 @@ extern Coordinate threadIdx, blockIdx, blockDim, gridDim;
 extern double (*emulated_shared_memory)[];
 
 void __syncthreads();
+void emulated_sleep(unsigned nanoseconds);
 unsigned long long emulated_shuffle(unsigned members, unsigned long long value, int distance);
 }

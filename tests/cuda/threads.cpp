@@ -24,7 +24,8 @@ namespace {
 
 constexpr size_t kStackBytes = 128 << 10;
 constexpr size_t kGuardBytes = 256;
-constexpr unsigned char kPoison = 0xff;  // NaN, in either precision
+constexpr unsigned char kPoison = 0xff;     // NaN, in either precision
+constexpr size_t kMostSleeps = 10'000'000;  // then a spinning thread counts as stuck
 constexpr unsigned kWarp = 32;
 
 struct Fiber;
@@ -46,15 +47,17 @@ struct Fiber {
   jmp_buf resume{};
   Block* block = nullptr;
   unsigned thread = 0;
+  unsigned long long received = 0;  // from a shuffle
 };
 
 // Fibers start as contexts, but switch by _longjmp, which makes no system call.
 struct Scheduler {
   std::deque<Fiber> fibers;  // kept from one launch to the next
-  std::vector<Fiber*> ready;
+  std::deque<Fiber*> ready;
   Fiber* current = nullptr;
   const Launch* launch = nullptr;
   size_t unfinished = 0;
+  size_t sleeps = 0;
   jmp_buf resume{};
   std::minstd_rand random;
 } scheduler;
@@ -97,6 +100,7 @@ void serve() {
 void wait_at(Barrier& barrier, size_t count) {
   barrier.waiting.push_back(scheduler.current);
   if (barrier.waiting.size() == count) {
+    std::ranges::shuffle(barrier.waiting, scheduler.random);
     scheduler.ready.insert(scheduler.ready.end(), barrier.waiting.begin(), barrier.waiting.end());
     barrier.waiting.clear();
   }
@@ -120,8 +124,10 @@ bool run_together(const Launch& launch, const std::vector<unsigned>& indices) {
       scheduler.ready.push_back(&fiber);
     }
   }
-  for (std::vector<Fiber*>& ready = scheduler.ready; !ready.empty();) {
-    std::swap(ready[scheduler.random() % ready.size()], ready.back());
+  std::deque<Fiber*>& ready = scheduler.ready;
+  std::ranges::shuffle(ready, scheduler.random);
+  // Taking the newest lets a warp or a block run as far ahead of the others as it can.
+  while (!ready.empty()) {
     Fiber* next = ready.back();
     ready.pop_back();
     switch_to(next);
@@ -139,17 +145,29 @@ bool run_together(const Launch& launch, const std::vector<unsigned>& indices) {
 
 bool run(const Launch& launch) {
   scheduler.launch = &launch;
+  scheduler.sleeps = 0;
   gridDim.x = launch.blocks;
   blockDim.x = launch.threads;
   std::vector<unsigned> order(launch.blocks);
   std::iota(order.begin(), order.end(), 0);
   std::ranges::shuffle(order, scheduler.random);
+  if (launch.is_cooperative) {
+    return run_together(launch, order);
+  }
   return std::ranges::all_of(order, [&](unsigned block) { return run_together(launch, {block}); });
 }
 
 }  // namespace emulator
 
 void __syncthreads() { emulator::wait_at(emulator::scheduler.current->block->barrier, blockDim.x); }
+
+void emulated_sleep(unsigned /*nanoseconds*/) {
+  using namespace emulator;
+  if (++scheduler.sleeps < kMostSleeps) {
+    scheduler.ready.push_front(scheduler.current);
+  }
+  suspend();
+}
 
 unsigned long long emulated_shuffle(unsigned members, unsigned long long value, int distance) {
   using namespace emulator;
@@ -161,8 +179,13 @@ unsigned long long emulated_shuffle(unsigned members, unsigned long long value, 
   }
   Barrier& barrier = block.shuffles[{thread / kWarp, members}];
   block.offered[thread] = value;
-  wait_at(barrier, std::popcount(members));
-  value = block.offered[partner];
-  wait_at(barrier, std::popcount(members));
-  return value;
+  const size_t count = std::popcount(members);
+  if (barrier.waiting.size() + 1 == count) {  // the last to arrive serves them all
+    scheduler.current->received = block.offered[partner];
+    for (Fiber* other : barrier.waiting) {
+      other->received = block.offered[other->thread ^ distance];
+    }
+  }
+  wait_at(barrier, count);
+  return scheduler.current->received;
 }

@@ -8,6 +8,7 @@ struct Launch {
   unsigned blocks;
   unsigned threads;
   unsigned shared_bytes;
+  bool is_cooperative;  // otherwise one block ends before the next begins
 };
 
 /// Runs a kernel with a fiber for each thread. Blocks and threads take turns in a random order, and

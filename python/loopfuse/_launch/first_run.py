@@ -16,7 +16,8 @@ from loopfuse._recording import Role
 if TYPE_CHECKING:
     from loopfuse._launch.kernel import Kernel, Variant
 
-STEPS = 3
+STEPS = 5
+GRAPH_STEPS = 2  # so that the steps cover both a replayed graph and plain launches
 SINGLE_TOLERANCE = 1e-2  # either side may use TF32, which keeps three digits
 DOUBLE_TOLERANCE = 1e-6
 NOISE_FLOOR = 1e-3  # of the largest result: what is smaller may be all cancellation
@@ -65,7 +66,7 @@ def check_values(
     steps = min(steps, STEPS)
     with _unobserved():
         inputs = _first_steps(kernel, tensors, steps)
-        *results, _ = kernel.forward(variant, inputs, steps)
+        *results, _ = kernel.forward(variant, inputs, steps, variant.resources(GRAPH_STEPS))
         _compare(kernel, "values", results, kernel.replay(inputs, steps))
 
 
@@ -81,12 +82,14 @@ def check_gradients(
     generator = torch.Generator().manual_seed(0)  # the user's stream must not move
     with _unobserved():
         inputs = _first_steps(kernel, tensors, steps)
-        *results, tape = kernel.forward(variant, inputs, steps)
+        *results, tape = kernel.forward(variant, inputs, steps, variant.resources(GRAPH_STEPS))
         cotangents = [
             torch.randn(r.shape, generator=generator, device="cpu").to(r) if is_given else None
             for r, is_given in zip(results, given, strict=True)
         ]
-        ours = variant.backward(inputs, inputs, cotangents, tape, steps)
+        ours = variant.backward(
+            inputs, inputs, cotangents, tape, steps, variant.resources(GRAPH_STEPS)
+        )
         if not ours:
             return
         with torch.enable_grad():

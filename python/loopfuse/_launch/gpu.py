@@ -16,7 +16,8 @@ from torch import Tensor
 from loopfuse import _core
 
 CHUNK_BYTES = 64 << 20  # of working memory, which decides how many steps go in one chunk
-H100_SHARED_BYTES = 227 << 10  # what `explain` plans for when there is no GPU to ask
+GRAPH_STEPS = 32
+H100 = _core.DeviceLimits(227 << 10, 132)  # what `explain` plans for when there is no GPU to ask
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Queue:
     stream: int
     cublas: int
     chunk_bytes: int = field(default_factory=lambda: CHUNK_BYTES)
+    graph_steps: int = GRAPH_STEPS
     # PyTorch reuses memory only on the stream that it came from, so this may be dropped as soon as
     # the work is queued.
     memory: list[Tensor] = field(default_factory=list)

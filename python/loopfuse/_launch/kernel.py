@@ -1,6 +1,7 @@
 """A recorded step, compiled by the core and joined to PyTorch's autograd."""
 
 import ctypes
+import dataclasses
 import sys
 import warnings
 from collections.abc import Sequence
@@ -45,9 +46,11 @@ class Variant:
         self.trusts_forward = self.gpu is None
         self.trusts_backward: dict[tuple[bool, ...], bool] = {}  # by the results with a gradient
 
-    def resources(self) -> Any:
+    def resources(self, graph_steps: int = gpu.GRAPH_STEPS) -> Any:
         """What the runner borrows from PyTorch: threads, or a place in a GPU's queue."""
-        return torch.get_num_threads() if self.gpu is None else self.gpu.queue()
+        if self.gpu is None:
+            return torch.get_num_threads()
+        return dataclasses.replace(self.gpu.queue(), graph_steps=graph_steps)
 
     def backward(
         self,
@@ -56,11 +59,12 @@ class Variant:
         given: Sequence[Tensor | None],
         tape: Tensor,
         steps: int,
+        resources: Any,
     ) -> dict[int, Tensor]:
         """Gradients by position. `saved` holds those of the inputs that the kernel reads."""
         differentiated = self.runner.build_backward([gradient is not None for gradient in given])
         results = {i: torch.empty_like(inputs[i]) for i in differentiated}
-        self.runner.backward(saved, given, list(results.values()), tape, steps, self.resources())
+        self.runner.backward(saved, given, list(results.values()), tape, steps, resources)
         return results
 
 
@@ -123,10 +127,10 @@ class Kernel:
             first_run.check_values(self, variant, tensors, steps)
             variant.trusts_forward = True
         with torch._C._profiler._RecordFunctionFast(f"loopfuse::{self.name}"):
-            return self.forward(variant, tensors, steps)
+            return self.forward(variant, tensors, steps, variant.resources())
 
     def forward(
-        self, variant: Variant, tensors: Sequence[Tensor], steps: int
+        self, variant: Variant, tensors: Sequence[Tensor], steps: int, resources: Any
     ) -> tuple[Tensor, ...]:
         """As `launch`, with no check."""
         device = self.device
@@ -139,7 +143,7 @@ class Kernel:
                 torch.empty_permuted(shape, order, dtype=info.kernel_dtype, device=device)
             )
         tape = torch.empty(variant.program.tape_bytes(steps), dtype=torch.uint8, device=device)
-        variant.runner.forward(tensors, results, tape, steps, variant.resources())
+        variant.runner.forward(tensors, results, tape, steps, resources)
         return *results, tape
 
     def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
@@ -213,7 +217,9 @@ class FusedLoop(torch.autograd.Function):
                 first_run.check_gradients(kernel, variant, inputs, key, ctx.steps)
                 variant.trusts_backward[key] = True
             with torch._C._profiler._RecordFunctionFast(f"loopfuse::{kernel.name} backward"):
-                results = variant.backward(inputs, saved, given, tape, ctx.steps)
+                results = variant.backward(
+                    inputs, saved, given, tape, ctx.steps, variant.resources()
+                )
         except _core.BuildError as error:
             if variant.gpu is not None:
                 variant.trusts_backward[key] = False

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._errors import Line, Refusal
-from loopfuse._launch.gpu import H100_SHARED_BYTES
+from loopfuse._launch.gpu import H100
 from loopfuse._launch.kernel import Kernel, Variant
 from loopfuse._launch.plan import Plan
 from loopfuse._session import observed_by
@@ -60,9 +60,9 @@ def _sources(variant: Variant, target: str) -> tuple[str, str | None]:
     program, given = variant.program, variant.differentiable
     if target == "cpu" and variant.gpu is None:
         return program.source(), program.backward_source(given) if variant.needed else None
-    shared = H100_SHARED_BYTES if variant.gpu is None else variant.gpu.core.shared_bytes
-    backward = _core.cuda_backward_source(program, given, shared) if variant.needed else None
-    return _core.cuda_source(program, shared), backward
+    limits = H100 if variant.gpu is None else variant.gpu.core.limits
+    backward = _core.cuda_backward_source(program, given, limits) if variant.needed else None
+    return _core.cuda_source(program, limits), backward
 
 
 class Collector(Observer):
