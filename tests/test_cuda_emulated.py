@@ -69,12 +69,14 @@ def test_no_graph_is_launched_inside_the_users_own(emulator, monkeypatch):
     ("fault", "width", "message"),
     [
         ("build", 5, "could not build a kernel"),
+        ("no barriers", 7, "values differ"),  # so the emulator does expose races
         ("launch", 21, "could not launch a kernel"),
         ("wrong products", 21, "values differ"),
         ("wrong sums", 21, "gradients differ"),
     ],
 )
 def test_a_fault_gives_a_warning_and_eager_results(monkeypatch, fault, width, message):
+    """Modules stay loaded, so a fault in building needs a width that no other test has."""
     monkeypatch.setenv("FAKE_CUDA_FAULT", fault)
     monkeypatch.setattr(loopfuse._site.Site, "warned", property(lambda _: False, lambda *_: None))
     model, xs = w.LSTM(width).double(), randn(13, 3, width)

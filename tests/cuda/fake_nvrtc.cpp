@@ -71,10 +71,12 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char* c
   const std::string source = stem + ".cpp";
   std::ofstream(source) << prog->source << kSizes;
   prog->library = stem + ".so";
+  const char* barriers =
+      fake::has_fault("no barriers") ? "-D__syncthreads=__threadfence" : "-U__syncthreads";
   const bool built =
       !fake::has_fault("build") &&
-      succeeds({COMPILER, "-std=c++20", "-ffp-contract=off", "-fPIC", "-shared", "-include", SHIM,
-                source.c_str(), EMULATOR, "-o", prog->library.c_str()});
+      succeeds({COMPILER, "-std=c++20", "-ffp-contract=off", "-fPIC", "-shared", barriers,
+                "-include", SHIM, source.c_str(), EMULATOR, "-o", prog->library.c_str()});
   return built ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
 }
 

@@ -51,6 +51,7 @@ struct Fiber {
 };
 
 // Fibers start as contexts, but switch by _longjmp, which makes no system call.
+// NOLINTNEXTLINE(bugprone-random-generator-seed): a failure must repeat
 struct Scheduler {
   std::deque<Fiber> fibers;  // kept from one launch to the next
   std::deque<Fiber*> ready;

@@ -30,7 +30,7 @@ def _unobserved() -> Iterator[None]:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch._C._DisableAutocast())
-        if torch._C._autograd._saved_tensors_hooks_is_enabled():
+        if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
             stack.enter_context(
                 torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
             )
