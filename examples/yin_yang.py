@@ -133,9 +133,14 @@ def save_figures(network: Network, points: Tensor, labels: Tensor, folder: Path)
         top.eventplot(times[neurons == HIDDEN + label].tolist(), lineoffsets=label, colors=colour)
     middle.scatter(times[neurons < HIDDEN], neurons[neurons < HIDDEN], s=6, c="black")
     bottom.scatter(*encode(points[:1]), marker="|", c="black")
-    top.set(ylabel="output", title=f"Spikes for a point of class {int(labels[0])}")
+    top.set(
+        ylabel="output",
+        ylim=(-0.6, 2.6),
+        yticks=range(CLASSES),
+        title=f"Spikes for a point of class {int(labels[0])}",
+    )
     middle.set(ylabel="hidden neuron")
-    bottom.set(ylabel="input", xlabel="time, ms")
+    bottom.set(ylabel="input", ylim=(-1, INPUTS), yticks=range(0, INPUTS, 2), xlabel="time, ms")
     figure.savefig(folder / "yin_yang_raster.png", dpi=120)
 
     axis = torch.linspace(0, 1, 150, dtype=torch.float64)
