@@ -13,7 +13,7 @@ import textwrap
 import warnings
 
 import torch
-import torch.nn.functional as F
+import torch.nn.functional as F  # noqa: F401 (the generated code uses it)
 
 import loopfuse
 from oracle import assert_same, outcome
@@ -27,19 +27,21 @@ EXPRESSIONS = (
 {a} + {b}; {a} - {b}; {a} * {b}; {a} / ({b} * {b} + 1); 0.5 * {a} + t / 8; {a}.tanh(); {a}.sigmoid()
 {a}.sin(); ({a} * {a} + 1).log(); {a}.clamp(-2, 2).exp(); F.softplus({a}); F.gelu({a}); {a}.detach()
 torch.where({a} > 0.123, {a}, {b}); {a} * ({b} < 0.321); torch.maximum({a}, {b} + 0.017); {a} ** 2
-({a} > 0.2).long().cumsum({d}) * 0.25 + {a}; {a} * (t % 3); {a}.sum({d}); {a}.mean({d}, keepdim=True)
-{a}.sum(); {a}.logsumexp({d}); {a}.softmax({d}); {a}.cumsum({d}); {a}.var({d}, correction=0)
-{a}.transpose({d}, {e}); {a}.flatten({d}); {a}.unsqueeze({d}); {a}.squeeze({d}); {a}.flip({d})
-{a}.roll({k}, {d}); {a}.narrow({d}, 1, {k}); {a}.select({d}, {k}); {a}[..., ::2]; {a}[1::{k}]
-{a}.reshape(-1, {k}); {a}.reshape({b}.shape); {a}.expand_as({b}); {a}.repeat_interleave({k}, {d})
-torch.cat([{a}, {b}], {d}); torch.stack([{a}, {b}], {d}); {a}.chunk({k}, {d})[-1]; F.pad({a}, ({k}, 1))
-{a} @ {b}; {a} @ {b}.mT; {a}.mT @ {b}; {a} @ weight({a}.size(-1), {n}); weight({n}, {a}.size(-2)) @ {a}
-F.linear({a}, weight({n}, {a}.size(-1)), weight({n})); {a} * weight(*{a}.shape[{d}:]); {a} + weight()
-F.layer_norm({a}, {a}.shape[-1:], eps=0.1); F.conv1d({a}, weight({k}, {a}.size(1), 3), padding=1)
+({a} > 0.2).long().cumsum({d}) * 0.25 + {a}; {a} * (t % 3); {a}.sum({d})
+{a}.mean({d}, keepdim=True); {a}.sum(); {a}.logsumexp({d}); {a}.softmax({d}); {a}.cumsum({d})
+{a}.var({d}, correction=0); {a}.transpose({d}, {e}); {a}.flatten({d}); {a}.unsqueeze({d})
+{a}.squeeze({d}); {a}.flip({d}); {a}.roll({k}, {d}); {a}.narrow({d}, 1, {k}); {a}.select({d}, {k})
+{a}[..., ::2]; {a}[1::{k}]; {a}.reshape(-1, {k}); {a}.reshape({b}.shape); {a}.expand_as({b})
+{a}.repeat_interleave({k}, {d}); torch.cat([{a}, {b}], {d}); torch.stack([{a}, {b}], {d})
+{a}.chunk({k}, {d})[-1]; F.pad({a}, ({k}, 1)); {a} @ {b}; {a} @ {b}.mT; {a}.mT @ {b}
+{a} @ weight({a}.size(-1), {n}); weight({n}, {a}.size(-2)) @ {a}
+F.linear({a}, weight({n}, {a}.size(-1)), weight({n})); {a} * weight(*{a}.shape[{d}:])
+{a} + weight(); F.layer_norm({a}, {a}.shape[-1:], eps=0.1)
+F.conv1d({a}, weight({k}, {a}.size(1), 3), padding=1)
 F.conv2d({a}, weight(2, {a}.size(1), 2, 2), stride={k}, padding=1); F.avg_pool1d({a}, 2, 1)
 {a}.index_select({d}, torch.tensor([0, {k}, 0])); {a}.gather({d}, ({a} > 0.123).long())
-{a}.scatter_add({d}, ({a} > 0.123).long(), {a}); edited({a}, {d}, {b}); {a}.clone().mul_({b}.detach())
-({a}.sin() if t % 2 else {a} * 0.5)
+{a}.scatter_add({d}, ({a} > 0.123).long(), {a}); edited({a}, {d}, {b})
+{a}.clone().mul_({b}.detach()); ({a}.sin() if t % 2 else {a} * 0.5)
 """.strip()
     .replace("\n", "; ")
     .split("; ")
