@@ -2,6 +2,7 @@
 
 #include "passes/shape_products.h"
 #include "passes/simplify.h"
+#include "passes/sink_slices.h"
 #include "passes/split_rows.h"
 
 namespace loopfuse {
@@ -24,6 +25,7 @@ Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows)
   loop = checked(std::move(loop), "split_rows");
   // Before autodiff, so that gradients inherit the shapes.
   loop = checked(shape_products(loop), "shape_products");
+  loop = checked(sink_slices(loop), "sink_slices");
   std::vector<Id> tape = choose_tape(loop, wanted);
   return {std::move(loop), rows, wanted, std::move(tape)};
 }
@@ -39,6 +41,7 @@ Loop forward_loop(const Prepared& prepared) {
 Backward backward_loop(const Prepared& prepared, const PortSet& given) {
   Backward backward = differentiate(prepared.loop, prepared.wanted, given, prepared.tape);
   backward.loop = checked(std::move(backward.loop), "differentiate");
+  backward.loop = checked(shape_totals(backward.loop), "shape_totals");
   backward.loop = checked(simplify(backward.loop), "simplify");
   return backward;
 }

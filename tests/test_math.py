@@ -78,6 +78,23 @@ def test_accuracy(dtype):
     assert_accurate(dtype)
 
 
+def assert_accurate_powers():
+    generator = torch.Generator().manual_seed(0)
+    bases = (8 * torch.randn(100, 256, generator=generator)).exp()
+    exponents = 1.5 * torch.randn(100, 256, generator=generator)
+    special = torch.tensor(SPECIAL)
+    # Each special base has a vector to itself, since one negative lane changes the method for all.
+    bases[0], exponents[0] = special.repeat_interleave(16), special.repeat(16)
+    actual = loopfuse.scan(lambda _, x: (None, x[0] ** x[1]), None, (bases, exponents), strict=True)
+    exact = (bases.double() ** exponents.double()).float()
+    limits = torch.finfo(torch.float32)
+    torch.testing.assert_close(actual[1], exact, rtol=limits.eps, atol=limits.tiny, equal_nan=True)
+
+
+def test_powers():
+    assert_accurate_powers()
+
+
 def test_denormals_are_flushed_only_inside_kernels():
     fused(torch.ones(4, 3))
     assert torch.tensor([1e-38]) / 100 > 0
@@ -87,6 +104,7 @@ PORTABILITY = """
 import torch, oracle, test_math, workloads
 test_math.assert_accurate(torch.float32)
 test_math.assert_accurate(torch.float64)
+test_math.assert_accurate_powers()
 oracle.assert_fuses(workloads.LayerNormLSTM(37).double(), oracle.randn(9, 15, 37), calls=1)
 oracle.assert_fuses(workloads.RecurrentLIF(7).double(), oracle.randn(9, 1, 7), calls=1)
 """

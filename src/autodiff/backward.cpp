@@ -10,6 +10,9 @@
 namespace loopfuse {
 namespace {
 
+// A broadcast's gradient is summed once, after the steps, if the unsummed total stays in cache.
+constexpr int64_t kLargestRepeatedTotal = 16 << 10;
+
 Value add(Value a, Value b) {
   if (!a || !b) {
     return a ? a : b;
@@ -202,6 +205,12 @@ class ReverseWalk {
       // Produce a weight's gradient in the weight's own layout, and spare a transposition.
       send(target.operand(0).id(),
            matmul(transpose(gradient.operand(1)), transpose(gradient.operand(0))), from);
+      return;
+    }
+    if (target.op() == Op::Broadcast && from > target.level() &&
+        target.node().bytes() > kLargestRepeatedTotal) {
+      const Vjp vjp{.in = {target.operand(0)}, .out = target, .grad = gradient};
+      send(target.operand(0).id(), info(Op::Broadcast).vjp(vjp).at(0), from);
       return;
     }
     inbox_[to].whole[from].push_back(gradient);

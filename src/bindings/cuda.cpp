@@ -32,6 +32,10 @@ cuda::Queue to_queue(nb::handle queue) {
           nb::cast<int64_t>(queue.attr("graph_steps"))};
 }
 
+std::string source_of(const Kernel& kernel, DeviceLimits limits) {
+  return emit_device(make_schedule(kernel.schedule().loop, Dialect::Cuda), limits).source;
+}
+
 void bind_device_program(nb::module_& module) {
   using Released = nb::call_guard<nb::gil_scoped_release>;
   nb::class_<DeviceProgram>(module, "DeviceProgram")
@@ -87,11 +91,11 @@ void bind_cuda(nb::module_& module) {
   bind_device_program(module);
 
   module.def("cuda_source", [](const Program& program, DeviceLimits limits) {
-    return emit_device(program.kernel().schedule(), limits).source;
+    return source_of(program.kernel(), limits);
   });
   module.def("cuda_backward_source",
              [](const Program& program, const PortSet& given, DeviceLimits limits) {
-               return emit_device(program.gradient(given).kernel.schedule(), limits).source;
+               return source_of(program.gradient(given).kernel, limits);
              });
 }
 

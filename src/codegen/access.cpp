@@ -66,4 +66,17 @@ std::optional<Access> access_of_view(const Node& view, const Shape& operand, Acc
   return access;
 }
 
+std::optional<Access> access_of_operand(const Graph& graph, const Node& node,
+                                        const Access& access) {
+  Node view{.op = node.op, .shape = graph[node.operands[0]].shape, .attributes = node.attributes};
+  if (node.op == Op::Permute) {
+    for (int axis = 0; axis < node.rank(); ++axis) {
+      view.attributes[node.attributes[axis]] = axis;
+    }
+  } else if (node.op != Op::Reshape) {
+    view.op = node.op == Op::Unwindow ? Op::Window : Op::Broadcast;
+  }
+  return access_of_view(view, node.shape, access);
+}
+
 }  // namespace loopfuse

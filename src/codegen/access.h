@@ -16,4 +16,8 @@ struct Access {
 /// The access of `view`, given that of its operand, or nothing if it needs a copy.
 std::optional<Access> access_of_view(const Node& view, const Shape& operand, Access access);
 
+/// Where the elements of the operand of a reduction, Permute or Reshape land, given the access of
+/// its result. Nothing if strides cannot say it.
+std::optional<Access> access_of_operand(const Graph& graph, const Node& node, const Access& access);
+
 }  // namespace loopfuse

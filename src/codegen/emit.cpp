@@ -9,8 +9,15 @@ namespace {
 constexpr std::string_view kPhaseNames[] = {"setup",  "begin", "ahead", "step",
                                             "behind", "end",   "finish"};
 
+std::string initializer(const lf::Folds& of) {
+  return text("{{}, {}, {}, {}}", of.run, of.run_stride, of.runs, of.group_stride);
+}
+
 std::string initializer(const lf::Matrices& of) {
-  return text("{{}, {}, {}, {}, {}}", of.array, of.offset, of.batch, of.row, of.column);
+  const bool is_folded = of.row_folds.run != 0 || of.column_folds.run != 0;
+  const std::string folds =
+      is_folded ? text(", {}, {}", initializer(of.row_folds), initializer(of.column_folds)) : "";
+  return text("{{}, {}, {}, {}, {}{}}", of.array, of.offset, of.batch, of.row, of.column, folds);
 }
 
 void emit_product(Writer& out, const ProductCall& call, const std::string& name) {

@@ -23,39 +23,44 @@ class NestEmitter {
   }
 
   void emit_for_vectors(const std::string& name, int vector_bytes) {
-    lanes_ = axes_.back().extent % (vector_bytes / width_) == 0 ? "V::count" : "n";
-    out_.open("static void {}(const lf::Frame& frame, lf::Steps steps)", name);
-    out_.line("using V = lf::Lanes<{}>;", width_);
-    for (const int slot : slots_) {
-      out_.line("const lf::Array array{} = frame.arrays[{}];", slot, slot);
+    vector_lanes_ = vector_bytes / width_;
+    lanes_ = axes_.back().extent % vector_lanes_ == 0 ? "V::count" : "n";
+    is_shared_ = operations_of(nest_) >= kOperationsPerMember &&
+                 map_threads(schedule_, nest_, loops()).spreads[0];
+    if (!is_shared_) {
+      open_function(name, "");
+      emit_clears();
+      emit_loop(0);
+      out_.close_to(0);
+      out_.line("");
+      return;
     }
-    out_.open("for (lf::Index t = steps.first; t < steps.last; ++t)");
-    out_.open("for (lf::Index row = 0, rows = frame.rows; row < rows; ++row)");
-    emit_pointers();
-    for (int axis = 0; axis + 1 < count_of(axes_); ++axis) {
-      open_loop(axis);
+    open_function(name + "_part", ", lf::Member member");
+    const bool by_vectors = axes_.size() == 1 || folds_together(0);
+    out_.line("const lf::Part part = lf::part_of({}, {}, member);", axes_[0].extent,
+              by_vectors ? "V::count" : "1");
+    emit_loop(0);
+    out_.close_to(0);
+    out_.line("");
+    if (std::ranges::any_of(nest_.stores, &Store::clears)) {
+      open_function(name, "");
+      emit_clears();
+      out_.close_to(1);
+    } else {
+      out_.open("static void {}(const lf::Frame& frame, lf::Steps steps)", name);
     }
-    emit_innermost("0");
-    for (int closing = 0; closing < count_of(axes_) + 2; ++closing) {
-      out_.close();
-    }
+    out_.line("frame.share(frame, {}_part, steps, {});", name, operations_of(nest_));
+    out_.close();
     out_.line("");
   }
 
   void emit_for_threads(const ThreadMap& map) {
-    const int innermost = count_of(axes_) - 1;
     const size_t depth = out_.depth();
+    spreads_ = map.spreads;
     open_items(map);
     emit_pointers();
-    for (int axis = 0; axis < innermost; ++axis) {
-      if (!map.spreads[axis]) {
-        open_loop(axis);
-      }
-    }
-    emit_innermost(map.spreads[innermost] ? "" : "V::lane()");
-    while (out_.depth() > depth) {
-      out_.close();
-    }
+    emit_loop(0);
+    out_.close_to(depth);
   }
 
   [[nodiscard]] NestLoops loops() const {
@@ -162,22 +167,35 @@ class NestEmitter {
     return identifier(schedule_.slots[slot].name, "p", slot);
   }
 
-  [[nodiscard]] std::string address(const Access& access, bool next_step = false) const {
+  [[nodiscard]] int64_t stride_along(const Access& access, int axis) const {
+    return access.strides.empty() ? 0 : access.strides[axes_[axis].innermost];
+  }
+
+  /// The element that the first `loops` loops have reached; by default, all of them.
+  [[nodiscard]] std::string address(const Access& access, bool next_step = false,
+                                    int loops = -1) const {
     std::string sum = pointer(access.slot) + (next_step ? "_next" : "");
     if (access.offset != 0) {
       sum += text(" + {}", access.offset);
     }
-    for (int axis = 0; axis < count_of(axes_) && !access.strides.empty(); ++axis) {
-      const int64_t stride = access.strides[axes_[axis].innermost];
-      if (stride != 0) {
+    for (int axis = 0; axis < (loops < 0 ? count_of(axes_) : loops); ++axis) {
+      if (const int64_t stride = stride_along(access, axis); stride != 0) {
         sum += stride == 1 ? text(" + i{}", axis) : text(" + i{} * {}", axis, stride);
       }
     }
     return sum;
   }
 
-  void open_loop(int axis) {
-    out_.open("for (lf::Index i{0} = 0; i{0} < {1}; ++i{0})", axis, axes_[axis].extent);
+  /// Opens a CPU function and its loops over steps and rows.
+  void open_function(const std::string& name, std::string_view more_parameters) {
+    out_.open("static void {}(const lf::Frame& frame, lf::Steps steps{})", name, more_parameters);
+    out_.line("using V = lf::Lanes<{}>;", width_);
+    for (const int slot : slots_) {
+      out_.line("const lf::Array array{} = frame.arrays[{}];", slot, slot);
+    }
+    out_.open("for (lf::Index t = steps.first; t < steps.last; ++t)");
+    out_.open("for (lf::Index row = 0, rows = frame.rows; row < rows; ++row)");
+    emit_pointers();
   }
 
   /// Opens the loop over a GPU thread's items, and gives each its step, row and spread axes.
@@ -215,37 +233,95 @@ class NestEmitter {
       declare(slot, "", "t");
     }
     for (const Store& store : nest_.stores) {
-      const Slot& slot = schedule_.slots[store.target.slot];
       if (store.next_step) {
         declare(store.target.slot, "_next", "t + 1");
       }
-      if (store.clears && dialect_ == Dialect::Cpu) {
+    }
+  }
+
+  void emit_clears() {
+    for (const Store& store : nest_.stores) {
+      if (const Slot& slot = schedule_.slots[store.target.slot]; store.clears) {
         out_.line("V::fill({}, {}, {});", pointer(store.target.slot), slot.elements,
                   identity(store.combine, slot.dtype, dialect_));
       }
     }
   }
 
-  /// Whether all lanes land on one element, so that the store runs in a register.
-  [[nodiscard]] bool folds(const Store& store) const {
-    return store.index < 0 && !nest_.domain.empty() && lane_stride(target_of(store)) == 0;
+  [[nodiscard]] int innermost() const { return count_of(axes_) - 1; }
+
+  /// The outermost loop through which a reduction can run in a register, or -1.
+  [[nodiscard]] int held_from(const Store& store) const {
+    if (store.index >= 0 || store.combine == Combine::Assign || nest_.domain.empty()) {
+      return -1;
+    }
+    const Access target = target_of(store);
+    const bool folds = lane_stride(target) == 0;
+    int axis = innermost();
+    while (dialect_ == Dialect::Cpu && axis > 0 && stride_along(target, axis - 1) == 0) {
+      --axis;
+    }
+    const bool is_one_vector = axes_.back().extent <= vector_lanes_;
+    return folds || (is_one_vector && axis < innermost()) ? axis : -1;
   }
 
-  /// The innermost loop, from `start`. Without a start, a thread has just one iteration of it.
-  void emit_innermost(std::string_view start) {
+  /// Whether the loop leaves one element of the store per iteration. Folding the lanes of many
+  /// iterations together takes far fewer shuffles than folding each.
+  [[nodiscard]] bool folds_together(const Store& store, int axis) const {
+    return dialect_ == Dialect::Cpu && held_from(store) == axis + 1 &&
+           lane_stride(target_of(store)) == 0 && axes_[axis].extent >= vector_lanes_;
+  }
+
+  [[nodiscard]] bool folds_together(int axis) const {
+    return std::ranges::any_of(nest_.stores,
+                               [&](const Store& store) { return folds_together(store, axis); });
+  }
+
+  /// Returns false if a GPU thread has just one iteration, and so no loop.
+  bool open_loop(int axis) {
+    if (!spreads_.empty() && spreads_[axis]) {
+      return false;
+    }
+    const bool is_divided = is_shared_ && axis == 0;
+    const bool by_lanes = axis == innermost();
+    const std::string_view start = by_lanes && dialect_ == Dialect::Cuda ? "V::lane()" : "0";
+    out_.open("for (lf::Index i{0} = {1}; i{0} < {2}; i{0} += {3})", axis,
+              is_divided ? "part.first" : start,
+              is_divided ? "part.last" : text("{}", axes_[axis].extent),
+              by_lanes ? "V::count" : "1");
+    return true;
+  }
+
+  void emit_loop(int axis) {
     for (int i = 0; i < count_of(nest_.stores); ++i) {
-      if (const Store& store = nest_.stores[i]; folds(store)) {
-        out_.line("auto running{} = V::splat({});", i,
-                  identity(store.combine, graph_[store.value].dtype, dialect_));
+      const Store& store = nest_.stores[i];
+      const DType dtype = graph_[store.value].dtype;
+      if (held_from(store) == axis) {
+        out_.line("auto running{} = V::splat({});", i, identity(store.combine, dtype, dialect_));
+      } else if (folds_together(store, axis)) {
+        out_.line("V::Of<{}> unfolded{}[V::count];", c_type(dtype), i);
       }
     }
-    const int axis = count_of(axes_) - 1;
-    if (!start.empty()) {
-      out_.open("for (lf::Index i{0} = {2}; i{0} < {1}; i{0} += V::count)", axis,
-                axes_[axis].extent, start);
+    const bool is_open = open_loop(axis);
+    if (axis < innermost()) {
+      emit_loop(axis + 1);
+    } else {
+      emit_body();
     }
+    if (is_open) {
+      out_.close();
+    }
+    for (int i = 0; i < count_of(nest_.stores); ++i) {
+      if (held_from(nest_.stores[i]) == axis) {
+        emit_release(nest_.stores[i], i, axis);
+      }
+    }
+  }
+
+  void emit_body() {
     if (lanes_ == "n") {
-      out_.line("const lf::Index n = lf::min(V::count, {} - i{});", axes_[axis].extent, axis);
+      out_.line("const lf::Index n = lf::min(V::count, {} - i{});", axes_.back().extent,
+                innermost());
     }
     for (const Id id : nest_.nodes) {
       emit_node(id);
@@ -253,14 +329,21 @@ class NestEmitter {
     for (int i = 0; i < count_of(nest_.stores); ++i) {
       emit_store(nest_.stores[i], i);
     }
-    if (!start.empty()) {
-      out_.close();
-    }
-    for (int i = 0; i < count_of(nest_.stores); ++i) {
-      if (const Store& store = nest_.stores[i]; folds(store)) {
-        out_.line("V::reduce<{}>({}, running{});", spelling(store.combine),
-                  address(target_of(store)), i);
-      }
+  }
+
+  /// Moves a running value to memory, after loop number `axis`.
+  void emit_release(const Store& store, int number, int axis) {
+    const Access target = target_of(store);
+    const std::string place = address(target, /*next_step=*/false, axis);
+    const std::string_view combine = spelling(store.combine);
+    if (lane_stride(target) != 0) {
+      out_.line("V::store<{}>({}, {}, {}, running{});", combine, place, lane_stride(target),
+                axes_.back().extent, number);
+    } else if (axis > 0 && folds_together(store, axis - 1)) {
+      out_.line("V::reduce_together<{0}>({1}, {2}, i{3}, {4}, unfolded{5}, running{5});", combine,
+                place, stride_along(target, axis - 1), axis - 1, axes_[axis - 1].extent, number);
+    } else {
+      out_.line("V::reduce<{}>({}, running{});", combine, place, number);
     }
   }
 
@@ -355,7 +438,7 @@ class NestEmitter {
   void emit_store(const Store& store, int number) {
     const std::string value = use(store.value);
     const std::string_view combine = spelling(store.combine);
-    if (folds(store)) {
+    if (held_from(store) >= 0) {
       out_.line("running{0} = V::accumulate<{1}>(running{0}, {2}, {3});", number, combine, lanes_,
                 value);
       return;
@@ -385,6 +468,9 @@ class NestEmitter {
   int64_t width_ = 4;
   std::vector<Axis> axes_;
   std::string lanes_ = "1";  // how many are in use
+  int64_t vector_lanes_ = 0;
+  bool is_shared_ = false;     // whether a team of CPU threads divides the outermost loop
+  std::vector<bool> spreads_;  // the loops that are dealt out among GPU threads
   std::map<std::string, std::string> loads_;
   int line_ = 0;
 };

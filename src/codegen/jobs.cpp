@@ -4,21 +4,24 @@
 #include <map>
 #include <utility>
 
+#include "codegen/folding.h"
 #include "ir/error.h"
-#include "runtime/product_kernels.h"
+#include "products/product.h"
 
 namespace loopfuse {
 namespace {
 
 class JobLister {
  public:
-  explicit JobLister(Schedule& schedule)
+  JobLister(Schedule& schedule, Dialect dialect)
       : schedule_(schedule),
+        folds_(dialect == Dialect::Cpu),
         loop_(schedule.loop),
         graph_(loop_.graph),
         accesses_(schedule.accesses) {
     const NodeSet live = live_nodes(loop_);
-    count_uses(live);
+    users_ = users_of(loop_, live);
+    absorb_producers(live);
     phases_ = assign_phases(loop_);
     accesses_.resize(graph_.size());
     place_in_outputs();
@@ -34,30 +37,27 @@ class JobLister {
   std::vector<Job> take() && { return std::move(jobs_); }
 
  private:
-  void count_uses(const NodeSet& live) {
-    std::vector<int> uses(graph_.size());
-    for (const Port& port : loop_.outputs) {
-      ++uses[port.node];
-    }
-    for (const Carry& carry : loop_.carries) {
-      ++uses[carry.next];
-      ++uses[carry.initial];
-    }
-    for (Id id = 0; id < count_of(live); ++id) {
-      for (const Id operand : graph_[id].operands) {
-        uses[operand] += live[id] ? 1 : 0;
-      }
-    }
+  /// Finds the values that are written straight into the one value that uses them.
+  void absorb_producers(const NodeSet& live) {
     absorbed_.resize(graph_.size());
-    for (Id id = 0; id < count_of(live); ++id) {
-      if (!live[id] || graph_[id].op != Op::Total) {
+    for (Id id = count_of(live) - 1; id >= 0; --id) {
+      const Node& node = graph_[id];
+      if (!live[id]) {
         continue;
       }
-      for (const Id term : graph_[id].operands) {
-        const Node& node = graph_[term];
+      if (node.op == Op::Unwindow && folds_ && !absorbed_[id]) {
+        const Spread& spread = spreads_[id] = trace_spread(graph_, users_, id);
+        for (const Id passed : spread.passed) {
+          absorbed_[passed] = true;
+        }
+      }
+      for (const Id operand : node.operands) {
+        const Node& part = graph_[operand];
         const bool adds =
-            node.op == Op::Matmul || (node.op == Op::Scatter && node.attributes[1] != 0);
-        absorbed_[term] = adds && uses[term] == 1;
+            part.op == Op::Matmul || (part.op == Op::Scatter && part.attributes[1] != 0);
+        const bool fits =
+            node.op == Op::Total ? adds : node.op == Op::Concat && part.op == Op::Concat;
+        absorbed_[operand] = absorbed_[operand] || (fits && users_[operand].size() == 1);
       }
     }
   }
@@ -136,12 +136,12 @@ class JobLister {
         accesses_[id] = {.strides = Ints(node.rank(), 0)};
         break;
       case Op::Concat:
-        visit_concat(id);
+        store_parts(phases_[id], node, give_home(id));
         break;
       case Op::Sum:
       case Op::Max:
       case Op::Unwindow:
-        visit_reduction(id);
+        spreads_.contains(id) ? visit_spread(id) : visit_reduction(id);
         break;
       case Op::Scatter:
         add_scatter(phases_[id], node, give_home(id), /*clears=*/true);
@@ -172,31 +172,52 @@ class JobLister {
     const Id operand = graph_[id].operands[0];
     if (auto access = access_of_view(graph_[id], graph_[operand].shape, accesses_[operand])) {
       accesses_[id] = std::move(*access);
+    } else if (auto folded =
+                   folds_ ? fold_operand(graph_, users_, id, accesses_[operand]) : std::nullopt) {
+      folded_[id] = *folded;
     } else {
       add_store(phases_[id], {.value = operand, .target = whole(give_home(id).slot, operand)});
     }
   }
 
-  void visit_concat(Id id) {
-    const Node& node = graph_[id];
-    Access target = give_home(id);
-    for (const Id part : node.operands) {
-      add_store(phases_[id], {.value = part, .target = target});
-      target.offset += graph_[part].shape[node.axis()] * target.strides[node.axis()];
+  void store_parts(Phase phase, const Node& joined, Access target) {
+    for (const Id part : joined.operands) {
+      if (absorbed_[part]) {
+        store_parts(phase, graph_[part], target);
+      } else {
+        add_store(phase, {.value = part, .target = target});
+      }
+      target.offset += graph_[part].shape[joined.axis()] * target.strides[joined.axis()];
     }
   }
 
   /// A reduction is a store through the view that is its transpose.
   void visit_reduction(Id id) {
     const Node& node = graph_[id];
-    const Node view{.op = node.op == Op::Unwindow ? Op::Window : Op::Broadcast,
-                    .shape = graph_[node.operands[0]].shape,
-                    .attributes = node.attributes};
     add_store(phases_[id],
               {.value = node.operands[0],
-               .target = access_of_view(view, node.shape, give_home(id)).value_or(Access()),
+               .target = access_of_operand(graph_, node, give_home(id)).value_or(Access()),
                .combine = node.op == Op::Max ? Combine::Max : Combine::Add,
                .clears = true});
+  }
+
+  void visit_spread(Id id) {
+    Spread spread = spreads_.at(id);
+    const Access home = give_home(id);
+    if (!spread.matrices) {
+      spread.target.slot = home.slot;
+      add_store(phases_[id], {.value = spread.source,
+                              .target = spread.target,
+                              .combine = Combine::Add,
+                              .clears = true});
+      return;
+    }
+    spread.matrices->array = home.slot;
+    add_store(phases_[id], {.value = full_like(loop_.value(id), 0).id(), .target = home});
+    const Node& product = graph_[spread.source];
+    add_product(phases_[id], describe(product, lf::ProductMode::Add, *spread.matrices),
+                product.origin);
+    jobs_.back().reads.push_back(home.slot);
   }
 
   void add_scatter(Phase phase, const Node& node, Access target, bool clears) {
@@ -226,16 +247,20 @@ class JobLister {
             strides[strides.size() - 2], strides.back()};
   }
 
-  lf::Product describe(const Node& node, lf::ProductMode mode, const Access& target) {
+  lf::Matrices operand(Id id) {
+    return folded_.contains(id) ? folded_[id] : matrices(in_memory(id));
+  }
+
+  lf::Product describe(const Node& node, lf::ProductMode mode, const lf::Matrices& target) {
     return {.mode = mode,
             .element_bytes = static_cast<int>(size_of(node.dtype)),
             .batch = node.rank() == 3 ? node.shape[0] : 1,
             .m = node.shape[node.rank() - 2],
             .n = node.shape.back(),
             .k = graph_[node.operands[0]].shape.back(),
-            .a = matrices(in_memory(node.operands[0])),
-            .b = matrices(in_memory(node.operands[1])),
-            .c = matrices(target)};
+            .a = operand(node.operands[0]),
+            .b = operand(node.operands[1]),
+            .c = target};
   }
 
   void add_product(Phase phase, const lf::Product& product, const Origin& origin) {
@@ -247,9 +272,9 @@ class JobLister {
 
   void visit_product(Id id) {
     const Node& node = graph_[id];
-    lf::Product product = describe(node, lf::ProductMode::Plain, give_home(id));
+    lf::Product product = describe(node, lf::ProductMode::Plain, matrices(give_home(id)));
     const Id weight = node.operands[1];
-    if (graph_[weight].level == Level::Shared && node.level != Level::Shared) {
+    if (has_weight(graph_, node)) {
       if (!packed_.contains(weight)) {
         const int64_t elements =
             product.k * round_up(product.n, lf::kPackedRowBytes / product.element_bytes);
@@ -295,8 +320,8 @@ class JobLister {
       } else if (added.op == Op::Scatter) {
         add_scatter(phase, added, target, /*clears=*/false);
       } else {
-        const lf::Product product =
-            describe(added, is_shared ? lf::ProductMode::Sum : lf::ProductMode::Add, target);
+        const lf::Product product = describe(
+            added, is_shared ? lf::ProductMode::Sum : lf::ProductMode::Add, matrices(target));
         const bool stacks = is_shared && from == Level::Step && product.k < kEnoughProductRows;
         add_product(stacks ? Phase::Behind : phase, product, node.origin);
       }
@@ -324,11 +349,15 @@ class JobLister {
   }
 
   Schedule& schedule_;
+  bool folds_;  // cuBLAS takes plain matrices only, and GPU threads cannot share a sum
   Loop& loop_;
   Graph& graph_;
   std::vector<Access>& accesses_;
   std::vector<Phase> phases_;
-  NodeSet absorbed_;  // terms that are computed straight into their total
+  Users users_;
+  NodeSet absorbed_;
+  std::map<Id, Spread> spreads_;
+  std::map<Id, lf::Matrices> folded_;
   std::map<Id, int> homes_;
   std::vector<int> output_slots_;
   std::map<int64_t, int> carry_slots_;
@@ -338,6 +367,8 @@ class JobLister {
 
 }  // namespace
 
-std::vector<Job> list_jobs(Schedule& schedule) { return JobLister(schedule).take(); }
+std::vector<Job> list_jobs(Schedule& schedule, Dialect dialect) {
+  return JobLister(schedule, dialect).take();
+}
 
 }  // namespace loopfuse

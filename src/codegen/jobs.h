@@ -14,6 +14,6 @@ struct Job {
 };
 
 /// Fills in the slots and accesses of `schedule`, and lists its jobs with producers first.
-std::vector<Job> list_jobs(Schedule& schedule);
+std::vector<Job> list_jobs(Schedule& schedule, Dialect dialect);
 
 }  // namespace loopfuse

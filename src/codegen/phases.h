@@ -21,6 +21,11 @@ constexpr bool is_per_step(Phase phase) { return phase >= Phase::Ahead && phase 
 /// stacked over several steps.
 inline constexpr int64_t kEnoughProductRows = 64;
 
+/// Whether a product's right operand is the same in all its uses, and so is packed once.
+inline bool has_weight(const Graph& graph, const Node& product) {
+  return graph[product.operands[1]].level == Level::Shared && product.level != Level::Shared;
+}
+
 /// Hoists invariants out of the steps, and moves products with weights that are not on the
 /// recurrence ahead of it or behind it, where one product covers many steps.
 std::vector<Phase> assign_phases(const Loop& loop);

@@ -1,39 +1,36 @@
 #include "codegen/schedule.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
 
+#include "codegen/groups.h"
 #include "codegen/jobs.h"
 
 namespace loopfuse {
 namespace {
 
-/// Groups jobs into nests. Jobs run in waves: those of one wave and shape share a nest, and a
-/// value that is not passed in registers must come from an earlier wave.
+/// Turns jobs into tasks, and gives memory to each value that does not stay in registers.
 class Fuser {
  public:
-  explicit Fuser(Schedule& schedule)
+  Fuser(Schedule& schedule, Dialect dialect)
       : schedule_(schedule),
         graph_(schedule.loop.graph),
-        jobs_(list_jobs(schedule)),
+        jobs_(list_jobs(schedule, dialect)),
         writers_(schedule.slots.size()),
-        needs_(jobs_.size()),
-        waves_(jobs_.size()) {}
+        needs_(jobs_.size()) {}
 
   void run() {
     find_needs();
-    assign_waves();
-    allocate_slots();
-    form_tasks();
+    const std::vector<Group> groups = group_jobs(graph_, jobs_, needs_);
+    for (const Group& group : groups) {
+      allocate_slots(group);
+    }
+    for (const Group& group : groups) {
+      schedule_.tasks[static_cast<size_t>(jobs_[group[0]].phase)].push_back(form_task(group));
+    }
   }
 
  private:
-  struct Need {
-    int job;
-    int delay;  // in waves
-  };
-
   /// The job that has `value` in registers, if any.
   [[nodiscard]] int computed_by(Id value) const {
     const auto found = computes_.find(skip_unit_reshapes(graph_, value));
@@ -50,7 +47,7 @@ class Fuser {
       const auto need_slot = [&](int slot, int in_registers) {
         for (const int writer : writers_[slot]) {
           if (jobs_[writer].phase == job.phase) {
-            needs_[j].push_back({writer, writer == in_registers ? 0 : 1});
+            needs_[j].push_back({writer, writer != in_registers});
           }
         }
       };
@@ -71,25 +68,6 @@ class Fuser {
     }
   }
 
-  /// As early as possible; then arithmetic is put off until its first use, to stay in registers.
-  void assign_waves() {
-    for (int j = 0; j < count_of(jobs_); ++j) {
-      for (const Need& need : needs_[j]) {
-        waves_[j] = std::max(waves_[j], waves_[need.job] + need.delay);
-      }
-    }
-    constexpr int kUnneeded = std::numeric_limits<int>::max();
-    std::vector<int> latest(jobs_.size(), kUnneeded);
-    for (int j = count_of(jobs_) - 1; j >= 0; --j) {
-      if (latest[j] != kUnneeded && std::holds_alternative<Id>(jobs_[j].work)) {
-        waves_[j] = latest[j];
-      }
-      for (const Need& need : needs_[j]) {
-        latest[need.job] = std::min(latest[need.job], waves_[j] - need.delay);
-      }
-    }
-  }
-
   /// A per-step value needs a place for each step, unless it is written and read within one.
   void use_slot(int index, Phase phase) {
     Slot& slot = schedule_.slots[index];
@@ -102,14 +80,11 @@ class Fuser {
     }
   }
 
-  void allocate_slots() {
-    for (int j = 0; j < count_of(jobs_); ++j) {
+  void allocate_slots(const Group& group) {
+    for (const int j : group) {
       const Job& job = jobs_[j];
       for (const Id value : job.values) {
-        const int source = computed_by(value);
-        const bool in_registers =
-            source >= 0 && jobs_[source].phase == job.phase && waves_[source] == waves_[j];
-        if (!in_registers && slot_of(value) >= 0) {
+        if (slot_of(value) >= 0 && !std::ranges::binary_search(group, computed_by(value))) {
           use_slot(slot_of(value), job.phase);
         }
       }
@@ -122,37 +97,23 @@ class Fuser {
     }
   }
 
-  void form_tasks() {
-    std::map<std::pair<Phase, int>, std::vector<int>> by_wave;
-    for (int j = 0; j < count_of(jobs_); ++j) {
-      by_wave[{jobs_[j].phase, waves_[j]}].push_back(j);
+  [[nodiscard]] Task form_task(const Group& group) const {
+    if (const auto* product = std::get_if<ProductCall>(&jobs_[group[0]].work)) {
+      return *product;
     }
-    for (const auto& [when, members] : by_wave) {
-      std::vector<Task>& tasks = schedule_.tasks[static_cast<size_t>(when.first)];
-      std::map<Shape, size_t> nests;
-      const auto nest_for = [&](Id value) -> Nest& {
-        const Shape domain = squeezed(graph_[value].shape);
-        const auto [entry, is_new] = nests.try_emplace(domain, tasks.size());
-        if (is_new) {
-          tasks.emplace_back(Nest{.domain = domain});
-        }
-        return std::get<Nest>(tasks[entry->second]);
-      };
-      for (const int j : members) {
-        if (const auto* product = std::get_if<ProductCall>(&jobs_[j].work)) {
-          tasks.emplace_back(*product);
-        } else if (const auto* store = std::get_if<Store>(&jobs_[j].work)) {
-          nest_for(store->value).stores.push_back(*store);
-        } else {
-          const Id id = std::get<Id>(jobs_[j].work);
-          Nest& nest = nest_for(id);
-          nest.nodes.push_back(id);
-          if (schedule_.slots[jobs_[j].writes].used) {
-            nest.stores.push_back({.value = id, .target = schedule_.accesses[id]});
-          }
-        }
+    Nest nest{.domain = domain_of(graph_, jobs_[group[0]])};
+    for (const int j : group) {
+      if (const auto* store = std::get_if<Store>(&jobs_[j].work)) {
+        nest.stores.push_back(*store);
+        continue;
+      }
+      const Id id = std::get<Id>(jobs_[j].work);
+      nest.nodes.push_back(id);
+      if (schedule_.slots[jobs_[j].writes].used) {
+        nest.stores.push_back({.value = id, .target = schedule_.accesses[id]});
       }
     }
+    return nest;
   }
 
   Schedule& schedule_;
@@ -161,7 +122,6 @@ class Fuser {
   std::vector<std::vector<int>> writers_;  // of each slot
   std::map<Id, int> computes_;
   std::vector<std::vector<Need>> needs_;
-  std::vector<int> waves_;
 };
 
 }  // namespace
@@ -174,9 +134,9 @@ Id skip_unit_reshapes(const Graph& graph, Id id) {
   return id;
 }
 
-Schedule make_schedule(Loop loop) {
+Schedule make_schedule(Loop loop, Dialect dialect) {
   Schedule schedule{.loop = std::move(loop)};
-  Fuser(schedule).run();
+  Fuser(schedule, dialect).run();
   return schedule;
 }
 

@@ -9,6 +9,8 @@
 
 namespace loopfuse {
 
+enum class Dialect : uint8_t { Cpu, Cuda };
+
 enum class Storage : uint8_t {
   Input,
   Output,
@@ -49,6 +51,16 @@ struct Nest {
   std::vector<Store> stores;
 };
 
+/// The time that a nest takes per row and step, roughly, in multiply-adds of a product.
+inline int64_t operations_of(const Nest& nest) {
+  constexpr int64_t kPerStatement = 4;
+  return kPerStatement * (count_of(nest.nodes) + count_of(nest.stores)) *
+         element_count(nest.domain);
+}
+
+/// The least work for which a thread is woken to share one task.
+inline constexpr int64_t kOperationsPerMember = 1 << 17;
+
 struct ProductCall {
   lf::Product product;
   Origin origin;
@@ -71,6 +83,6 @@ struct Schedule {
 /// The node that `id` equals element for element: it skips reshapes that only move unit axes.
 Id skip_unit_reshapes(const Graph& graph, Id id);
 
-Schedule make_schedule(Loop loop);
+Schedule make_schedule(Loop loop, Dialect dialect);
 
 }  // namespace loopfuse

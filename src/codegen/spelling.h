@@ -5,8 +5,6 @@
 // How generated code names types and numbers.
 namespace loopfuse {
 
-enum class Dialect : uint8_t { Cpu, Cuda };
-
 std::string_view c_type(DType dtype);
 std::string_view spelling(Combine combine);
 

@@ -29,6 +29,12 @@ class Writer {
     line("}{}", suffix);
   }
 
+  void close_to(size_t depth) {
+    while (depth_ > depth) {
+      close();
+    }
+  }
+
   [[nodiscard]] size_t depth() const { return depth_; }
   void paste(std::string_view verbatim) { source_ += verbatim; }
   std::string take() && { return std::move(source_); }

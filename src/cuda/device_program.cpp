@@ -16,7 +16,7 @@ Ports ports_for(const Kernel& kernel, const std::vector<Buffer>& inputs,
 
 const Module& DeviceProgram::module(const Kernel& kernel) const {
   const std::scoped_lock lock(mutex_);
-  return modules_.try_emplace(&kernel, kernel.schedule(), device_).first->second;
+  return modules_.try_emplace(&kernel, kernel.schedule().loop, device_).first->second;
 }
 
 void DeviceProgram::forward(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs,

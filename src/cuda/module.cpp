@@ -14,8 +14,10 @@ constexpr int64_t kMostCooperativeRows = 64;  // an estimate of where cuBLAS ove
 
 }  // namespace
 
-Module::Module(const Schedule& schedule, const Device& device)
-    : schedule_(schedule), device_(device), code_(emit_device(schedule, device.limits())) {
+Module::Module(const Loop& loop, const Device& device)
+    : schedule_(make_schedule(loop, Dialect::Cuda)),
+      device_(device),
+      code_(emit_device(schedule_, device.limits())) {
   Handle module = device.module(code_.source);
   const DriverApi& driver = device.driver();
   const Device::Scope scope(device);

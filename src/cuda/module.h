@@ -6,10 +6,10 @@
 
 namespace loopfuse::cuda {
 
-/// A schedule, built and loaded for one device.
+/// A loop, scheduled, built and loaded for one device.
 class Module {
  public:
-  Module(const Schedule& schedule, const Device& device);
+  Module(const Loop& loop, const Device& device);
 
   [[nodiscard]] const Schedule& schedule() const { return schedule_; }
   [[nodiscard]] const Device& device() const { return device_; }
@@ -38,7 +38,7 @@ class Module {
   [[nodiscard]] Grid grid_for(int64_t threads) const;
   void start(const std::string& kernel, Grid grid, void* parameter, const Queue& queue) const;
 
-  const Schedule& schedule_;
+  Schedule schedule_;
   const Device& device_;
   DeviceCode code_;
   std::map<std::string, Handle> kernels_;

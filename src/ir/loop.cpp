@@ -59,6 +59,25 @@ NodeSet live_nodes(const Loop& loop) {
   return live;
 }
 
+Users users_of(const Loop& loop, const NodeSet& live) {
+  Users users(loop.graph.size());
+  for (const Port& port : loop.outputs) {
+    users[port.node].push_back(-1);
+  }
+  for (const Carry& carry : loop.carries) {
+    users[carry.next].push_back(-1);
+    users[carry.initial].push_back(-1);
+  }
+  for (Id id = 0; id < count_of(live); ++id) {
+    for (const Id operand : loop.graph[id].operands) {
+      if (live[id]) {
+        users[operand].push_back(id);
+      }
+    }
+  }
+  return users;
+}
+
 NodeSet downstream_of(const Graph& graph, const std::function<bool(Id)>& is_source) {
   NodeSet reached(graph.size());
   for (Id id = 0; id < graph.size(); ++id) {

@@ -49,6 +49,10 @@ using NodeSet = std::vector<bool>;
 /// What the outputs and carries depend on, and every input.
 NodeSet live_nodes(const Loop& loop);
 
+/// Each use of each node by a live one. -1 stands for a use by a port or a carry.
+using Users = std::vector<std::vector<Id>>;
+Users users_of(const Loop& loop, const NodeSet& live);
+
 /// The nodes for which `is_source` holds, and all that use them within one step.
 NodeSet downstream_of(const Graph& graph, const std::function<bool(Id)>& is_source);
 

@@ -57,6 +57,12 @@ inline Shape squeezed(Shape shape) {
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
+/// The most elements that a vector holds on any target.
+inline constexpr int64_t kVectorElements = 16;
+
+/// Whether a run of so many elements leaves few lanes idle.
+constexpr bool fills_vectors(int64_t run) { return 4 * round_up(run, kVectorElements) <= 5 * run; }
+
 template <class Range>
 int count_of(const Range& range) {
   return static_cast<int>(range.size());

@@ -19,6 +19,13 @@ struct Array {
   }
 };
 
+/// Lines that are not evenly spaced, such as the pixels of a padded image. They come in runs of
+/// `run`, and those in groups of `runs`. Zero for `run` means that they are evenly spaced.
+struct Folds {
+  Index run, run_stride;
+  Index runs, group_stride;
+};
+
 /// A batch of matrices inside one row of an array. Strides are in elements.
 struct Matrices {
   int array;
@@ -26,6 +33,8 @@ struct Matrices {
   Index batch;
   Index row;
   Index column;
+  Folds row_folds = {};
+  Folds column_folds = {};
 };
 
 enum class ProductMode : unsigned char {
@@ -52,6 +61,12 @@ struct Steps {
   Index last;
 };
 
+/// One of several threads that share a task.
+struct Member {
+  Index number;
+  Index count;
+};
+
 /// A block of rows during a chunk of steps.
 struct Frame {
   const Array* arrays;
@@ -59,7 +74,9 @@ struct Frame {
   Index rows;
   Fault* fault;
   void (*multiply)(const Frame&, const Product&, Steps);
-  const void* team;  // the threads that may share one product, if any
+  /// Calls a loop nest once for each member of the team that `work` per row and step can occupy.
+  void (*share)(const Frame&, void (*nest)(const Frame&, Steps, Member), Steps, Index work);
+  const void* team;  // the threads that may share one task, if any
 };
 
 /// A kernel's entry points, in the order in which they run.

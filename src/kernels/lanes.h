@@ -42,6 +42,36 @@ LF_INLINE V fold(V x) {
   }
 }
 
+template <int First, class V, int... I>
+LF_INLINE V every_other(V a, V b, Sequence<I...> /*lanes*/) {
+  return __builtin_shufflevector(a, b, (First + 2 * I)...);
+}
+
+/// With as many vectors as lanes, lane i becomes the combination of all lanes of vector i.
+template <class Combine, int Count, class V>
+LF_INLINE V fold_each(const V* vectors) {
+  if constexpr (Count == 1) {
+    return *vectors;
+  } else {
+    const V low = fold_each<Combine, Count / 2>(vectors);
+    const V high = fold_each<Combine, Count / 2>(vectors + Count / 2);
+    return Combine::apply(every_other<0>(low, high, count_to<kLanes<V>>()),
+                          every_other<1>(low, high, count_to<kLanes<V>>()));
+  }
+}
+
+/// The iterations of a loop that one member of a team takes.
+struct Part {
+  Index first;
+  Index last;
+};
+
+LF_INLINE Part part_of(Index extent, Index multiple, Member member) {
+  const Index units = (extent + multiple - 1) / multiple;
+  return {units * member.number / member.count * multiple,
+          min(extent, units * (member.number + 1) / member.count * multiple)};
+}
+
 /// The vectors of a nest whose widest element has `Width` bytes. They all have `count` lanes, of
 /// which the first `n` are in use. Booleans are bytes in memory and masks in registers.
 template <int Width>
@@ -107,6 +137,23 @@ struct Lanes {
   template <class Combine, class T>
   LF_INLINE void reduce(T* to, Of<T> running) {
     *to = Combine::apply(lf::splat<Of<T>>(*to), fold<Combine>(running))[0];
+  }
+
+  /// As `reduce`, in iteration `i` of a loop whose targets are `stride` apart. Running vectors wait
+  /// in `unfolded` until it is full or the loop ends.
+  template <class Combine, class T>
+  LF_INLINE void reduce_together(T* to, Index stride, Index i, Index extent,
+                                 Of<T> (&unfolded)[count], Of<T> running) {
+    const Index lane = i & (count - 1);
+    unfolded[lane] = running;
+    if (lane == count - 1) {
+      store<Combine>(to - lane * stride, stride, count, fold_each<Combine, count>(unfolded));
+    } else if (extent % count != 0 && i == extent - 1) {
+      for (Index unused = lane + 1; unused < count; ++unused) {
+        unfolded[unused] = running;
+      }
+      store<Combine>(to - lane * stride, stride, lane + 1, fold_each<Combine, count>(unfolded));
+    }
   }
 
   template <class T>

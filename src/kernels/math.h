@@ -2,8 +2,8 @@
 
 #include "kernels/vector.h"
 
-// Vector maths to a few ulp. Polynomials are Taylor series over a reduced range, long enough for
-// the element type. Results that would be denormal may be zero.
+// Vector maths to a few ulp. Most polynomials are Taylor series over a reduced range, long enough
+// for the element type. Results that would be denormal may be zero.
 namespace lf {
 
 template <class V>
@@ -235,6 +235,16 @@ template <class V, class Function>
 
 template <class M>
 LF_INLINE bool any(M mask) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(M) == 64) {
+    return __builtin_ia32_cvtd2mask512(__builtin_bit_cast(Vector<int, 16>, mask)) != 0;
+  }
+#endif
+#if defined(__AVX2__)
+  if constexpr (sizeof(M) == 32) {
+    return __builtin_ia32_movmskps256(__builtin_bit_cast(Vector<float, 8>, mask)) != 0;
+  }
+#endif
   const auto words = __builtin_bit_cast(Vector<long long, sizeof(M) / 8>, mask);
   long long found = 0;
   for (unsigned i = 0; i < sizeof(M) / 8; ++i) {
@@ -274,9 +284,27 @@ LF_INLINE V cos(V x) {
   return shifted_sin<1>(x);
 }
 
+constexpr double erf_term(int n) {
+  return (n % 2 == 0 ? 1 : -1) * 0x1.20dd750429b6dp0 * exp_term(n) / (2 * n + 1);
+}
+
+/// A weighted least-squares fit of log erfc(1 + x) from 0 to 3.
+constexpr double log_erfc_term(int n) {
+  constexpr double kTerms[] = {-0x1.d97fcp+0, -0x1.51c9aap+1,  -0x1.afad34p-1, -0x1.53f972p-5,
+                               0x1.441c3ep-7, -0x1.dec0bap-10, 0x1.8540b8p-13};
+  return kTerms[n];
+}
+
 template <class V>
 LF_INLINE V erf(V x) {
-  return each_lane([](double a, double) { return __builtin_erf(a); }, x);
+  if constexpr (kIsSingle<V>) {
+    const V size = at_most(number<V>(4), abs(x));
+    const V near = size * series<erf_term, 0, 10>(size * size);
+    const V far = 1 - exp(series<log_erfc_term, 0, 6>(size - 1));
+    return with_sign(size < 1 ? near : abs(far), x);
+  } else {
+    return each_lane([](double a, double) { return __builtin_erf(a); }, x);
+  }
 }
 
 template <class V>
@@ -284,12 +312,39 @@ LF_INLINE V erfc(V x) {
   return each_lane([](double a, double) { return __builtin_erfc(a); }, x);
 }
 
+/// Half the lanes of a power of floats, by way of doubles, whose spare digits absorb the error.
+template <int First, class V, int... I>
+LF_INLINE auto half_pow(V base, V exponent, Sequence<I...> /*lanes*/) {
+  using Doubles = Vector<double, sizeof...(I)>;
+  const Doubles x =
+      __builtin_convertvector(__builtin_shufflevector(base, base, (First + I)...), Doubles);
+  const Doubles y =
+      __builtin_convertvector(__builtin_shufflevector(exponent, exponent, (First + I)...), Doubles);
+  return __builtin_convertvector(exp(y * log(x)), Vector<float, sizeof...(I)>);
+}
+
+template <class H, int... I>
+LF_INLINE auto join_halves(H low, H high, Sequence<I...> /*lanes*/) {
+  return __builtin_shufflevector(low, high, I...);
+}
+
 template <class V>
-LF_INLINE V pow(V base, V exponent) {
-  if constexpr (kIsSingle<V>) {
-    return each_lane([](float a, float b) { return __builtin_powf(a, b); }, base, exponent);
-  } else {
+[[gnu::noinline]] static V pow(V base, V exponent) {
+  if constexpr (!kIsSingle<V>) {
     return each_lane([](double a, double b) { return __builtin_pow(a, b); }, base, exponent);
+  } else {
+    if constexpr (sizeof(V) == kVectorBytes) {
+      constexpr int kHalf = kLanes<V> / 2;
+      const V power =
+          join_halves(half_pow<0>(base, exponent, count_to<kHalf>()),
+                      half_pow<kHalf>(base, exponent, count_to<kHalf>()), count_to<kLanes<V>>());
+      const V result = exponent == 0 ? number<V>(1) : power;
+      // Negative bases and the special cases of C are left to its library.
+      if (!any((to_bits(base) < 0) | invert(result >= 0))) {
+        return result;
+      }
+    }
+    return each_lane([](float a, float b) { return __builtin_powf(a, b); }, base, exponent);
   }
 }
 

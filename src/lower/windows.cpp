@@ -31,8 +31,8 @@ Shape spatial_shape(const Shape& shape, int axes) {
   return extents(shape, count_of(shape) - axes, count_of(shape));
 }
 
-/// From (..., spatial axes) to (..., position within a window, spatial axes of the result).
-Value patches(Value x, const Sweeps& sweeps, double fill) {
+/// From (..., spatial axes) to (..., axes of a window, spatial axes of the result).
+Value windows_of(Value x, const Sweeps& sweeps, double fill) {
   const int first = x.rank() - count_of(sweeps);
   for (int i = 0; i < count_of(sweeps); ++i) {
     const Sweep& sweep = sweeps[i];
@@ -43,26 +43,41 @@ Value patches(Value x, const Sweeps& sweeps, double fill) {
   Ints between;
   for (const Sweep& sweep : sweeps) {
     const int axis = first + 2 * count_of(within);
-    x = window(x, axis, sweep.size, sweep.step, sweep.dilation);
+    const bool takes_each_once = sweep.size == 1 && sweep.step == 1;
+    x = takes_each_once ? unsqueeze(x, axis)
+                        : window(x, axis, sweep.size, sweep.step, sweep.dilation);
     within.push_back(axis);
     between.push_back(axis + 1);
   }
-  const Ints order = joined(joined(axis_range(0, first), within), between);
-  return flatten(permute(x, order), first, first + count_of(sweeps));
+  return permute(x, joined(joined(axis_range(0, first), within), between));
+}
+
+/// As `windows_of`, with one axis for the position within a window.
+Value patches(Value x, const Sweeps& sweeps, double fill) {
+  const int first = x.rank() - count_of(sweeps);
+  return flatten(windows_of(x, sweeps, fill), first, first + count_of(sweeps));
 }
 
 /// One product per sample and group, with the weight on the left so that pixels stay contiguous.
 Value correlate(Value x, Value weight, const Sweeps& sweeps, int64_t groups) {
+  constexpr int64_t kFewOutputs = 4;  // so few reuse a window too little for a product to pay
   const int64_t samples = x.size(0);
   const int64_t outputs = weight.size(0) / groups;
-  const int64_t depth = weight.elements() / weight.size(0);
-  const Value windows = patches(x, sweeps, 0);
+  const Shape filter = extents(weight.shape(), 1, weight.rank());
+  const Value windows = windows_of(x, sweeps, 0);
   const Shape spatial = spatial_shape(windows.shape(), count_of(sweeps));
+  const Shape result = joined({samples, weight.size(0)}, spatial);
+  if (outputs <= kFewOutputs) {
+    const Shape taps = joined(joined({groups, outputs}, filter), Shape(spatial.size(), 1));
+    const Value terms = reshape(windows, joined(joined({samples, groups, 1}, filter), spatial)) *
+                        reshape(weight, taps);
+    return reshape(sum(terms, axis_range(3, 3 + count_of(filter))), result);
+  }
+  const int64_t depth = element_count(filter);
   const Value columns = reshape(windows, {samples * groups, depth, element_count(spatial)});
   const Value filters =
       broadcast(reshape(weight, {groups, outputs, depth}), {samples, groups, outputs, depth});
-  return reshape(matmul(flatten(filters, 0, 2), columns),
-                 joined({samples, weight.size(0)}, spatial));
+  return reshape(matmul(flatten(filters, 0, 2), columns), result);
 }
 
 /// The transpose is a plain convolution of the spread-out input with the mirrored filters.

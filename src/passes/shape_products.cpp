@@ -5,7 +5,7 @@
 namespace loopfuse {
 namespace {
 
-constexpr int64_t kVectorElements = 16;
+constexpr int64_t kTinyProduct = 512;  // multiply-adds that take less time than a call
 
 Value multiply_and_sum(Value a, Value b) {
   const int last = a.rank();
@@ -22,9 +22,20 @@ Value multiply_and_sum(Value a, Value b) {
   return reshape(sum(unsqueeze(a, last) * unsqueeze(b, last - 2), {last - 1}), shape);
 }
 
+bool is_transposition(Value x) {
+  return x.op() == Op::Permute && transpose(x).id() == x.operand(0).id();
+}
+
+/// Whether a weight on the left is better packed on the right, where a block of rows shares it.
+bool gains_from_swapping(Value weight, Value data) {
+  constexpr int64_t kDeepEnough = 128;  // to pay for reading the result across its rows
+  const int64_t columns = weight.size(-1) >= kDeepEnough ? 4 * kVectorElements : kVectorElements;
+  return data.size(-1) < std::min(columns, weight.size(-2));
+}
+
 /// Keeps a transposition outermost, where autodiff can absorb it.
 Value rows_of(Value weight, int64_t start, int64_t count) {
-  if (weight.op() == Op::Permute && transpose(weight).id() == weight.operand(0).id()) {
+  if (is_transposition(weight)) {
     return transpose(slice(weight.operand(0), weight.rank() - 1, start, count));
   }
   return slice(weight, weight.rank() - 2, start, count);
@@ -63,12 +74,33 @@ Loop shape_products(const Loop& loop) {
     if (b.level() == Level::Shared) {
       return mixes_input_and_state(loop.graph[id].operands[0]) ? product_by_parts(a, b) : Value();
     }
-    if (a.level() == Level::Shared) {
-      const bool is_narrow = b.size(-1) < std::min(kVectorElements, a.size(-2));
-      return is_narrow ? transpose(matmul(transpose(b), transpose(a))) : Value();
+    const bool is_tiny = node.elements() * a.size(-1) <= kTinyProduct;
+    if (a.level() == Level::Shared && gains_from_swapping(a, b)) {
+      return transpose(matmul(transpose(b), transpose(a)));
     }
-    const bool is_thin = std::min({a.size(-2), a.size(-1), b.size(-1)}) == 1;
-    return is_thin ? multiply_and_sum(a, b) : Value();
+    const bool is_thin =
+        a.level() != Level::Shared && std::min({a.size(-2), a.size(-1), b.size(-1)}) == 1;
+    return is_tiny || is_thin ? multiply_and_sum(a, b) : Value();
+  }));
+}
+
+Loop shape_totals(const Loop& loop) {
+  return remove_dead_nodes(rewrite(loop, [](Graph& graph, Node& node, Id) {
+    const auto transposes_the_larger = [&](Id id) {
+      const Value term(graph, id);
+      return term.op() == Op::Matmul && is_transposition(term.operand(1)) &&
+             !is_transposition(term.operand(0)) && term.size(-2) < term.size(-1) &&
+             2 * term.size(-2) > kVectorElements;
+    };
+    if (node.op != Op::Total || !std::ranges::all_of(node.operands, transposes_the_larger)) {
+      return Value();
+    }
+    for (Id& id : node.operands) {
+      const Value term(graph, id);
+      id = matmul(transpose(term.operand(1)), transpose(term.operand(0))).id();
+    }
+    node.shape = graph[node.operands[0]].shape;
+    return transpose(build(graph, node));
   }));
 }
 

@@ -10,4 +10,8 @@ namespace loopfuse {
 /// Run after split_rows, which tells weights from data.
 Loop shape_products(const Loop& loop);
 
+/// A product kernel must copy a right operand that is transposed. Where the left one is smaller,
+/// as in the gradient of a convolution's filters, this sums the transposed product instead.
+Loop shape_totals(const Loop& loop);
+
 }  // namespace loopfuse

@@ -255,11 +255,23 @@ RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
   for (Id id = 0; id < loop.graph.size(); ++id) {
     has_product = has_product || loop.graph[id].op == Op::Matmul;
   }
-  for (int axis = 0; axis < count_of(shape) - (has_product ? 0 : 1); ++axis) {
-    const int64_t rows = shape[axis];
+  const auto try_axis = [&](int axis, int64_t rows) -> std::optional<RowSplit> {
     const auto axes = rows > 1 ? AxisTracer(separate, rows).trace({seed}, axis) : std::nullopt;
     if (axes && worth_splitting(separate, *axes, rows, active)) {
-      return {one_row(separate, *axes, rows), rows};
+      return RowSplit{one_row(separate, *axes, rows), rows};
+    }
+    return std::nullopt;
+  };
+  for (int axis = 0; axis < count_of(shape) - (has_product ? 0 : 1); ++axis) {
+    if (const auto split = try_axis(axis, shape[axis])) {
+      return *split;
+    }
+  }
+  // Failing that, a long last axis gives rows that are still wide enough for vectors.
+  for (const int64_t width : {256, 200, 160, 128, 125, 100, 96, 64}) {
+    const int64_t rows = shape.empty() || shape.back() % width != 0 ? 1 : shape.back() / width;
+    if (const auto split = try_axis(count_of(shape) - 1, has_product || rows < 4 ? 1 : rows)) {
+      return *split;
     }
   }
   return {loop, 1};

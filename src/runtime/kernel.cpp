@@ -11,14 +11,12 @@ namespace loopfuse {
 namespace {
 
 Footprint measure(const Schedule& schedule) {
-  constexpr int64_t kOperationsPerNode = 4;
   Footprint footprint;
   std::map<int, int64_t> weights;
   for (const Phase phase : {Phase::Ahead, Phase::Step, Phase::Behind}) {
     for (const Task& task : schedule.in(phase)) {
       if (const auto* nest = std::get_if<Nest>(&task)) {
-        const int64_t statements = count_of(nest->nodes) + count_of(nest->stores);
-        footprint.operations += kOperationsPerNode * statements * element_count(nest->domain);
+        footprint.operations += operations_of(*nest);
         continue;
       }
       const lf::Product& p = std::get<ProductCall>(task).product;
@@ -49,7 +47,7 @@ Footprint measure(const Schedule& schedule) {
 }  // namespace
 
 Kernel::Kernel(Loop loop)
-    : schedule_(make_schedule(std::move(loop))), footprint_(measure(schedule_)) {}
+    : schedule_(make_schedule(std::move(loop), Dialect::Cpu)), footprint_(measure(schedule_)) {}
 
 std::string Kernel::source() const { return emit(schedule_, host_target().vector_bytes); }
 

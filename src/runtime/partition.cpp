@@ -12,6 +12,7 @@ constexpr int64_t kChunkBytes = 192 << 10;
 constexpr int64_t kRowsToHideMemory = 8;  // per pass over weights that do not fit in cache
 constexpr int64_t kRowsWithWeights = 48;
 constexpr int64_t kStackedRows = 192;
+constexpr int64_t kTasksPerStep = 4;
 constexpr int64_t kLongestChunk = 256;
 
 }  // namespace
@@ -22,7 +23,11 @@ Partition partition(const Footprint& footprint, int64_t steps, int64_t rows, int
       std::clamp(work / kOperationsPerThread, 1.0, static_cast<double>(threads)));
   const bool streams_weights = footprint.step_weight_bytes > kLevel2Bytes;
   Partition result{.rows = rows, .workers = std::min(rows, threads)};
-  if (rows == 1 || (streams_weights && rows < threads * kRowsToHideMemory)) {
+  // A team wakes up for each task, which pays if rows would leave most threads idle.
+  const bool occupies_team =
+      footprint.operations * rows >= kTasksPerStep * kOperationsPerMember * threads;
+  if (rows == 1 || (2 * rows <= threads && occupies_team) ||
+      (streams_weights && rows < threads * kRowsToHideMemory)) {
     result.workers = 1;
     result.team = threads;
   }

@@ -6,7 +6,7 @@ namespace loopfuse {
 
 /// How a run is divided. Each worker takes blocks of rows through the whole sequence, a chunk of
 /// steps at a time, and never waits for another. With too few rows for that, a single worker
-/// leads a team of threads that share each large product.
+/// leads a team of threads that share each large task.
 struct Partition {
   int64_t rows = 1;
   int64_t workers = 1;

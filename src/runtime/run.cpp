@@ -39,29 +39,45 @@ void add_into(char* total, const char* term, DType dtype, int64_t first, int64_t
   (dtype == DType::Float32 ? add_elements<float> : add_elements<double>)(total, term, first, last);
 }
 
-char* product_scratch() {
-  thread_local const Scratch::Block block{
-      {static_cast<char*>(std::aligned_alloc(kCacheLine, lf::kProductScratchBytes)), {}}};
-  return block.memory.get();
+lf::Share share_for(lf::Member member) {
+  struct Workspace {
+    Scratch::Block scratch{
+        {static_cast<char*>(std::aligned_alloc(kCacheLine, lf::kProductScratchBytes)), {}}};
+    bool backwards = false;
+  };
+  thread_local Workspace workspace;
+  workspace.backwards = !workspace.backwards;
+  return {member, workspace.scratch.memory.get(), workspace.backwards};
 }
 
-void multiply(const lf::Frame& frame, const lf::Product& product, lf::Steps steps) {
-  constexpr int64_t kWorkPerMember = 1 << 17;
-  constexpr int64_t kRowsPerLoad = 4;  // fewer rows take as long, waiting for the weights
-  static lf::ProductKernel* const kernel = host_target().products;
+/// Calls `task` for as many members of the team as the work, in multiply-adds, is worth waking.
+template <class Task>
+void divide(const lf::Frame& frame, int64_t work, Task task) {
   const auto* team = static_cast<const Host*>(frame.team);
-  const int64_t rows =
-      std::max<int64_t>(frame.rows * (steps.last - steps.first) * product.m, kRowsPerLoad);
-  const int64_t members = std::clamp<int64_t>(
-      rows * product.batch * product.n * product.k / kWorkPerMember, 1, team->threads);
+  const int64_t members = std::clamp<int64_t>(work / kOperationsPerMember, 1, team->threads);
   if (members == 1) {
-    kernel(frame, product, steps, {0, 1, product_scratch()});
+    task({0, 1});
     return;
   }
   team->for_each(members, [&](int64_t member) {
     const FlushDenormals flush;
-    kernel(frame, product, steps, {member, members, product_scratch()});
+    task({member, members});
   });
+}
+
+void multiply(const lf::Frame& frame, const lf::Product& product, lf::Steps steps) {
+  constexpr int64_t kRowsPerLoad = 4;  // fewer rows take as long, waiting for the weights
+  static lf::ProductKernel* const kernel = host_target().products;
+  const int64_t rows =
+      std::max<int64_t>(frame.rows * (steps.last - steps.first) * product.m, kRowsPerLoad);
+  divide(frame, rows * product.batch * product.n * product.k,
+         [&](lf::Member member) { kernel(frame, product, steps, share_for(member)); });
+}
+
+void share(const lf::Frame& frame, void (*nest)(const lf::Frame&, lf::Steps, lf::Member),
+           lf::Steps steps, lf::Index work) {
+  divide(frame, frame.rows * (steps.last - steps.first) * work,
+         [&](lf::Member member) { nest(frame, steps, member); });
 }
 
 }  // namespace
@@ -171,9 +187,9 @@ void Worker::flush_outputs(Level level, int64_t first, int64_t steps) const {
 }
 
 void Worker::call(void (*entry)(const lf::Frame&), int64_t steps) {
-  const bool leads = this == &*run_->leader_;
+  const Host* team = this == &*run_->leader_ ? &run_->host_ : &run_->team_;
   const FlushDenormals flush;
-  entry({arrays_.data(), steps, rows_, &fault_, multiply, leads ? &run_->host_ : &run_->team_});
+  entry({arrays_.data(), steps, rows_, &fault_, multiply, share, team});
 }
 
 void Worker::begin(int64_t first_row, int64_t rows) {
@@ -205,17 +221,23 @@ void Worker::advance(int64_t first, int64_t last) {
   }
 }
 
-/// Moves each carry back to the start of its array, and banks the sums of the chunk: two levels of
-/// addition round far less than one long chain.
-void Worker::close_chunk(int64_t steps) const {
+/// Moves each carry back to the start of its array, and now and then banks the running sums: two
+/// levels of addition round far less than one long chain.
+void Worker::close_chunk(int64_t steps) {
+  constexpr int64_t kTermsPerBank = 64;
+  unbanked_terms_ += steps * rows_;
+  const bool banks = unbanked_terms_ >= kTermsPerBank;
+  unbanked_terms_ = banks ? 0 : unbanked_terms_;
   for (size_t i = 0; i < own_.size(); ++i) {
     const Slot& slot = run_->schedule_.slots[i];
-    char* data = own_[i].data;
-    if (slot.storage == Storage::Carry) {
-      std::memcpy(data, data + steps * own_[i].step, rows_ * own_[i].row);
-    } else if (slot.by_terms) {
-      add_into(data + bytes_of(slot), data, slot.dtype, 0, slot.elements);
-      std::memset(data, 0, bytes_of(slot));
+    lf::Array& array = own_[i];
+    if (slot.storage == Storage::Carry && run_->partition_.chunk_steps == 1) {
+      arrays_[i] = array = {array.data + array.step, -array.step, array.row};  // they trade places
+    } else if (slot.storage == Storage::Carry) {
+      std::memcpy(array.data, array.data + steps * array.step, rows_ * array.row);
+    } else if (slot.by_terms && banks) {
+      add_into(array.data + bytes_of(slot), array.data, slot.dtype, 0, slot.elements);
+      std::memset(array.data, 0, bytes_of(slot));
     }
   }
 }

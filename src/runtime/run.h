@@ -62,7 +62,7 @@ class Worker {
   [[nodiscard]] bool is_staged(const Slot& slot) const;
   void bind_ports(Level level, int64_t first, int64_t steps);
   void flush_outputs(Level level, int64_t first, int64_t steps) const;
-  void close_chunk(int64_t steps) const;
+  void close_chunk(int64_t steps);
   void call(void (*entry)(const lf::Frame&), int64_t steps);
 
   const Run* run_;
@@ -72,6 +72,7 @@ class Worker {
   std::vector<lf::Array> arrays_;  // what the kernel sees: that, or a tensor
   int64_t first_row_ = 0;
   int64_t rows_ = 1;
+  int64_t unbanked_terms_ = 0;
   bool started_ = false;
   lf::Fault fault_ = lf::Fault::None;
 };
@@ -96,7 +97,7 @@ class Run {
   bool backward_;
   const Host& host_;
   Watch& watch_;
-  Host team_;  // the threads that share a product during the steps
+  Host team_;  // the threads that share a task during the steps
   std::vector<Worker> workers_;
   std::optional<Worker> leader_;  // owns the shared slots, and runs set-up and finish
 };

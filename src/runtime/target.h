@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/product_kernels.h"
+#include "products/product.h"
 
 namespace loopfuse {
 

@@ -4,11 +4,11 @@
 
 namespace lf {
 
-/// One of several threads that share a product.
+/// What one thread brings to a product.
 struct Share {
-  Index member;
-  Index members;
-  char* scratch;  // kProductScratchBytes, aligned for vectors
+  Member member;
+  char* scratch;   // kProductScratchBytes, aligned for vectors
+  bool backwards;  // alternates, so that a pass over weights starts with those still in cache
 };
 
 constexpr Index kProductScratchBytes = Index{1} << 20;
@@ -18,7 +18,7 @@ constexpr Index kPackedRowBytes = 64;
 
 using ProductKernel = void(const Frame&, const Product&, Steps, const Share&);
 
-// kernels/product.cpp, built once for each instruction set.
+// product.cpp is built once for each instruction set.
 ProductKernel baseline_products;
 ProductKernel avx2_products;
 ProductKernel avx512_products;
