@@ -24,7 +24,7 @@ class Site:
     trusts_hidden_code: bool = False  # whether a function without source is taken to be pure
 
     plans: list["Plan"] = field(default_factory=list)  # most recently used first
-    wasted_runs: int = 0  # in a row, that recorded the step anew and gained nothing
+    wasted_runs: int = 0  # in a row, that tried to fuse and gained nothing
     skips: int = 0  # runs left before the next attempt
     layers: int = 0  # its length, once it has turned out to run over layers
     warned: bool = False

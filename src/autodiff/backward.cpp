@@ -200,7 +200,7 @@ class ReverseWalk {
       return;
     }
     const Value target = loop_.value(to);
-    if (gradient.op() == Op::Matmul && target.op() == Op::Permute &&
+    if (gradient.op() == Op::Matmul && target.op() == Op::Permute && from > target.level() &&
         transpose(target).id() == target.operand(0).id()) {
       // Produce a weight's gradient in the weight's own layout, and spare a transposition.
       send(target.operand(0).id(),

@@ -20,12 +20,16 @@ class NestEmitter {
         local_(nest.nodes.begin(), nest.nodes.end()) {
     survey();
     merge_axes();
+    lane_axis_ = count_of(axes_) - 1;
   }
 
   void emit_for_vectors(const std::string& name, int vector_bytes) {
     vector_lanes_ = vector_bytes / width_;
     lanes_ = axes_.back().extent % vector_lanes_ == 0 ? "V::count" : "n";
+    move_short_sums_inside();
+    const auto spans_nest = [&](const Store& store) { return held_from(store) == 0; };
     is_shared_ = operations_of(nest_) >= kOperationsPerMember &&
+                 std::ranges::none_of(nest_.stores, spans_nest) &&
                  map_threads(schedule_, nest_, loops()).spreads[0];
     if (!is_shared_) {
       open_function(name, "");
@@ -36,7 +40,7 @@ class NestEmitter {
       return;
     }
     open_function(name + "_part", ", lf::Member member");
-    const bool by_vectors = axes_.size() == 1 || folds_together(0);
+    const bool by_vectors = lane_axis_ == 0 || folds_together(0);
     out_.line("const lf::Part part = lf::part_of({}, {}, member);", axes_[0].extent,
               by_vectors ? "V::count" : "1");
     emit_loop(0);
@@ -159,6 +163,32 @@ class NestEmitter {
     }
   }
 
+  /// Loops that only add a few terms to each target go inside the loop over vectors, so that the
+  /// sums stay in registers.
+  void move_short_sums_inside() {
+    constexpr int64_t kMostTerms = 32;
+    std::vector<Access> sums;
+    for (const Store& store : nest_.stores) {
+      if (store.index >= 0 ||
+          (store.combine != Combine::Assign && lane_stride(target_of(store)) == 0)) {
+        return;
+      }
+      if (store.combine != Combine::Assign) {
+        sums.push_back(target_of(store));
+      }
+    }
+    int64_t terms = 1;
+    for (int axis = lane_axis_ - 1; axis >= 0 && !sums.empty(); --axis) {
+      const auto is_summed = [&](const Access& sum) { return stride_along(sum, axis) == 0; };
+      if (std::ranges::all_of(sums, is_summed) && terms * axes_[axis].extent <= kMostTerms) {
+        terms *= axes_[axis].extent;
+        const auto moved = axes_.begin() + axis;
+        std::rotate(moved, moved + 1, axes_.begin() + lane_axis_ + 1);
+        --lane_axis_;
+      }
+    }
+  }
+
   [[nodiscard]] int64_t lane_stride(const Access& access) const {
     return access.strides.empty() ? 0 : access.strides.back();
   }
@@ -256,13 +286,16 @@ class NestEmitter {
       return -1;
     }
     const Access target = target_of(store);
+    const bool is_one_vector = axes_[lane_axis_].extent <= vector_lanes_;
     const bool folds = lane_stride(target) == 0;
-    int axis = innermost();
+    if (!folds && !is_one_vector) {
+      return lane_axis_ < innermost() ? lane_axis_ + 1 : -1;
+    }
+    int axis = lane_axis_;
     while (dialect_ == Dialect::Cpu && axis > 0 && stride_along(target, axis - 1) == 0) {
       --axis;
     }
-    const bool is_one_vector = axes_.back().extent <= vector_lanes_;
-    return folds || (is_one_vector && axis < innermost()) ? axis : -1;
+    return folds || axis < innermost() ? axis : -1;
   }
 
   /// Whether the loop leaves one element of the store per iteration. Folding the lanes of many
@@ -283,7 +316,7 @@ class NestEmitter {
       return false;
     }
     const bool is_divided = is_shared_ && axis == 0;
-    const bool by_lanes = axis == innermost();
+    const bool by_lanes = axis == lane_axis_;
     const std::string_view start = by_lanes && dialect_ == Dialect::Cuda ? "V::lane()" : "0";
     out_.open("for (lf::Index i{0} = {1}; i{0} < {2}; i{0} += {3})", axis,
               is_divided ? "part.first" : start,
@@ -303,6 +336,9 @@ class NestEmitter {
       }
     }
     const bool is_open = open_loop(axis);
+    if (axis == lane_axis_ && lanes_ == "n") {
+      out_.line("const lf::Index n = lf::min(V::count, {} - i{});", axes_[axis].extent, axis);
+    }
     if (axis < innermost()) {
       emit_loop(axis + 1);
     } else {
@@ -319,10 +355,6 @@ class NestEmitter {
   }
 
   void emit_body() {
-    if (lanes_ == "n") {
-      out_.line("const lf::Index n = lf::min(V::count, {} - i{});", axes_.back().extent,
-                innermost());
-    }
     for (const Id id : nest_.nodes) {
       emit_node(id);
     }
@@ -337,8 +369,9 @@ class NestEmitter {
     const std::string place = address(target, /*next_step=*/false, axis);
     const std::string_view combine = spelling(store.combine);
     if (lane_stride(target) != 0) {
-      out_.line("V::store<{}>({}, {}, {}, running{});", combine, place, lane_stride(target),
-                axes_.back().extent, number);
+      const std::string lanes = axis > lane_axis_ ? lanes_ : text("{}", axes_[lane_axis_].extent);
+      out_.line("V::store<{}>({}, {}, {}, running{});", combine, place, lane_stride(target), lanes,
+                number);
     } else if (axis > 0 && folds_together(store, axis - 1)) {
       out_.line("V::reduce_together<{0}>({1}, {2}, i{3}, {4}, unfolded{5}, running{5});", combine,
                 place, stride_along(target, axis - 1), axis - 1, axes_[axis - 1].extent, number);
@@ -468,6 +501,7 @@ class NestEmitter {
   int64_t width_ = 4;
   std::vector<Axis> axes_;
   std::string lanes_ = "1";  // how many are in use
+  int lane_axis_ = 0;        // the loop that takes a vector at a time
   int64_t vector_lanes_ = 0;
   bool is_shared_ = false;     // whether a team of CPU threads divides the outermost loop
   std::vector<bool> spreads_;  // the loops that are dealt out among GPU threads

@@ -20,6 +20,7 @@ Footprint measure(const Schedule& schedule) {
         continue;
       }
       const lf::Product& p = std::get<ProductCall>(task).product;
+      footprint.has_products = true;
       footprint.operations += p.batch * p.m * p.n * p.k;
       if (phase == Phase::Step && p.mode == lf::ProductMode::Packed) {
         weights[p.b.array] = p.batch * p.n * p.k * p.element_bytes;

@@ -13,6 +13,7 @@ struct Footprint {
   int64_t chunk_bytes = 0;        // working memory that each step of a chunk adds
   int64_t step_weight_bytes = 0;  // weights that the recurrence itself reads
   int64_t stacked_rows = 0;       // the fewest rows that a step adds to a stacked product, if any
+  bool has_products = false;
 };
 
 /// A scheduled loop and its machine code, which is built on first use.

@@ -22,12 +22,34 @@ Ports ports_of(const Kernel& kernel, const std::vector<Buffer>& inputs,
   return ports;
 }
 
+/// Whether recomputing is quicker than a tape: the step does little work on a state that is much
+/// larger than its inputs and outputs, so it would wait for memory.
+bool prefers_recomputing(const Prepared& prepared, const Footprint& footprint) {
+  constexpr int64_t kOperationsPerByte = 20;
+  constexpr int64_t kCachedBytesPerStep = 32 << 10;
+  const Loop& loop = prepared.loop;
+  int64_t taped = 0;
+  for (const Id id : prepared.tape) {
+    taped += loop.graph[id].bytes();
+  }
+  int64_t streamed = 0;
+  for (const auto* ports : {&loop.inputs, &loop.outputs}) {
+    for (const Port& port : *ports) {
+      streamed += port.level == Level::Step ? loop.graph[port.node].bytes() : 0;
+    }
+  }
+  return !footprint.has_products && taped >= 4 * streamed &&
+         taped * prepared.rows > kCachedBytesPerStep &&
+         footprint.operations <= kOperationsPerByte * taped;
+}
+
 }  // namespace
 
 Program::Program(const Loop& lowered, const PortSet& wanted, bool low_memory, int64_t given_rows)
     : prepared_(prepare(lowered, wanted, given_rows)),
-      low_memory_(low_memory && !prepared_.tape.empty()),
-      forward_(forward_loop(prepared_)) {
+      forward_(forward_loop(prepared_)),
+      low_memory_(!prepared_.tape.empty() &&
+                  (low_memory || prefers_recomputing(prepared_, forward_.footprint()))) {
   const NodeSet active = influenced_by(prepared_.loop, wanted);
   for (const Port& port : prepared_.loop.outputs) {
     differentiable_.push_back(active[port.node]);

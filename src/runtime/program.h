@@ -17,7 +17,7 @@ namespace loopfuse {
 class Program {
  public:
   /// With `low_memory` the tape holds only the carries of every √T-th step, and backward
-  /// recomputes the steps between.
+  /// recomputes the steps between. That is also done unasked where it is quicker.
   Program(const Loop& lowered, const PortSet& wanted, bool low_memory, int64_t given_rows = 0);
 
   struct Gradient {
@@ -55,8 +55,8 @@ class Program {
 
  private:
   Prepared prepared_;
-  bool low_memory_;
   Kernel forward_;
+  bool low_memory_;
   PortSet differentiable_;
   mutable std::mutex mutex_;
   mutable std::map<PortSet, std::unique_ptr<Gradient>> gradients_;

@@ -36,7 +36,7 @@ LONGEST_LAYER_LOOP = 64
 FEWEST_CALLS = 48  # that a launch must replace to be quicker than they are
 MOST_STRIKES = 4  # steps in a row that do not fuse, before the rest is left to PyTorch
 MOST_PLANS = 24
-MOST_WASTED_RUNS = 8
+MOST_WASTED_RUNS = 4
 ENDLESS = 1 << 20  # steps of a `while` per launch
 
 
@@ -55,6 +55,13 @@ def report_fallback(function: str, line: Line, refusal: Refusal, quietly: bool) 
 def _report(site: Site, refusal: Refusal) -> None:
     report_fallback(site.function, site.line, refusal, site.warned)
     site.warned = site.warned or current.observer is None
+
+
+def _skips_this_run(site: Site) -> bool:
+    if site.skips == 0 or current.options.strict or current.observer is not None:
+        return False
+    site.skips -= 1
+    return True
 
 
 def _variables_of(frame: FrameType) -> dict[str, Any]:
@@ -78,6 +85,7 @@ class Driver:
         self._long_loops = current.long_loops
         self._refusal: Refusal | None = None
         self._primed: Plan | None = None  # the plan whose first step PyTorch has just run
+        self._first_plan: Plan | None = None
         self._shortest = 1 if site.trusts_hidden_code and current.options.strict else 2
         if (observer := current.observer) is not None:
             observer.entered(site, self)
@@ -145,9 +153,15 @@ class Driver:
     def _give_up(self) -> None:
         self.has_given_up = True
         site, refusal = self.site, self._refusal
-        site.wasted_runs = site.wasted_runs + 1 if self._recorded else 0
-        if site.wasted_runs > MOST_WASTED_RUNS and not current.options.strict:
-            site.skips = 2 ** min(site.wasted_runs - MOST_WASTED_RUNS, 10)
+        is_hopeless = (
+            self._first_plan is not None and self.fused == 0 and self._strikes >= MOST_STRIKES
+        )
+        if self._first_plan is not None:
+            self._first_plan.leads_nowhere = is_hopeless
+        site.wasted_runs = site.wasted_runs + 1 if self._recorded or is_hopeless else 0
+        if site.wasted_runs > MOST_WASTED_RUNS:
+            # Recording is dear. Matching a known refusal is cheap, but shows beside a short loop.
+            site.skips = 2 ** min(site.wasted_runs - MOST_WASTED_RUNS, 10 if self._recorded else 4)
         elif isinstance(refusal, PicksObject) and not any(plan.step for plan in site.plans):
             site.layers = len(self.stream or ())
         self.finish()
@@ -188,6 +202,9 @@ class Driver:
                 site.plans = [plan, *site.plans[: MOST_PLANS - 1]]
             launch = self._match(plan, offer, items)
         if plan.refusal is not None:
+            if self.position == 0 and not current.options.strict and current.observer is None:
+                self._first_plan = plan
+                self._strikes = MOST_STRIKES if plan.leads_nowhere else 0
             raise plan.refusal.copy()
         if launch is None or launch.steps - plan.needs_last_step < self._shortest:
             reason = "consecutive steps take different paths, or work on different shapes"
@@ -263,9 +280,7 @@ class WhileDriver(Driver):
     def __init__(self, site: Site) -> None:
         super().__init__(site, None)
         self._is_offering = False
-        if site.skips > 0:
-            site.skips -= 1
-            self.has_given_up = True
+        self.has_given_up = self.has_given_up or _skips_this_run(site)
 
     def wants(self) -> bool:
         self._is_offering = not self.has_given_up and self.position >= self.eager_until
@@ -310,8 +325,8 @@ def enter_for(site: Site, iterable: Any) -> Any:
         is_known = site.warned and not current.options.strict and current.observer is None
         return iterable if is_structure or is_known else _watch_iterator(site, iterable)
     shortest = 2 if current.options.strict else SHORTEST_TIME_LOOP
-    if site.skips > 0 and current.observer is None:
-        site.skips -= 1
+    if _skips_this_run(site):
+        StepCounts.eager += len(stream) if site.warned else 0
     elif shortest <= len(stream) != site.layers:
         return ForDriver(site, stream)
     return iterable.rest(0) if stream is iterable else iterable

@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import inspect
 import sys
 import warnings
 from collections.abc import Sequence
@@ -227,6 +228,10 @@ class FusedLoop(torch.autograd.Function):
                 warnings.warn_explicit(message, FallbackWarning, *kernel.line)
             return None, None, None, *_backward_by_replay(ctx, inputs, given)
         return None, None, None, *map(results.get, range(len(inputs)))
+
+
+# `apply` would work this out again on every call.
+vars(FusedLoop.forward)["__signature__"] = inspect.signature(FusedLoop.forward)
 
 
 def _backward_by_replay(

@@ -73,6 +73,7 @@ class Plan:
     refusal: Refusal | None = None  # why such steps are not fused
     short_runs: Refusal | None = None  # why a branch that alternates is no mask
     is_reusable: bool = True
+    leads_nowhere: bool = False  # a loop that began with this refusal never fused a step
     invariants: dict[int, tuple[list[Call], dict[int, Source]]] = field(default_factory=dict)
     recording: Recording = field(default_factory=Recording)
     inputs: list[tuple[Input, Source]] = field(default_factory=list)
