@@ -42,7 +42,9 @@ def fma_peak(threads: int) -> float:
     """Floating-point operations per second of a loop that only multiplies and adds."""
     compiler = shlex.split(os.environ.get("CXX", "c++"))
     native = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    flags = ["-std=c++20", "-O2", "-ffp-contract=fast", "-pthread", native]
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        native += " -mno-avx512f"
+    flags = ["-std=c++20", "-O2", "-ffp-contract=fast", "-pthread", *native.split()]
     with tempfile.TemporaryDirectory() as folder:
         program = Path(folder) / "fma_peak"
         source = Path(__file__).with_name("fma_peak.cpp")

@@ -1,4 +1,4 @@
-"""Awkward sizes: width 150, batch 27, held to 70% of each floor"""
+"""Awkward sizes (128 and 32 become 150 and 27, and others in proportion), held to 70% of each floor"""
 
 from dataclasses import replace
 
@@ -21,14 +21,19 @@ AWKWARD = {
         lambda: torch.randint(65, (BATCH, 256)),
         lambda: workloads.BuiltinCharElman(65, WIDTH),
     ),
+    "lstm_large": sized(workloads.LSTM, 100, 54, 600, nn.LSTM),
+    "lstm_stream": sized(workloads.LSTM, 2000, 1, 37, nn.LSTM),
     "lstm_medium": sized(workloads.LSTM, 200, BATCH, WIDTH, nn.LSTM),
     "sublstm": sized(workloads.SubLSTM, 200, BATCH, WIDTH, nn.LSTM),
     "layernorm_lstm": sized(workloads.LayerNormLSTM, 200, BATCH, WIDTH),
     "gru": sized(workloads.GRU, 200, BATCH, WIDTH, nn.GRU),
-    "rate_network": sized(workloads.RateNetwork, 200, BATCH, WIDTH),
-    "morris_lecar": sized(workloads.MorrisLecar, 500, BATCH, WIDTH),
+    "convlstm": workloads.Workload(
+        lambda: workloads.ConvLSTM(19), lambda: torch.randn(3, 16, 19, 27, 27, requires_grad=True)
+    ),
+    "rate_network": sized(workloads.RateNetwork, 200, 13, WIDTH),
+    "morris_lecar": sized(workloads.MorrisLecar, 1000, 7, 75),
     "recurrent_lif": sized(workloads.RecurrentLIF, 200, BATCH, WIDTH),
-    "selective_scan": sized(workloads.SelectiveScan, 128, BATCH, WIDTH),
+    "selective_scan": sized(workloads.SelectiveScan, 256, 7, WIDTH),
 }
 
 

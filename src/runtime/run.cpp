@@ -66,11 +66,13 @@ void divide(const lf::Frame& frame, int64_t work, Task task) {
 }
 
 void multiply(const lf::Frame& frame, const lf::Product& product, lf::Steps steps) {
-  constexpr int64_t kRowsPerLoad = 4;  // fewer rows take as long, waiting for the weights
+  constexpr int64_t kRowsPerLoad = 4;           // fewer rows take as long, waiting for the weights
+  constexpr int64_t kSmallestShared = 1 << 13;  // weights; with fewer, moving data takes longer
   static lf::ProductKernel* const kernel = host_target().products;
   const int64_t rows =
       std::max<int64_t>(frame.rows * (steps.last - steps.first) * product.m, kRowsPerLoad);
-  divide(frame, rows * product.batch * product.n * product.k,
+  const int64_t size = product.batch * product.m * product.n * product.k;
+  divide(frame, size < kSmallestShared ? 0 : rows * product.batch * product.n * product.k,
          [&](lf::Member member) { kernel(frame, product, steps, share_for(member)); });
 }
 

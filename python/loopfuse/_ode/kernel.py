@@ -45,6 +45,7 @@ class _Variant:
         self.needed = any(self.differentiable)  # whether a backward is
         self.summary = self.program.summary()
         self.rows = rows
+        self.gpu = None
 
 
 class SolverKernel:
