@@ -59,7 +59,7 @@ inline int64_t operations_of(const Nest& nest) {
 }
 
 /// The least work for which a thread is woken to share one task.
-inline constexpr int64_t kOperationsPerMember = 1 << 18;
+inline constexpr int64_t kOperationsPerMember = 1 << 17;
 
 struct ProductCall {
   lf::Product product;
