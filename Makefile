@@ -9,20 +9,25 @@ CPP_FILES = $(shell find $(wildcard src include tests bench examples) -name '*.c
 CUDA_EXTRA := $(if $(shell command -v nvcc),.venv/has-cuda-test)
 LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
-.PHONY: help demo test test-wheel test-cmake gpu-check bench lint format build extension clean
+.PHONY: help demo test test-wheel test-cmake test-large fuzz sanitize gpu-check bench public-models
+.PHONY: lint format build extension clean
 .NOTPARALLEL:
 .PRECIOUS: .venv/has-%
 
 help:
-	@echo "make demo        train a character model, eager beside fused"
-	@echo "make test        run the C++ and Python tests (ARGS go to pytest)"
-	@echo "make test-wheel  build a wheel and use it away from the checkout"
-	@echo "make test-cmake  build libtorch programs through FetchContent and cmake --install"
-	@echo "make bench       run the benchmarks (ARGS=--help lists the options)"
-	@echo "make gpu-check   test and time on a GPU, offline (see docs/cuda.md)"
-	@echo "make lint        check format, style and types"
-	@echo "make format      format the sources"
-	@echo "make build       build the extension and the C++ tests"
+	@echo "make demo           train a character model, eager beside fused"
+	@echo "make test           run the C++ and Python tests (ARGS go to pytest)"
+	@echo "make test-wheel     build a wheel and use it away from the checkout"
+	@echo "make test-cmake     build libtorch programs through FetchContent and cmake --install"
+	@echo "make test-large     run the tests that take minutes or many gigabytes"
+	@echo "make fuzz           compare random loops with eager (ARGS=--help lists the options)"
+	@echo "make sanitize       run tests under the address, undefined and thread sanitizers"
+	@echo "make bench          run the benchmarks (ARGS=--help lists the options)"
+	@echo "make public-models  install packages from PyPI, and compile their models unchanged"
+	@echo "make gpu-check      test and time on a GPU, offline (see docs/cuda.md)"
+	@echo "make lint           check format, style and types"
+	@echo "make format         format the sources"
+	@echo "make build          build the extension and the C++ tests"
 
 demo: extension .venv/has-demo
 	$(BIN)/python examples/char_demo.py $(ARGS)
@@ -37,8 +42,24 @@ test-wheel: .venv/has-test
 test-cmake: extension .venv/has-test
 	$(BIN)/python -m pytest -m from_source tests/libtorch
 
+test-large: extension .venv/has-test
+	$(BIN)/python -m pytest -m large
+
+fuzz: extension .venv/has-test
+	$(BIN)/python tests/fuzz.py $(ARGS)
+
+sanitize: .venv/has-test
+	$(BIN)/python tools/sanitize.py $(ARGS)
+
 bench: extension .venv/has-bench
 	$(BIN)/python bench/run.py $(ARGS)
+
+# Kept out of .venv, and without dependencies, since some of those would replace PyTorch.
+build/public: bench/public_packages.txt | .venv/ready
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $@ --requirement $<
+
+public-models: extension .venv/has-bench .venv/has-demo build/public
+	PYTHONPATH=build/public $(BIN)/python bench/compatibility.py $(ARGS)
 
 gpu-check:
 	"$(PYTHON)" tools/gpu_check.py
