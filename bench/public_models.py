@@ -35,6 +35,18 @@ class Stepped(nn.Module):
         return torch.stack(spikes)
 
 
+class Stateful(nn.Module):
+    """The same, for a neuron that holds its own state."""
+
+    def __init__(self, neuron: nn.Module) -> None:
+        super().__init__()
+        self.feed, self.neuron = nn.Linear(WIDTH, WIDTH), neuron
+
+    def forward(self, xs: Tensor) -> Tensor:
+        self.neuron.reset()
+        return torch.stack([self.neuron(self.feed(x)) for x in xs])
+
+
 class Reset(nn.Module):
     """A layer that keeps its state between calls, made to start afresh."""
 
@@ -89,8 +101,13 @@ def _norse() -> Iterator[Model]:
 def _spikingjelly() -> Iterator[Model]:
     neuron = importlib.import_module("spikingjelly.activation_based.neuron")
     for name in ("IF", "LIF", "ParametricLIF", "QIF", "EIF", "Izhikevich", "KLIF"):
-        node = functools.partial(getattr(neuron, f"{name}Node"), step_mode="m")
-        yield Model("spikingjelly", f"{name}Node", lambda node=node: Reset(node(), "reset"))
+        node = getattr(neuron, f"{name}Node")
+        yield Model("spikingjelly", f"{name}Node", lambda node=node: Stateful(node()))
+        yield Model(
+            "spikingjelly",
+            f"{name}Node, multi-step",
+            lambda node=node: Reset(node(step_mode="m"), "reset"),
+        )
 
 
 def _sinabs() -> Iterator[Model]:
