@@ -7,7 +7,7 @@ import torch
 import torchdiffeq
 
 import loopfuse
-from ode_problems import Network, Pair, assert_like_torchdiffeq, double, network_problem
+from ode_problems import Network, Pair, assert_like_torchdiffeq, double, network_problem, outcome
 
 FIXED = {"euler": 1, "midpoint": 2, "heun2": 2, "heun3": 3, "rk4": 4}
 ADAPTIVE = {"adaptive_heun": 2, "fehlberg2": 2, "bosh3": 3, "dopri5": 5, "tsit5": 5, "dopri8": 8}
@@ -158,14 +158,49 @@ def test_one_time_gives_the_first_state():
     assert torch.equal(loopfuse.odeint(riccati, y0, double([3]), options=STRICT), y0[None])
 
 
-def test_second_derivatives():
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"method": "midpoint"},
+        {"method": "midpoint", "options": {"step_size": 0.125}},
+        {"method": "midpoint", "options": {"step_size": 0.07, "interp": "cubic"}},
+        {"method": "bosh3", "rtol": 1e-2, "atol": 1e-3, "options": {"first_step": 0.5}},
+    ],
+)
+def test_second_derivatives(arguments):
     results = []
     for solver in (torchdiffeq.odeint, loopfuse.odeint):
-        func, y0, t = network_problem()
-        y = solver(func, y0, t, method="midpoint")
+        func, y0, t = network_problem(backwards=True)
+        y = solver(func, y0, t, **arguments)
         (first,) = torch.autograd.grad(y.square().sum(), y0, create_graph=True)
         results.append(torch.autograd.grad(first.square().sum(), [y0, t, *func.parameters()]))
     torch.testing.assert_close(results[1], results[0], rtol=1e-10, atol=1e-10)
+
+
+def test_the_first_state_may_be_edited_after_the_solve():
+    func, y0, t = network_problem()
+    start = y0.clone()
+    actual = loopfuse.odeint(func, start, t, method="euler", options=STRICT)
+    start.zero_()
+    expected = torchdiffeq.odeint(func, y0, t, method="euler")
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), y0) for y in (actual, expected)))
+
+
+def test_fixed_steps_need_no_tolerances():
+    assert_like_torchdiffeq(*network_problem(), method="euler", rtol=None, atol=None)
+
+
+def test_the_inverse_of_a_constant_is_taken_once_and_still_checked():
+    mass = double([[2, 0.5], [0.1, 1]], grad=True)
+
+    def pull(t, y):
+        return -torch.linalg.inv(mass) @ y
+
+    y0, t = double([1, 2]), double([0, 0.5, 1])
+    assert_like_torchdiffeq(pull, y0, t, method="euler", leaves=[mass])
+    mass = torch.zeros_like(mass)
+    with pytest.raises(torch.linalg.LinAlgError):
+        outcome(loopfuse.odeint, pull, y0, t, method="euler", options=STRICT)
 
 
 class Surrogate(torch.autograd.Function):
@@ -221,7 +256,7 @@ def test_a_count_may_advance_twice_in_a_call():
 def test_an_input_looked_up_by_time():
     drive = torch.randn(11, 2, dtype=torch.float64, requires_grad=True)
     assert_like_torchdiffeq(
-        lambda t, y: drive[(t * 10).long().view(1)] - y,
+        lambda t, y: drive[(t * 10).long()] - y,
         double([[1, 2]], grad=True),
         double([0, 0.55, 0.98]),
         method="euler",

@@ -10,7 +10,7 @@ import torchdiffeq
 from torch import nn
 
 import loopfuse
-from ode_problems import Network, double, network_problem, outcome
+from ode_problems import Network, assert_like_torchdiffeq, double, network_problem, outcome
 
 STRICT = {"strict": True}
 
@@ -142,6 +142,16 @@ class Flow(Network):
             return slope + torch.autograd.grad(slope.sum(), y, create_graph=True)[0]
 
 
+class Repacks(Network):
+    def forward(self, t, y):
+        return super().forward(t, y) + torch.tensor(list(y.detach()[0]), dtype=y.dtype)
+
+
+class RepacksInTheOldWay(Network):
+    def forward(self, t, y):
+        return super().forward(t, y) + torch.DoubleTensor(list(y.detach()[0]))
+
+
 class Watched(Network):
     def callback_step(self, t, y, dt):
         self.nfe += 100
@@ -160,6 +170,8 @@ class Watched(Network):
         Noisy,
         EditsItsState,
         Flow,
+        Repacks,
+        RepacksInTheOldWay,
         Watched,
     ],
 )
@@ -173,21 +185,76 @@ def test_what_cannot_be_fused_is_still_right(kind):
         loopfuse.odeint(kind(), y0, t, method="rk4", options=STRICT)
 
 
-@pytest.mark.filterwarnings("ignore::loopfuse.FallbackWarning")
-def test_a_flow_without_source_text_is_right():
+WITHOUT_SOURCE = """
+calls, log = 0, []
+
+class Counted(torch.nn.Module):
+    nfe = total = 0
+    def forward(self, t, y):
+        self.nfe += 1
+        return -y
+
+class CountedInClass(Counted):
+    def forward(self, t, y):
+        Counted.total += 1
+        return -y * Counted.total
+
+def make_closure():
+    count = 0
+    def closure(t, y):
+        nonlocal count
+        count += 1
+        return -y * count
+    return closure
+
+attribute, class_attribute, closure = Counted(), CountedInClass(), make_closure()
+
+def variable(t, y):
+    global calls
+    calls += 1
+    return -y * calls
+
+def logs(t, y):
+    log.append(t)
+    return -y * len(log)
+
+def flow(t, y):
+    y = y if y.requires_grad else y.requires_grad_()
+    return torch.autograd.grad(y.tanh().sum(), y, create_graph=True)[0]
+
+to_list = lambda t, y: -y * t.tolist()
+to_numpy = lambda t, y: torch.from_numpy(-y.detach().numpy() ** 2)
+pure = lambda t, y: -y * (calls + 2)
+"""
+
+
+def without_source(name, **variables):
     namespace = {"torch": torch}
-    exec(
-        "def flow(t, y):\n"
-        "    y = y if y.requires_grad else y.requires_grad_()\n"
-        "    return torch.autograd.grad(y.sin().sum(), y, create_graph=True)[0]",
-        namespace,
-    )
+    exec(WITHOUT_SOURCE, namespace)
+    namespace.update(variables)
+    return namespace[name]
+
+
+@pytest.mark.filterwarnings("ignore::loopfuse.FallbackWarning")
+@pytest.mark.parametrize(
+    "name",
+    ["attribute", "class_attribute", "closure", "variable", "logs", "flow", "to_list", "to_numpy"],
+)
+def test_an_impure_function_without_source_text_is_right(name):
     y0, t = double([1, 2], grad=True), double([0, 0.5, 1])
     expected, actual = (
-        outcome(solver, namespace["flow"], y0, t, method="euler")
+        outcome(solver, without_source(name), y0, t, method="euler")
         for solver in (torchdiffeq.odeint, loopfuse.odeint)
     )
     torch.testing.assert_close(actual, expected, rtol=1e-10, atol=1e-10)
+
+
+def test_a_pure_function_without_source_text_is_lowered_to_kernels_once(monkeypatch):
+    y0, t = double([1, 2]), double([0, 0.5, 1])
+    for calls in (0, 1):
+        assert_like_torchdiffeq(without_source("pure", calls=calls), y0, t, method="euler")
+    monkeypatch.delattr(loopfuse._core.ode, "grid_loop")
+    assert_like_torchdiffeq(without_source("pure"), y0, t, method="euler")
 
 
 @pytest.mark.parametrize(

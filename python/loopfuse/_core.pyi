@@ -21,7 +21,7 @@ class Summary:
 
 class Program:
     def __init__(
-        self, loop: Loop, wanted: Sequence[bool], low_memory: bool, rows: int = 0, /
+        self, loop: Loop, wanted: Sequence[bool], low_memory: bool, rows: int, /
     ) -> None: ...
     def build(self) -> None: ...
     def build_backward(self, given: Sequence[bool], /) -> list[int]: ...
@@ -70,6 +70,10 @@ class ode:
 
     class Tableau:
         name: str
+        nodes: list[float]
+        rows: list[list[float]]
+        solution: list[float]
+        midpoint: list[float]
         is_adaptive: bool
         evaluations: int
 
@@ -92,18 +96,21 @@ class ode:
     @staticmethod
     def bisection_loop(event: ode.Field, terms: int, /) -> Loop: ...
     @staticmethod
+    def accepted_steps(launches: list[tuple[Tensor, list[int]]], /) -> bytearray: ...
+    @staticmethod
     def sample(
-        knots: Tensor,
+        spans: Tensor,
         polynomials: Tensor,
         times: Tensor,
         single_time: bool,
         lanes: list[int],
+        total_lanes: int,
         values: Tensor,
         /,
     ) -> None: ...
     @staticmethod
     def sample_backward(
-        knots: Tensor,
+        spans: Tensor,
         polynomials: Tensor,
         times: Tensor,
         single_time: bool,

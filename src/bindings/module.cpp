@@ -48,7 +48,6 @@ void bind_program(nb::module_& module) {
       .def_ro("saved", &Summary::saved);
 
   nb::class_<Program>(module, "Program")
-      .def(nb::init<const Loop&, const PortSet&, bool>(), WithoutGil())
       .def(nb::init<const Loop&, const PortSet&, bool, int64_t>(), WithoutGil())
       .def(
           "build", [](const Program& self) { self.kernel().entries(); }, WithoutGil())

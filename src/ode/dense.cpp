@@ -16,14 +16,15 @@ struct Place {
 template <class Visit>
 void for_each_place(const DenseOutput& dense, std::span<const double> times, int64_t lane,
                     Visit visit) {
-  auto time = std::ranges::lower_bound(times, dense.knots[lane]);
-  if (time != times.end() && *time == dense.knots[lane]) {
+  const double first = dense.spans[lane * dense.columns];
+  auto time = std::ranges::lower_bound(times, first);
+  if (time != times.end() && *time == first) {
     visit(Place{time++ - times.begin(), lane, 0, 0});
   }
   for (int64_t step = 0; step < dense.steps; ++step) {
     const int64_t segment = step * dense.lanes + lane;
-    const double start = dense.knots[segment];
-    const double end = dense.knots[segment + dense.lanes];
+    const double start = dense.spans[segment * dense.columns];
+    const double end = dense.spans[segment * dense.columns + 1];
     for (; time != times.end() && *time <= end; ++time) {
       const double fraction =
           dense.single_time ? static_cast<float>(*time - start) / static_cast<float>(end - start)
@@ -98,8 +99,8 @@ void backward_as(const DenseOutput& dense, std::span<const double> times, const 
       if (gradients.times != nullptr && place.width != 0 && !is_corner) {
         const double rate = slope_along(dense, place, given) / place.width;
         gradients.times[place.time] += rate;
-        gradients.knots[place.segment] += rate * (place.fraction - 1);
-        gradients.knots[place.segment + dense.lanes] -= rate * place.fraction;
+        gradients.spans[place.segment * dense.columns] += rate * (place.fraction - 1);
+        gradients.spans[place.segment * dense.columns + 1] -= rate * place.fraction;
       }
     });
   }

@@ -16,7 +16,8 @@ struct DenseOutput {
   int64_t lanes = 1;
   int64_t terms = 0;
   int64_t elements = 0;
-  const double* knots = nullptr;       // (steps + 1, lanes)
+  int64_t columns = 2;
+  const double* spans = nullptr;       // (steps, lanes, columns), beginning with start and end
   const void* coefficients = nullptr;  // (steps, lanes, terms, elements)
   bool single_time = false;            // whether to place a time in its step as float32 would
 };
@@ -29,7 +30,7 @@ void sample(const DenseOutput& dense, std::span<const double> times,
 /// Arrays to add to, shaped like what they are the gradients of.
 struct DenseGradients {
   void* coefficients = nullptr;
-  double* knots = nullptr;  // null, like `times`, if neither is wanted
+  double* spans = nullptr;  // null, like `times`, if neither is wanted
   double* times = nullptr;
 };
 

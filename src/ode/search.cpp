@@ -236,7 +236,7 @@ class SearchBuilder {
     ports_.set_next(now_.values(), next.values());
     ports_.set_next(states_, choose(accepted, states, states_));
     ports_.set_next(slopes_, choose(accepted | jumped, step.last_slopes(), slopes_));
-    ports_.write_numbers({next.time, where(accepted | jumped, side, 0)}, Level::Step);
+    ports_.write_numbers({now_.time, next.time, where(accepted | jumped, side, 0)}, Level::Step);
     if (options_.output == Output::Polynomials) {
       ports_.write_polynomials(polynomials);
     }

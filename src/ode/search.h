@@ -38,8 +38,8 @@ struct SearchOptions {
 ///  - if `per_element`, the rtol of each state, then the atol of each;
 ///  - the parameters of the field, then those of the event.
 ///
-/// Outputs: progress, states and slopes to resume from; per attempt, (lanes, 2) with the time
-/// reached and the side that the step's end was nudged to, or 0 if it was not accepted; then
+/// Outputs: progress, states and slopes to resume from; per attempt, (lanes, 3) with its start, the
+/// time reached, and the side that the step's end was nudged to, or 0 if it was not accepted; then
 /// `options.output`.
 ///
 /// The solve also ends at the first step after which `event`, if given, is not positive.

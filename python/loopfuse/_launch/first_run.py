@@ -14,7 +14,7 @@ from loopfuse import _core
 from loopfuse._recording import Role
 
 if TYPE_CHECKING:
-    from loopfuse._launch.kernel import Kernel, Variant
+    from loopfuse._launch.kernel import BaseKernel, Variant
 
 STEPS = 5
 GRAPH_STEPS = 2  # so that the steps cover both a replayed graph and plain launches
@@ -37,17 +37,21 @@ def _unobserved() -> Iterator[None]:
         yield
 
 
-def _first_steps(kernel: "Kernel", tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
-    pairs = zip(kernel.inputs, tensors, strict=True)
-    return [(t[:steps] if i.role == Role.SEQUENCE else t).detach().clone() for i, t in pairs]
+def _first_steps(kernel: "BaseKernel", tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
+    return [
+        (tensor[:steps] if kernel.roles.get(i) is Role.SEQUENCE else tensor).detach().clone()
+        for i, tensor in enumerate(tensors)
+    ]
 
 
 def _size(tensor: Tensor) -> float:
     return float(tensor.double().nan_to_num(0, 0, 0).square().sum().sqrt())
 
 
-def _compare(kernel: "Kernel", what: str, ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> None:
-    tolerance = SINGLE_TOLERANCE if torch.float32 in kernel.dtypes else DOUBLE_TOLERANCE
+def _compare(
+    kernel: "BaseKernel", what: str, ours: Sequence[Tensor], theirs: Sequence[Tensor]
+) -> None:
+    tolerance = SINGLE_TOLERANCE if kernel.is_single else DOUBLE_TOLERANCE
     floor = NOISE_FLOOR * max((_size(t) for t in theirs if t.is_floating_point()), default=0)
     for got, result in zip(ours, theirs, strict=True):
         wanted = result.to(got.device)
@@ -60,18 +64,18 @@ def _compare(kernel: "Kernel", what: str, ours: Sequence[Tensor], theirs: Sequen
 
 
 def check_values(
-    kernel: "Kernel", variant: "Variant", tensors: Sequence[Tensor], steps: int
+    kernel: "BaseKernel", variant: "Variant", tensors: Sequence[Tensor], steps: int
 ) -> None:
     """Raises `_core.BuildError` on a mismatch."""
     steps = min(steps, STEPS)
     with _unobserved():
         inputs = _first_steps(kernel, tensors, steps)
         *results, _ = kernel.forward(variant, inputs, steps, variant.resources(GRAPH_STEPS))
-        _compare(kernel, "values", results, kernel.replay(inputs, steps))
+        _compare(kernel, "values", *kernel.beside_pytorch(inputs, results, steps))
 
 
 def check_gradients(
-    kernel: "Kernel",
+    kernel: "BaseKernel",
     variant: "Variant",
     tensors: Sequence[Tensor],
     given: Sequence[bool],

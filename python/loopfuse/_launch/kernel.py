@@ -1,5 +1,6 @@
-"""A recorded step, compiled by the core and joined to PyTorch's autograd."""
+"""A loop of the core, compiled and joined to PyTorch's autograd."""
 
+import abc
 import ctypes
 import dataclasses
 import inspect
@@ -33,9 +34,15 @@ class Variant:
     """The program for one choice of inputs that need gradients."""
 
     def __init__(
-        self, loop: _core.Loop, wanted: Sequence[bool], low_memory: bool, device: torch.device
+        self,
+        loop: _core.Loop,
+        wanted: Sequence[bool],
+        low_memory: bool,
+        rows: int,
+        device: torch.device,
     ) -> None:
-        self.program = _core.Program(loop, wanted, low_memory)
+        self.program = _core.Program(loop, wanted, low_memory, rows)
+        self.rows = rows
         self.differentiable = self.program.differentiable()
         self.needed = self.program.needed_by_backward() if any(self.differentiable) else []
         self.summary = self.program.summary()
@@ -69,43 +76,34 @@ class Variant:
         return results
 
 
-def _device_of(infos: Sequence[TensorInfo]) -> torch.device:
-    """A step on a GPU may also use numbers on the CPU, which are sent over."""
-    devices = {info.device for info in infos if gpu.is_gpu(info.device)}
-    if len(devices) > 1:
-        raise Refusal("the step uses more than one GPU")
-    return devices.pop() if devices else CPU
-
-
-class Kernel:
-    """Runs a step many times. Its results are each carry's final value, then the outputs."""
+class BaseKernel(abc.ABC):
+    """Runs a loop on any device. A subclass describes the results, and how PyTorch gets them."""
 
     def __init__(
-        self,
-        recording: Recording,
-        calls: list[Call],
-        inputs: list[Input],
-        outputs: list[int],
-        name: str,
+        self, loop: _core.Loop, name: str, line: Line, device: torch.device, is_single: bool
     ) -> None:
-        used = [i.tensor for i in inputs] + [tensor for call in calls for tensor in call.results]
-        infos = [recording.tensors[tensor] for tensor in used]
-        self.device = _device_of(infos)
-        self.dtypes = {info.kernel_dtype for info in infos}
-        if gpu.is_gpu(self.device):
-            recording, calls = without_halves(recording, calls)
-        self.loop = _core.lower(recording.for_core(calls, inputs, outputs))
-        self.calls, self.inputs, self.outputs, self.name = calls, inputs, outputs, name
-        self.line = calls[0].line if calls else Line(name, 0)
-        self.carries = [i for i in inputs if i.role == Role.CARRY]
-        self._finals = [recording.tensors[carry.tensor] for carry in self.carries]
-        self._blocks = [recording.tensors[output] for output in outputs]
-        self.time_axes: dict[int, int] = {}  # where `stack` wanted time in an output, last call
-        self._variants: dict[tuple[tuple[bool, ...], bool], Variant] = {}
+        self.loop, self.name, self.line, self.device = loop, name, line, device
+        self.is_single = is_single  # whether any of its arithmetic is in float32
+        self.roles: dict[int, Role] = {}  # by position; an input that is not listed is invariant
+        self._variants: dict[tuple[tuple[bool, ...], bool, int], Variant] = {}
 
-    def variant(self, tensors: Sequence[Tensor], low_memory: bool) -> Variant:
+    @abc.abstractmethod
+    def empty_results(self, steps: int, rows: int) -> list[Tensor]: ...
+
+    @abc.abstractmethod
+    def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
+        """The same results from PyTorch, step by step."""
+
+    def beside_pytorch(
+        self, tensors: Sequence[Tensor], results: Sequence[Tensor], steps: int
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """What to compare in a check of `results`: ours, then PyTorch's."""
+        return results, self.replay(tensors, steps)
+
+    def variant(self, tensors: Sequence[Tensor], low_memory: bool, rows: int = 0) -> Variant:
+        """With `rows`, the loop already describes one of that many batch rows."""
         tracks = torch.is_grad_enabled()
-        key = tuple(tracks and tensor.requires_grad for tensor in tensors), low_memory
+        key = tuple([tracks and tensor.requires_grad for tensor in tensors]), low_memory, rows
         if key not in self._variants:
             self._variants[key] = Variant(self.loop, *key, self.device)
         return self._variants[key]
@@ -115,10 +113,7 @@ class Kernel:
         if not variant.needed and not torch._C._are_functorch_transforms_active():
             return self.launch(variant, tensors, steps)[:-1]
         # A user may edit a first state in place afterwards, but a replay would need it.
-        own = [
-            t.clone() if i.role == Role.CARRY else t
-            for i, t in zip(self.inputs, tensors, strict=True)
-        ]
+        own = [t.clone() if self.roles.get(i) is Role.CARRY else t for i, t in enumerate(tensors)]
         results: Sequence[Tensor] = FusedLoop.apply(self, variant, steps, *own)
         return results[:-1]
 
@@ -134,6 +129,51 @@ class Kernel:
         self, variant: Variant, tensors: Sequence[Tensor], steps: int, resources: Any
     ) -> tuple[Tensor, ...]:
         """As `launch`, with no check."""
+        results = self.empty_results(steps, variant.rows)
+        tape = torch.empty(variant.program.tape_bytes(steps), dtype=torch.uint8, device=self.device)
+        variant.runner.forward(tensors, results, tape, steps, resources)
+        return *results, tape
+
+
+def _device_of(infos: Sequence[TensorInfo]) -> torch.device:
+    """A step on a GPU may also use numbers on the CPU, which are sent over."""
+    devices = {info.device for info in infos if gpu.is_gpu(info.device)}
+    if len(devices) > 1:
+        raise Refusal("the step uses more than one GPU")
+    return devices.pop() if devices else CPU
+
+
+class Kernel(BaseKernel):
+    """Repeats a recorded step. Its results are each carry's final value, then the outputs."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        calls: list[Call],
+        inputs: list[Input],
+        outputs: list[int],
+        name: str,
+    ) -> None:
+        used = [i.tensor for i in inputs] + [tensor for call in calls for tensor in call.results]
+        infos = [recording.tensors[tensor] for tensor in used]
+        device = _device_of(infos)
+        if gpu.is_gpu(device):
+            recording, calls = without_halves(recording, calls)
+        super().__init__(
+            _core.lower(recording.for_core(calls, inputs, outputs)),
+            name,
+            calls[0].line if calls else Line(name, 0),
+            device,
+            any(info.kernel_dtype == torch.float32 for info in infos),
+        )
+        self.calls, self.inputs, self.outputs = calls, inputs, outputs
+        self.roles = {position: i.role for position, i in enumerate(inputs)}
+        self.carries = [i for i in inputs if i.role == Role.CARRY]
+        self._finals = [recording.tensors[carry.tensor] for carry in self.carries]
+        self._blocks = [recording.tensors[output] for output in outputs]
+        self.time_axes: dict[int, int] = {}  # where `stack` wanted time in an output, last call
+
+    def empty_results(self, steps: int, rows: int) -> list[Tensor]:
         device = self.device
         results = [torch.empty(i.shape, dtype=i.kernel_dtype, device=device) for i in self._finals]
         for output, info in zip(self.outputs, self._blocks, strict=True):
@@ -143,12 +183,9 @@ class Kernel:
             results.append(
                 torch.empty_permuted(shape, order, dtype=info.kernel_dtype, device=device)
             )
-        tape = torch.empty(variant.program.tape_bytes(steps), dtype=torch.uint8, device=device)
-        variant.runner.forward(tensors, results, tape, steps, resources)
-        return *results, tape
+        return results
 
     def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
-        """The same results from PyTorch, step by step."""
         given = dict(zip(self.inputs, tensors, strict=True))
         columns = {i: t.unbind() for i, t in given.items() if i.role == Role.SEQUENCE}
         history = []
@@ -174,6 +211,11 @@ def _has_memory(tensor: Tensor | None) -> bool:
         and not tensor._is_zerotensor()
         and not tensor.is_neg()
     )
+
+
+def is_plain_backward(*tensors: Tensor | None) -> bool:
+    """Whether native code can take the gradients: autograd and vmap cannot see into it."""
+    return not torch.is_grad_enabled() and all(map(_has_memory, tensors))
 
 
 class FusedLoop(torch.autograd.Function):
@@ -207,7 +249,7 @@ class FusedLoop(torch.autograd.Function):
         tape, *saved = ctx.saved_tensors
         given = gradients[:-1]
         inputs = [ctx.spares[i][0] if tensor is None else tensor for i, tensor in enumerate(saved)]
-        if torch.is_grad_enabled() or not all(map(_has_memory, (tape, *given))):
+        if not is_plain_backward(tape, *given):
             return None, None, None, *_backward_by_replay(ctx, inputs, given)
         kernel, variant = ctx.kernel, ctx.variant
         key = tuple(gradient is not None for gradient in given)

@@ -1,39 +1,31 @@
 """The adjoint method: backward solves a second equation instead of storing the steps."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from loopfuse import _core
 from loopfuse._errors import Refusal
 from loopfuse._ode.arguments import Tolerance, has_entries, read_method, smallest
-from loopfuse._ode.grid import Output, even_grid, run_grid
+from loopfuse._ode.fallback import solve_adjoint_unfused
+from loopfuse._ode.field import AdjointField
+from loopfuse._ode.grid import Output, even_grid, run_grid, spans_between
 from loopfuse._ode.kernel import needs_gradient, require_plain_backward
-from loopfuse._ode.problem import Problem, refuse_callbacks
+from loopfuse._ode.problem import AdjointRequest, Problem, refuse_callbacks
 from loopfuse._ode.search import Search
 from loopfuse._ode.system import System
 
 
-@dataclass
-class AdjointRequest:
-    """The further arguments of `odeint_adjoint`, with their defaults filled in."""
-
-    rtol: Any
-    atol: Any
-    method: str | None
-    options: Mapping[str, Any]
-    params: tuple[Tensor, ...]
-
-
 class Adjoint:
-    """Its states are the solution's, their adjoints, the time's gradient, then the parameters'."""
+    """Solves the equation of an `AdjointField` from each output time to the one before."""
 
     def __init__(self, problem: Problem, request: AdjointRequest) -> None:
         refuse_callbacks(problem.request.func, "_adjoint")
         self.captured, self.direction = problem.captured, problem.direction
-        self.count = len(problem.states)
+        self.count, self.line = len(problem.states), problem.request.caller.line
         options = dict(request.options)
         self.is_seminorm = options.get("norm") == "seminorm"
         if self.is_seminorm:
@@ -53,7 +45,7 @@ class Adjoint:
             options,
             problem.states,
             problem.is_tuple,
-            problem.request.caller.line,
+            self.line,
         )
 
         # The function may read a tensor that was computed from the parameters before the solve.
@@ -63,6 +55,7 @@ class Adjoint:
         self.targets = [
             positions.get(id(t)) for t, wanted in zip(tensors, self.wanted, strict=True) if wanted
         ]
+        self.request = replace(request, rtol=smallest(method.rtol), atol=smallest(method.atol))
         self.method = replace(
             method, rtol=self._extended(method.rtol), atol=self._extended(method.atol)
         )
@@ -71,16 +64,27 @@ class Adjoint:
         return [*tolerances, *tolerances, *[smallest(tolerances)] * (1 + len(self.targets))]
 
     def _solve_back(self, system: System, states: list[Tensor], span: Tensor) -> list[Tensor]:
+        def slopes(time: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+            self.captured.count(1)
+            return system.field.evaluate(time, states, system.parameters)
+
+        try:
+            return self._solve_fused(system, states, span)
+        except _core.BuildError as error:
+            times = (span * system.direction).to(states[0].device)
+            return solve_adjoint_unfused(slopes, states, times, self.request, self.line, str(error))
+
+    def _solve_fused(self, system: System, states: list[Tensor], span: Tensor) -> list[Tensor]:
         method = self.method
         if method.tableau.is_adaptive:
             measured = 2 * self.count + 1 if self.is_seminorm else None
-            search = Search(system, method, states, span.tolist(), Output.STATES, None, measured)
+            search = Search(system, method, states, span, Output.STATES, None, measured)
             for _ in search:
                 pass
             self.captured.count(search.evaluations)
             return list(search.states)
         knots = span if method.step_size is None else even_grid(span, method.step_size)
-        last = run_grid(system, method, states, knots[:, None], Output.NOTHING)[0]
+        last = run_grid(system, method, states, spans_between(knots), Output.NOTHING)[0]
         self.captured.count((len(knots) - 1) * method.tableau.evaluations + method.cubic)
         return list(last)
 
@@ -94,8 +98,9 @@ class Adjoint:
     ) -> tuple[Tensor | None, list[Tensor], list[Tensor]]:
         """The gradients of the times, of the first states and of the wanted tensors."""
         count, like = self.count, solution[0]
-        field = self.captured.field().adjoint(self.wanted)
-        system = System(self.captured.origin, field, tensors, -self.direction)
+        field = self.captured.field()
+        adjoint_field = field.cached(AdjointField, self.wanted)
+        system = System(self.captured.origin, adjoint_field, tensors, -self.direction)
         clock = (t * system.direction).flip(0)
         adjoints = [gradient[-1] for gradient in given]
         by_start = like.new_zeros(())
@@ -104,7 +109,7 @@ class Adjoint:
         for done, i in enumerate(range(len(t) - 1, 0, -1)):
             states = [values[i] for values in solution]
             if wants_time:
-                slopes = self.captured.evaluate(t[i].to(like.dtype), states, tensors)
+                slopes = field.evaluate(t[i].to(like), states, tensors)
                 self.captured.count(1)
                 by_end = sum((k * g[i]).sum() for k, g in zip(slopes, given, strict=True))
                 by_time[i], by_start = by_end, by_start - by_end
@@ -151,7 +156,7 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
-        require_plain_backward(*gradients)
+        require_plain_backward("odeint_adjoint", *gradients)
         adjoint: Adjoint = ctx.adjoint
         t, *saved = ctx.saved_tensors
         split = len(saved) - len(adjoint.wanted)
@@ -167,7 +172,7 @@ class _Solve(torch.autograd.Function):
 def solve_with_adjoint(
     problem: Problem, request: AdjointRequest
 ) -> tuple[Tensor | None, list[Tensor]]:
-    inputs = [problem.request.t, *problem.states, *request.params]
+    inputs = [problem.t, *problem.states, *request.params]
     if not needs_gradient(*inputs):
         with torch.no_grad():
             return problem.solve()

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from loopfuse import _core
 from loopfuse._compile import is_disabled, run_compiled
 from loopfuse._errors import Line, Refusal
-from loopfuse._ode.adjoint import AdjointRequest, solve_with_adjoint
+from loopfuse._ode.adjoint import solve_with_adjoint
 from loopfuse._ode.capture import Caller, site_of
 from loopfuse._ode.events import follow_event
-from loopfuse._ode.fallback import allow_second_derivative, solve_unfused
-from loopfuse._ode.problem import Problem, Request
+from loopfuse._ode.fallback import solve_unfused
+from loopfuse._ode.problem import AdjointRequest, Problem, Request
 from loopfuse._session import Options, current
 
 State = Tensor | tuple[Tensor, ...]
@@ -32,11 +32,10 @@ def _solve_fused(request: Request, adjoint: AdjointRequest | None) -> Any:
     problem = Problem(request)
     if adjoint is None:
         event_time, solution = problem.solve()
-        solution = allow_second_derivative(problem, solution)
     else:
         event_time, solution = solve_with_adjoint(problem, adjoint)
     packed = problem.packed(solution)
-    return packed if event_time is None else (event_time, packed)
+    return packed if event_time is None else (event_time.to(problem.device), packed)
 
 
 def _solve(request: Request, adjoint: AdjointRequest | None) -> Any:

@@ -49,6 +49,10 @@ class Method:
     def limits_steps(self) -> bool:
         return self.control["max_num_steps"] < _CONTROL["max_num_steps"]
 
+    def has_uniform_tolerances(self) -> bool:
+        are_numbers = type(self.rtol[0]) is float and type(self.atol[0]) is float
+        return are_numbers and len(set(self.rtol)) == len(set(self.atol)) == 1
+
 
 def check_states(y0: Any) -> list[Tensor]:
     states = list(y0) if isinstance(y0, tuple) else [y0]
@@ -67,7 +71,7 @@ def direction_of(t: Any) -> float:
     if not isinstance(t, Tensor) or not t.is_floating_point():
         kind = t.dtype if isinstance(t, Tensor) else type(t).__name__
         raise TypeError(f"t must be a floating point tensor, not {kind}")
-    if t.dim() != 1 or len(t) == 0:
+    if t.dim() != 1 or t.numel() == 0:
         raise ValueError(f"t must be one-dimensional and not empty, but has shape {tuple(t.shape)}")
     times = t.tolist()
     direction = -1.0 if len(times) > 1 and times[0] > times[1] else 1.0
@@ -110,7 +114,9 @@ def has_entries(tolerance: Any) -> bool:
 
 
 def _tolerances(name: str, value: Any, states: Sequence[Tensor], is_tuple: bool) -> list[Tolerance]:
-    values = list(value) if is_tuple and has_entries(value) else [value] * len(states)
+    if not is_tuple:
+        return [_tolerance(name, value, states[0])]
+    values = list(value) if has_entries(value) else [value] * len(states)
     if len(values) != len(states):
         raise ValueError(f"{name} has {len(values)} entries, but y0 has {len(states)} tensors")
     return [_tolerance(name, *pair) for pair in zip(values, states, strict=True)]
@@ -132,6 +138,8 @@ def _read_fixed_options(method: Method, options: Mapping[str, Any]) -> None:
     method.grid_constructor = options.get("grid_constructor")
     if method.step_size is not None:
         _number("step_size", method.step_size)
+        if isinstance(method.step_size, Tensor):
+            method.step_size = method.step_size.cpu()
         if method.grid_constructor is not None:
             raise ValueError("give either step_size or grid_constructor, not both")
     if (interp := options.get("interp", "linear")) not in ("linear", "cubic"):
@@ -173,12 +181,14 @@ def read_method(
     if name not in TABLEAUS:
         known = ", ".join([*TABLEAUS, *UNFUSED_METHODS])
         raise ValueError(f"there is no method {name!r}; choose from {known}")
+    is_adaptive = TABLEAUS[name].is_adaptive
+    if not is_adaptive:  # it needs none, unless it is to find an event
+        rtol, atol = (0.0 if tolerance is None else tolerance for tolerance in (rtol, atol))
     method = Method(
         TABLEAUS[name],
         _tolerances("rtol", rtol, states, is_tuple),
         _tolerances("atol", atol, states, is_tuple),
     )
-    is_adaptive = method.tableau.is_adaptive
     (_read_adaptive_options if is_adaptive else _read_fixed_options)(method, options)
     used = _ADAPTIVE_OPTIONS if is_adaptive else _FIXED_OPTIONS
     if unused := sorted(options.keys() - used - {"norm", *OWN_OPTIONS}):

@@ -8,39 +8,34 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from loopfuse import _core
 from loopfuse._capture.record import Offer, record
 from loopfuse._capture.scalars import Scalar, varies
 from loopfuse._capture.world import get_place, set_place
 from loopfuse._errors import Line, Refusal
 from loopfuse._launch import effects
 from loopfuse._launch.driver import MOST_PLANS
+from loopfuse._launch.kernel import Kernel
 from loopfuse._launch.launch import Launch
 from loopfuse._launch.modes import current_modes
 from loopfuse._launch.plan import Plan
 from loopfuse._launch.sources import Variable
-from loopfuse._launch.step import Step
-from loopfuse._launch.streams import Column
-from loopfuse._ode.kernel import Field
+from loopfuse._ode.field import Field, RecordedField
+from loopfuse._ode.snapshot import Snapshot
 from loopfuse._ode.system import System
-from loopfuse._recording import Role, replay
+from loopfuse._ode.watch import Watch
+from loopfuse._recording import Role
 from loopfuse._site import Site
 
 PROBED_CALLS = 3  # enough to see a counter advance
 _KEEPS_STATE = "the function changes something outside itself, other than a count of its calls"
 _STATE_ADVICE = "make that value part of the state, or compute it after the solve"
 
-_fields: "weakref.WeakKeyDictionary[Plan, dict[bool, Field]]" = weakref.WeakKeyDictionary()
 
-
-@dataclass(frozen=True)
-class Caller:
+class Caller(NamedTuple):
     line: Line
     function: str
 
@@ -66,18 +61,32 @@ def site_of(caller: Caller, count: int = 1, is_tuple: bool = False, is_event: bo
     return Site(loop, caller.line, caller.function, names, live, trusts_hidden_code=True)
 
 
+def _record(offer: Offer, modes: Any) -> Plan:
+    snapshot = Snapshot(offer.variables["func"])
+    with Watch():
+        plan = record(offer, modes)
+    if not plan.is_reusable and snapshot.restore():
+        raise Refusal(
+            "the function has no source text, and changes something outside itself",
+            "define it in a file, or remove its counters and logs",
+        )
+    return plan
+
+
 def _find_launch(site: Site, variables: dict[str, Any]) -> Launch:
-    offer = Offer(site, variables, {}, {}, Column(None, range(PROBED_CALLS)), 0, PROBED_CALLS)
-    items, modes = offer.items(), current_modes()
+    modes = current_modes()
 
     def match(plan: Plan) -> Launch | None:
-        if plan.modes != modes or (values := plan.guard(variables, items)) is None:
+        if plan.modes != modes or (values := plan.guard(variables, [])) is None:
             return None
         launch = plan.measure(variables, values, 1 if plan.refusal else PROBED_CALLS)
         return launch if launch.steps > 0 else None
 
     launch = next(filter(None, map(match, tuple(site.plans))), None)
-    plan = record(offer, modes) if launch is None else launch.plan
+    if launch is None:
+        plan = _record(Offer(site, variables, {}, {}, None, 0, PROBED_CALLS), modes)
+    else:
+        plan = launch.plan
     if launch is None and plan.is_reusable:
         site.plans = [plan, *site.plans[: MOST_PLANS - 1]]
     if plan.refusal is not None:
@@ -114,6 +123,49 @@ def _is_count(result: Scalar) -> bool:
     return term.function is None and term.next is result
 
 
+class _Fields:
+    """What is compiled from a recorded function."""
+
+    def __init__(self, kernel: Kernel, arguments: list[int], is_event: bool) -> None:
+        self._kernel, self._arguments = kernel, arguments
+        self._results = arguments[:1] if is_event else arguments[1:]
+        self._fields: dict[bool, Field] = {}
+        self.parameters = [i for i in range(len(kernel.inputs)) if i not in arguments]
+
+    def get(self, per_row: bool) -> Field:
+        if per_row not in self._fields:
+            field = RecordedField(self._kernel, self._arguments, self._results, per_row)
+            self._fields[per_row] = field
+        return self._fields[per_row]
+
+
+_by_plan: "weakref.WeakKeyDictionary[Plan, _Fields]" = weakref.WeakKeyDictionary()
+_by_text: dict[Any, _Fields] = {}  # for functions without source text, which get a plan per call
+
+
+def _analyse(launch: Launch, name: str, arguments: Sequence[Tensor], is_event: bool) -> _Fields:
+    plan = launch.plan
+    _require_pure(plan, len(arguments))
+    kernel = plan.lowered(name).kernel
+    if kernel.device != arguments[0].device:
+        raise Refusal("the function computes on another device than that of y0")
+    # The carries are read in the function's order, so tell them apart by what they hold.
+    carried = {
+        id(launch.values[source.read]): kernel.inputs.index(item)
+        for item, source in plan.inputs
+        if item.role == Role.CARRY and isinstance(source, Variable)
+    }
+    positions = [carried[id(argument)] for argument in arguments]
+    fields = _Fields(kernel, positions, is_event)
+    # A custom function's Python is not in the text, though a replay calls it.
+    if plan.is_reusable or any(call.name == "loopfuse::custom" for call in kernel.calls):
+        return fields
+    text = repr(plan.recording.for_core(kernel.calls, kernel.inputs, positions))
+    if len(_by_text) > MOST_PLANS:
+        _by_text.clear()
+    return _by_text.setdefault((text, name, kernel.device, is_event, repr(plan.modes)), fields)
+
+
 class Captured:
     """A user's function as a field, with the tensors that it reads now."""
 
@@ -128,29 +180,20 @@ class Captured:
     ) -> None:
         """With `signs`, the field is the least of the function's results times their signs."""
         arguments = {"t": time} | {f"y{i}": state for i, state in enumerate(states)}
-        self._is_event = signs is not None
-        site = site_of(caller, len(states), is_tuple, self._is_event)
+        is_event = signs is not None
+        site = site_of(caller, len(states), is_tuple, is_event)
         launch = _find_launch(site, {"func": function, "signs": signs} | arguments)
-        self.plan = plan = launch.plan
+        plan = launch.plan
         self.origin = site, plan
-        _require_pure(plan, len(arguments))
+        if (fields := _by_plan.get(plan)) is None:
+            fields = _by_plan[plan] = _analyse(launch, caller.function, [time, *states], is_event)
+        self._fields = fields
         self._counters: list[tuple[Any, Any, int]] = []
         self._assignments: list[effects.Action] = []
         for effect in plan.effects:
             self._sort_effect(effect, launch)
-        self._step: Step = plan.lowered(caller.function)
-        if self._step.kernel.device.type != "cpu":
-            raise Refusal("only tensors on the CPU are fused")
-        inputs = self._step.kernel.inputs
-        # The carries are read in the function's order, so tell them apart by what they hold.
-        carried = {
-            id(launch.values[source.read]): inputs.index(item)
-            for item, source in plan.inputs
-            if item.role == Role.CARRY and isinstance(source, Variable)
-        }
-        self._arguments = [carried[id(argument)] for argument in arguments.values()]
-        tensors = self._step.prepare(plan.fetch(launch))[1]
-        self.parameters = [t for i, t in enumerate(tensors) if i not in self._arguments]
+        tensors = plan.lowered(caller.function).prepare(plan.fetch(launch))[1]
+        self.parameters = [tensors[i] for i in fields.parameters]
 
     def _sort_effect(self, effect: effects.Effect, launch: Launch) -> None:
         if not isinstance(effect, effects.Assign):
@@ -169,17 +212,7 @@ class Captured:
             raise Refusal(_KEEPS_STATE, _STATE_ADVICE)
 
     def field(self, per_row: bool = False) -> Field:
-        known = _fields.setdefault(self.plan, {})
-        if per_row not in known:
-            results = self._arguments[:1] if self._is_event else self._arguments[1:]
-            try:
-                core = _core.ode.make_field(
-                    self._step.kernel.loop, self._arguments, results, per_row
-                )
-            except _core.Unsupported as error:
-                raise Refusal(error.args[0]) from None
-            known[per_row] = Field(core)
-        return known[per_row]
+        return self._fields.get(per_row)
 
     def system(self, direction: float, rows: int = 0) -> System:
         return System(self.origin, self.field(rows > 0), self.parameters, direction, rows)
@@ -190,18 +223,3 @@ class Captured:
             set_place(holder, key, get_place(holder, key) + amount * calls)
         for assign in self._assignments:
             assign()
-
-    def evaluate(
-        self, time: Tensor, states: Sequence[Tensor], parameters: Sequence[Tensor]
-    ) -> tuple[Tensor, ...]:
-        """The slopes, by running the recorded calls in PyTorch."""
-        kernel = self._step.kernel
-        given = dict(zip(self._arguments, [time, *states], strict=True))
-        others = iter(parameters)
-        values = {
-            item.tensor: given[i] if i in given else next(others)
-            for i, item in enumerate(kernel.inputs)
-        }
-        with torch.autocast("cpu", enabled=False):  # the recording holds its casts
-            replay(kernel.calls, values)
-        return tuple(values[kernel.inputs[i].next] for i in self._arguments[1:])

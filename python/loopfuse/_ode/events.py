@@ -9,29 +9,57 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._ode.adaptive import accepted_steps, moving_with, replay_steps
+from loopfuse._ode.adaptive import accepted_steps, moving_with
 from loopfuse._ode.arguments import Method, smallest
-from loopfuse._ode.dense import empty_solution
-from loopfuse._ode.grid import Output, solve_between_knots
-from loopfuse._ode.kernel import needs_gradient, require_plain_backward
-from loopfuse._ode.search import Attempts, Search
+from loopfuse._ode.dense import Steps, first_states
+from loopfuse._ode.field import Field
+from loopfuse._ode.grid import Output, solve_over_spans
+from loopfuse._ode.kernel import SolverKernel, needs_gradient, require_plain_backward
+from loopfuse._ode.reference import polynomial_at
+from loopfuse._ode.search import Search
 from loopfuse._ode.system import System, float64
 
 MOST_FIXED_STEPS = 20_000  # torchdiffeq's limit
 MOST_HALVINGS = 64
 
 
-def _locate(event: System, attempts: Attempts, tolerance: float) -> tuple[Tensor, int]:
+class BisectionKernel(SolverKernel):
+    """src/ode/search.h lists its inputs and results."""
+
+    def __init__(self, event: Field, terms: int, shapes: tuple[torch.Size, ...]) -> None:
+        super().__init__(_core.ode.bisection_loop(event.core, terms), event)
+        self._shapes = shapes
+
+    def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
+        (direction, start, end), *others = tensors
+        polynomials, parameters = others[: len(self._shapes)], others[len(self._shapes) :]
+        before, after = start, end
+        for _ in range(steps):
+            middle = (before + after) / 2
+            states = [
+                polynomial_at(polynomial.unbind(), (middle - start) / (end - start)).view(shape)
+                for polynomial, shape in zip(polynomials, self._shapes, strict=True)
+            ]
+            time = (middle * direction).to(states[0].dtype)
+            (margin,) = self.field.evaluate(time, states, parameters)
+            before, after = (middle, after) if margin > 0 else (before, middle)
+        return [(before + after) / 2]
+
+
+def _locate(
+    event: System, states: Sequence[Tensor], attempts: Steps, tolerance: float
+) -> tuple[Tensor, int]:
     """The time of the event within the last accepted step, and how many halvings found it."""
-    last = int(attempts.sides.nonzero()[-1, 0])
-    start, end = attempts.knots[last : last + 2, 0].tolist()
+    last = int(attempts.spans[:, 0, 2].nonzero()[-1])
+    start, end, _ = attempts.spans[last, 0].tolist()
     finest = max(tolerance / (end - start), 2.0**-MOST_HALVINGS)
     halvings = max(math.ceil(-math.log2(finest)), 1)
     polynomials = [block[last, 0] for block in attempts.polynomials]
-    kernel = event.field.kernel(_core.ode.bisection_loop, len(polynomials[0]))
+    shapes = tuple(state.shape for state in states)
+    kernel = event.field.cached(BisectionKernel, len(polynomials[0]), shapes)
     inputs = [float64([event.direction, start, end]), *polynomials, *event.parameters]
     with torch.no_grad():
-        return kernel(event.origin, inputs, halvings)[0], halvings
+        return kernel(event, inputs, halvings)[0].cpu(), halvings
 
 
 def solve_until_event(
@@ -42,24 +70,22 @@ def solve_until_event(
         control = method.control | {"max_num_steps": MOST_FIXED_STEPS}
         method = replace(method, first_step=float(method.step_size), control=control)
     start = start.double()
-    search = Search(system, method, states, [start.item(), math.inf], Output.POLYNOMIALS, event)
+    endless = float64([start.item(), math.inf])
+    search = Search(system, method, states, endless, Output.POLYNOMIALS, event)
     batches = []
     for attempts in search:
         batches.append(replace(attempts, polynomials=[]))
-    end, halvings = _locate(event, attempts, smallest(method.atol))
-    times = torch.stack([start, end])
-    knots, sides = accepted_steps(batches)
-    if not needs_gradient(start, *states, *system.parameters):
-        solution = empty_solution(times, states)
-        attempts.fill(times, solution)
-        for values, state in zip(solution, states, strict=True):
-            values[0] = state
-    elif method.tableau.is_adaptive:
-        solution = replay_steps(system, method, states, knots, sides, times)
+    end, halvings = _locate(event, states, attempts, smallest(method.atol))
+    times, spans = torch.stack([start, end]), accepted_steps(batches)
+    checks = len(spans) - 1 + halvings
+    if needs_gradient(start, *states, *system.parameters):
+        spans = spans if method.tableau.is_adaptive else spans[1:, :, :2]
+        spans = moving_with(times, spans, method, system.direction)
+        solution = solve_over_spans(system, method, states, spans, times)
     else:
-        knots = moving_with(times, knots[1:, 0], method, system.direction)
-        solution = solve_between_knots(system, method, states, knots, times)
-    return end, solution, search.evaluations + method.cubic, len(sides) - 1 + halvings
+        solution = first_states(times, states)
+        attempts.fill(times, solution)
+    return end, solution, search.evaluations + method.cubic, checks
 
 
 class _Delay(torch.autograd.Function):
@@ -72,7 +98,7 @@ class _Delay(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        require_plain_backward(*gradients)
+        require_plain_backward("the time of an event", *gradients)
         # The small term is torchdiffeq's: it keeps a grazing event from dividing by zero.
         return -gradients[0] / (ctx.saved_tensors[0] + 1e-12), None
 

@@ -1,20 +1,16 @@
-"""What torchdiffeq does for loopfuse: solves that do not fuse, and second derivatives."""
+"""Leaves to torchdiffeq what does not fuse."""
 
 import importlib
-from collections.abc import Sequence
-from dataclasses import replace
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from loopfuse._errors import CaptureError, Line, Refusal
+from loopfuse._errors import CaptureError, FallbackWarning, Line, Refusal
 from loopfuse._launch.driver import report_fallback
-from loopfuse._ode.adjoint import AdjointRequest
 from loopfuse._ode.arguments import OWN_OPTIONS
-from loopfuse._ode.capture import Captured
-from loopfuse._ode.kernel import is_plain_backward, needs_gradient
-from loopfuse._ode.problem import Problem, Request
+from loopfuse._ode.problem import AdjointRequest, Request
 from loopfuse._session import current
 from loopfuse._site import describe_fallback
 
@@ -28,7 +24,7 @@ def _torchdiffeq(why: str) -> Any:
         raise ImportError(f"{why}\nThat needs torchdiffeq: pip install torchdiffeq") from None
 
 
-def _missing_feature(request: Request, adjoint: AdjointRequest | None = None) -> str:
+def _missing_feature(request: Request, adjoint: AdjointRequest | None) -> str:
     """What the request uses that torchdiffeq lacks, if anything."""
     if "tsit5" in (request.method, adjoint and adjoint.method):
         return "tsit5"
@@ -54,7 +50,7 @@ def solve_unfused(request: Request, adjoint: AdjointRequest | None, refusal: Ref
     return _call(_torchdiffeq(why), request, adjoint)
 
 
-def _call(torchdiffeq: Any, request: Request, adjoint: AdjointRequest | None = None) -> Any:
+def _call(torchdiffeq: Any, request: Request, adjoint: AdjointRequest | None) -> Any:
     arguments = {
         "rtol": request.rtol,
         "atol": request.atol,
@@ -77,66 +73,29 @@ def _call(torchdiffeq: Any, request: Request, adjoint: AdjointRequest | None = N
     )
 
 
-def _solve_again(request: Request, captured: Captured, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """From the recording, since the user's function may have changed by now."""
-    split = len(inputs) - len(captured.parameters)
-    t, states, parameters = inputs[0], inputs[1:split], inputs[split:]
-    torchdiffeq = _torchdiffeq(
-        "the gradient of odeint is batched, or is being differentiated again."
+def solve_adjoint_unfused(
+    func: Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]],
+    states: Sequence[Tensor],
+    times: Tensor,
+    adjoint: AdjointRequest,
+    line: Line,
+    cause: str,
+) -> list[Tensor]:
+    """The last states of an adjoint equation whose kernel has failed, after forward was fused."""
+    why = f"the backward of odeint_adjoint runs in PyTorch: {cause}"
+    torchdiffeq = _torchdiffeq(why)
+    if line not in _warned:
+        warnings.warn_explicit(why, FallbackWarning, *line)
+        _warned.add(line)
+    options = _without_own(adjoint.options)
+    options.pop("norm", None)  # the default is stricter than the seminorm
+    solution = torchdiffeq.odeint(
+        func,
+        tuple(states),
+        times,
+        rtol=adjoint.rtol,
+        atol=adjoint.atol,
+        method="dopri5" if adjoint.method == "tsit5" else adjoint.method,
+        options=options,
     )
-    if isinstance(request.y0, tuple):
-        request = replace(
-            request, func=lambda t, y: captured.evaluate(t, y, parameters), y0=tuple(states), t=t
-        )
-        return list(_call(torchdiffeq, request))
-    request = replace(
-        request, func=lambda t, y: captured.evaluate(t, [y], parameters)[0], y0=states[0], t=t
-    )
-    return [_call(torchdiffeq, request)]
-
-
-class _TwiceDifferentiable(torch.autograd.Function):
-    """Hands gradients on to the kernels, unless they are batched or to be differentiated."""
-
-    @staticmethod
-    def forward(ctx: Any, problem: Problem, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.request, ctx.captured, ctx.count = (
-            problem.request,
-            problem.captured,
-            len(problem.states),
-        )
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors[ctx.count :])
-        return tuple(values.detach() for values in tensors[: ctx.count])
-
-    @staticmethod
-    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        needed = ctx.needs_input_grad[1 + ctx.count :]
-        if is_plain_backward(*given):
-            return None, *given, *[None] * len(needed)
-        with torch.enable_grad():
-            # A view of each, or an input that depends on another would be counted twice.
-            inputs = [tensor.view_as(tensor) for tensor in ctx.saved_tensors]
-            solution = _solve_again(ctx.request, ctx.captured, inputs)
-        used = [(y, g) for y, g in zip(solution, given, strict=True) if g is not None]
-        found = iter(
-            torch.autograd.grad(
-                [values for values, _ in used],
-                [tensor for tensor, needs in zip(inputs, needed, strict=True) if needs],
-                [gradient for _, gradient in used],
-                create_graph=torch.is_grad_enabled(),
-                allow_unused=True,
-            )
-        )
-        return None, *[None] * ctx.count, *(next(found) if needs else None for needs in needed)
-
-
-def allow_second_derivative(problem: Problem, solution: list[Tensor]) -> list[Tensor]:
-    request, method = problem.request, problem.method
-    has_own_grid = method.grid_constructor is not None or isinstance(method.step_size, Tensor)
-    if request.event_fn or has_own_grid or _missing_feature(request):
-        return solution
-    if not needs_gradient(*solution):
-        return solution
-    inputs = [request.t, *problem.states, *problem.system.parameters]
-    return list(_TwiceDifferentiable.apply(problem, *solution, *inputs))
+    return [values[-1] for values in solution]

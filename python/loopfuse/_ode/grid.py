@@ -8,34 +8,66 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._ode.arguments import Method
-from loopfuse._ode.dense import Steps, batch_limit, empty_solution
-from loopfuse._ode.kernel import needs_gradient
+from loopfuse._ode.dense import Steps, batch_limit, first_states
+from loopfuse._ode.field import Field
+from loopfuse._ode.kernel import SolverKernel, needs_gradient
+from loopfuse._ode.reference import Scheme, Stepper
 from loopfuse._ode.system import System, float64
+from loopfuse._recording import Role
 
 Output = _core.ode.Output
+
+with torch.inference_mode(False):  # backward saves them
+    _DIRECTIONS = {direction: float64([direction])[0] for direction in (1.0, -1.0)}
+
+
+class GridKernel(SolverKernel):
+    """src/ode/grid.h lists its inputs and results."""
+
+    def __init__(
+        self, field: Field, scheme: Scheme, output: "_core.ode.Output", has_single_times: bool
+    ) -> None:
+        loop = _core.ode.grid_loop(
+            field.core, scheme.tableau, output, scheme.cubic, scheme.perturb, has_single_times
+        )
+        super().__init__(loop, field, has_single_times)
+        self.roles = {1: Role.SEQUENCE} | dict.fromkeys(range(2, 2 + field.states), Role.CARRY)
+        self._scheme, self._output = scheme, output
+
+    def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
+        direction, spans, *others = tensors
+        count = self.field.states
+        stepper = Stepper(self.field, self._scheme, direction, others[:count], others[count:])
+        history = []
+        for start, end, *side in spans[:, 0]:
+            polynomials = stepper.step(start, end, *(each.item() for each in side))
+            if self._output is not Output.NOTHING:
+                history.append(stepper.states if self._output is Output.STATES else polynomials)
+        return stepper.states + [torch.stack(column) for column in zip(*history, strict=True)]
 
 
 def run_grid(
     system: System,
     method: Method,
     states: Sequence[Tensor],
-    knots: Tensor,
+    spans: Tensor,
     output: "_core.ode.Output",
-    sides: Tensor | None = None,
 ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
-    """The last states, and the output of each step between `knots`, which is (steps + 1, lanes).
+    """The last states, and the output of each step.
 
-    An adaptive method needs the `sides` that its search reported.
+    `spans` is (steps, lanes, columns): each step's start and end, and for an adaptive method the
+    side that its search reported.
     """
-    cubic = method.cubic and output is Output.POLYNOMIALS
-    is_single = knots.dtype == torch.float32
-    kernel = system.field.kernel(
-        _core.ode.grid_loop, method.tableau, output, cubic, method.perturb, is_single
-    )
-    spans = torch.stack([knots[:-1], knots[1:], *([] if sides is None else [sides])], 2)
-    inputs = [float64(system.direction), spans, *states, *system.parameters]
-    results = kernel(system.origin, inputs, len(spans), system.rows)
+    scheme = Scheme(method.tableau, method.cubic and output is Output.POLYNOMIALS, method.perturb)
+    kernel = system.field.cached(GridKernel, scheme, output, spans.dtype == torch.float32)
+    inputs = [_DIRECTIONS[system.direction], spans, *states, *system.parameters]
+    results = kernel(system, inputs, spans.shape[0])
     return results[: len(states)], results[len(states) :]
+
+
+def spans_between(knots: Tensor) -> Tensor:
+    """For one lane."""
+    return torch.stack([knots[:-1], knots[1:]], 1).unsqueeze(1)
 
 
 def even_grid(times: Tensor, step_size: float | Tensor) -> Tensor:
@@ -49,20 +81,26 @@ def solve_at_knots(
     system: System, method: Method, states: Sequence[Tensor], times: Tensor
 ) -> list[Tensor]:
     """Take one step from each time to the next."""
-    blocks = run_grid(system, method, states, times[:, None], Output.STATES)[1]
+    blocks = run_grid(system, method, states, spans_between(times), Output.STATES)[1]
     return [torch.cat([state[None], block]) for state, block in zip(states, blocks, strict=True)]
+
+
+def solve_over_spans(
+    system: System, method: Method, states: Sequence[Tensor], spans: Tensor, times: Tensor
+) -> list[Tensor]:
+    """Differentiable. The steps must cover the times."""
+    polynomials = run_grid(system, method, states, spans, Output.POLYNOMIALS)[1]
+    return Steps(spans, polynomials, list(range(spans.shape[1]))).sample(times, states)
 
 
 def solve_between_knots(
     system: System, method: Method, states: Sequence[Tensor], knots: Tensor, times: Tensor
 ) -> list[Tensor]:
-    knots = knots[:, None]
+    spans = spans_between(knots)
     if needs_gradient(knots, times, *states, *system.parameters):
-        polynomials = run_grid(system, method, states, knots, Output.POLYNOMIALS)[1]
-        return Steps(knots, polynomials, [0]).sample(times, states)
-    solution, limit = empty_solution(times, states), batch_limit(states)
-    for first in range(0, len(knots) - 1, limit):
-        part = knots[first : first + limit + 1]
+        return solve_over_spans(system, method, states, spans, times)
+    solution = first_states(times, states)
+    for part in spans.split(batch_limit(states)):
         states, polynomials = run_grid(system, method, states, part, Output.POLYNOMIALS)
         Steps(part, polynomials, [0]).fill(times, solution)
     return solution

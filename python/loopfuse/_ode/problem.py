@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from loopfuse._errors import Refusal
+from loopfuse._launch import gpu
 from loopfuse._ode.adaptive import solve_adaptive
 from loopfuse._ode.arguments import check_states, direction_of, read_method
 from loopfuse._ode.capture import Caller, Captured
@@ -33,6 +34,17 @@ class Request:
     event_fn: Callable[..., Any] | None
 
 
+@dataclass
+class AdjointRequest:
+    """The further arguments of `odeint_adjoint`, with their defaults filled in."""
+
+    rtol: Any
+    atol: Any
+    method: str | None
+    options: Mapping[str, Any]
+    params: tuple[Tensor, ...]
+
+
 def refuse_callbacks(func: Any, suffix: str = "") -> None:
     for name in CALLBACKS:
         if hasattr(func, name + suffix):
@@ -45,12 +57,14 @@ def _fusable_states(states: list[Tensor], t: Tensor) -> list[Tensor]:
     for kind in (dtype, t.dtype):
         if kind not in (torch.float32, torch.float64):
             raise Refusal(f"{kind} is not fused", "use float32 or float64")
-    if not all(tensor.is_cpu for tensor in (t, *states)):
-        raise Refusal("only tensors on the CPU are fused")
+    if not all(tensor.is_cpu or tensor.is_cuda for tensor in (t, *states)):
+        raise Refusal("only tensors on the CPU or on a CUDA device are fused")
     if any(state.numel() == 0 for state in states):
         raise Refusal("tensors with no elements are not fused")
     if len(states) == 1:
         return states
+    if len({state.device for state in states}) > 1:
+        raise Refusal("the tensors of y0 are on several devices")
     return [state.to(dtype).view_as(state) for state in states]
 
 
@@ -64,6 +78,8 @@ class Problem:
             raise Refusal("solves inside torch.func transforms are not fused")
         self.direction = direction_of(request.t)
         self.states = _fusable_states(check_states(request.y0), request.t)
+        self.t = request.t.cpu()  # where steps are planned, whichever device takes them
+        self.device = self.states[0].device
         self.method = read_method(
             request.method,
             request.rtol,
@@ -77,13 +93,13 @@ class Problem:
         if request.event_fn is not None:
             self._check_event()
         rows = self._count_rows() if self.method.per_sample else 0
-        self._start = request.t.detach()[0].to(self.states[0].dtype)
+        self._start = self.t.detach()[0].to(self.states[0])
         self.captured = self._capture(request.func)
         self.system = self.captured.system(self.direction, rows)
 
     def _check_event(self) -> None:
-        if len(self.request.t) != 2:
-            raise ValueError(f"with event_fn, t must hold 2 times, not {len(self.request.t)}")
+        if len(self.t) != 2:
+            raise ValueError(f"with event_fn, t must hold 2 times, not {len(self.t)}")
         if self.method.per_sample:
             raise ValueError("an event stops the whole batch, so per_sample cannot go with it")
         if not self.method.tableau.is_adaptive and self.method.step_size is None:
@@ -96,6 +112,8 @@ class Problem:
             raise ValueError(
                 f"per_sample needs the batch as the first axis of y0, but got {shapes}"
             )
+        if gpu.is_gpu(self.device):
+            raise Refusal("per_sample is not fused on a GPU", "leave out that option")
         rows = len(self.states[0])
         return rows if rows > 1 else 0
 
@@ -108,12 +126,11 @@ class Problem:
         return tuple(tensors) if self.is_tuple else tensors[0]
 
     def solve(self) -> tuple[Tensor | None, list[Tensor]]:
-        """The time of the event, if one was asked for, and the solution."""
-        t = self.request.t
-        times = t if self.direction > 0 else -t
+        """The time of the event, on the CPU, if one was asked for; and the solution."""
+        times = self.t if self.direction > 0 else -self.t
         if self.request.event_fn is not None:
             return self._solve_until(self.request.event_fn, times[0])
-        if len(times) == 1:
+        if times.numel() == 1:
             return None, [state[None].clone() for state in self.states]
         if self.method.tableau.is_adaptive:
             solution, evaluations = solve_adaptive(self.system, self.method, self.states, times)
@@ -137,7 +154,8 @@ class Problem:
             return even_grid(times, self.method.step_size)
         request = self.request
         grid: Tensor = self.method.grid_constructor(request.func, request.y0, request.t)
-        if grid.dim() != 1 or len(grid) < 2 or grid[0] != request.t[0] or grid[-1] != request.t[-1]:
+        grid = grid.cpu()
+        if grid.dim() != 1 or len(grid) < 2 or grid[0] != self.t[0] or grid[-1] != self.t[-1]:
             raise ValueError("grid_constructor must return times that run from t[0] to t[-1]")
         grid = grid.to(torch.promote_types(grid.dtype, times.dtype)) * self.direction
         if not (grid.diff() >= 0).all():
@@ -148,13 +166,13 @@ class Problem:
         self, event_fn: Callable[..., Any], start: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
         with torch.no_grad():
-            first = event_fn(self.request.t[0], self.packed(self.states))
+            first = event_fn(self.t[0].to(self.device), self.packed(self.states))
         if not isinstance(first, Tensor):
             raise TypeError(f"event_fn must return a tensor, not a {type(first).__name__}")
         if first.isnan().any():
             raise RuntimeError(f"event_fn is NaN at the start, t = {self._start:g}")
         if not first.all():
-            return self.request.t[0].clone(), [torch.stack([y, y]) for y in self.states]
+            return self.t[0].clone(), [torch.stack([y, y]) for y in self.states]
         captured = self._capture(event_fn, first.detach().sign())
         event = captured.system(self.direction)
         end, solution, evaluations, checks = solve_until_event(
@@ -162,4 +180,4 @@ class Problem:
         )
         self.captured.count(evaluations)
         captured.count(checks)
-        return (end * self.direction).to(self.request.t.dtype), solution
+        return (end * self.direction).to(self.t.dtype), solution

@@ -1,9 +1,9 @@
 """Launches the loop that chooses its own steps, a batch of attempts at a time, until it is done."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._ode.arguments import Method, smallest
 from loopfuse._ode.dense import LONGEST_BATCH, Steps, batch_limit
+from loopfuse._ode.field import Field
+from loopfuse._ode.kernel import SolverKernel
+from loopfuse._ode.reference import Scheme, Stepper, polynomial_at
 from loopfuse._ode.system import System, float64, padded
 
 Output, Status = _core.ode.Output, _core.ode.Status
@@ -18,6 +21,7 @@ Output, Status = _core.ode.Output, _core.ode.Status
 FIRST_BATCH = 8
 SHORTEST_TABLE = 4
 
+_FRESH, _FINISHED = Status.FRESH.value, Status.FINISHED.value
 _FAILURES = {
     Status.UNDERFLOW.value: (
         "the step size underflowed. The solution may blow up there, or the equation may be too "
@@ -28,77 +32,115 @@ _FAILURES = {
 }
 
 
-@dataclass
-class Attempts(Steps):
-    """One that was rejected, or came after the end, is a step without width."""
-
-    sides: Tensor  # (steps, lanes): where an accepted step's end was nudged to, and otherwise 0
-
-
-def _marks(*tables: list[float]) -> Tensor:
+@functools.lru_cache(maxsize=16)
+def _marks(*tables: tuple[float, ...]) -> Tensor:
     """Padded to a power of four, since their length is part of the kernel."""
     length = SHORTEST_TABLE
     while length < max(map(len, tables)):
         length *= 4
-    return float64([table + [math.inf] * (length - len(table)) for table in tables])
+    return torch.stack([float64(table + (math.inf,) * (length - len(table))) for table in tables])
 
 
-def _build(field: Any, event: Any, *options: Any) -> _core.Loop:
-    return _core.ode.search_loop(field, event and event.core, *options)
+def _per_element(method: Method, states: Sequence[Tensor]) -> list[Tensor]:
+    pairs = zip([*method.rtol, *method.atol], [*states, *states], strict=True)
+    return [
+        torch.as_tensor(tolerance, dtype=state.dtype, device=state.device).expand(state.shape)
+        for tolerance, state in pairs
+    ]
+
+
+class _Options(NamedTuple):
+    output: "_core.ode.Output"
+    measured: int
+    marks: int
+    per_element: bool
+
+
+class SearchKernel(SolverKernel):
+    """src/ode/search.h lists its inputs and results."""
+
+    def __init__(
+        self, field: Field, event: Field | None, scheme: Scheme, options: _Options
+    ) -> None:
+        loop = _core.ode.search_loop(field.core, event.core if event else None, *scheme, *options)
+        super().__init__(loop, field)
+        self.usual_steps = 0  # that the last search took
+        self._scheme, self._options = scheme, options
+
+    def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
+        raise NotImplementedError("a search is never differentiated")
+
+    def beside_pytorch(
+        self, tensors: Sequence[Tensor], results: Sequence[Tensor], steps: int
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """PyTorch takes the kernel's accepted steps, since rounding would make it choose others."""
+        count, output = self.field.states, self._options.output
+        (direction, last_time), states = tensors[0][:2], tensors[3 : 3 + count]
+        first = 3 + count * (4 if self._options.per_element else 2)
+        parameters = tensors[first : first + len(self.field.row_axes)]
+        stepper = Stepper(self.field, self._scheme, direction, states, parameters)
+        spans, *blocks = results[1 + 2 * count :]
+        stepper.step(spans[0, 0, 0], spans[0, 0, 0])
+        ours, theirs = [], []
+        for attempt, (start, end, side) in enumerate(spans[:, 0]):
+            if side == 0:
+                continue
+            polynomials = stepper.step(start, end, side.item())
+            if output is Output.POLYNOMIALS:
+                ours += [block[attempt] for block in blocks]
+                theirs += polynomials
+            elif output is Output.STATES and end >= last_time:
+                fraction = (last_time - start) / (end - start)
+                stepper.states = [
+                    polynomial_at(polynomial.unbind(1), fraction).view(state.shape)
+                    for polynomial, state in zip(polynomials, states, strict=True)
+                ]
+        return [*ours, *results[1 : 1 + count]], theirs + stepper.states
 
 
 class Search:
-    """Iterating over it runs the solve. Then `states` and `evaluations` are final."""
+    """Iterating over it runs the solve. Then `states` and `evaluations` are final.
+
+    An attempt that was rejected, or came after the end, is a step without width.
+    """
 
     def __init__(
         self,
         system: System,
         method: Method,
         states: Sequence[Tensor],
-        times: Sequence[float],
+        times: Tensor,
         output: "_core.ode.Output",
         event: System | None = None,
         measured: int | None = None,
     ) -> None:
         """Only the first `measured` states count towards the error."""
-        self.system, self.method, self.end = system, method, times[-1]
+        start, *between, self.end = times.tolist()
+        self.system, self.method = system, method
         self.states = self._slopes = states
         self.evaluations = 0
         self._lanes = list(range(max(system.rows, 1)))
         self._event_parameters = event.parameters if event else []
         self._limit = batch_limit(states) if output is Output.POLYNOMIALS else LONGEST_BATCH
-        start = [times[0], method.first_step, Status.FRESH.value, 0, 0]
-        self._progress = float64([start] * len(self._lanes))
+        progress = [start, method.first_step, _FRESH, 0, 0]
+        self._progress = float64(progress * len(self._lanes)).view(-1, len(progress))
 
         rtol, atol = smallest(method.rtol), smallest(method.atol)
         self._settings = float64([system.direction, self.end, *method.control.values(), rtol, atol])
         self._marks = _marks(
-            [time * system.direction for time in method.step_t],
-            [time * system.direction for time in method.jump_t],
-            list(times[1:-1]) if method.limits_steps() else [],
+            tuple([time * system.direction for time in method.step_t]),
+            tuple([time * system.direction for time in method.jump_t]),
+            tuple(between) if method.limits_steps() else (),
         )
-        tolerances = [*method.rtol, *method.atol]
-        per_element = any(isinstance(tolerance, Tensor) for tolerance in tolerances) or (
-            tolerances != [rtol] * len(states) + [atol] * len(states)
-        )
-        self._tolerances = [
-            torch.as_tensor(tolerance, dtype=state.dtype, device="cpu").expand(state.shape)
-            for tolerance, state in zip(tolerances, [*states, *states], strict=True)
-            if per_element
-        ]
-        self._kernel = system.field.kernel(
-            _build,
+        self._tolerances = [] if method.has_uniform_tolerances() else _per_element(method, states)
+        self._kernel = system.field.cached(
+            SearchKernel,
             event and event.field,
-            method.tableau,
-            output,
-            method.cubic,
-            method.perturb,
-            measured or len(states),
-            self._marks.shape[1],
-            per_element,
+            Scheme(method.tableau, method.cubic, method.perturb),
+            _Options(output, measured or len(states), self._marks.shape[1], bool(self._tolerances)),
         )
 
-    def __iter__(self) -> Iterator[Attempts]:
+    def __iter__(self) -> Iterator[Steps]:
         # Attempts beyond the end are wasted, and a model in training needs about as many as before.
         steps = (0 if self.system.rows else self._kernel.usual_steps) or FIRST_BATCH
         launched = 0
@@ -114,18 +156,15 @@ class Search:
                 self._keep(list(remaining))
         self._kernel.usual_steps = self.evaluations // self.method.tableau.evaluations
 
-    def _launch(self, steps: int) -> Attempts:
-        count, before = len(self.states), self._progress
-        inputs = [self._settings, self._marks, before, *self.states, *self._slopes]
+    def _launch(self, steps: int) -> Steps:
+        count = len(self.states)
+        inputs = [self._settings, self._marks, self._progress, *self.states, *self._slopes]
         inputs += [*self._tolerances, *self.system.parameters, *self._event_parameters]
         with torch.no_grad():
-            self._progress, *results = self._kernel(
-                self.system.origin, inputs, steps, self.system.rows
-            )
+            self._progress, *results = self._kernel(self.system, inputs, steps)
         self.states, self._slopes = results[:count], results[count : 2 * count]
-        trace, *polynomials = results[2 * count :]
-        reached, sides = trace.unbind(2)
-        return Attempts(torch.cat([before[None, :, 0], reached]), polynomials, self._lanes, sides)
+        spans, *polynomials = results[2 * count :]
+        return Steps(spans.cpu(), polynomials, self._lanes)
 
     def _review(self) -> dict[int, float]:
         """About how many more steps each unfinished lane needs, by its position."""
@@ -140,7 +179,7 @@ class Search:
                     f"{self.method.tableau.name} stopped at "
                     f"t = {time * self.system.direction + 0.0:.9g}{row}: {cause}"
                 )
-            if status != Status.FINISHED.value:
+            if status != _FINISHED:
                 width = min(width, self.method.control["max_step"])
                 remaining[position] = (self.end - time) / width if width > 0 else math.inf
         return remaining

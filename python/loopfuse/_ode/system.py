@@ -1,18 +1,22 @@
 """A field with its parameters: what the solvers integrate."""
 
+import array
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from loopfuse._ode.kernel import Field, Origin
+from loopfuse._launch.plan import Plan
+from loopfuse._ode.field import Field
+from loopfuse._site import Site
 
 
 @dataclass
 class System:
     """Solvers only run forwards. Their clock is the user's times `direction`."""
 
-    origin: Origin
+    origin: tuple[Site, Plan]  # what `explain` reports its kernels under
     field: Field
     parameters: list[Tensor]
     direction: float
@@ -37,5 +41,6 @@ def padded(rows: list[int]) -> Tensor:
     return torch.tensor(rows + rows[-1:] * (count - len(rows)), device="cpu")
 
 
-def float64(values: object) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64, device="cpu")
+def float64(values: Iterable[float]) -> Tensor:
+    """A vector on the CPU. `torch.tensor` takes several times as long."""
+    return torch.frombuffer(array.array("d", values), dtype=torch.float64)

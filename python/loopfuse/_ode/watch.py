@@ -1,0 +1,71 @@
+"""Watches a recording for calls of PyTorch that its ATen calls would misrepresent."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from loopfuse._capture.recorder import Recorder
+from loopfuse._errors import Refusal
+
+# The interpreter refuses these, but a function without source text is not interpreted.
+_UNRECORDED = {
+    Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.register_hook,
+    Tensor.requires_grad_, Tensor.backward, torch.autograd.grad, torch.autograd.backward,
+}  # fmt: skip
+# These copy the values of tensors in a list, out of the recorder's sight.
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_READS = {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__}
+# Their parts read a status to raise an error. Whole, they can run in PyTorch before the solve.
+_CHECKED = {
+    torch.inverse: "inverse",
+    Tensor.inverse: "inverse",
+    torch.linalg.inv: "linalg_inv",
+    torch.linalg.solve: "linalg_solve",
+    torch.linalg.cholesky: "linalg_cholesky",
+}
+
+
+def _lists_tensors(argument: Any) -> bool:
+    return isinstance(argument, list | tuple) and pytree.tree_any_only(
+        Tensor, lambda _: True, argument
+    )
+
+
+def _record_whole(
+    recorder: Recorder, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]
+) -> Tensor:
+    def call(operands: list[Any], **keywords: Any) -> Tensor:
+        return function(*operands, **keywords)
+
+    described = {name: recorder.refs(x) for name, x in {"operands": args, **kwargs}.items()}
+    with recorder.paused():
+        result = function(*args, **kwargs)
+    recorder.add_call(f"aten::{_CHECKED[function]}", described, [recorder.register(result)], call)
+    return result
+
+
+class Watch(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        recorder, kwargs = _get_current_dispatch_mode(), kwargs or {}
+        if not isinstance(recorder, Recorder):
+            return func(*args, **kwargs)
+        if func in _UNRECORDED:
+            raise Refusal(f"`{func.__name__}` uses a tensor in a way that cannot be recorded")
+        # `torch.Tensor([...])` shows only as such reads, made with the recorder switched off.
+        is_unseen = func in _READS and torch._C._dispatch_tls_is_dispatch_key_excluded(
+            torch._C.DispatchKey.Python
+        )
+        if is_unseen or (
+            func in _CONSTRUCTORS and any(map(_lists_tensors, [*args, *kwargs.values()]))
+        ):
+            raise Refusal("the function makes a tensor from a list of tensors", "use torch.stack")
+        if func in _CHECKED and "out" not in kwargs:
+            return _record_whole(recorder, func, args, kwargs)
+        return func(*args, **kwargs)
