@@ -18,8 +18,9 @@ import loopfuse
 from loopfuse import _core
 
 CMAKE_DIR = Path(__file__).resolve().parent / "cpp" / "lib" / "cmake" / "loopfuse"
-# A library named by its hash, or one that a killed process was still writing aside.
-ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.so(\.[0-9A-Za-z]{6})?")
+COMPILER_SECONDS = 30
+# A kernel named by its hash, or one that a killed process was still writing aside.
+ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.(so|cubin)(\.[0-9A-Za-z]{6})?")
 
 
 class Problem(Exception):
@@ -75,11 +76,18 @@ def check_compiler() -> str:
     command = next((words for words in candidates if shutil.which(words[0])), None)
     if command is None:
         raise Problem(f"{chosen or 'a C++ compiler'} was not found. {remedy}")
-    trial = [*command, "-std=c++20", "-fsyntax-only", "-x", "c++", os.devnull]
-    if subprocess.run(trial, capture_output=True, check=False).returncode != 0:
+
+    def ask(*arguments: str) -> subprocess.CompletedProcess[bytes]:
+        try:
+            return subprocess.run(
+                [*command, *arguments], capture_output=True, timeout=COMPILER_SECONDS, check=False
+            )
+        except subprocess.TimeoutExpired:
+            raise Problem(f"{' '.join(command)} does not answer. {remedy}") from None
+
+    if ask("-std=c++20", "-fsyntax-only", "-x", "c++", os.devnull).returncode != 0:
         raise Problem(f"{' '.join(command)} does not compile C++20. {remedy}")
-    version = subprocess.run([*command, "--version"], capture_output=True, text=True, check=False)
-    return version.stdout.partition("\n")[0]
+    return ask("--version").stdout.decode(errors="replace").partition("\n")[0]
 
 
 def check_cache() -> str:

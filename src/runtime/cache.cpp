@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
+#include <chrono>
 #include <map>
 #include <mutex>
 
@@ -25,6 +25,7 @@ namespace fs = std::filesystem;
 
 constexpr size_t kDigestLength = 64;
 constexpr uintmax_t kCacheLimitBytes = uintmax_t{256} << 20;
+constexpr std::string_view kWorkshopPrefix = "loopfuse-kernel-workshop-";
 
 /// Loading a library runs it, so nobody else may have been able to write it.
 bool is_private(const fs::path& path) {
@@ -60,14 +61,19 @@ void* open_entry(const fs::path& entry, const std::string& key) {
   return read_entry(entry, key).empty() ? nullptr : dlopen(entry.c_str(), RTLD_NOW | RTLD_LOCAL);
 }
 
+/// Also true of an entry that is still being written aside, or that a killed process left so.
+bool is_entry(const std::string& name) {
+  const std::string ending = name.substr(std::min(name.size(), kDigestLength));
+  return name.find_first_not_of("0123456789abcdef") == kDigestLength &&
+         (ending.starts_with(".so") || ending.starts_with(".cubin"));
+}
+
 /// Removes the entries that were used longest ago, until the rest fit the limit.
 void trim(const fs::path& folder) {
   std::error_code ignored;
   std::vector<std::pair<fs::file_time_type, fs::path>> entries;
   for (const fs::directory_entry& file : fs::directory_iterator(folder, ignored)) {
-    const fs::path extension = file.path().extension();
-    if ((extension == ".so" || extension == ".cubin") &&
-        file.path().stem().string().size() == kDigestLength) {
+    if (is_entry(file.path().filename())) {
       entries.emplace_back(file.last_write_time(ignored), file.path());
     }
   }
@@ -97,23 +103,38 @@ void publish(const std::string& library, const fs::path& entry, const std::strin
   trim(entry.parent_path());
 }
 
-class TemporaryFolder {
+/// A process that is killed during a build leaves its workshop behind.
+void remove_abandoned_workshops(const fs::path& parent) {
+  std::error_code ignored;
+  const auto long_ago = fs::file_time_type::clock::now() - std::chrono::hours(1);
+  for (const fs::directory_entry& file : fs::directory_iterator(parent, ignored)) {
+    if (file.path().filename().string().starts_with(kWorkshopPrefix) && is_private(file) &&
+        file.last_write_time(ignored) < long_ago) {
+      fs::remove_all(file, ignored);
+    }
+  }
+}
+
+/// A temporary folder for one build.
+class Workshop {
  public:
-  TemporaryFolder() {
+  Workshop() {
     std::error_code missing;
-    const fs::path parent = fs::temp_directory_path(missing);
-    std::string pattern = fs::absolute(missing ? fs::path("/tmp") : parent) / "loopfuse-XXXXXX";
+    const fs::path chosen = fs::temp_directory_path(missing);
+    const fs::path parent = missing ? fs::path("/tmp") : fs::absolute(chosen);
+    remove_abandoned_workshops(parent);
+    std::string pattern = parent / text("{}XXXXXX", kWorkshopPrefix);
     if (mkdtemp(pattern.data()) == nullptr) {
       throw BuildError(text("could not create {}. Set TMPDIR to a writable folder.", pattern));
     }
     path_ = pattern;
   }
-  ~TemporaryFolder() {
+  ~Workshop() {
     std::error_code ignored;
     fs::remove_all(path_, ignored);
   }
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  Workshop(const Workshop&) = delete;
+  Workshop& operator=(const Workshop&) = delete;
 
   [[nodiscard]] const fs::path& path() const { return path_; }
 
@@ -129,7 +150,7 @@ void* find_or_build(const std::string& source, const Compiler& compiler, const s
     ++cache_counters().hits;
     return library;
   }
-  const TemporaryFolder workshop;
+  const Workshop workshop;
   const fs::path built = compiler.build(source, workshop.path());
   ++cache_counters().compiles;
   if (cached) {

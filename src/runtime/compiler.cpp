@@ -5,10 +5,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cctype>
 #include <chrono>
 #include <csignal>
 #include <fstream>
 #include <iterator>
+#include <mutex>
+#include <optional>
+#include <set>
 #include <sstream>
 #include <thread>
 
@@ -25,6 +30,7 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr auto kTimeLimit = 120s;
+constexpr auto kPollInterval = 2ms;
 constexpr std::string_view kRemedy =
     "Install g++ 12 or clang++ 14 or later (`apt install g++`, `xcode-select --install` or "
     "`conda install cxx-compiler`), or set CXX to one.";
@@ -73,7 +79,7 @@ std::vector<std::string> find_compiler() {
   return words;
 }
 
-/// Starts the command in a process group of its own, so that all of it can be stopped.
+/// The command stays in this process group, so that Ctrl-C, and whatever ends the job, reach it.
 pid_t start(std::vector<std::string> command, const fs::path& log) {
   std::vector<char*> arguments;
   arguments.reserve(command.size() + 1);
@@ -86,14 +92,9 @@ pid_t start(std::vector<std::string> command, const fs::path& log) {
   posix_spawn_file_actions_addopen(&files, 0, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_addopen(&files, 1, log.c_str(), O_WRONLY | O_CREAT, 0600);
   posix_spawn_file_actions_adddup2(&files, 1, 2);
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
   pid_t child = 0;
-  const int error =
-      posix_spawn(&child, arguments[0], &files, &attributes, arguments.data(), environ);
+  const int error = posix_spawn(&child, arguments[0], &files, nullptr, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&files);
-  posix_spawnattr_destroy(&attributes);
   if (error != 0) {
     throw BuildError(text("the C++ compiler {} did not start: {}. {}", command[0],
                           std::generic_category().message(error), kRemedy));
@@ -101,19 +102,53 @@ pid_t start(std::vector<std::string> command, const fs::path& log) {
   return child;
 }
 
-bool succeeds_in_time(pid_t child) {
-  const auto deadline = std::chrono::steady_clock::now() + kTimeLimit;
+/// A compiler does its work in children, which outlive it.
+void kill_with_children(pid_t process) {
+  std::ifstream list(text("/proc/{}/task/{}/children", process, process));
+  const std::vector<pid_t> children{std::istream_iterator<pid_t>(list), {}};
+  kill(process, SIGKILL);
+  std::ranges::for_each(children, kill_with_children);
+}
+
+/// The child's status, or nothing if it had to be stopped.
+std::optional<int> wait_in_time(pid_t child) {
   int status = 0;
-  while (waitpid(child, &status, WNOHANG) == 0) {
-    if (std::chrono::steady_clock::now() > deadline) {
-      kill(-child, SIGKILL);
+  // Counted, not read from a clock, so that a suspended job is not taken for a hang.
+  for (auto waited = 0ms; waitpid(child, &status, WNOHANG) == 0; waited += kPollInterval) {
+    if (waited > kTimeLimit) {
+      kill_with_children(child);
       waitpid(child, &status, 0);
-      throw BuildError(
-          text("the C++ compiler did not finish in {} s. {}", kTimeLimit.count(), kRemedy));
+      return std::nullopt;
     }
-    std::this_thread::sleep_for(2ms);
+    std::this_thread::sleep_for(kPollInterval);
   }
-  return WIFEXITED(status) && WEXITSTATUS(status) == 0;
+  return status;
+}
+
+/// Whether the command succeeds. A compiler that has hung once is not waited for again.
+bool run(const std::vector<std::string>& command, const fs::path& log,
+         const std::string& identity) {
+  static std::mutex mutex;
+  static std::set<std::string> hanging;
+  std::unique_lock lock(mutex);
+  if (!hanging.contains(identity)) {
+    lock.unlock();
+    if (const std::optional<int> status = wait_in_time(start(command, log))) {
+      return WIFEXITED(*status) && WEXITSTATUS(*status) == 0;
+    }
+    lock.lock();
+    hanging.insert(identity);
+  }
+  throw BuildError(text("the C++ compiler {} did not finish a kernel in {} s. {}", command[0],
+                        kTimeLimit.count(), kRemedy));
+}
+
+/// The start of a log. Only ASCII stays, since a message that is not valid UTF-8 cannot be raised.
+std::string excerpt(const fs::path& log) {
+  constexpr size_t kLongest = 2000;
+  std::string content = read_file(log).substr(0, kLongest);
+  std::erase_if(content, [](char c) { return isascii(c) == 0; });
+  return content;
 }
 
 }  // namespace
@@ -149,10 +184,10 @@ fs::path Compiler::build(const std::string& source, const fs::path& folder) cons
   }
   std::vector<std::string> command = command_;
   command.insert(command.end(), {input, "-o", library});
-  if (!succeeds_in_time(start(command, folder / "log")) || !fs::exists(library)) {
-    constexpr size_t kLongestLog = 2000;
-    throw BuildError(text("the C++ compiler {} failed. {}\n{}", command_[0], kRemedy,
-                          read_file(folder / "log").substr(0, kLongestLog)));
+  const fs::path log = folder / "log";
+  if (!run(command, log, identity()) || !fs::exists(library)) {
+    throw BuildError(
+        text("the C++ compiler {} failed. {}\n{}", command_[0], kRemedy, excerpt(log)));
   }
   return library;
 }
