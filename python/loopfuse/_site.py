@@ -38,7 +38,8 @@ def describe_fallback(function: str, line: Line, refusal: Refusal) -> str:
         lines.append(f"At {cause.file}:{cause.number}:")
     if text := linecache.getline(*cause).strip():
         lines.append(f"    {text}")
-    lines.append(f"Cause: {refusal.reason.rstrip('.')}.")
+    reason = refusal.reason.rstrip()
+    lines.append(f"Cause: {reason}" if reason.endswith((".", "?")) else f"Cause: {reason}.")
     if refusal.advice:
         lines.append(f"To fuse it, {refusal.advice}.")
     return "\n".join(lines)

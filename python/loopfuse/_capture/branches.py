@@ -36,9 +36,9 @@ def _merge(run: "Interpreter", condition: Scalar, yes: Any, no: Any) -> Any:
     if isinstance(yes, Tensor) and isinstance(no, Tensor):
         if (yes.shape, yes.dtype) == (no.shape, no.dtype):
             merged = torch.where(tensors.as_tensor(run, condition, torch.bool), yes, no)
-            run.recorder.frozen.update(
-                run.recorder.recording.root(run.recorder.index(t)) for t in (merged, yes, no)
-            )
+            for side in (yes, no):
+                run.recorder.note_copy(merged, side)
+                run.recorder.freeze(side)
             return merged
     elif all(isinstance(side, Scalar | int | float) for side in (yes, no)):
         return run.world.compute(choose, condition, yes, no)

@@ -1,6 +1,7 @@
 """Turns the elements that a step used into per-step inputs, outputs and lagged carries."""
 
 import ast
+import itertools
 from typing import Any
 
 from torch import Tensor
@@ -54,6 +55,30 @@ def plan_buffer(draft: Draft, buffer: Buffer) -> None:
     for value, entry in values:
         if not entry.appended:
             draft.plan.effects.append(effects.Store(base, entry.position, entry.mask, value))
+
+
+def guard_lasting_views(draft: Draft, buffer: Buffer) -> None:
+    """An element that outlasts its step is a view in eager, so no later step may write to it."""
+    leaving = (*draft.carried, *draft.stored)
+    lasting = {memory for index in leaving for memory in draft.recorder.memories(index)}
+    for view, writer in itertools.product(buffer.entries.values(), repeat=2):
+        if writer.written and draft.recording.root(draft.index(view.value)) in lasting:
+            if _relate(draft, draft.bases[buffer], writer, view) != 0:
+                raise Refusal(
+                    "the step keeps a view of an element that a later step overwrites",
+                    "keep a clone",
+                )
+
+
+def _relate(draft: Draft, base: sources.Base, later: Entry, earlier: Entry) -> int | None:
+    """How many steps after `earlier` the other entry reaches an element. Launches check it."""
+    first = later.position, later.mask
+    relation = Relation(base, first, first if later is earlier else (earlier.position, earlier.mask))
+    values = [read.real for read in draft.world.reads]
+    steps = min(max(draft.steps, 2), FIRST_HORIZON)
+    relation.expected = relation.measure(Launch(draft.plan, {}, values, steps))
+    draft.plan.relations.append(relation)
+    return relation.expected
 
 
 def _growth(draft: Draft, buffer: Buffer) -> tuple[bool, str]:
@@ -116,21 +141,16 @@ def _find_writer(
 ) -> tuple[Entry | None, int]:
     """The entry whose earlier write this one reads, and how many steps earlier."""
     found: tuple[Entry | None, int] = None, 0
-    own = entry.position, entry.mask
     for other in written:
         if (entry.appended and other.appended) or (other is entry and entry.found is None):
             continue
-        relation = Relation(base, own, own if other is entry else (other.position, other.mask))
-        values = [read.real for read in draft.world.reads]
-        lag = relation.measure(
-            Launch(draft.plan, {}, values, min(max(draft.steps, 2), FIRST_HORIZON))
-        )
-        if lag is None or lag > LONGEST_LAG or (lag > 0 and entry.written):
-            raise gather_instead(
-                draft, buffer, "the step reads back what it wrote in an irregular pattern"
-            )
-        relation.expected = lag
-        draft.plan.relations.append(relation)
+        lag = _relate(draft, base, entry, other)
+        if lag is None or (lag > 0 and entry.written):
+            reason = "the step reads back what it wrote in an irregular pattern"
+            raise gather_instead(draft, buffer, reason)
+        if lag > LONGEST_LAG:
+            reason = f"the step reads what it wrote more than {LONGEST_LAG} steps before"
+            raise gather_instead(draft, buffer, reason)
         found = (other, lag) if lag > 0 else found
     return found
 

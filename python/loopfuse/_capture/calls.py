@@ -249,9 +249,9 @@ def _construct(run: "Interpreter", kind: type, args: Args, kwargs: Kwargs) -> An
     if issubclass(kind, BaseException) and kind.__module__ == "builtins":
         return kind()
     new = inspect.getattr_static(kind, "__new__")
-    if issubclass(kind, tuple) and "_fields" in vars(
-        next(c for c in kind.__mro__ if "__new__" in vars(c))
-    ):
+    maker = next(base for base in kind.__mro__ if "__new__" in vars(base))
+    has_init = any("__init__" in vars(base) for base in kind.__mro__[:-1])
+    if issubclass(kind, tuple) and "_fields" in vars(maker) and not has_init:
         return kind(*args, **kwargs)
     is_plain = new is object.__dict__["__new__"] and not issubclass(kind, nn.Module)
     if not is_plain or hasattr(kind, "__del__") or type(kind).__call__ is not type.__call__:

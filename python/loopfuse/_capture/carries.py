@@ -56,6 +56,7 @@ def _match(draft: Draft, read: Read, new: Any) -> None:
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         if (old.shape, old.dtype) == (new.shape, new.dtype):
             draft.nexts[draft.index(old)] = draft.index(new)
+            draft.carried.append(draft.index(new))
             return
         if _match_growing_cat(draft, read, new):
             return

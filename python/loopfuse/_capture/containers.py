@@ -3,6 +3,7 @@
 import collections
 import operator
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,8 +18,23 @@ if TYPE_CHECKING:
     from loopfuse._capture.interpreter import Interpreter
 
 LONGEST_CONTAINER = 512
-LONGEST_QUEUE = 64
 _DEFAULT_FACTORY = operator.attrgetter("default_factory")
+
+
+@dataclass
+class DictView:
+    """What `keys`, `values` or `items` gives: it shows later changes to the dict."""
+
+    mapping: dict[Any, Any]
+    kind: str
+
+    def follow(self, run: "Interpreter") -> Iterator[Any]:
+        for key in _keys(run, self.mapping):
+            if self.kind == "keys":
+                yield key
+            else:
+                value = run.world.read(self.mapping, key)
+                yield value if self.kind == "values" else (key, value)
 
 
 def _is_container(value: Any) -> bool:
@@ -56,6 +72,8 @@ def iterate(run: "Interpreter", iterable: Any) -> Iterator[Any]:
         return iter(iterable)
     if is_constant(iterable):
         return iter(iterable)
+    if isinstance(iterable, DictView):
+        return iterable.follow(run)
     if isinstance(iterable, Iterator):
         if run.world.is_outside(iterable):
             raise Refusal(
@@ -131,6 +149,8 @@ def set_item(run: "Interpreter", holder: Any, key: Any, value: Any, node: Any = 
 
 
 def contains(run: "Interpreter", holder: Any, item: Any) -> Any:
+    if isinstance(holder, DictView):
+        holder = list(holder.follow(run))
     if is_constant(holder) or (isinstance(holder, list | tuple) and varies(item)):
         return run.world.compute(
             operator.contains,
@@ -141,6 +161,8 @@ def contains(run: "Interpreter", holder: Any, item: Any) -> Any:
 
 
 def length(run: "Interpreter", holder: Any) -> Any:
+    if isinstance(holder, DictView):
+        return len(_keys(run, holder.mapping))
     if isinstance(holder, Tensor) or is_constant(holder):
         run.world.measured.add(id(holder))
         return len(holder)
@@ -196,11 +218,7 @@ def _sequence_method(run: "Interpreter", sequence: Any, name: str, args: tuple[A
             if not world.is_outside(sequence) and (buffers.mask is None):
                 position = [world.fix(args[0])] if name in ("insert", "pop") and args else args[:1]
                 return getattr(sequence, name)(*position, *args[1:])
-            if (
-                name in ("insert", "pop")
-                and len(sequence) <= LONGEST_QUEUE
-                and buffers.mask is None
-            ):
+            if name in ("insert", "pop") and buffers.mask is None:
                 world.hints.queues.add(world.outside[id(sequence)].path)
                 raise RecordAgain
     raise Refusal(f"the step changes a list with `{name}`", "append to it, and index from its end")
@@ -241,12 +259,8 @@ def _dict_method(
             return len(_keys(run, mapping))
         case "__iter__", []:
             return iter(_keys(run, mapping))
-        case "keys", []:
-            return _keys(run, mapping)
-        case "values", []:
-            return [value for _, value in items(run, mapping)]
-        case "items", []:
-            return items(run, mapping)
+        case "keys" | "values" | "items", []:
+            return DictView(mapping, name)
         case "copy", [] if type(mapping) is dict:
             return dict(items(run, mapping))
         case "update", _:

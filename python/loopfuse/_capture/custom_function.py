@@ -119,15 +119,14 @@ def _backward(
     run: "Interpreter", kind: Any, context: Context, args: tuple[Any, ...], outputs: list[Tensor]
 ) -> list[Any]:
     """The placeholders for the outputs' gradients, then each input with its gradient."""
-    recorder, world = run.recorder, run.world
+    recorder = run.recorder
     with recorder.paused():
         cotangents = [torch.ones_like(output) for output in outputs]
     recorder.add_call("loopfuse::cotangents", {}, [recorder.register(t) for t in cotangents], None)
 
     def effects() -> tuple[int, ...]:
-        written = sum(world.is_outside(write.holder) for write in world.journal)
-        entries = sum(len(buffer.entries) for buffer in run.buffers.all.values())
-        return written, entries, len(recorder.value_reads), len(recorder.edited_inputs())
+        elements = sum(len(buffer.entries) for buffer in run.buffers.all.values())
+        return *run.effects(), elements, len(recorder.value_reads)
 
     before = effects()
     gradients = run.call(

@@ -35,6 +35,7 @@ class Draft:
         self.edited = self.recorder.edited_inputs()
         self.sources: dict[int, tuple[Role, sources.Source]] = {}
         self.nexts: dict[int, int] = {}  # of each carry
+        self.carried: list[int] = []  # what the step leaves in variables for the next one
         self.grown: dict[int, effects.Template] = {}  # results of a growing cat
         self.changed: list[Read] = []  # objects that the step edits
         self.stored_values: list[Any] = []

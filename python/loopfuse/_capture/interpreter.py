@@ -77,7 +77,11 @@ class Interpreter:
         return None
 
     def evaluate(self, node: ast.expr | None, scope: Scope) -> Any:
-        return None if node is None else self._visit(node, scope)
+        value = None if node is None else self._visit(node, scope)
+        is_held = isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
+        if is_held and self.buffers.mask is not None and isinstance(value, Iterator):
+            raise Refusal("an iterator advances at some steps only")
+        return value
 
     def _visit(self, node: ast.stmt | ast.expr, scope: Scope) -> Any:
         self.mark(node, scope)
@@ -92,6 +96,12 @@ class Interpreter:
 
     def call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
         return calls.call(self, function, args, kwargs)
+
+    def effects(self) -> tuple[int, ...]:
+        """A value that changes whenever the step does something that outlasts an expression."""
+        written = sum(self.world.is_outside(write.holder) for write in self.world.journal)
+        entries = sum(e.written for b in self.buffers.all.values() for e in b.entries.values())
+        return written, entries, len(self.recorder.edited_inputs())
 
     def truth(self, value: Any, branch: Any = None) -> bool:
         return bool(self.world.assume(operators.condition(self, value), branch))
@@ -386,9 +396,11 @@ class Interpreter:
         for following in node.values[1:]:
             if varies(value) and operators.is_index_arithmetic(following):
                 combine = operators.either if stops_on else operators.both
-                value = self.world.compute(
-                    combine, value, operators.number(self.evaluate(following, scope))
-                )
+                before = self.effects()
+                other = operators.number(self.evaluate(following, scope))
+                if self.effects() != before:
+                    raise Refusal("a condition with side effects is tested at some steps only")
+                value = self.world.compute(combine, value, other)
             elif self.truth(value) == stops_on:
                 break
             else:

@@ -8,7 +8,7 @@ import math
 import operator
 import typing
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, FunctionType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, SimpleNamespace, UnionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -130,9 +130,16 @@ def _type(run: "Interpreter", value: Any) -> type:
 
 
 def _isinstance(run: "Interpreter", value: Any, kinds: Any) -> bool:
+    if isinstance(kinds, UnionType):
+        kinds = kinds.__args__
     if isinstance(kinds, tuple):
         return any(_isinstance(run, value, kind) for kind in containers.iterate(run, kinds))
-    return issubclass(_type(run, value), kinds)
+    judge = next(c for c in type(kinds).__mro__ if "__instancecheck__" in vars(c))
+    if judge.__module__ in ("builtins", "abc", "typing") or kinds is nn.Parameter:
+        return issubclass(_type(run, value), kinds)
+    if kinds is torch.autograd.Variable or judge is type(torch.FloatTensor):
+        return isinstance(value, kinds)
+    raise Refusal(f"{judge.__name__} has its own answer to `isinstance`")
 
 
 def _getattr(run: "Interpreter", owner: Any, name: str, default: Any = MISSING) -> Any:

@@ -1,5 +1,6 @@
 """Attribute access, taken apart into reads and writes of places."""
 
+import enum
 import functools
 import inspect
 from collections.abc import Callable
@@ -160,7 +161,9 @@ def attribute(run: "Interpreter", owner: Any, name: str) -> Any:
         if (value := world.read(owner, name)) is MISSING:
             raise AttributeError(name)
         return value
-    if isinstance(owner, Scalar) or is_constant(owner):
+    if isinstance(owner, enum.Enum) and name not in ("name", "value"):
+        world.root("{key}", owner)  # a member can have attributes and methods, as any object
+    elif isinstance(owner, Scalar) or is_constant(owner):
         value = getattr(world.fix(owner), name)
         is_method = isinstance(value, BuiltinMethodType | MethodType)
         if not is_method and not is_constant(value):

@@ -51,6 +51,8 @@ def condition(run: "Interpreter", value: Any) -> Any:
         return condition(run, element)
     if isinstance(value, Tensor) or is_constant(value):
         return bool(value)
+    if isinstance(value, containers.DictView):
+        return bool(containers.length(run, value))
     for name in ("__bool__", "__len__"):
         if (method := objects.special_method(run, value, name)) is not MISSING:
             return condition(run, run.call(method))
@@ -62,7 +64,7 @@ def identical(run: "Interpreter", left: Any, right: Any) -> bool:
         return left is right
     if any(type(value_of(side)) is bool for side in (left, right)):
         return run.world.assume(left) is run.world.assume(right)
-    if is_constant(left) or is_constant(right):
+    if (is_constant(left) or is_constant(right)) and not (is_number(left) and is_number(right)):
         return False
     if not any(run.world.is_outside(side) or isinstance(side, Scalar) for side in (left, right)):
         return False
@@ -73,7 +75,9 @@ def compare(run: "Interpreter", function: Callable[[Any, Any], Any], left: Any, 
     if is_number(left) and is_number(right):
         return run.world.compute(function, left, right)
     if (left is None or right is None) and function in (operator.eq, operator.ne):
-        return function(left is None, right is None)
+        other: Any = right if left is None else left
+        if isinstance(other, (Tensor, Scalar, *CONTAINERS)) or type(other).__eq__ is object.__eq__:
+            return function(left is None, right is None)
     return tensors.call_native(run, function, (left, right), {}, takes_numbers=True)
 
 
@@ -83,6 +87,8 @@ def binary(run: "Interpreter", name: str, left: Any, right: Any, in_place: bool 
         return run.world.compute(function, left, right)
     if isinstance(left, str):
         return function(left, containers.printable(run, right))
+    if type(left) is frozenset and in_place:  # it may stand for a set that the step made
+        raise Refusal("the step changes a set")
     if type(left) is list and in_place:
         if name != "add":
             raise Refusal("the step repeats a list in place")

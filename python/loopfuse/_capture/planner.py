@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from loopfuse._capture import templates
-from loopfuse._capture.buffer_plan import gather_instead, plan_buffer
+from loopfuse._capture.buffer_plan import gather_instead, guard_lasting_views, plan_buffer
 from loopfuse._capture.carries import find_carries
 from loopfuse._capture.draft import Draft, describe
 from loopfuse._capture.scalars import Scalar
@@ -24,6 +24,8 @@ def complete_plan(draft: Draft) -> None:
     _sort_value_reads(draft)
     for buffer in draft.run.buffers.all.values():
         plan_buffer(draft, buffer)
+    for buffer in draft.bases:
+        guard_lasting_views(draft, buffer)
     _plan_places(draft, kept)
     _choose_inputs(draft)
     _guard_strides(draft)
@@ -112,9 +114,11 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> None:
     roots = [root(index) for index in set(held)]
     lasting = draft.recorder.inputs - draft.nexts.keys()
     plan.needs_last_step |= len(set(roots)) < len(roots) or not lasting.isdisjoint(roots)
+    owners = [
+        memory for index in (*held, *draft.stored) for memory in draft.recorder.memories(index)
+    ]
     for carry in draft.edited & draft.nexts.keys():
         moves_on = draft.nexts[carry] != carry
-        owners = [root(index) for index in (*held, *draft.stored)]
         if owners.count(root(draft.nexts[carry])) > (1 if moves_on or carry in held else 0):
             raise Refusal(
                 f"`{draft.recording.tensors[carry].name}` is edited in place while "
@@ -170,17 +174,16 @@ def _choose_inputs(draft: Draft) -> None:
         plan.inputs.append(
             (Input(index, role, draft.nexts.get(index, -1), _is_detached(draft, index)), source)
         )
-    # A buffer may have any length only if nothing but indexing uses it.
-    computed_from = {
-        i for t, (calls, _) in plan.invariants.items() for call in calls for i in call.operands()
-    }
+    # A buffer may have any length only if nothing but indexing uses it. Calls whose results are
+    # dropped count too, since the step may have looked at their shapes.
+    operands = {operand for call in draft.recording.calls for operand in call.operands()}
     for buffer, base in draft.bases.items():
         assert base.tensor is not None
         if draft.recording.root(base.tensor) in used and any(
             e.written for e in buffer.entries.values()
         ):
             raise gather_instead(draft, buffer, "a tensor is used whole while it is being filled")
-        if base.read is not None and base.tensor in used | computed_from:
+        if base.read is not None and base.tensor in used | operands:
             draft.world.reads[base.read].free_axes.clear()
     for buffer in draft.bases:
         if sum(other.base is buffer.base for other in draft.bases) > 1 and draft.world.is_outside(

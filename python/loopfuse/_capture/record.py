@@ -29,6 +29,7 @@ from loopfuse._site import Site
 
 MOST_ATTEMPTS = 12
 UNROLLED_IN_WHILE = 32  # inner steps, in a loop whose own length is unknown
+TOO_DEEP = "its calls or expressions are nested too deeply"
 MOST_FLIPS = 2  # a branch that changes more often than this becomes a mask
 
 
@@ -124,6 +125,8 @@ def _attempt(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
     except Refusal as refusal:
         line = refusal.line or (world.recorder.line if draft is None else None)
         plan.refusal = type(refusal)(refusal.reason, refusal.advice, line)  # without its traceback
+    except RecursionError:
+        plan.refusal = Refusal(TOO_DEEP)
     except Exception as error:
         reason = f"recording the step raised {type(error).__name__}: {error}"
         plan.refusal = StepRaised(reason, line=world.recorder.line)

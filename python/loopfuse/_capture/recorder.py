@@ -16,7 +16,7 @@ from loopfuse._recording import Call, Recording, Ref, TensorInfo, map_nested, te
 
 aten = torch.ops.aten
 
-MAX_CALLS = 3000
+MAX_CALLS = 1500  # build time grows faster than the step, and is about half a minute here
 # These are linear in each operand, so a finite operand cannot spoil a masked gradient.
 _MULTILINEAR = {"mul", "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"}
 _LINEAR = {"add", "sub", "rsub", "neg", "cat", "stack", "clone", "copy_", "where"}
@@ -131,6 +131,9 @@ class Recorder(TorchDispatchMode):
             info = self.recording.tensors[self._indices[id(tensor)]]
             info.name = info.name or name
 
+    def freeze(self, tensor: Tensor) -> None:
+        self.frozen.add(self.recording.root(self.index(tensor)))
+
     def is_frozen(self, value: Any) -> bool:
         return isinstance(value, Tensor) and self.recording.root(self.index(value)) in self.frozen
 
@@ -146,8 +149,16 @@ class Recorder(TorchDispatchMode):
     def note_copy(self, copy: Tensor, source: Tensor) -> None:
         """`copy` stands for a view of `source`, and would miss a later edit of it."""
         root = self.recording.root
-        self.frozen.add(root(self.index(copy)))
+        self.freeze(copy)
         self._copies.append((root(self.index(copy)), root(self.index(source))))
+
+    def memories(self, index: int) -> set[int]:
+        """The tensor's root, and those that it stands for a view of."""
+        roots = {self.recording.root(index)}
+        for copy, source in reversed(self._copies):
+            if copy in roots:
+                roots.add(source)
+        return roots
 
     def refs(self, value: Any) -> Any:
         return map_nested(lambda x: Ref(self.index(x)) if isinstance(x, Tensor) else x, value)
@@ -234,13 +245,16 @@ class Recorder(TorchDispatchMode):
         self.constants[self.index(stand_in)] = stand_in
         return self.record(aten.clone.default, stand_in)
 
+    def _predates_branch(self, index: int) -> bool:
+        return self.mask is not None and index < self.mask_start
+
     def _edit(self, op: Any, arguments: dict[str, Any], function: Callable[..., Any]) -> Tensor:
         written = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
         target = arguments[written[0]]
         if written not in (["self"], ["out"]) or not isinstance(target, Tensor):
             raise Refusal(f"{op._schema.name} edits several tensors in place")
         root = self.recording.root(self.index(target))
-        if root in self.frozen or (self.mask is not None and root < self.mask_start):
+        if root in self.frozen or self._predates_branch(root):
             raise Refusal(
                 "which tensor an in-place edit reaches depends on the step", "write `x = x + y`"
             )
@@ -257,13 +271,11 @@ class Recorder(TorchDispatchMode):
         """`x.unsqueeze_(0)` makes the same object stand for a view of what it was."""
         tensor: Tensor = args[0]
         name = op._schema.name.removeprefix("aten::").removesuffix("_")
-        if self.index(tensor) in self.inputs or name not in (
-            "squeeze",
-            "unsqueeze",
-            "t",
-            "transpose",
-        ):
+        index = self.index(tensor)
+        if index in self.inputs or name not in ("squeeze", "unsqueeze", "t", "transpose"):
             raise Refusal(f"aten::{name}_ changes a tensor from outside the step in place")
+        if self._predates_branch(index):
+            raise Refusal(f"aten::{name}_ changes the shape of a tensor at some steps only")
         view = self.record(getattr(getattr(aten, name), op._overloadname), *args, **kwargs)
         op(*args, **kwargs)
         self.alias(tensor, view)

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,6 +12,7 @@ from loopfuse._capture import containers, objects
 from loopfuse._capture.scalars import Scalar, is_integer, value_of, varies
 from loopfuse._errors import Refusal
 from loopfuse._recording import tensors_in
+from loopfuse._rewrite.origins import is_library_code
 
 if TYPE_CHECKING:
     from loopfuse._capture.interpreter import Interpreter
@@ -36,6 +38,7 @@ _TAKE_NUMBERS = {
 }  # fmt: skip
 # Whether these give a view or a copy depends on strides.
 _COPY_IF_STRIDED = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
+_IGNORE_SHAPES = (Tensor.to, Tensor.type_as, Tensor.dim)
 _FILLED = {
     "full": 1,
     "full_like": 1,
@@ -94,7 +97,7 @@ def call_native(
         values = _numbers_to_tensors(run, values)
     values = containers.plain(run, values)
     result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
-    if not tensors_in(result):
+    if function not in _IGNORE_SHAPES:  # `y.expand_as(xs)` leaves no call that shows `xs`
         run.world.measured.update(id(value) for value in values if isinstance(value, Tensor))
     return result
 
@@ -186,9 +189,14 @@ def tensor_attribute(run: "Interpreter", tensor: Tensor, name: str) -> Any:
         if name == "shape":
             run.world.measured.add(id(tensor))
         return getattr(tensor, name)
-    if callable(getattr(Tensor, name, None)):
-        return objects.Bound(name, tensor)
     read = run.world.outside.get(id(tensor))
+    is_own = read is not None and name in vars(read.real)
+    if callable(getattr(Tensor, name, None)) and not is_own:
+        method = run.world.read(Tensor, name)
+        if isinstance(method, FunctionType) and not is_library_code(method):
+            return objects.Bound(method, tensor)  # the user has added it to the class
+        run.world.pin(method)
+        return objects.Bound(name, tensor)
     if read is not None and not hasattr(Tensor, name):
         run.world.tests.append((read, lambda real: hasattr(real, name), hasattr(read.real, name)))
         if not hasattr(read.real, name):
@@ -275,7 +283,7 @@ def _locate(
     else:
         windows = tensor.unfold(dim, length, 1)
         element = run.buffers.tensor_element(windows, dim, start, node, False).movedim(-1, dim)
-        run.recorder.frozen.add(run.recorder.recording.root(run.recorder.index(element)))
+        run.recorder.freeze(element)
     return _locate(run, element, [*before, slice(None), *after], node, False)
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from types import (
     BuiltinFunctionType,
     CellType,
+    FunctionType,
     GenericAlias,
     MethodDescriptorType,
     ModuleType,
@@ -52,6 +53,7 @@ _BY_IDENTITY = (
     torch._ops.OpOverload, torch._ops.OpOverloadPacket,
 )  # fmt: skip
 CONTAINERS = (dict, list, tuple)
+LONGEST_QUEUE = 64
 
 
 def is_constant(value: Any) -> bool:
@@ -229,8 +231,17 @@ class World:
             read.same_as = self.outside.get(id(real))
             self.outside.setdefault(id(real), read)
             if read.path in self.hints.queues and id(real) not in self.queues:
-                self.queues[id(real)] = [self.read(real, key) for key in self.keys(real)]
+                self.queues[id(real)] = self._copy_queue(read)
         return self.queues.get(id(real), real)
+
+    def _copy_queue(self, read: Read) -> Any:
+        keys = self.keys(read.real)
+        if len(keys) > LONGEST_QUEUE:
+            raise Refusal(
+                f"the queue `{read.label}` has more than {LONGEST_QUEUE} elements",
+                "keep it in a tensor, and index that by `t % length`",
+            )
+        return [self.read(read.real, key) for key in keys]
 
     def close_queues(self) -> None:
         """Write what the step left in its copy of each queue to the places of the real one."""
@@ -268,6 +279,8 @@ class World:
         self.measured.add(id(holder))
         if not isinstance(holder, dict):
             return list(range(self.test(holder, len)))
+        if isinstance(type(holder).__iter__, FunctionType):
+            raise Refusal(f"{type(holder).__name__} overrides how a dict is looked through")
         if not all(map(is_constant, holder)):
             raise Refusal("the step looks through a dict whose keys are objects")
         return list(self.test(holder, tuple))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from loopfuse import _core
 from loopfuse._capture.interpreter import ALWAYS_UNROLLED
-from loopfuse._capture.record import Offer, record
+from loopfuse._capture.record import TOO_DEEP, Offer, record
 from loopfuse._errors import (
     CaptureError,
     FallbackWarning,
@@ -129,7 +129,10 @@ class Driver:
             return {}
         self.eager_until = self.position + 1
         try:
-            launch = self._find_launch(offer)
+            try:
+                launch = self._find_launch(offer)
+            except RecursionError:
+                raise Refusal(TOO_DEEP) from None
             launch.pending, launch.private_lists = pending, private
             if not self._run(launch):
                 return {}

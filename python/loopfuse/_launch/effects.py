@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from loopfuse._capture.scalars import Scalar
+from loopfuse._capture.scalars import Scalar, is_array
 from loopfuse._capture.world import set_place
 from loopfuse._launch.pending import Block
 from loopfuse._launch.sources import Base, take
@@ -149,6 +149,13 @@ class Grown(Template):
         return torch.cat([launch.values[self.read], pieces], self.dim)
 
 
+def _is_lent(value: Any) -> bool:
+    """Whether its memory may have another owner, which comparing storages would not show."""
+    if isinstance(value, Tensor) and torch._C._has_storage(value):
+        return not value.untyped_storage().resizable()
+    return is_array(value)
+
+
 def _require_writable(launch: "Launch", tensor: Tensor) -> None:
     """Leave to PyTorch an edit that it would reject, or that another input would see."""
     base = tensor if tensor._base is None else tensor._base
@@ -157,7 +164,8 @@ def _require_writable(launch: "Launch", tensor: Tensor) -> None:
         stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
     )
     is_sealed = tensor.is_inference() and not torch.is_inference_mode_enabled()
-    if is_leaf or overlaps or is_sealed or launch.is_shared(tensor):
+    has_alias = _is_lent(tensor) and sum(map(_is_lent, launch.values)) > 1
+    if is_leaf or overlaps or is_sealed or has_alias or launch.is_shared(tensor):
         launch.refuse(
             "a tensor that the step edits in place shares its memory, or cannot be edited"
         )

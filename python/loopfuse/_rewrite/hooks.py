@@ -12,6 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from loopfuse._capture.record import TOO_DEEP
 from loopfuse._errors import Line, Refusal
 from loopfuse._launch.driver import OFFER, WhileDriver, enter_for, report_fallback
 from loopfuse._launch.pending import Pending
@@ -32,20 +33,20 @@ _GO_BETWEENS = {
     "torch.nn.parallel.distributed": {"forward", "_run_ddp_forward"},
     "torch.utils._contextlib": {"decorate_context"},
 }
+_NO_SOURCE = Refusal(
+    "its source text is missing, or has changed since it was imported",
+    "define it in a file or a notebook cell, or write the loop with loopfuse.scan",
+)
 
 
 def _unchanged(function: Function) -> Function:
     return function
 
 
-def _hidden_loop(code: CodeType) -> Callable[[Function], Function]:
-    """For code without source: one that loops is reported when it is called."""
+def _not_rewritten(code: CodeType, refusal: Refusal) -> Callable[[Function], Function]:
+    """For code that cannot be rewritten: one that loops is reported when it is called."""
     if not any(instruction.opname == "FOR_ITER" for instruction in dis.get_instructions(code)):
         return _unchanged
-    refusal = Refusal(
-        "its source text is missing, or has changed since it was imported",
-        "define it in a file or a notebook cell, or write the loop with loopfuse.scan",
-    )
     warned: list[bool] = []
 
     def report(function: Function) -> Function:
@@ -63,9 +64,13 @@ def _converter(function: FunctionType) -> Callable[[Any], Function]:
     go_between = code.co_name in _GO_BETWEENS.get(function.__globals__.get("__name__", ""), ())
     if code.co_flags & SUSPENDS or (is_library_code(function) and not go_between):
         return _unchanged
-    if (definition := definition_of(function)) is None:
-        return _unchanged if go_between else _hidden_loop(code)
-    if (result := rewrite_code(code, definition)) is None:
+    try:
+        if (definition := definition_of(function)) is None:
+            return _unchanged if go_between else _not_rewritten(code, _NO_SOURCE)
+        result = rewrite_code(code, definition)
+    except RecursionError:
+        return _not_rewritten(code, Refusal(TOO_DEEP))
+    if result is None:
         return _unchanged
     rewritten, sites = result
     ours = {HOOKS: CellType(sys.modules[__name__]), SITES: CellType(sites)}
