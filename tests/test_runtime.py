@@ -2,9 +2,12 @@
 
 import gc
 import multiprocessing
+import resource
 import signal
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,11 +108,58 @@ def test_nothing_outlives_a_call_without_the_collector():
     assert weight() is None
 
 
-def test_names_cannot_change_generated_code():
-    def run(xs, state):
+@pytest.mark.large
+def test_tensors_past_two_billion_elements():
+    @loopfuse.compile(strict=True)
+    def count(xs):
+        total, ys = torch.zeros(xs.shape[1:]), []
         for x in xs:
-            frame = int_ = état = state['"; #error */\n'] * 0.5 + x
-            state['"; #error */\n'] = frame.sin() + int_ * état.cos() * 0.1
-        return state
+            total = total + x
+            ys.append(total % 2 == 1)
+        return total, torch.stack(ys)
 
-    assert_fuses(run, randn(9, 2, 3), {'"; #error */\n': randn(2, 3)})
+    xs = torch.zeros(2**13 + 9, 2**9, 2**9, dtype=torch.bool)
+    xs[-3:, -1, -1] = True
+    total, ys = count(xs)
+    assert ys.numel() > 2**31
+    assert total.sum() == total[-1, -1] == 3
+    assert ys[-4:, -1, -1].tolist() == [False, True, False, True]
+    assert ys.count_nonzero() == 2
+
+
+@pytest.mark.large
+def test_gradients_past_two_billion_elements():
+    @loopfuse.compile(strict=True)
+    def last_state(gains, h):
+        for gain in gains:
+            h = h.sin() + gain
+        return h
+
+    # The tape holds every step's state, and the rows are all alike.
+    gains = torch.full((2**13 + 9,), 0.5, requires_grad=True)
+    start = torch.zeros(2**9, 2**9)
+    (actual,) = torch.autograd.grad(last_state(gains, start).mean(), gains)
+    (expected,) = torch.autograd.grad(last_state.__wrapped__(gains, start[0, 0]), gains)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-6)
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+@pytest.mark.large
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_flat_over_ten_thousand_training_steps():
+    model = loopfuse.compile(LSTM(16), strict=True)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def train(steps):
+        for step in range(steps):
+            optimizer.zero_grad()
+            model(torch.randn(10 + step % 50, 2 + step % 7, 16)).square().mean().backward()
+            optimizer.step()
+        gc.collect()
+        return resident_bytes()
+
+    warm = train(1000)
+    assert train(10_000) - warm < 2 * 2**20

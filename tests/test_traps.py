@@ -13,9 +13,8 @@ import pytest
 import torch
 from torch import nn
 
-from oracle import assert_right, randn
+from loop_cases import cases, check_trap
 
-STEPS = 40
 CALLS = 0
 
 
@@ -458,7 +457,6 @@ def trap_generator_and_locals(xs, h):
     return h, sorted(locals())
 
 
-@pytest.mark.parametrize("name", [name for name in dir() if name.startswith("trap_")])
-def test_equals_eager(name):
-    torch.manual_seed(0)
-    assert_right(globals()[name], randn(STEPS, 3, 4), randn(3, 4))
+@pytest.mark.parametrize("trap", cases(globals(), "trap_"))
+def test_equals_eager(trap):
+    check_trap(trap)

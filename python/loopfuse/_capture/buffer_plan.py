@@ -62,18 +62,18 @@ def guard_lasting_views(draft: Draft, buffer: Buffer) -> None:
     leaving = (*draft.carried, *draft.stored)
     lasting = {memory for index in leaving for memory in draft.recorder.memories(index)}
     for view, writer in itertools.product(buffer.entries.values(), repeat=2):
-        if writer.written and draft.recording.root(draft.index(view.value)) in lasting:
-            if _relate(draft, draft.bases[buffer], writer, view) != 0:
-                raise Refusal(
-                    "the step keeps a view of an element that a later step overwrites",
-                    "keep a clone",
-                )
+        is_kept = draft.recording.root(draft.index(view.value)) in lasting
+        if is_kept and writer.written and _relate(draft, draft.bases[buffer], writer, view) != 0:
+            reason = "the step keeps a view of an element that a later step overwrites"
+            raise Refusal(reason, "keep a clone")
 
 
 def _relate(draft: Draft, base: sources.Base, later: Entry, earlier: Entry) -> int | None:
     """How many steps after `earlier` the other entry reaches an element. Launches check it."""
     first = later.position, later.mask
-    relation = Relation(base, first, first if later is earlier else (earlier.position, earlier.mask))
+    relation = Relation(
+        base, first, first if later is earlier else (earlier.position, earlier.mask)
+    )
     values = [read.real for read in draft.world.reads]
     steps = min(max(draft.steps, 2), FIRST_HORIZON)
     relation.expected = relation.measure(Launch(draft.plan, {}, values, steps))
@@ -86,8 +86,7 @@ def _growth(draft: Draft, buffer: Buffer) -> tuple[bool, str]:
     read = draft.world.outside[id(buffer.base)]
     is_read = buffer.is_indexed or draft.run.buffers.is_touched(buffer.base)
     has_twin = any(other.same_as is read for other in draft.world.reads)
-    is_stored = any(write.value is buffer.base for write in draft.world.writes.values())
-    if others or (in_front and is_read) or (copied_to and (has_twin or is_stored)):
+    if others or (in_front and is_read) or (copied_to and has_twin):
         raise Refusal(f"`{read.label}` grows in a way that cannot be followed", "append to it")
     return in_front, copied_to
 

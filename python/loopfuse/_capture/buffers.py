@@ -103,9 +103,7 @@ class Buffers:
             held == id(items) for held, _ in self.world.places
         )
 
-    def append(
-        self, items: list[Any], value: Any, in_front: bool = False, copied_to: str = ""
-    ) -> None:
+    def append(self, items: Any, value: Any, in_front: bool = False, copied_to: str = "") -> None:
         world = self.world
         if (path := world.outside[id(items)].path) not in world.hints.growing:
             world.hints.growing.add(path)

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Iterator
+from dataclasses import dataclass
 from types import (
     BuiltinFunctionType,
     FunctionType,
@@ -242,7 +243,9 @@ def _run(
 
 def _construct(run: "Interpreter", kind: type, args: Args, kwargs: Kwargs) -> Any:
     if kind in _GRAD_MODES or kind in _NO_EFFECT:
-        return _Manager(kind, containers.plain(run, args))
+        return _Manager(kind, containers.plain(run, args), {})
+    if kind is torch.autocast and kwargs.get("enabled") is False:
+        return _Manager(kind, containers.plain(run, args), containers.plain(run, kwargs))
     if library.is_torch_value_class(kind):
         with run.recorder.setting(checking=True):
             return tensors.call_native(run, kind, args, kwargs)
@@ -265,11 +268,13 @@ def _construct(run: "Interpreter", kind: type, args: Args, kwargs: Kwargs) -> An
     return instance
 
 
+@dataclass
 class _Manager:
     """A context manager that is known to be harmless."""
 
-    def __init__(self, kind: type, args: Args) -> None:
-        self.kind, self.args = kind, args
+    kind: type
+    args: Args
+    kwargs: Kwargs
 
 
 @contextlib.contextmanager
@@ -278,8 +283,8 @@ def entered(run: "Interpreter", managers: list[Any]) -> Iterator[None]:
         for manager in managers:
             if not isinstance(manager, _Manager):
                 raise Refusal(f"`with {type(manager).__name__}` may have side effects")
-            if manager.kind in _GRAD_MODES:
-                stack.enter_context(manager.kind(*manager.args))
+            if manager.kind not in _NO_EFFECT:
+                stack.enter_context(manager.kind(*manager.args, **manager.kwargs))
                 if torch.is_grad_enabled() and not run.recorder.tracks_grad:
                     raise Refusal("the step turns gradients on")
         yield

@@ -86,6 +86,14 @@ def iterate(run: "Interpreter", iterable: Any) -> Iterator[Any]:
     return iterate(run, run.call(method))
 
 
+def group_starred(values: list[Any], is_starred: list[bool]) -> None:
+    """Gather into one list the values that the starred one of several targets takes."""
+    if any(is_starred) and len(values) >= len(is_starred) - 1:
+        start = is_starred.index(True)
+        end = start + len(values) - len(is_starred) + 1
+        values[start:end] = [values[start:end]]
+
+
 def plain(run: "Interpreter", value: Any) -> Any:
     """The value in a form that is safe to hand to code that is not interpreted."""
     if isinstance(value, Tensor) or is_constant(value):
@@ -99,6 +107,9 @@ def plain(run: "Interpreter", value: Any) -> Any:
     if isinstance(value, list | tuple):
         parts = [plain(run, part) for part in _follow(run, value)]
         return parts if isinstance(value, list) else tuple(parts)
+    if isinstance(value, torch.Generator) and run.world.is_outside(value):
+        run.world.pin(value)
+        return value
     if isinstance(value, torch.distributions.Distribution) and not run.world.is_outside(value):
         return value
     raise Refusal(f"a {type(value).__name__} is passed to code that cannot be followed")
@@ -146,6 +157,12 @@ def set_item(run: "Interpreter", holder: Any, key: Any, value: Any, node: Any = 
         tensors.set_item(run, holder, key, value, node)
     else:
         run.call(_method(run, holder, "__setitem__"), key, value)
+
+
+def delete_item(run: "Interpreter", holder: Any, key: Any) -> None:
+    if type(holder) not in (list, dict) or isinstance(key, slice):
+        raise Refusal(f"the step deletes part of a {type(holder).__name__}")
+    call_method(run, holder, "pop", (key,), {})
 
 
 def contains(run: "Interpreter", holder: Any, item: Any) -> Any:
@@ -224,6 +241,19 @@ def _sequence_method(run: "Interpreter", sequence: Any, name: str, args: tuple[A
     raise Refusal(f"the step changes a list with `{name}`", "append to it, and index from its end")
 
 
+def _deque_method(run: "Interpreter", queue: Any, name: str, args: tuple[Any, ...]) -> Any:
+    """The step works on its own copy of a deque, so the real methods can run."""
+    if type(queue) is collections.deque:
+        match name, args:
+            case "__len__" | "__iter__" | "__getitem__", _:
+                return getattr(queue, name)(*map(run.world.fix, args))
+            case "append" | "appendleft" | "pop" | "popleft", _ if run.buffers.mask is None:
+                return getattr(queue, name)(*args)
+            case "rotate" | "__setitem__", [number, *value] if run.buffers.mask is None:
+                return getattr(queue, name)(run.world.fix(number), *value)
+    raise Refusal(f"`{name}` of a {type(queue).__name__} cannot be followed here")
+
+
 def _dict_method(
     run: "Interpreter", mapping: Any, name: str, args: tuple[Any, ...], kwargs: Any
 ) -> Any:
@@ -277,6 +307,8 @@ def call_method(
 ) -> Any:
     if isinstance(holder, dict):
         return _dict_method(run, holder, name, args, kwargs)
+    if isinstance(holder, collections.deque) and not kwargs:
+        return _deque_method(run, holder, name, args)
     if _is_container(holder) and not kwargs:
         return _sequence_method(run, holder, name, args)
     raise Refusal(f"the step calls {type(holder).__name__}.{name}, which may have side effects")

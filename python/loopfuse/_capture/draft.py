@@ -19,13 +19,10 @@ def describe(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
     value = value_of(value)
-    return (
-        "unset"
-        if value is MISSING
-        else repr(value)
-        if is_constant(value)
-        else f"a {type(value).__name__}"
-    )
+    if is_constant(value):
+        return "unset" if value is MISSING else repr(value)
+    size = f" of length {len(value)}" if type(value) in (list, tuple) else ""
+    return f"a {type(value).__name__}{size}"
 
 
 class Draft:

@@ -8,10 +8,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from loopfuse._capture import branches, calls, containers, objects, operators, tensors
+from loopfuse._capture import (
+    branches,
+    calls,
+    containers,
+    objects,
+    operators,
+    patterns,
+    selections,
+    tensors,
+)
 from loopfuse._capture.buffers import Buffers
+from loopfuse._capture.recorder import ShapeFromValues
 from loopfuse._capture.scalars import Scalar, varies
 from loopfuse._capture.scope import Closure, Scope
 from loopfuse._capture.world import MISSING, World
@@ -27,21 +37,6 @@ _COMPARISONS = {
     ast.LtE: operator.le,
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
-}
-_BINARY = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "truediv",
-    ast.FloorDiv: "floordiv",
-    ast.Mod: "mod",
-    ast.Pow: "pow",
-    ast.MatMult: "matmul",
-    ast.BitAnd: "and",
-    ast.BitOr: "or",
-    ast.BitXor: "xor",
-    ast.LShift: "lshift",
-    ast.RShift: "rshift",
 }
 _UNARY: dict[type, Callable[[Any], Any]] = {
     ast.USub: operator.neg,
@@ -64,6 +59,7 @@ class Interpreter:
         self.buffers = Buffers(world)
         self.trusts_hidden_code = trusts_hidden_code
         self.ran_hidden_code = False
+        self.data_of: dict[int, Tensor] = {}  # for each result of `.data`, the tensor itself
         self._longest_unroll = max(steps, ALWAYS_UNROLLED)
         self._statements = 0
 
@@ -72,8 +68,12 @@ class Interpreter:
             self._statements += 1
             if self._statements > MAX_STATEMENTS:
                 raise Refusal(f"one step runs more than {MAX_STATEMENTS} statements")
-            if (jump := self._visit(statement, scope)) is not None:
-                return jump
+            try:
+                if (jump := self._visit(statement, scope)) is not None:
+                    return jump
+            except ShapeFromValues:
+                if not selections.assigns(self, statement, scope):
+                    raise
         return None
 
     def evaluate(self, node: ast.expr | None, scope: Scope) -> Any:
@@ -117,10 +117,7 @@ class Interpreter:
                 containers.set_item(self, holder, self.evaluate(target.slice, scope), value, target)
             case ast.Tuple(elts=targets) | ast.List(elts=targets):
                 values = list(containers.iterate(self, value))
-                for position, part in enumerate(targets):
-                    if isinstance(part, ast.Starred) and len(values) >= len(targets) - 1:
-                        end = len(values) - (len(targets) - position - 1)
-                        values[position:end] = [values[position:end]]
+                containers.group_starred(values, [isinstance(t, ast.Starred) for t in targets])
                 for part, item in zip(targets, values, strict=True):
                     self.assign(part.value if isinstance(part, ast.Starred) else part, item, scope)
 
@@ -134,32 +131,30 @@ class Interpreter:
 
     _Global = _Nonlocal = _Pass
 
-    def _grows_list(self, node: ast.Assign, scope: Scope) -> bool:
-        """Take `ys = ys + [y]` and `ys = [y] + ys` as additions to a copy of the list."""
-        match node.targets, node.value:
-            case [ast.Name(id=name)], ast.BinOp(ast.Name(id=same), ast.Add(), ast.List([element])):
+    def _grows_copy(self, name: str, total: ast.expr, scope: Scope) -> bool:
+        """Take `ys = ys + [y]` and `ys = (y,) + ys` as additions to a copy of `ys`."""
+        match total:
+            case ast.BinOp(ast.Name(same), ast.Add(), ast.List([_]) | ast.Tuple([_]) as added):
                 in_front = False
-            case [ast.Name(id=name)], ast.BinOp(ast.List([element]), ast.Add(), ast.Name(id=same)):
+            case ast.BinOp(ast.List([_]) | ast.Tuple([_]) as added, ast.Add(), ast.Name(same)):
                 in_front = True
             case _:
                 return False
-        is_local = (
-            name == same and scope.live is not None and name in scope.own - scope.cells.keys()
-        )
-        if (
-            not is_local
-            or type(items := scope.load(name)) is not list
-            or isinstance(element, ast.Starred)
-        ):
+        if name != same or name not in scope.unshared or isinstance(added.elts[0], ast.Starred):
+            return False
+        items = scope.load(name)
+        # The empty tuple is one object, which the step's other empty tuples would be taken for.
+        if type(items) is not (list if isinstance(added, ast.List) else tuple) or items == ():
             return False
         if not self.world.is_outside(items) or (id(scope.variables), name) in self.world.writes:
             return False
-        self.buffers.append(items, self.evaluate(element, scope), in_front, copied_to=name)
+        self.buffers.append(items, self.evaluate(added.elts[0], scope), in_front, copied_to=name)
         return True
 
     def _Assign(self, node: ast.Assign, scope: Scope) -> None:
-        if self._grows_list(node, scope):
-            return
+        match node.targets:
+            case [ast.Name(name)] if self._grows_copy(name, node.value, scope):
+                return
         value = self.evaluate(node.value, scope)
         for target in node.targets:
             self.assign(target, value, scope)
@@ -171,11 +166,15 @@ class Interpreter:
     def _AugAssign(self, node: ast.AugAssign, scope: Scope) -> None:
         def updated(old: Any) -> Any:
             amount = self.evaluate(node.value, scope)
-            return operators.binary(self, _BINARY[type(node.op)], old, amount, in_place=True)
+            return operators.binary(
+                self, operators.BINARY[type(node.op)], old, amount, in_place=True
+            )
 
         match target := node.target:
             case ast.Name(id=name):
-                scope.store(name, updated(scope.load(name)))
+                total = ast.BinOp(target, node.op, node.value)
+                if not (isinstance(node.value, ast.Tuple) and self._grows_copy(name, total, scope)):
+                    scope.store(name, updated(scope.load(name)))
             case ast.Attribute(attr=name):
                 owner = self.evaluate(target.value, scope)
                 objects.set_attribute(
@@ -189,10 +188,14 @@ class Interpreter:
 
     def _Delete(self, node: ast.Delete, scope: Scope) -> None:
         for target in node.targets:
-            if not isinstance(target, ast.Name):
+            if isinstance(target, ast.Name):
+                scope.load(target.id)
+                scope.store(target.id, MISSING)
+            elif isinstance(target, ast.Subscript):
+                holder, key = self.evaluate(target.value, scope), self.evaluate(target.slice, scope)
+                containers.delete_item(self, holder, key)
+            else:
                 raise Refusal("the step deletes part of an object")
-            scope.load(target.id)
-            scope.store(target.id, MISSING)
 
     def _Return(self, node: ast.Return, scope: Scope) -> Jump:
         return Jump(node, self.evaluate(node.value, scope))
@@ -218,6 +221,16 @@ class Interpreter:
             )
             return None
         return self.run_block(node.body if self.truth(condition, node) else node.orelse, scope)
+
+    def _Match(self, node: ast.Match, scope: Scope) -> Jump | None:
+        subject = self.evaluate(node.subject, scope)
+        for case in node.cases:
+            if (captures := patterns.captures_of(self, case.pattern, subject, scope)) is not None:
+                for name, value in captures.items():
+                    scope.store(name, value)
+                if case.guard is None or self.truth(self.evaluate(case.guard, scope)):
+                    return self.run_block(case.body, scope)
+        return None
 
     def _Assert(self, node: ast.Assert, scope: Scope) -> None:
         with self.recorder.setting(checking=True):
@@ -380,7 +393,7 @@ class Interpreter:
 
     def _BinOp(self, node: ast.BinOp, scope: Scope) -> Any:
         left, right = self.evaluate(node.left, scope), self.evaluate(node.right, scope)
-        return operators.binary(self, _BINARY[type(node.op)], left, right)
+        return operators.binary(self, operators.BINARY[type(node.op)], left, right)
 
     def _UnaryOp(self, node: ast.UnaryOp, scope: Scope) -> Any:
         operand = self.evaluate(node.operand, scope)

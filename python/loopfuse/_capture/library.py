@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import inspect
+import itertools
 import math
 import operator
 import typing
@@ -37,13 +38,17 @@ _OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "t
 _PURE_FUNCTIONS = (
     torch.get_default_dtype, torch.is_grad_enabled, torch.jit.is_scripting, torch.jit.is_tracing,
     torch.compiler.is_compiling, torch.cuda.is_available, torch._C._get_tracing_state,
+    torch.backends.mha.get_fastpath_enabled, torch.is_autocast_enabled,
+    torch.overrides.has_torch_function,
     torch.finfo, torch.iinfo, torch.device, torch.Size, divmod, sorted,
 )  # fmt: skip
+_NUMPY_MATHS = ("prod", "clip")  # besides its ufuncs
 _STATELESS_LAYERS = ("activation", "flatten", "pooling", "padding", "loss", "dropout")
 # Library code that is interpreted like the user's.
 _INTERPRETED = (
     "torch.nn.modules.",
     "torch.nn.utils.parametrize",
+    "torch.nn.utils.parametrizations",
     "torch.distributions.",
     "loopfuse._scan",
 )
@@ -80,6 +85,8 @@ def is_torch_value_class(kind: type) -> bool:
     module = kind.__module__
     is_layer = module.removeprefix("torch.nn.modules.") in _STATELESS_LAYERS
     has_weights = kind in (nn.PReLU, nn.MultiheadAttention)
+    if kind is Tensor or type(kind) is type(torch.FloatTensor):
+        return True
     return module.startswith("torch.distributions.") or (is_layer and not has_weights)
 
 
@@ -338,13 +345,21 @@ def _handlers() -> dict[Any, Handler]:
         typing.cast: lambda run, kind, value: value,
         torch.jit.annotate: lambda run, kind, value: value,
         torch._assert: lambda run, holds, message: _assert(run, holds),
-        torch.autograd.Variable: lambda run, tensor: tensor.detach(),
+        torch.autograd.Variable: _variable,
+        itertools.chain: lambda run, *parts: itertools.chain(*_iterators(run, parts)),
+        itertools.product: lambda run, *parts: itertools.product(*_iterators(run, parts)),
         nn.Module.children: lambda run, module: iter(_members(run, module, "_modules")),
         nn.Module.parameters: _parameters,
         nn.LSTM.forward: _recurrent_layer,
         nn.GRU.forward: _recurrent_layer,
         nn.RNN.forward: _recurrent_layer,
     }
+
+
+def _variable(run: "Interpreter", tensor: Tensor, requires_grad: bool = False) -> Tensor:
+    if requires_grad:
+        raise Refusal("the step makes a tensor that requires a gradient")
+    return tensor.detach()
 
 
 def _assert(run: "Interpreter", holds: Any) -> None:
@@ -355,6 +370,8 @@ def _assert(run: "Interpreter", holds: Any) -> None:
 
 def handler_for(function: Any) -> Handler | None:
     if type(function).__name__ == "ufunc":  # NumPy's maths, on numbers only
+        return _numeric(function, _refuse_numpy)
+    if type(function).__name__ == "_ArrayFunctionDispatcher" and function.__name__ in _NUMPY_MATHS:
         return _numeric(function, _refuse_numpy)
     if not isinstance(function, type | FunctionType | BuiltinFunctionType):
         return None

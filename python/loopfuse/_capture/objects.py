@@ -190,6 +190,8 @@ def attribute(run: "Interpreter", owner: Any, name: str) -> Any:
 
 
 def set_attribute(run: "Interpreter", owner: Any, name: str, value: Any) -> None:
+    if name == "data" and isinstance(owner, Tensor) and tensors.owner_of_data(run, value) is owner:
+        return  # the end of `w.data += change`
     if isinstance(owner, Tensor | Scalar):
         raise Refusal(f"the step sets `{name}` on a {type(owner).__name__}")
     if isinstance(owner, type | ModuleType):

@@ -15,6 +15,22 @@ from loopfuse._errors import Refusal
 if TYPE_CHECKING:
     from loopfuse._capture.interpreter import Interpreter
 
+BINARY = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.LShift: "lshift",
+    ast.RShift: "rshift",
+}
+
 
 def both(a: Any, b: Any) -> Any:
     return a and b
@@ -68,6 +84,8 @@ def identical(run: "Interpreter", left: Any, right: Any) -> bool:
         return False
     if not any(run.world.is_outside(side) or isinstance(side, Scalar) for side in (left, right)):
         return False
+    if any(isinstance(side, Tensor) and run.recorder.is_new(side) for side in (left, right)):
+        return False
     raise Refusal("the step asks whether two objects are the same one")
 
 
@@ -75,8 +93,8 @@ def compare(run: "Interpreter", function: Callable[[Any, Any], Any], left: Any, 
     if is_number(left) and is_number(right):
         return run.world.compute(function, left, right)
     if (left is None or right is None) and function in (operator.eq, operator.ne):
-        other: Any = right if left is None else left
-        if isinstance(other, (Tensor, Scalar, *CONTAINERS)) or type(other).__eq__ is object.__eq__:
+        kind: Any = type(right if left is None else left)
+        if issubclass(kind, (Tensor, Scalar, *CONTAINERS)) or kind.__eq__ is object.__eq__:
             return function(left is None, right is None)
     return tensors.call_native(run, function, (left, right), {}, takes_numbers=True)
 

@@ -30,26 +30,27 @@ class Draw:
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
+    generator: torch.Generator | None
 
     def empty(self, steps: int) -> Tensor:
         return torch.empty((steps, *self.shape), dtype=self.dtype, device=self.device)
 
     def fill(self, tensor: Tensor) -> Tensor:
-        filled: Tensor = getattr(tensor, self.method)(*self.parameters)
+        filled: Tensor = getattr(tensor, self.method)(*self.parameters, generator=self.generator)
         return filled
 
 
 def record_draw(recorder: "Recorder", op: Any, arguments: dict[str, Any]) -> Any:
     """Express a random call as a plain draw and arithmetic on it."""
     name = op._schema.name.removeprefix("aten::")
-    like = arguments.get("self")
-    if arguments.pop("generator", None) is not None or "out" in arguments:
-        raise Refusal(f"aten::{name} has a generator or an output of its own")
+    like, generator = arguments.get("self"), arguments.pop("generator", None)
+    if "out" in arguments:
+        raise Refusal(f"aten::{name} has an output of its own")
     tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
     device = arguments.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
 
     def draw(method: str, shape: Any, dtype: torch.dtype, *parameters: Any) -> Tensor:
-        source = Draw(method, parameters, tuple(shape), dtype, device)
+        source = Draw(method, parameters, tuple(shape), dtype, device, generator)
         with recorder.paused():  # on a generator of its own, so the user's stream does not move
             sample = getattr(source.empty(1)[0], method)(
                 *parameters, generator=torch.Generator(device)

@@ -25,6 +25,7 @@ from loopfuse._errors import Refusal, StepRaised
 from loopfuse._launch.launch import Launch
 from loopfuse._launch.plan import FIRST_HORIZON, Plan
 from loopfuse._launch.streams import Stream
+from loopfuse._rewrite.names import never_shared_in
 from loopfuse._site import Site
 
 MOST_ATTEMPTS = 12
@@ -114,6 +115,7 @@ def _attempt(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
     scope = Scope(world, site.line.file, offer.module, offer.variables, site.local_names)
     scope.live, scope.first = site.live, offer.first_argument
     scope.ends_with_loop = site.ends_with_loop
+    scope.unshared = site.local_names.difference(offer.cells) & never_shared_in(site.loop)
     plan = Plan(modes, lambda variables, items: None, world.conditions, world.scalars)
     draft = None
     try:

@@ -20,6 +20,12 @@ MAX_CALLS = 1500  # build time grows faster than the step, and is about half a m
 # These are linear in each operand, so a finite operand cannot spoil a masked gradient.
 _MULTILINEAR = {"mul", "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"}
 _LINEAR = {"add", "sub", "rsub", "neg", "cat", "stack", "clone", "copy_", "where"}
+# The backward of these does not read their result.
+_KEEP_NO_RESULT = _MULTILINEAR | _LINEAR | {"div", "sum", "mean"}
+
+
+class ShapeFromValues(Refusal):
+    """As in indexing by a mask."""
 
 
 @dataclass
@@ -129,13 +135,31 @@ class Recorder(TorchDispatchMode):
     def name(self, tensor: Tensor, name: str) -> None:
         if id(tensor) in self._indices:
             info = self.recording.tensors[self._indices[id(tensor)]]
-            info.name = info.name or name
+            info.name = info.name or name.encode(errors="replace").decode()  # the core takes UTF-8
 
     def freeze(self, tensor: Tensor) -> None:
         self.frozen.add(self.recording.root(self.index(tensor)))
 
     def is_frozen(self, value: Any) -> bool:
         return isinstance(value, Tensor) and self.recording.root(self.index(value)) in self.frozen
+
+    def is_unsaved(self, tensor: Tensor) -> bool:
+        """Whether autograd has surely kept no reference to its memory for backward, so far."""
+        root = self.recording.root
+        memory = root(self.index(tensor))
+        for call in self.recording.calls:
+            is_view = call.results and all(root(result) != result for result in call.results)
+            if memory in call.results:
+                if call.name.removeprefix("aten::") not in _KEEP_NO_RESULT:
+                    return False
+            elif memory in map(root, call.operands()) and not is_view:
+                return False
+        return memory not in self.inputs
+
+    def is_new(self, tensor: Tensor) -> bool:
+        """Whether eager would make this tensor object anew at every step."""
+        index = self.index(tensor)
+        return index not in self.inputs | self.layout_dependent and not self.is_frozen(tensor)
 
     def is_input(self, tensor: Tensor) -> bool:
         return self.recording.root(self.index(tensor)) in self.inputs
@@ -317,4 +341,6 @@ def _refuse_impure(op: Any, arguments: dict[str, Any]) -> None:
         i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices
     )
     if torch.Tag.dynamic_output_shape in op.tags and selects and name != "aten::one_hot":
-        raise Refusal(f"the shape of {name} depends on the values of a tensor", "use torch.where")
+        raise ShapeFromValues(
+            f"the shape of {name} depends on the values of a tensor", "use torch.where"
+        )

@@ -32,6 +32,7 @@ class Scope:
     first: str = ""  # the name of the first parameter, for `super()`
     live: frozenset[str] | None = None  # for the loop's own frame: what outlasts the step
     ends_with_loop: frozenset[str] = frozenset()  # of those, what only later steps read
+    unshared: frozenset[str] = frozenset()  # its variables whose values the step hands to nothing
 
     def _place(self, name: str) -> tuple[Any, str]:
         if name in self.cells:

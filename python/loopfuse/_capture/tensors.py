@@ -38,6 +38,10 @@ _TAKE_NUMBERS = {
 }  # fmt: skip
 # Whether these give a view or a copy depends on strides.
 _COPY_IF_STRIDED = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
+_DATA_EDITS = {
+    "masked_fill_", "clamp_", "clamp_min_", "clamp_max_", "clip_", "fill_", "zero_", "add_", "sub_",
+    "mul_", "div_", "round_", "floor_", "sign_",
+}  # fmt: skip
 _IGNORE_SHAPES = (Tensor.to, Tensor.type_as, Tensor.dim)
 _FILLED = {
     "full": 1,
@@ -116,6 +120,11 @@ def _fill(
     return as_tensor(run, number, dtype).to(shaped.dtype).expand(shaped.shape).clone()
 
 
+def owner_of_data(run: "Interpreter", value: Any) -> Tensor | None:
+    """The tensor whose `.data` the value is, if any."""
+    return run.data_of.get(run.recorder.index(value)) if isinstance(value, Tensor) else None
+
+
 def call_torch(
     run: "Interpreter",
     function: Any,
@@ -129,6 +138,12 @@ def call_torch(
         raise Refusal(f"`{name}` reads or changes a tensor in a way that cannot be recorded")
     if kwargs.get("requires_grad"):
         raise Refusal("the step makes a tensor that requires a gradient")
+    if name in _DATA_EDITS and (owner := owner_of_data(run, args[0])) is not None:
+        others = tensors_in([*args[1:], *kwargs.values()])
+        if run.recorder.is_unsaved(owner) and not any(t.is_floating_point() for t in others):
+            with torch.no_grad():  # then `x.data.clamp_(...)` is no different from this
+                call_torch(run, function, name, (owner, *args[1:]), kwargs, node)
+            return args[0]
     if name == "item":
         return number_in(run, args[0])
     if (
@@ -184,7 +199,10 @@ def number_in(run: "Interpreter", tensor: Tensor) -> Scalar:
 
 def tensor_attribute(run: "Interpreter", tensor: Tensor, name: str) -> Any:
     if name == "data":
-        return tensor.detach()
+        # With gradients off there is nothing to cut, and the core follows edits through an alias.
+        data = tensor.detach() if run.recorder.tracks_grad else tensor.view_as(tensor)
+        run.data_of[run.recorder.index(data)] = tensor
+        return data
     if name in _METADATA:
         if name == "shape":
             run.world.measured.add(id(tensor))

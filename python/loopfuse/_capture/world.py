@@ -8,7 +8,7 @@ import enum
 import functools
 import numbers
 import operator
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import (
@@ -52,8 +52,9 @@ _BY_IDENTITY = (
     torch.dtype, torch.layout, torch.memory_format,
     torch._ops.OpOverload, torch._ops.OpOverloadPacket,
 )  # fmt: skip
-CONTAINERS = (dict, list, tuple)
+CONTAINERS = (dict, list, tuple, deque)
 LONGEST_QUEUE = 64
+_MAXLEN = operator.attrgetter("maxlen")
 
 
 def is_constant(value: Any) -> bool:
@@ -85,7 +86,8 @@ def get_place(holder: Any, key: Any) -> Any:
     if _is_entry(holder, key):
         if isinstance(holder, dict):
             return dict.get(holder, key, MISSING)
-        return (list if isinstance(holder, list) else tuple).__getitem__(holder, key)
+        base: Any = next(kind for kind in CONTAINERS if isinstance(holder, kind))
+        return base.__getitem__(holder, key)
     try:
         return getattr(holder, key, MISSING)
     except ValueError:  # an empty cell
@@ -96,7 +98,7 @@ def set_place(holder: Any, key: Any, value: Any) -> None:
     if not _is_entry(holder, key):
         object.__setattr__(holder, key, value)
         return
-    base: Any = next(kind for kind in (OrderedDict, dict, list) if isinstance(holder, kind))
+    base: Any = next(kind for kind in (OrderedDict, *CONTAINERS) if isinstance(holder, kind))
     if value is MISSING:
         base.__delitem__(holder, key)
     else:
@@ -155,6 +157,14 @@ class Hints:
     masked: set[Any] = field(default_factory=set)  # branches that alternate
 
 
+class StillFilling(Refusal):
+    """A deque is not full yet. Its steps will be alike once it is."""
+
+
+def _is_filling(queue: deque[Any]) -> bool:
+    return queue.maxlen is not None and len(queue) < queue.maxlen <= LONGEST_QUEUE
+
+
 class RecordAgain(BaseException):
     """The hints have changed."""
 
@@ -172,7 +182,7 @@ class World:
         self.writes: dict[tuple[int, Any], Write] = {}
         self.journal: list[Write] = []  # what each write replaced, to take back a branch
         self.finished_frames: dict[int, Any] = {}  # variables of calls that have returned
-        self.queues: dict[int, list[Any]] = {}  # the copy that the step edits, by the real list
+        self.queues: dict[int, Any] = {}  # the copy that the step edits, by the real one
         self.asked: set[tuple[int, Any]] = set()  # places whose existence the step tested
         self.measured: set[int] = set()  # objects whose length, keys or shape the step looked at
 
@@ -230,25 +240,33 @@ class World:
         if not is_constant(real):
             read.same_as = self.outside.get(id(real))
             self.outside.setdefault(id(real), read)
-            if read.path in self.hints.queues and id(real) not in self.queues:
+            is_queue = type(real) is deque or read.path in self.hints.queues
+            if is_queue and id(real) not in self.queues:
                 self.queues[id(real)] = self._copy_queue(read)
         return self.queues.get(id(real), real)
 
     def _copy_queue(self, read: Read) -> Any:
+        if type(read.real) is deque and self.test(read.real, _is_filling):
+            raise StillFilling(f"`{read.label}` is not full", "fill it before the loop")
         keys = self.keys(read.real)
         if len(keys) > LONGEST_QUEUE:
             raise Refusal(
                 f"the queue `{read.label}` has more than {LONGEST_QUEUE} elements",
                 "keep it in a tensor, and index that by `t % length`",
             )
-        return [self.read(read.real, key) for key in keys]
+        elements = [self.read(read.real, key) for key in keys]
+        if type(read.real) is deque:
+            return deque(elements, self.test(read.real, _MAXLEN))
+        return elements
 
     def close_queues(self) -> None:
         """Write what the step left in its copy of each queue to the places of the real one."""
         for identity, copy in self.queues.items():
             read = self.outside[identity]
             if len(copy) != len(read.real):
-                raise Refusal(f"the list `{read.label}` changes its length")
+                raise Refusal(
+                    f"the queue `{read.label}` changes its length", "fill it before the loop"
+                )
             for position, value in enumerate(copy):
                 self.write(read.real, position, value)
             self.outside[id(copy)] = read

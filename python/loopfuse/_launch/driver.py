@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from loopfuse import _core
 from loopfuse._capture.interpreter import ALWAYS_UNROLLED
 from loopfuse._capture.record import TOO_DEEP, Offer, record
+from loopfuse._capture.world import LONGEST_QUEUE, StillFilling
 from loopfuse._errors import (
     CaptureError,
     FallbackWarning,
@@ -138,7 +139,8 @@ class Driver:
                 return {}
         except Refusal as refusal:
             self._refusal = refusal.copy()
-            self._strikes += 1
+            if not isinstance(refusal, StillFilling) or self.position > LONGEST_QUEUE:
+                self._strikes += 1
             self._is_structural = isinstance(refusal, NotTimeLoop)
             is_final = isinstance(refusal, NotTimeLoop) and self._strikes > 1
             if is_final or (self._strikes >= MOST_STRIKES and not isinstance(refusal, StepRaised)):
@@ -266,14 +268,14 @@ class ForDriver(Driver):
 
     def __iter__(self) -> Iterator[Any]:
         stream = self.stream
-        while self.position < len(stream) and not self.has_given_up:
+        while stream.has(self.position) and not self.has_given_up:
             if self.position >= self.eager_until and self.remaining() >= self._shortest:
                 yield OFFER
                 continue
             self.position += 1
             yield stream.item(self.position - 1)
             StepCounts.eager += self.counts_steps()
-        if self.position < len(stream):
+        if stream.has(self.position):
             StepCounts.eager += self.remaining() if self.counts_steps() else 0
             yield from stream.rest(self.position)
         self.finish()

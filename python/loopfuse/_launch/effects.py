@@ -265,7 +265,10 @@ class Append(Effect):
         ]
         added = [value for row in zip(*columns, strict=True) for value, taken in row if taken]
         if self.copied_to:
-            items = launch.assigned[self.copied_to] = list(items)
+            longer = [*added[::-1], *items] if self.in_front else [*items, *added]
+            return functools.partial(
+                set_place, launch.assigned, self.copied_to, type(items)(longer)
+            )
         if self.in_front:
             return functools.partial(items.__setitem__, slice(0, 0), added[::-1])
         return functools.partial(items.extend, added)

@@ -18,6 +18,9 @@ class Stream:
     def __len__(self) -> int:
         raise NotImplementedError
 
+    def has(self, position: int) -> bool:
+        raise NotImplementedError
+
     def item(self, position: int) -> Any:
         raise NotImplementedError
 
@@ -49,6 +52,11 @@ class Column(Stream):
             return len(self.source)  # it may grow while the loop runs
         return len(self.order)
 
+    def has(self, position: int) -> bool:
+        if isinstance(self.source, list) and self.order.step < 0:
+            return position < len(self) and self.order[position] < len(self.source)  # it may shrink
+        return position < len(self)
+
     def item(self, position: int) -> Any:
         index = self.order.start + position * self.order.step
         if isinstance(self.source, Tensor):
@@ -62,7 +70,7 @@ class Column(Stream):
         return iter(self.order[position:]) if self.source is None else self._follow(position)
 
     def _follow(self, position: int) -> Iterator[Any]:
-        while position < len(self):
+        while self.has(position):
             yield self.item(position)
             position += 1
 
@@ -80,9 +88,13 @@ class Column(Stream):
 class Zip(Stream):
     parts: list[Stream]
     pack: Callable[[Any], Any] = tuple
+    is_list: bool = False
 
     def __len__(self) -> int:
         return min(map(len, self.parts))
+
+    def has(self, position: int) -> bool:
+        return all(part.has(position) for part in self.parts)
 
     def item(self, position: int) -> Any:
         return self.pack([part.item(position) for part in self.parts])
@@ -146,7 +158,22 @@ def _enumerate(iterable: Any, start: Any = 0) -> Zip | None:
     return _zip(range(start, start + sys.maxsize), iterable) if type(start) is int else None
 
 
-def _reversed(sequence: Any) -> Column | None:
+def _list(iterable: Any) -> Zip | None:
+    """`list(enumerate(xs))` and `list(zip(xs, ys))`, which are written to be reversed."""
+    if not isinstance(iterable, Zip) or not all(type(p) is Column for p in iterable.parts):
+        return None
+    columns = [
+        Column(
+            tuple(c.source) if type(c.source) is list else c.source, c.order[: len(iterable)], c.dim
+        )
+        for c in iterable.columns()
+    ]
+    return Zip([*columns], is_list=True)
+
+
+def _reversed(sequence: Any) -> Stream | None:
+    if isinstance(sequence, Zip) and sequence.is_list:
+        return Zip([Column(c.source, c.order[::-1], c.dim) for c in sequence.columns()])
     column = stream_of(sequence)
     if isinstance(sequence, Tensor) or not isinstance(column, Column):
         return None  # PyTorch reverses a tensor into a copy
@@ -156,6 +183,7 @@ def _reversed(sequence: Any) -> Column | None:
 _BY_IDENTITY: dict[int, Callable[..., Stream | None]] = {
     id(zip): _zip,
     id(enumerate): _enumerate,
+    id(list): _list,
     id(reversed): _reversed,
     id(torch.unbind): _unbind,
     id(torch.split): _split,

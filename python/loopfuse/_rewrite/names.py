@@ -30,6 +30,8 @@ def assigned_in(nodes: Iterable[ast.AST]) -> set[str]:
             names.add(node.asname or node.name.partition(".")[0])
         elif isinstance(node, ast.comprehension):
             names |= assigned_in([node.iter, *node.ifs])
+        elif isinstance(node, ast.MatchAs | ast.MatchStar) and node.name:
+            names |= {node.name} | assigned_in(ast.iter_child_nodes(node))
         elif not isinstance(node, SCOPES):
             names |= assigned_in(ast.iter_child_nodes(node))
     return names
@@ -50,6 +52,19 @@ def read_in(node: ast.AST) -> set[str]:
         own = assigned_in(clause.target for clause in node.generators)
         return (names - own) | read_in(node.generators[0].iter)
     return names
+
+
+def never_shared_in(node: ast.AST) -> set[str]:
+    """Names that are only indexed, measured or added to, so that nothing else gets their value."""
+    harmless: set[ast.AST] = set()
+    for parent in ast.walk(node):
+        match parent:
+            case ast.Subscript(value) | ast.Call(ast.Name("len"), [value]):
+                harmless.add(value)
+            case ast.BinOp(left, ast.Add(), right):
+                harmless |= {left, right}
+    uses = [use for use in ast.walk(node) if isinstance(use, ast.Name) and use not in harmless]
+    return names_in([node]) - {use.id for use in uses if isinstance(use.ctx, ast.Load)}
 
 
 def live_before(block: Sequence[ast.stmt], after: set[str], jumps: set[str]) -> set[str]:

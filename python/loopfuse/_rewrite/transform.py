@@ -311,6 +311,8 @@ def rewrite_code(code: CodeType, definition: Definition) -> tuple[CodeType, list
     ]
     if any(_INTROSPECTION.get(getattr(call.func, "id", "")) == len(call.args) for call in calls):
         return None
+    if any(name.startswith("_lf_") for name in names.names_in(function.body)):
+        return None  # it would be taken for one of the added variables
     arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     outside = names.declared(function.body, ast.Global) | set(code.co_freevars)
     own = (arguments | names.assigned_in(function.body) | set(code.co_varnames)) - outside
