@@ -17,6 +17,8 @@ from workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[1]
 ARCHITECTURES = (80, 90)
+# Users run what NVRTC builds, so nvcc need not optimise. It reads the source once for both.
+NVCC_FLAGS = ["-std=c++20", "-fatbin", "-arch=compute_80", "-code=sm_80,sm_90", "-Ofc=max"]
 needs_nvcc = pytest.mark.skipif(NVCC is None, reason="nvcc is not installed")
 
 
@@ -36,11 +38,10 @@ def workload_sources(name):
 def test_workloads_build(name, tmp_path):
     for source in workload_sources(name):
         assert source.count("atomicAdd(") == source.count("atomicAdd(arrivals, 1ULL)")
-        (tmp_path / "loop.cu").write_text(source)
         for architecture in ARCHITECTURES:
             assert load_nvrtc().cubin(source, architecture).startswith(b"\x7fELF")
-            command = [NVCC, "-std=c++20", "-cubin", f"-arch=sm_{architecture}", "loop.cu"]
-            subprocess.run(command, cwd=tmp_path, check=True)
+        (tmp_path / "loop.cu").write_text(source)
+        subprocess.run([NVCC, *NVCC_FLAGS, "loop.cu"], cwd=tmp_path, check=True)
 
 
 @needs_nvcc

@@ -9,7 +9,7 @@ namespace lf {
 
 LF_DEVICE double infinity() { return __longlong_as_double(0x7ff0000000000000LL); }
 LF_DEVICE double not_a_number() { return __longlong_as_double(0x7ff8000000000000LL); }
-constexpr Index kLargestIndex = 0x7fffffffffffffffLL;
+[[maybe_unused]] constexpr Index kLargestIndex = 0x7fffffffffffffffLL;
 
 #define LF_FROM_LIBRARY(name, function)     \
   template <class... T>                     \

@@ -3,7 +3,7 @@
 import re
 import shutil
 import subprocess
-import sysconfig
+import sys
 from pathlib import Path
 
 NVCC = shutil.which("nvcc")
@@ -14,7 +14,7 @@ def include_flags():
     command = [NVCC, "--dryrun", "-E", "-x", "cu", "-"]
     settings = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     folders = re.findall(r'"-I([^"]+)"', settings)[:1]
-    folders += Path(sysconfig.get_path("purelib")).glob("nvidia/*/include")
+    folders += [found for folder in sys.path for found in Path(folder).glob("nvidia/*/include")]
     return [f"-isystem{folder}" for folder in folders]
 
 
