@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import host_device
 import loopfuse
 import workloads as w
 from cuda_models import Lookup
@@ -94,6 +95,11 @@ def test_missing_libraries_and_devices_are_build_errors(emulator, monkeypatch, t
     monkeypatch.setenv("FAKE_CUDA_FAULT", "no device")
     with pytest.raises(_core.BuildError, match="could not start"):
         _core.Device(library, library, nvrtc, 0)
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="PyTorch has a `cuda` device of its own")
+def test_tensors_on_a_cuda_device(emulator, tmp_path):
+    host_device.run_tests("cuda_tensors.py", emulator, tmp_path)
 
 
 def test_out_of_memory_is_pytorchs_error(monkeypatch):

@@ -36,7 +36,7 @@ def main() -> int | str:
         return f"PyTorch {torch.__version__} sees no GPU. Set PYTHON to one with a CUDA build."
     if failure := build():
         return failure
-    tested = run(sys.executable, "-m", "pytest", "tests/test_cuda.py")
+    tested = run(sys.executable, "-m", "pytest", "tests/test_cuda.py", "tests/cuda/cuda_tensors.py")
     return run(sys.executable, "bench/run.py", "cuda") or tested
 
 

@@ -9,6 +9,7 @@ import torch
 
 from loopfuse import _core
 from loopfuse._launch import gpu
+from loopfuse._recording import CPU
 from toolkit import include_flags
 
 HERE = Path(__file__).parent
@@ -40,8 +41,8 @@ class GuardedQueue(gpu.Queue):
 
 
 class EmulatedGpu:
-    def __init__(self, library):
-        self.library = library
+    def __init__(self, library, device=CPU):
+        self.library, self.device = library, device
         self.core = _core.Device(library, library, _core.Nvrtc(library), 0)
         self.fake = ctypes.CDLL(library)
         self.fake.fake_stream.restype = ctypes.c_void_p
@@ -51,7 +52,7 @@ class EmulatedGpu:
         self.queues = []
 
     def queue(self):
-        self.queues.append(GuardedQueue(torch.device("cpu"), self.stream, self.cublas.value))
+        self.queues.append(GuardedQueue(self.device, self.stream, self.cublas.value))
         return self.queues[-1]
 
     def count(self, name):

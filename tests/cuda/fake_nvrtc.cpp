@@ -67,7 +67,8 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char* c
     return NVRTC_ERROR_INVALID_OPTION;
   }
   static int programs = 0;
-  const std::string stem = std::string(EMULATOR) + "." + std::to_string(++programs);
+  const std::string stem =
+      std::string(EMULATOR) + "." + std::to_string(getpid()) + "." + std::to_string(++programs);
   const std::string source = stem + ".cpp";
   std::ofstream(source) << prog->source << kSizes;
   prog->library = stem + ".so";

@@ -13,6 +13,7 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._errors import Refusal
 from loopfuse._launch.kernel import Kernel
+from loopfuse._launch.placement import converted, device_for, moved_to
 from loopfuse._recording import Call, Input, Recording, Role, replay
 
 
@@ -24,18 +25,19 @@ def _results(calls: Iterable[Call]) -> set[int]:
     return {tensor for call in calls for tensor in call.results}
 
 
-def _as(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    return tensor if tensor.dtype is dtype and tensor.device == device else tensor.to(device, dtype)
-
-
 class Step:
     def __init__(
         self, recording: Recording, inputs: list[Input], outputs: list[int], name: str
     ) -> None:
-        self.recording, self.inputs, self.outputs = recording, inputs, outputs
+        self.inputs, self.outputs = inputs, outputs
         self.carries = [i for i in inputs if i.role == Role.CARRY]
         self._nexts = [carry.next for carry in self.carries]
-        self._calls = recording.calls_behind([*self._nexts, *outputs])
+        results = [*self._nexts, *outputs]
+        used = _operands(recording.calls_behind(results)).union(results)
+        self._device = device_for(recording, used)
+        self._recorded = recording.tensors
+        self.recording = moved_to(self._device, recording)
+        self._calls = self.recording.calls_behind(results)
         self._varying = recording.dependents(i.tensor for i in inputs if i.role != Role.INVARIANT)
         self.before: list[Call] = []
         self.after: list[Call] = []
@@ -107,17 +109,19 @@ class Step:
     def prepare(self, tensors: list[Tensor]) -> tuple[dict[int, Tensor], list[Tensor]]:
         """All that is known before the recurrence, and the kernel's inputs."""
         values = {i.tensor: tensor for i, tensor in zip(self.inputs, tensors, strict=True)}
+        if self.before or self.after:
+            values = {i: converted(t, t.dtype, self._device) for i, t in values.items()}
         if self.before:
             self._run_batched(self.before, values, set(self._varying))
         infos = self.recording.tensors
         return values, [
-            _as(values[i.tensor], infos[i.tensor].kernel_dtype, self.kernel.device)
+            converted(values[i.tensor], infos[i.tensor].kernel_dtype, self.kernel.device)
             for i in self.kernel.inputs
         ]
 
     def _as_recorded(self, result: Tensor, tensor: int) -> Tensor:
-        info = self.recording.tensors[tensor]
-        return _as(result, info.dtype, info.device)
+        info = self._recorded[tensor]
+        return converted(result, info.dtype, info.device)
 
     def finals(self, results: Sequence[Tensor]) -> dict[int, Tensor]:
         """Each carry's last value, by the tensor that a step leaves in it."""
@@ -128,10 +132,15 @@ class Step:
         self, values: dict[int, Tensor], results: Sequence[Tensor], steps: int
     ) -> dict[int, Tensor]:
         """Each output with its time axis, given the kernel's results."""
-        blocks = zip(self.kernel.outputs, results[len(self.kernel.carries) :], strict=True)
-        produced = {i: self._as_recorded(block, i) for i, block in blocks}
-        if not self.after and produced.keys() >= set(self.outputs):
-            return produced
+        blocks = dict(zip(self.kernel.outputs, results[len(self.kernel.carries) :], strict=True))
+        if self.after or not blocks.keys() >= set(self.outputs):
+            blocks = self._add_other_outputs(values, blocks, steps)
+        return {i: self._as_recorded(block, i) for i, block in blocks.items()}
+
+    def _add_other_outputs(
+        self, values: dict[int, Tensor], blocks: dict[int, Tensor], steps: int
+    ) -> dict[int, Tensor]:
+        produced = {i: block.to(self._recorded[i].dtype) for i, block in blocks.items()}
         values = values | produced
         stacked = self._varying | produced.keys()
         self._run_batched(self.after, values, stacked)

@@ -131,7 +131,10 @@ def gradients(outputs: list[Tensor], leaves: dict[str, Tensor]) -> dict[str, Ten
     if not outputs or not leaves:
         return {}
     generator = torch.Generator().manual_seed(0)
-    weights = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+    weights = [
+        torch.randn(output.shape, generator=generator, device="cpu").to(output)
+        for output in outputs
+    ]
     found = torch.autograd.grad(
         outputs, list(leaves.values()), weights, retain_graph=True, materialize_grads=True
     )

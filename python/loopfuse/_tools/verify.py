@@ -1,6 +1,8 @@
 """`loopfuse.verify`."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,19 +62,34 @@ def _difference(actual: Tensor | None, expected: Tensor) -> Difference:
     return Difference(float(absolute), relative, relative <= tolerance)
 
 
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32 keeps three digits, and cuDNN uses it by default."""
+    cudnn: Any = torch.backends.cudnn
+    settings = torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn
+    rounding = [setting for setting in settings if setting.fp32_precision == "tf32"]
+    for setting in rounding:
+        setting.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for setting in rounding:
+            setting.fp32_precision = "tf32"
+
+
 def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
     """Run `model(*args, **kwargs)` eager and fused, and compare every output and gradient.
 
-    Both runs start from the same state and draw the same random numbers. The model may be plain
-    or compiled, and is left as it was. Print the result, or read `.ok`, `.outputs` and
-    `.gradients`. A chaotic model amplifies rounding, so verify it in float64 or on few steps.
+    Both runs start from the same state, draw the same random numbers and use no TF32. The model
+    may be plain or compiled, and is left as it was. Print the result, or read `.ok`, `.outputs`
+    and `.gradients`. A chaotic model amplifies rounding, so verify it in float64 or on few steps.
     """
     runs = []
     leaves = None
     for wants_eager in (True, False):
         collector = Collector()
         collector.wants_eager, collector.needs_eager_draws = wants_eager, True
-        with untouched(model, args, kwargs), observed_by(collector):
+        with untouched(model, args, kwargs), observed_by(collector), _without_tf32():
             outputs = named_tensors("output", compiled(model)(*args, **kwargs))
             leaves = leaves or trainable(model, args, kwargs, list(outputs.values()))
             found = gradients(list(outputs.values()), leaves)
