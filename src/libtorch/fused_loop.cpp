@@ -39,9 +39,18 @@ Tensors flipped(Tensors sequences) {
   return sequences;
 }
 
-at::Tensor allocate(const RecordedTensor& tensor, Shape leading) {
-  leading.insert(leading.end(), tensor.shape.begin(), tensor.shape.end());
-  return at::empty(leading, c10::getStringToDtypeMap().at(tensor.dtype));
+/// Kernels hold every integer as int64.
+at::ScalarType kernel_dtype(at::ScalarType dtype) {
+  return c10::isIntegralType(dtype, /*includeBool=*/false) ? at::kLong : dtype;
+}
+
+Tensors in_kernel_dtypes(Tensors tensors) {
+  for (at::Tensor& tensor : tensors) {
+    if (tensor.defined() && tensor.scalar_type() != kernel_dtype(tensor.scalar_type())) {
+      tensor = tensor.to(kernel_dtype(tensor.scalar_type()));
+    }
+  }
+  return tensors;
 }
 
 /// One run of a kernel. Its inputs are the trace's; its results are the last state, then the
@@ -63,17 +72,27 @@ struct Launch : torch::CustomClassHolder {
     RECORD_FUNCTION("loopfuse::scan", std::vector<c10::IValue>());
     const Recording& recording = trace.recording;
     Tensors results;
+    std::vector<at::ScalarType> dtypes;
+    const auto allocate = [&](const RecordedTensor& tensor, Shape leading) {
+      leading.insert(leading.end(), tensor.shape.begin(), tensor.shape.end());
+      dtypes.push_back(c10::getStringToDtypeMap().at(tensor.dtype));
+      results.push_back(at::empty(leading, kernel_dtype(dtypes.back())));
+    };
     for (size_t i = 0; i < trace.count(Role::Carry); ++i) {
-      results.push_back(allocate(recording.tensors[recording.inputs[i].tensor], {}));
+      allocate(recording.tensors[recording.inputs[i].tensor], {});
     }
     for (const int output : recording.outputs) {
-      results.push_back(allocate(recording.tensors[output], {steps}));
+      allocate(recording.tensors[output], {steps});
     }
-    if (!step.forward(arrays_of(inputs), arrays_of(results), tape.data_ptr(), steps,
+    const Tensors sources = in_kernel_dtypes(inputs);
+    if (!step.forward(arrays_of(sources), arrays_of(results), tape.data_ptr(), steps,
                       torch_threads())) {
       // libtorch's own error names the op and the value.
       std::ignore = replay(inputs);
       throw InternalError("a kernel reported a fault that libtorch does not");
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      results[i] = results[i].to(dtypes[i]);
     }
     return results;
   }
@@ -146,7 +165,8 @@ struct Launch : torch::CustomClassHolder {
       gradients[input] = at::empty_like(saved[input].defined() ? saved[input] : spares[input]);
       targets.push_back(gradients[input]);
     }
-    step.backward(arrays_of(saved), arrays_of(given), arrays_of(targets), tape.data_ptr(), steps,
+    const Tensors sources = in_kernel_dtypes(saved);
+    step.backward(arrays_of(sources), arrays_of(given), arrays_of(targets), tape.data_ptr(), steps,
                   torch_threads());
     return gradients;
   }

@@ -156,6 +156,17 @@ TEST(common_layers) {
               {rnn.xs[0], gru->weight_hh, lstm->bias_ih, head->parameters()[0]});
 }
 
+TEST(narrow_integers) {
+  const Tensor table = leaf({4, 2});
+  const Tensor scales = torch::tensor({1, -2}, torch::kInt16);
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    const Tensor h = torch::tanh(s[0] + torch::embedding(table, x[0]) * scales);
+    return {{h, s[1] + 100}, {h.argmax(1).to(torch::kInt32)}};
+  };
+  const Tensor counts = torch::arange(3, torch::kUInt8);
+  check_fused(step, {noise({3, 2}), counts}, {torch::randint(4, {7, 3}, torch::kInt32)}, {table});
+}
+
 TEST(no_grad_and_inference_modes) {
   const Rnn rnn;
   {
