@@ -5,8 +5,6 @@ import os
 import subprocess
 from pathlib import Path
 
-import torch
-
 from loopfuse import _core
 from loopfuse._launch import gpu
 from loopfuse._recording import CPU
