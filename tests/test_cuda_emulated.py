@@ -97,9 +97,9 @@ def test_missing_libraries_and_devices_are_build_errors(emulator, monkeypatch, t
         _core.Device(library, library, nvrtc, 0)
 
 
-@pytest.mark.skipif(torch.version.cuda is not None, reason="PyTorch has a `cuda` device of its own")
-def test_tensors_on_a_cuda_device(emulator, tmp_path):
-    host_device.run_tests("cuda_tensors.py", emulator, tmp_path)
+@pytest.mark.skipif(not host_device.IS_POSSIBLE, reason="it needs PyTorch's CPU build")
+def test_tensors_on_a_cuda_device(tmp_path):
+    host_device.run_tests("cuda_tensors.py", tmp_path)
 
 
 def test_out_of_memory_is_pytorchs_error(monkeypatch):

@@ -1,12 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "lower/recording.h"
 
 namespace loopfuse {
-
-class Program;
 
 /// Equal for two recordings, or two calls, exactly when the core sees no difference.
 std::string fingerprint(const Recording& recording);
@@ -23,15 +22,26 @@ class CompiledStep {
   };
   using Arrays = std::vector<Array>;
 
-  /// PyTorch's `torch_parallel_for`, and how many threads it has.
-  struct Threads {
+  /// What a run borrows from libtorch: threads on the CPU, and memory on a GPU.
+  struct Resources {
     int32_t (*parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*);
-    int64_t count;
+    int64_t threads;
+    std::function<char*(int64_t bytes)> allocate;
+    int64_t graph_steps;
   };
 
   /// Compiles the recording, unless it was seen lately. `wanted` marks the inputs that need
-  /// gradients. Throws Unsupported or BuildError.
-  CompiledStep(const Recording& recording, const std::vector<bool>& wanted, bool low_memory);
+  /// gradients, and `gpu` is the number of the device, if any. Throws Unsupported or BuildError.
+  CompiledStep(const Recording& recording, const std::vector<bool>& wanted, bool low_memory,
+               std::optional<int> gpu);
+
+  /// Whether libtorch's current stream is being captured as a CUDA graph. Throws BuildError.
+  static bool is_capturing(int gpu);
+
+  /// On a GPU, calls `check` the first time that a kernel is named, and from then on throws the
+  /// BuildError that it threw, if any. `given` names a backward kernel, or if empty the forward
+  /// one.
+  void check_once(const std::vector<bool>& given, const std::function<void()>& check) const;
 
   /// Which results depend on a wanted input.
   [[nodiscard]] std::vector<bool> differentiable() const;
@@ -41,16 +51,18 @@ class CompiledStep {
 
   /// Returns false if the kernel met a value that PyTorch would have raised an error for.
   [[nodiscard]] bool forward(const Arrays& inputs, const Arrays& results, void* tape, int64_t steps,
-                             const Threads& threads) const;
+                             const Resources& resources) const;
 
   /// Builds the backward for when just the `given` results have a gradient, and lists the inputs
   /// that it gives one for. Throws BuildError.
   [[nodiscard]] std::vector<int> build_backward(const std::vector<bool>& given) const;
   void backward(const Arrays& inputs, const Arrays& result_gradients, const Arrays& input_gradients,
-                void* tape, int64_t steps, const Threads& threads) const;
+                void* tape, int64_t steps, const Resources& resources) const;
 
  private:
-  std::shared_ptr<const Program> program_;
+  struct Shared;
+
+  std::shared_ptr<Shared> shared_;
 };
 
 }  // namespace loopfuse

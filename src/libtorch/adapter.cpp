@@ -6,7 +6,14 @@
 #define NDEBUG
 #endif
 
+// libtorch's headers then declare only the ops that they use.
+#ifndef AT_PER_OPERATOR_HEADERS
+#define AT_PER_OPERATOR_HEADERS
+#endif
+
+#include "libtorch/first_run.cpp"
 #include "libtorch/fused_loop.cpp"
+#include "libtorch/launch.cpp"
 #include "libtorch/plain_loop.cpp"
 #include "libtorch/purity.cpp"
 #include "libtorch/recorder.cpp"

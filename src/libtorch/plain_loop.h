@@ -10,6 +10,8 @@ class PlainLoop {
  public:
   PlainLoop(Tensors init, Tensors xs, int64_t steps, bool reverse);
 
+  [[nodiscard]] int64_t steps() const { return steps_; }
+
   /// Runs the next step.
   void advance(const StepFunction& step);
   /// Runs the steps that remain, and gives the last state and the stacked outputs.

@@ -15,8 +15,8 @@ namespace {
 
 bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
   return a.sizes() == b.sizes() && a.scalar_type() == b.scalar_type() &&
-         (a.numel() == 0 || std::memcmp(a.contiguous().const_data_ptr(),
-                                        b.contiguous().const_data_ptr(), a.nbytes()) == 0);
+         (a.numel() == 0 || std::memcmp(a.cpu().contiguous().const_data_ptr(),
+                                        b.cpu().contiguous().const_data_ptr(), a.nbytes()) == 0);
 }
 
 /// Indexing wraps each number in a new tensor, without an ATen call.
@@ -80,10 +80,7 @@ void require_plain_autograd(const Probe& probe) {
 void require_faithful_trace(const Probe& probe) {
   const c10::NoGradGuard no_grad;
   const Recording& recording = probe.trace.recording;
-  std::vector<int> compared = recording.outputs;
-  for (size_t i = 0; i < probe.state.size(); ++i) {
-    compared.push_back(recording.inputs[i].next);
-  }
+  std::vector<int> compared = probe.trace.results();
   for (const Call& call : recording.calls) {
     if (only_allocates(call)) {
       compared.insert(compared.end(), call.results.begin(), call.results.end());

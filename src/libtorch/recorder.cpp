@@ -395,8 +395,9 @@ StepResult record(const StepFunction& step, const Tensors& state, const Tensors&
 bool is_recording() { return active_recorder != nullptr; }
 
 std::string obstacle_in(const at::Tensor& tensor) {
-  if (!tensor.is_cpu()) {
-    return text("a tensor is on {}, and only CPU tensors are fused", tensor.device().str());
+  if (!tensor.is_cpu() && !tensor.is_cuda()) {
+    return text("a tensor is on {}, and only CPU and CUDA tensors are fused",
+                tensor.device().str());
   }
   if (!is_plain_memory(tensor) || tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
     return "a tensor is sparse, nested or wrapped, and only dense tensors are fused";
@@ -408,7 +409,8 @@ std::string obstacle_in(const at::Tensor& tensor) {
 }
 
 std::string obstacle_in_modes() {
-  if (!c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU)) {
+  if (!c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU) ||
+      !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCUDA)) {
     return "autocast is enabled";
   }
   if (c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Tracer) ||

@@ -78,7 +78,30 @@ void require_none(const std::string& obstacle) {
   }
 }
 
-CompiledStep compile(const Trace& trace, const Tensors& inputs, bool low_memory) {
+/// Where the kernel runs. On a GPU, the step may also use tensors on the CPU, but return none.
+at::Device device_of(const Probe& probe) {
+  const auto on_gpu = std::ranges::find_if(probe.values, &at::Tensor::is_cuda);
+  if (on_gpu == probe.values.end()) {
+    return at::kCPU;
+  }
+  const at::Device device = on_gpu->device();
+  const auto is_elsewhere = [&](const at::Tensor& tensor) { return tensor.device() != device; };
+  const auto is_on_another_gpu = [&](const at::Tensor& tensor) {
+    return tensor.is_cuda() && is_elsewhere(tensor);
+  };
+  Tensors passed_on = probe.state;
+  for (const int result : probe.trace.results()) {
+    passed_on.push_back(probe.values[result]);
+  }
+  if (std::ranges::any_of(passed_on, is_elsewhere) ||
+      std::ranges::any_of(probe.values, is_on_another_gpu)) {
+    throw Unsupported(text("the step works on {}, but also on another device", device.str()));
+  }
+  return device;
+}
+
+CompiledStep compile(const Trace& trace, const Tensors& inputs, at::Device device,
+                     bool low_memory) {
   std::vector<bool> wanted;
   for (const at::Tensor& input : inputs) {
     if (input.numel() == 0) {
@@ -87,7 +110,8 @@ CompiledStep compile(const Trace& trace, const Tensors& inputs, bool low_memory)
     wanted.push_back(c10::GradMode::is_enabled() && input.requires_grad());
   }
   try {
-    return {trace.recording, wanted, low_memory};
+    const auto gpu = device.is_cuda() ? std::optional<int>(device.index()) : std::nullopt;
+    return {trace.recording, wanted, low_memory, gpu};
   } catch (const Unsupported& reason) {
     if (reason.call() < 0) {
       throw;
@@ -103,6 +127,9 @@ FusedLoop capture(const StepFunction& step, PlainLoop& loop, const Tensors& give
   require_none(obstacle_in_modes());
   for (const at::Tensor& tensor : given) {
     require_none(obstacle_in(tensor));
+    if (tensor.is_cuda() && CompiledStep::is_capturing(tensor.get_device())) {
+      throw Unsupported("a CUDA graph is being captured, and checking a step waits for the GPU");
+    }
   }
   std::vector<Probe> probes(probed);
   for (Probe& probe : probes) {
@@ -117,9 +144,12 @@ FusedLoop capture(const StepFunction& step, PlainLoop& loop, const Tensors& give
   if (last.state.empty() && last.trace.recording.outputs.empty()) {
     throw Unsupported("the step has no state and no output");
   }
-  CompiledStep compiled = compile(last.trace, concatenated({given, last.captured}), low_memory);
+  const at::Device device = device_of(last);
+  CompiledStep compiled =
+      compile(last.trace, concatenated({given, last.captured}), device, low_memory);
   require_faithful_trace(last);
-  return {std::move(compiled), std::move(last.trace), std::move(last.captured)};
+  auto trace = std::make_shared<const Trace>(std::move(last.trace));
+  return {{std::move(compiled), std::move(trace), device, loop.steps()}, std::move(last.captured)};
 }
 
 }  // namespace
@@ -157,14 +187,19 @@ StepResult scan(const StepFunction& step, bool step_is_const, const Tensors& ini
   }
 
   loop = PlainLoop(init, xs, steps, options.reverse);  // lets go of the probed steps
-  if (!escapes.any_alive()) {
-    return run_fused(std::move(*fused), init, xs, steps, options.reverse);
+  if (escapes.any_alive()) {
+    report("the step stores a tensor outside itself. Return that tensor as an output", options,
+           where);
+  } else {
+    try {
+      return run_fused(*fused, init, xs, options.reverse);
+    } catch (const BuildError& error) {
+      report(error.what(), options, where);
+    }
   }
-  report("the step stores a tensor outside itself. Return that tensor as an output", options,
-         where);
   // The step has had its effects for the probed steps, so the trace stands in for it there.
   for (int64_t i = 0; i < probed; ++i) {
-    loop.advance(fused->trace.as_step(fused->captured));
+    loop.advance(fused->launch.trace->as_step(fused->captured));
   }
   return loop.finish(step);
 }

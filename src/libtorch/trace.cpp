@@ -1,7 +1,6 @@
 #include "libtorch/trace.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "ir/text.h"
 
@@ -35,15 +34,25 @@ void collect_operands(const Argument& argument, std::vector<int>& operands) {
 }
 
 void poison(const at::Tensor& tensor) {
-  if (tensor.storage().nbytes() > 0) {
-    std::memset(tensor.storage().mutable_data(), 0xff, tensor.storage().nbytes());
-  }
+  const auto elements = static_cast<int64_t>(tensor.storage().nbytes() / tensor.itemsize());
+  tensor.as_strided({elements}, {1}, 0).view(at::kByte).fill_(0xff);
 }
 
 }  // namespace
 
 size_t Trace::count(Role role) const {
   return std::ranges::count(recording.inputs, role, &RecordedInput::role);
+}
+
+std::vector<int> Trace::results() const {
+  std::vector<int> tensors;
+  for (const RecordedInput& input : recording.inputs) {
+    if (input.role == Role::Carry) {
+      tensors.push_back(input.next);
+    }
+  }
+  tensors.insert(tensors.end(), recording.outputs.begin(), recording.outputs.end());
+  return tensors;
 }
 
 Tensors Trace::replay(const Tensors& state, const Tensors& x, const Tensors& captured) const {
@@ -134,8 +143,8 @@ bool is_plain_memory(const at::Tensor& tensor) {
       {c10::DispatchKey::Python, c10::DispatchKey::Functionalize, c10::DispatchKey::ZeroTensor,
        c10::DispatchKey::Negative, c10::DispatchKey::Conjugate, c10::DispatchKey::Batched,
        c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
-  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
-         tensor.has_storage() && !tensor.key_set().has_any(kWrappers);
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.has_storage() &&
+         !tensor.key_set().has_any(kWrappers);
 }
 
 int64_t version_of(const at::Tensor& tensor) {

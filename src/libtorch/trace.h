@@ -20,6 +20,8 @@ struct Trace {
   std::vector<Dispatch> dispatches;  // one per call
 
   [[nodiscard]] size_t count(Role role) const;
+  /// The tensors of the next state, then the outputs.
+  [[nodiscard]] std::vector<int> results() const;
   /// Runs the calls in libtorch, and gives the last value of every recorded tensor. The bytes of
   /// each `empty` tensor start as ones, which is NaN in a float.
   [[nodiscard]] Tensors replay(const Tensors& state, const Tensors& x,

@@ -17,6 +17,9 @@ struct CUstream_st {
   CUgraph capture = nullptr;
 };
 
+/// Stands for PyTorch's current stream.
+extern "C" CUstream fake_stream();
+
 namespace fake {
 
 /// Adds one to a count that tests can read.

@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <string>
@@ -74,6 +75,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char* c
   prog->library = stem + ".so";
   const char* barriers =
       fake::has_fault("no barriers") ? "-D__syncthreads=__threadfence" : "-U__syncthreads";
+  unsetenv("LD_PRELOAD");  // the compiler need not load PyTorch
   const bool built =
       !fake::has_fault("build") &&
       succeeds({COMPILER, "-std=c++20", "-ffp-contract=off", "-fPIC", "-shared", barriers,

@@ -4,36 +4,46 @@ That device changes PyTorch for good, so they get a process of their own, with t
 """
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
 
-from emulation import COMPILER, HERE, EmulatedGpu
+from emulation import COMPILER, HERE, EmulatedGpu, build_library
 from loopfuse._launch import gpu
+from toolkit import NVCC
 
 TORCH = Path(torch.__file__).parent
+IS_POSSIBLE = NVCC is not None and torch.version.cuda is None
 
 
-def run_tests(file, emulator, folder):
-    library = folder / "libdevice.so"
-    command = [COMPILER, "-std=c++20", "-fPIC", "-shared", f"-I{TORCH / 'include'}"]
-    libraries = [TORCH / "lib/libtorch_cpu.so", TORCH / "lib/libc10.so"]
-    command += [HERE / "libtorch_device.cpp", *libraries, f"-Wl,-rpath,{TORCH / 'lib'}"]
-    subprocess.run([*command, "-o", library], check=True)
-    variables = {
-        "LD_PRELOAD": str(library),
-        "FAKE_CUDA_LIBRARY": emulator.library,
-        "PYTHONPATH": os.pathsep.join([str(HERE), *sys.path]),
+def environment(folder):
+    """Variables under which a program that uses libtorch finds the device, and the emulator."""
+    emulator = build_library(folder)
+    for name in ("libcuda.so.1", "libtorch_cuda.so"):
+        (folder / name).symlink_to(emulator)
+    source, unit = HERE / "libtorch_device.cpp", folder / "device.o"
+    command = [COMPILER, "-std=c++20", "-fPIC", "-c", f"-I{TORCH / 'include'}", source, "-o", unit]
+    subprocess.run(["ccache", *command] if shutil.which("ccache") else command, check=True)
+    libraries = [f"-L{TORCH / 'lib'}", f"-Wl,-rpath,{TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+    subprocess.run([COMPILER, "-shared", unit, *libraries, "-o", folder / "device.so"], check=True)
+    return {
+        "LD_PRELOAD": str(folder / "device.so"),
+        "LD_LIBRARY_PATH": str(folder),
+        "LOOPFUSE_CACHE": str(folder / "cache"),
     }
+
+
+def run_tests(file, folder):
+    variables = environment(folder) | {"PYTHONPATH": os.pathsep.join([str(HERE), *sys.path])}
     command = [sys.executable, "-m", "pytest", "-p", __name__, HERE / file]
     subprocess.run(command, env=os.environ | variables, check=True)
 
 
 def pytest_configure():
-    del os.environ["LD_PRELOAD"]  # the compiler need not load PyTorch
-    emulated = EmulatedGpu(os.environ["FAKE_CUDA_LIBRARY"], torch.device("cuda", 0))
+    emulated = EmulatedGpu("libcuda.so.1", torch.device("cuda", 0))
     gpu.open_gpu = lambda device: emulated
     torch.cuda._lazy_init = lambda: None
     torch.cuda.current_device = lambda: 0

@@ -8,6 +8,6 @@ add_library(harness OBJECT ../cpp/harness.cpp)
 target_compile_features(harness PUBLIC cxx_std_20)
 target_include_directories(harness PRIVATE ../../src)
 
-add_executable(scan_tests test_arguments.cpp test_fallback.cpp test_fusion.cpp)
+add_executable(scan_tests test_arguments.cpp test_fallback.cpp test_fusion.cpp test_gpu.cpp)
 set_target_properties(scan_tests PROPERTIES UNITY_BUILD ON)  # reads libtorch's headers once
 target_link_libraries(scan_tests PRIVATE harness loopfuse::torch)

@@ -53,8 +53,9 @@ inline void check_close(const Tensors& actual, const Tensors& expected) {
   CHECK(actual.size() == expected.size());
   for (size_t i = 0; i < actual.size(); ++i) {
     CHECK(actual[i].sizes() == expected[i].sizes());
+    CHECK(actual[i].device() == expected[i].device());
     CHECK(actual[i].scalar_type() == expected[i].scalar_type());
-    CHECK(torch::allclose(actual[i], expected[i], 1e-10, 1e-10));
+    CHECK(torch::allclose(actual[i].cpu(), expected[i].cpu(), 1e-10, 1e-10));
   }
 }
 
@@ -64,7 +65,7 @@ inline Tensors gradients(const Tensors& results, const Tensors& leaves, bool cre
   double phase = 0;
   for (const Tensor& result : results) {
     const Tensor weights = (torch::arange(result.numel(), torch::kFloat64) + ++phase).sin();
-    loss = loss + (result.flatten() * weights).sum();
+    loss = loss + (result.cpu().flatten() * weights).sum();
   }
   Tensors found = torch::autograd::grad({loss}, leaves, {}, true, create_graph, true);
   for (size_t i = 0; i < found.size(); ++i) {

@@ -168,14 +168,13 @@ TEST(a_state_that_grows) {
   CHECK(warnings.messages.size() == 1);
 }
 
-// Meta tensors take the path that CUDA tensors do, on a machine without a GPU.
 TEST(tensors_on_another_device) {
   const Step step = [](const Tensors& s, const Tensors& x) -> Result { return {{s[0] + x[0]}, s}; };
   const Tensor xs = torch::empty({5, 2}, torch::kMeta);
   Warnings warnings;
   const Tensor ys = scan(step, {xs[0]}, {xs}).second.at(0);
   CHECK(ys.is_meta() && ys.sizes() == xs.sizes());
-  CHECK(warnings.messages.size() == 1 && mentions(warnings.messages[0], "only CPU"));
+  CHECK(warnings.messages.size() == 1 && mentions(warnings.messages[0], "only CPU and CUDA"));
 }
 
 }  // namespace

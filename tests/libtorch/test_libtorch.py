@@ -1,12 +1,15 @@
 """loopfuse::scan, in each kind of build. The wheel's turn is in test_packaging.py."""
 
 import os
+import re
 import subprocess
+import textwrap
 from pathlib import Path
 
 import pytest
 import torch
 
+import host_device
 import loopfuse
 import outside
 from sections.libtorch import InCpp, build_models, gated_weights
@@ -21,6 +24,13 @@ FetchContent_MakeAvailable(loopfuse)
 add_executable(conv_gru "{outside.EXAMPLE / "conv_gru.cpp"}")
 target_link_libraries(conv_gru PRIVATE loopfuse::torch)
 """
+GPU_FAULTS = {
+    "no device": "could not start",
+    "user captures": "a CUDA graph is being captured",
+    "launch": "could not launch",
+    "wrong products": "values differ",
+    "wrong sums": "gradients differ",
+}
 
 
 def test_an_outside_project(tmp_path):
@@ -43,6 +53,21 @@ def test_an_outside_project(tmp_path):
     assert (
         run("reverse_and_low_memory", CXX="no-such-compiler", LOOPFUSE_DISABLE="1").returncode == 0
     )
+
+    if host_device.IS_POSSIBLE:
+        with_device = host_device.environment(tmp_path)
+        result = run("on_a_gpu", **with_device)
+        assert result.returncode == 0, result.stdout + result.stderr
+        for fault, warning in GPU_FAULTS.items():
+            result = run("on_a_gpu", FAKE_CUDA_FAULT=fault, **with_device)
+            assert result.returncode == 0, result.stdout + result.stderr
+            assert warning in result.stdout
+
+
+def test_the_manual_quotes_the_example():
+    page = (outside.ROOT / "docs" / "cpp.md").read_text()
+    sample = re.findall(r"^```cpp\n(.*?)^```", page, re.MULTILINE | re.DOTALL)[0]
+    assert textwrap.indent(sample, "  ") in (outside.EXAMPLE / "conv_gru.cpp").read_text()
 
 
 def test_an_extension_beside_the_python_package(tmp_path):
