@@ -152,6 +152,11 @@ class RepacksInTheOldWay(Network):
         return super().forward(t, y) + torch.DoubleTensor(list(y.detach()[0]))
 
 
+class IndexesWithAList(Network):
+    def forward(self, t, y):
+        return super().forward(t, y) + y[:, [t.long(), 0, 1]]
+
+
 class Watched(Network):
     def callback_step(self, t, y, dt):
         self.nfe += 100
@@ -172,6 +177,7 @@ class Watched(Network):
         Flow,
         Repacks,
         RepacksInTheOldWay,
+        IndexesWithAList,
         Watched,
     ],
 )
@@ -209,6 +215,15 @@ def make_closure():
 
 attribute, class_attribute, closure = Counted(), CountedInClass(), make_closure()
 
+def advance(tally):
+    tally.count += 1
+    return tally.count
+
+def nested(t, y):
+    return -y * advance(holder["tally"])
+
+holder = {"tally": type("Tally", (), {"count": 0})()}
+
 def variable(t, y):
     global calls
     calls += 1
@@ -238,7 +253,17 @@ def without_source(name, **variables):
 @pytest.mark.filterwarnings("ignore::loopfuse.FallbackWarning")
 @pytest.mark.parametrize(
     "name",
-    ["attribute", "class_attribute", "closure", "variable", "logs", "flow", "to_list", "to_numpy"],
+    [
+        "attribute",
+        "class_attribute",
+        "closure",
+        "nested",
+        "variable",
+        "logs",
+        "flow",
+        "to_list",
+        "to_numpy",
+    ],
 )
 def test_an_impure_function_without_source_text_is_right(name):
     y0, t = double([1, 2], grad=True), double([0, 0.5, 1])

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -13,8 +14,8 @@ from loopfuse._capture.world import MISSING, get_place
 from loopfuse._rewrite.origins import is_library_code
 
 MOST_OBJECTS = 10_000  # nearest first, so that a data set within reach costs little
-_OPAQUE = (Tensor, ModuleType, str, bytes, int, float, type(None))
-_IS_HEAP_TYPE = 1 << 9
+_OPAQUE = (*weakref.ProxyTypes, Tensor, ModuleType, str, bytes, int, float, type(None))
+_IMPLICIT_NAMES = ("__call__", "forward", "_modules")
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -25,15 +26,27 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _contents(container: Any) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+    if isinstance(container, dict):
+        return [*dict.keys(container), *dict.values(container)]
+    return list(container)
 
 
 class Snapshot:
-    """The variables, attributes and containers that a function can reach."""
+    """The variables, attributes and containers that a function can reach by the names in its code.
+
+    Whatever it does not name may belong to another thread, and is left alone.
+    """
 
     def __init__(self, function: Any) -> None:
-        self._containers: list[tuple[Any, list[Any]]] = []
-        self._places: list[tuple[Any, str, Any]] = []
+        self._names = set(_IMPLICIT_NAMES)
+        known = 0
+        while known < len(self._names):  # each walk may find code that names more
+            known = len(self._names)
+            self._containers: list[tuple[Any, list[Any]]] = []
+            self._places: list[tuple[Any, str, Any]] = []
+            self._walk(function)
+
+    def _walk(self, function: Any) -> None:
         seen, waiting = {id(function): function}, deque([function])
         while waiting:
             for value in self._note(waiting.popleft()):
@@ -61,17 +74,23 @@ class Snapshot:
             return [value.__self__, value.__func__]
         if isinstance(value, functools.partial):
             return [value.func, value.args, value.keywords]
+        if isinstance(value, property | staticmethod | classmethod):
+            return [value.fget if isinstance(value, property) else value.__func__]
         if isinstance(value, FunctionType):
-            names = () if is_library_code(value) else set(_names_in(value.__code__))
+            names = set() if is_library_code(value) else set(_names_in(value.__code__))
+            self._names |= names
             variables = self._note_places(value.__globals__, names)
-            return [*variables, value.__closure__, value.__defaults__, vars(value)]
+            attributes = self._note_places(vars(value), self._names)
+            return [*variables, *attributes, value.__closure__, value.__defaults__]
         if isinstance(value, type):
-            if not value.__flags__ & _IS_HEAP_TYPE or value.__module__.startswith("torch."):
-                return []
-            numbers = [name for name, item in vars(value).items() if isinstance(item, int | float)]
-            return [*self._note_places(value, numbers), *vars(value).values(), *value.__bases__]
-        slots = self._note_places(value, getattr(type(value), "__slots__", ()))
-        return [*slots, getattr(value, "__dict__", None), type(value)]
+            members = {name: item for name, item in vars(value).items() if name in self._names}
+            self._note_places(value, [n for n, x in members.items() if isinstance(x, int | float)])
+            return [*members.values(), *value.__bases__]
+        slots = self._names.intersection(getattr(type(value), "__slots__", ()))
+        found = [type(value), *self._note_places(value, slots)]
+        if type(value).__dictoffset__:
+            found += self._note_places(vars(value), self._names)
+        return found
 
     def restore(self) -> bool:
         """Whether anything had changed."""

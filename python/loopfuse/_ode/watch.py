@@ -17,8 +17,8 @@ _UNRECORDED = {
     Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.register_hook,
     Tensor.requires_grad_, Tensor.backward, torch.autograd.grad, torch.autograd.backward,
 }  # fmt: skip
-# These copy the values of tensors in a list, out of the recorder's sight.
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
+_INDEXING = {Tensor.__getitem__, Tensor.__setitem__}
 _READS = {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__}
 # Their parts read a status to raise an error. Whole, they can run in PyTorch before the solve.
 _CHECKED = {
@@ -30,10 +30,21 @@ _CHECKED = {
 }
 
 
-def _lists_tensors(argument: Any) -> bool:
-    return isinstance(argument, list | tuple) and pytree.tree_any_only(
-        Tensor, lambda _: True, argument
-    )
+def _holds_tensors(argument: Any) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(argument))
+
+
+def _repacks(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether the call copies values from a list of tensors, out of the recorder's sight."""
+    if func in _READS:  # `torch.Tensor([...])` shows only as these, with the recorder switched off
+        return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+    if func in _CONSTRUCTORS:
+        candidates = [*args, *kwargs.values()]
+    elif func in _INDEXING and isinstance(args[1], tuple):
+        candidates = list(args[1])
+    else:
+        return False
+    return any(isinstance(each, list | tuple) and _holds_tensors(each) for each in candidates)
 
 
 def _record_whole(
@@ -58,13 +69,7 @@ class Watch(TorchFunctionMode):
             return func(*args, **kwargs)
         if func in _UNRECORDED:
             raise Refusal(f"`{func.__name__}` uses a tensor in a way that cannot be recorded")
-        # `torch.Tensor([...])` shows only as such reads, made with the recorder switched off.
-        is_unseen = func in _READS and torch._C._dispatch_tls_is_dispatch_key_excluded(
-            torch._C.DispatchKey.Python
-        )
-        if is_unseen or (
-            func in _CONSTRUCTORS and any(map(_lists_tensors, [*args, *kwargs.values()]))
-        ):
+        if _repacks(func, args, kwargs):
             raise Refusal("the function makes a tensor from a list of tensors", "use torch.stack")
         if func in _CHECKED and "out" not in kwargs:
             return _record_whole(recorder, func, args, kwargs)
