@@ -1,4 +1,4 @@
-"""Awkward sizes (128 and 32 become 150 and 27, and others in proportion), held to 70% of each floor"""
+"""Awkward sizes (width 150 for 128, batch 27 for 32, and so on), held to 70% of each floor"""
 
 from dataclasses import replace
 
