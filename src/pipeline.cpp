@@ -1,5 +1,8 @@
 #include "pipeline.h"
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "passes/shape_products.h"
 #include "passes/simplify.h"
 #include "passes/sink_slices.h"
@@ -15,17 +18,33 @@ Loop checked(Loop loop, [[maybe_unused]] std::string_view pass) {
   return loop;
 }
 
+/// A test build leaves out the passes that this variable names, so that the fuzzer can show that
+/// no result depends on them.
+bool is_skipped([[maybe_unused]] std::string_view pass) {
+#ifdef LOOPFUSE_VERIFY_PASSES
+  const char* names = std::getenv("LOOPFUSE_TEST_SKIP");
+  return names != nullptr && std::string_view(names).find(pass) != std::string_view::npos;
+#else
+  return false;
+#endif
+}
+
+Loop run_optional(Loop (*pass)(const Loop&), std::string_view name, const Loop& loop) {
+  return is_skipped(name) ? loop : checked(pass(loop), name);
+}
+
 }  // namespace
 
 Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows) {
   verify(lowered, "lowering");
   // Before autodiff, because the gradient of a weight is a sum over rows.
-  auto [loop, rows] = given_rows > 0 ? RowSplit{remove_dead_nodes(lowered), given_rows}
-                                     : split_rows(remove_dead_nodes(lowered), wanted);
+  auto [loop, rows] = given_rows > 0 || is_skipped("split_rows")
+                          ? RowSplit{remove_dead_nodes(lowered), std::max<int64_t>(given_rows, 1)}
+                          : split_rows(remove_dead_nodes(lowered), wanted);
   loop = checked(std::move(loop), "split_rows");
   // Before autodiff, so that gradients inherit the shapes.
-  loop = checked(shape_products(loop), "shape_products");
-  loop = checked(sink_slices(loop), "sink_slices");
+  loop = run_optional(shape_products, "shape_products", loop);
+  loop = run_optional(sink_slices, "sink_slices", loop);
   std::vector<Id> tape = choose_tape(loop, wanted);
   return {std::move(loop), rows, wanted, std::move(tape)};
 }
@@ -41,7 +60,7 @@ Loop forward_loop(const Prepared& prepared) {
 Backward backward_loop(const Prepared& prepared, const PortSet& given) {
   Backward backward = differentiate(prepared.loop, prepared.wanted, given, prepared.tape);
   backward.loop = checked(std::move(backward.loop), "differentiate");
-  backward.loop = checked(shape_totals(backward.loop), "shape_totals");
+  backward.loop = run_optional(shape_totals, "shape_totals", backward.loop);
   backward.loop = checked(simplify(backward.loop), "simplify");
   return backward;
 }

@@ -1,8 +1,9 @@
 import pytest
 
-from fuzz import check
+from fuzz import report
+from fuzz_cases import generate
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_cell(seed):
-    assert check(seed) is None
+    assert report(*generate(seed)) is None

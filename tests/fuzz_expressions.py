@@ -1,0 +1,125 @@
+"""The lines that a random cell is made of.
+
+A template takes tensors `a` and `b`, axes `d` and `e` of `a`, a small count `k` and a size `n`.
+One that PyTorch rejects for the chosen operands is drawn again.
+"""
+
+import torch
+import torch.nn.functional as F
+
+
+def templates(text):
+    return text.strip().replace("\n", "; ").split("; ")
+
+
+ELEMENTWISE = templates("""
+{a} + {b}; {a} - {b}; {a} * {b}; {a} / ({b} * {b} + 1); 0.5 * {a} + t / 8; {a}.tanh()
+{a}.sigmoid(); {a}.sin(); ({a} * {a} + 1).log(); {a}.tanh().exp(); F.softplus({a}); F.gelu({a})
+{a}.detach(); {a} ** 2; {a} * (t % 3); {a} * weight(*{a}.shape[{d}:]); {a} + weight(); {a}.erf()
+({a} * {a} + 0.5) ** {b}.tanh(); {a}.clone().mul_({b}.detach()); {a}.expand_as({b})
+({a}.sin() if t % 2 else {a} * 0.5); {a} + weight(*{a}.shape[:{d}], *[1] * ({a}.dim() - {d}))
+{a} * mask; torch.where(mask, {a}, {b}); {a} + counts; {a} * (counts // 2 % 3); {a} * singles
+({a} * singles.mul(2).floor()).masked_fill(~mask | (counts < 0), 0.5)
+""")
+
+# Rounding to float32 would move a few elements across each threshold.
+THRESHOLDS = templates("""
+torch.where({a} > 0.123, {a}, {b}); {a} * ({b} < 0.321); torch.maximum({a}, {b} + 0.017)
+{a}.clamp(-1.9, 2.1); ({a} > 0.2).long().cumsum({d}) * 0.25 + {a}; {a}.detach().float() * {b}
+{a} * (({a} > 0.123) ^ ({b} < 0.321)).float(); {a} + ({b} > 0.123).sum({d}, keepdim=True)
+{a} * ({b} > 1.7).any({d}, keepdim=True); {a} + ({b} > 0.123).int() * 3 // 2
+{a}.gather({d}, ({a} > 0.123).long() % {a}.size({d})); {a}.amax({d}, keepdim=True) + {b}
+{a}.scatter_add({d}, ({a} > 0.123).long() % {a}.size({d}), {a})
+""")
+
+REDUCTIONS = templates("""
+{a}.sum({d}); {a}.mean({d}, keepdim=True); {a}.sum(); {a}.logsumexp({d}); {a}.softmax({d})
+{a}.var({d}, correction=0); F.layer_norm({a}, {a}.shape[-1:], eps=0.1); {a}.mean(({d}, {e}))
+{a} - {a}.mean({d}, keepdim=True); ({a} * {b}).mean({d}, keepdim=True); {a}.mean({d}) + {a}.mean({e})
+{a}.unsqueeze(-1) * weight({k}); {a}.mean(-1, keepdim=True) * {b}.mean(-2, keepdim=True)
+""")
+
+MOVES = templates("""
+{a}.transpose({d}, {e}); {a}.flatten({d}); {a}.unsqueeze({d}); {a}.squeeze({d}); {a}.flip({d})
+{a}.roll({k}, {d}); {a}.narrow({d}, 1, {k}); {a}.select({d}, {k}); {a}[..., ::2]; {a}[1::{k}]
+{a}.reshape(-1, {k}); {a}.reshape({b}.shape); {a}.repeat_interleave({k}, {d}); {a}.cumsum({d})
+torch.cat([{a}, {b}], {d}); torch.stack([{a}, {b}], {d}); {a}.chunk({k}, {d})[-1]
+F.pad({a}, ({k}, 1)); {a}.index_select({d}, torch.tensor([0, {k}, 0])); edited({a}, {d}, {b})
+torch.cat([{a}.narrow({d}, 0, 0), {a}], {d})
+""")
+
+PRODUCTS = templates("""
+{a} @ {b}; {a} @ {b}.mT; {a}.mT @ {b}; {a} @ weight({n}, {a}.size(-1)).T
+{a} @ weight({a}.size(-1), {n}); weight({n}, {a}.size(-2)) @ {a}
+F.linear({a}, weight({n}, {a}.size(-1)), weight({n}))
+F.linear(torch.cat([{a}, {b}], -1), weight({n}, {a}.size(-1) + {b}.size(-1)))
+""")
+
+GATES = templates("""
+gated({a}.chunk({k} + 1, {d})); gated(({a} + {b}).sigmoid().chunk({k} + 1, -1))
+gated(({a} * weight({a}.size(-1))).tanh().split(16 * {k}, -1)); F.glu({a} * {b}, {d})
+gated(F.linear({a}, weight(4 * {n}, {a}.size(-1)), weight(4 * {n})).sigmoid().chunk(4, -1))
+gated(torch.cat([{a}, {b}], {d}).sin().chunk(2, {d})); {a}[..., :16] * {b}[..., -16:]
+gated(torch.where(mask, {a}, {b}).unbind({d})[:4]); torch.cat({a}.sin().chunk(2, {d})[::-1], {d})
+""")
+
+
+def convolution(rng, shape):
+    axes, channels = len(shape) - 2, shape[1]
+    groups = rng.choice([1, 1, *(g for g in range(1, channels + 1) if channels % g == 0)])
+    outputs = rng.choice([1, 2, 4, 5, 6, 8, 13, 17, channels // groups, channels // groups])
+    size = [rng.choice([1, 2, 3, 3, 3, 5 if axes < 3 else 2]) for _ in range(axes)]
+    stride, dilation = ([rng.choice([1, 1, 1, 1, 2, 3]) for _ in size] for _ in range(2))
+    padding = [rng.choice([0, 1, s // 2, s // 2]) for s in size]
+    bias = rng.choice(["None", f"weight({groups * outputs})"])
+    if rng.random() < 0.25:
+        filters = f"weight(*{[channels, outputs, *size]})"
+        extra = [rng.randrange(s) for s in stride]
+        settings = f"{stride}, {padding}, {extra}, {groups}, {dilation}"
+        return f"F.conv_transpose{axes}d({{a}}, {filters}, {bias}, {settings})"
+    if rng.random() < 0.3:
+        stride, padding = 1, "'same'"
+    filters = f"weight(*{[groups * outputs, channels // groups, *size]})"
+    if rng.random() < 0.1:
+        filters += " * {b}.mean()"
+    return f"F.conv{axes}d({{a}}, {filters}, {bias}, {stride}, {padding}, {dilation}, {groups})"
+
+
+def pooling(rng, shape, kind):
+    size = rng.choice([2, 3])
+    settings = f"{size}, {rng.randint(1, size)}, {rng.randint(0, 1)}"
+    return f"F.{kind}_pool{len(shape) - 2}d({{a}}, {settings}, ceil_mode={rng.random() < 0.3})"
+
+
+def windows(rng, shape, thresholds):
+    """A template for a convolution or a pooling of an `a` with this shape."""
+    if not 3 <= len(shape) <= 5 or 0 in shape:
+        return "{a}.unsqueeze(-1)"
+    if rng.random() < 0.8:
+        return convolution(rng, shape)
+    return pooling(rng, shape, rng.choice(["avg", "max"]) if thresholds else "avg")
+
+
+def edited(a, axis, b):
+    a = a.clone()
+    a.select(axis, 0).add_(b.mean())
+    return a
+
+
+def gated(parts):
+    result = parts[0]
+    for part in parts[1:]:
+        result = result.sin() * part + part
+    return result
+
+
+def fitted(value, like):
+    """The value, brought to the shape of a state and into a range that keeps the loop stable."""
+    if value.shape != like.shape and value.shape[:1] == like.shape[:1]:
+        value = value.unsqueeze(-1).flatten(1).mean(1).view(len(like), *[1] * (like.dim() - 1))
+    elif value.shape != like.shape:
+        value = value.mean()
+    return 0.4 * like + 0.3 * value.tanh()
+
+
+SCOPE = {"torch": torch, "F": F, "edited": edited, "gated": gated, "fitted": fitted}
