@@ -16,9 +16,4 @@ ThreadMap thread_map_of(const Schedule& schedule, const Nest& nest);
 void emit_device_nest(Writer& out, const Schedule& schedule, const Nest& nest,
                       const ThreadMap& map);
 
-/// Then the divisor is checked, since PyTorch raises an error for zero.
-inline bool divides_integers(const Node& node) {
-  return (node.op == Op::Div || node.op == Op::Mod) && node.dtype == DType::Int64;
-}
-
 }  // namespace loopfuse

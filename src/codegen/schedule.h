@@ -58,6 +58,11 @@ inline int64_t operations_of(const Nest& nest) {
          element_count(nest.domain);
 }
 
+/// Then the divisor is checked, since PyTorch raises an error for zero.
+inline bool divides_integers(const Node& node) {
+  return (node.op == Op::Div || node.op == Op::Mod) && node.dtype == DType::Int64;
+}
+
 /// The least work for which a thread is woken to share one task.
 inline constexpr int64_t kOperationsPerMember = 1 << 17;
 
