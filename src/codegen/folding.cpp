@@ -58,10 +58,15 @@ int64_t reach(std::span<const Run> runs) {
   return total;
 }
 
-/// Threads share a result by groups of rows, which therefore must not overlap.
-bool has_separate_groups(const Runs& rows, const Runs& columns) {
-  return rows.size() > 1 &&
-         reach(std::span(rows).first(rows.size() - 1)) + reach(columns) < rows.back().stride;
+/// A product adds to several columns at once, and its threads to several groups of rows, each in
+/// any matrix of the batch. None of those may be the same memory.
+bool can_add_at_once(const Runs& batch, const Runs& rows, const Runs& columns) {
+  const bool lanes_are_apart = innermost_stride(columns) != 0;
+  const bool groups_are_apart =
+      rows.size() > 1 &&
+      reach(std::span(rows).first(rows.size() - 1)) + reach(columns) < rows.back().stride;
+  const bool matrices_are_apart = batch.empty() || reach(rows) + reach(columns) < batch[0].stride;
+  return lanes_are_apart && groups_are_apart && matrices_are_apart;
 }
 
 /// `access`, which is over `from`, as matrices of shape `to`.
@@ -77,7 +82,7 @@ std::optional<lf::Matrices> fold(const Access& access, const Shape& from, Shape 
   const Runs& rows = groups->at(1);
   const Runs& columns = groups->at(2);
   if (batch.size() > 1 || rows.size() > kMostLevels || columns.size() > kMostLevels ||
-      (is_result && !has_separate_groups(rows, columns))) {
+      (is_result && !can_add_at_once(batch, rows, columns))) {
     return std::nullopt;
   }
   return lf::Matrices{.array = access.slot,
