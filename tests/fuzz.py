@@ -22,6 +22,9 @@ from fuzz_cases import generate
 from fuzz_expressions import SCOPE
 from oracle import assert_same, outcome
 
+# Besides an empty tensor, the only cause for which a case may run in PyTorch.
+KNOWN_LIMIT = "edits a reshaped tensor in place while the state changes its layout"
+
 
 def define(case):
     source, scope = case.source(), dict(SCOPE)
@@ -74,6 +77,18 @@ def assert_same_bits(first, second):
         assert a.detach().numpy().tobytes() == b.detach().numpy().tobytes(), "two calls differ"
 
 
+def compiled_outcomes(case, run, args, strict=True):
+    """Those of a cold call and a warm one."""
+    compiled = loopfuse.compile(run, strict=strict, memory=case.memory)
+    try:
+        with settings_of(case):
+            return outcome(compiled, args), outcome(compiled, args)
+    except loopfuse.CaptureError as error:
+        if not strict or (case.family != "empty" and KNOWN_LIMIT not in str(error)):
+            raise
+    return compiled_outcomes(case, run, args, strict=False)
+
+
 def failure(case, args):
     """What goes wrong with the case, or None. One that eager rejects cannot fail."""
     run, given = define(case), converted(args, case.dtype)
@@ -83,10 +98,7 @@ def failure(case, args):
     except (RuntimeError, NameError, IndexError):
         return None
     try:
-        with settings_of(case):
-            # A step with an empty tensor is left to PyTorch.
-            compiled = loopfuse.compile(run, strict=case.family != "empty", memory=case.memory)
-            first, second = outcome(compiled, given), outcome(compiled, given)
+        first, second = compiled_outcomes(case, run, given)
         if case.dtype == torch.float64:
             assert_same(decidable(case, first), exact)
         else:

@@ -172,8 +172,8 @@ def draw_cell(rng, family, values, others, thresholds):
             value = eval(text, {**SCOPE, **values, **others, "t": 1, "weight": weight})
         except (RuntimeError, IndexError):
             value = None
-        fewest = 0 if 0 in family.sizes else 1
-        if value is None or not fewest <= value.numel() < family.most_elements:
+        elements = range(0 if 0 in family.sizes else 1, family.most_elements)
+        if value is None or value.dtype != torch.float64 or value.numel() not in elements:
             del weights[known:]
             continue
         for number in range(known, len(weights)):

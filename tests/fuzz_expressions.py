@@ -4,6 +4,8 @@ A template takes tensors `a` and `b`, axes `d` and `e` of `a`, a small count `k`
 One that PyTorch rejects for the chosen operands is drawn again.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -35,7 +37,8 @@ torch.where({a} > 0.123, {a}, {b}); {a} * ({b} < 0.321); torch.maximum({a}, {b} 
 REDUCTIONS = templates("""
 {a}.sum({d}); {a}.mean({d}, keepdim=True); {a}.sum(); {a}.logsumexp({d}); {a}.softmax({d})
 {a}.var({d}, correction=0); F.layer_norm({a}, {a}.shape[-1:], eps=0.1); {a}.mean(({d}, {e}))
-{a} - {a}.mean({d}, keepdim=True); ({a} * {b}).mean({d}, keepdim=True); {a}.mean({d}) + {a}.mean({e})
+{a} - {a}.mean({d}, keepdim=True); ({a} * {b}).mean({d}, keepdim=True)
+{a}.mean({d}) + {a}.mean({e})
 {a}.unsqueeze(-1) * weight({k}); {a}.mean(-1, keepdim=True) * {b}.mean(-2, keepdim=True)
 """)
 
@@ -45,7 +48,7 @@ MOVES = templates("""
 {a}.reshape(-1, {k}); {a}.reshape({b}.shape); {a}.repeat_interleave({k}, {d}); {a}.cumsum({d})
 torch.cat([{a}, {b}], {d}); torch.stack([{a}, {b}], {d}); {a}.chunk({k}, {d})[-1]
 F.pad({a}, ({k}, 1)); {a}.index_select({d}, torch.tensor([0, {k}, 0])); edited({a}, {d}, {b})
-torch.cat([{a}.narrow({d}, 0, 0), {a}], {d})
+torch.cat([{a}.narrow({d}, 0, 0), {a}], {d}); {a}.unfold({d}, {k}, 1)
 """)
 
 PRODUCTS = templates("""
@@ -91,12 +94,36 @@ def pooling(rng, shape, kind):
     return f"F.{kind}_pool{len(shape) - 2}d({{a}}, {settings}, ceil_mode={rng.random() < 0.3})"
 
 
+def unfolded_product(rng, shape):
+    """Windows that are taken by hand, perhaps repeated, and multiplied in any arrangement."""
+    text, shape = "{a}", list(shape)
+    for axis in rng.sample(range(1, len(shape)), rng.randint(1, 2)):
+        size, step = min(rng.randint(2, 3), shape[axis]), rng.choice([1, 1, 2])
+        text += f".unfold({axis}, {size}, {step})"
+        shape[axis] = (shape[axis] - size) // step + 1
+        shape.append(size)
+    if rng.random() < 0.4:
+        shape.append(2)
+        text += f".unsqueeze(-1).expand({shape})"
+    order = list(range(len(shape)))
+    for _ in range(rng.randint(1, 3)):
+        order.insert(rng.randint(1, len(order)), order.pop(rng.randrange(1, len(order))))
+    sizes, first = [shape[axis] for axis in order], rng.randint(1, 2)
+    second = rng.randint(first + 1, min(first + 2, len(order) - 1))
+    batch, rows = math.prod(sizes[:first]), math.prod(sizes[first:second])
+    matrices = f"{text}.permute({order}).reshape({batch}, {rows}, -1)"
+    return rng.choice([f"weight(6, {rows}) @ {matrices}", f"{matrices} @ {matrices}.mT / 16"])
+
+
 def windows(rng, shape, thresholds):
-    """A template for a convolution or a pooling of an `a` with this shape."""
+    """A template that slides windows over an `a` with this shape."""
     if not 3 <= len(shape) <= 5 or 0 in shape:
         return "{a}.unsqueeze(-1)"
-    if rng.random() < 0.8:
+    kind = rng.random()
+    if kind < 0.65:
         return convolution(rng, shape)
+    if kind < 0.85:
+        return unfolded_product(rng, shape)
     return pooling(rng, shape, rng.choice(["avg", "max"]) if thresholds else "avg")
 
 
