@@ -48,6 +48,15 @@ TEST(rows_that_meet_through_a_transposition_are_not_split) {
   CHECK(split(recurrence(8, 8, step)).rows == 1);
 }
 
+TEST(a_wide_last_axis_gives_rows_unless_it_is_summed) {
+  const auto [loop, rows] =
+      split(recurrence(1, 1000, [](Value x, Value h, Value) { return x * h; }));
+  CHECK(rows == 5);
+  CHECK(loop.graph[loop.carries[0].state].shape == Shape{1, 200});
+  const auto normalized = [](Value x, Value h, Value) { return x / sum(h, {1}); };
+  CHECK(split(recurrence(1, 1000, normalized)).rows == 1);
+}
+
 TEST(every_batch_size_gives_the_same_loop) {
   const std::string expected = print(split(lstm(3, 8)).loop);
   for (const int64_t batch : {2, 8, 27, 32}) {
