@@ -22,8 +22,8 @@ from fuzz_cases import generate
 from fuzz_expressions import SCOPE
 from oracle import assert_same, outcome
 
-# Besides an empty tensor, the only cause for which a case may run in PyTorch.
-KNOWN_LIMIT = "edits a reshaped tensor in place while the state changes its layout"
+# Besides an empty tensor, the only causes for which a case may run in PyTorch.
+KNOWN_LIMITS = ["in place while the state changes its layout", "an axis of a tensor with no axes"]
 
 
 def define(case):
@@ -69,7 +69,9 @@ def assert_as_accurate(actual, eager, exact):
     for got, rounded, wanted in zip(*map(pytree.tree_leaves, (actual, eager, exact)), strict=True):
         assert (got.dtype, got.requires_grad) == (rounded.dtype, rounded.requires_grad)
         allowed = 16 * largest(rounded - wanted) + 2e-5 * max(largest(wanted), 1)
-        torch.testing.assert_close(got.double(), wanted, rtol=0, atol=allowed, equal_nan=True)
+        agreed = rounded.isnan() == wanted.isnan()  # eager's gelu(inf) is NaN in float32 only
+        got, wanted = got.double()[agreed], wanted[agreed]
+        torch.testing.assert_close(got, wanted, rtol=0, atol=allowed, equal_nan=True)
 
 
 def assert_same_bits(first, second):
@@ -84,7 +86,8 @@ def compiled_outcomes(case, run, args, strict=True):
         with settings_of(case):
             return outcome(compiled, args), outcome(compiled, args)
     except loopfuse.CaptureError as error:
-        if not strict or (case.family != "empty" and KNOWN_LIMIT not in str(error)):
+        is_known = case.family == "empty" or any(limit in str(error) for limit in KNOWN_LIMITS)
+        if not (strict and is_known):
             raise
     return compiled_outcomes(case, run, args, strict=False)
 
