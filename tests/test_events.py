@@ -217,11 +217,12 @@ def test_qif_fires_with_its_known_period():
     torch.testing.assert_close(*gradients, rtol=1e-6, atol=0)
 
 
-def test_the_solver_differentiates_a_neuron_at_rest():
+@pytest.mark.parametrize("when", [30.0, 300.0, 1e12])
+def test_the_solver_differentiates_a_neuron_at_rest(when):
     """The state allows steps of any length here, but its gradient does not."""
     current = doubles(0.0, grad=True)
-    alone(events.QIF(current=current), 500, sample_at=[300.0]).samples["v"].sum().backward()
-    assert current.grad.item() == pytest.approx(1 - math.exp(-30), rel=1e-6)
+    alone(events.QIF(current=current), 1e12, sample_at=[when]).samples["v"].sum().backward()
+    assert current.grad.item() == pytest.approx(1 - math.exp(-when / 10), rel=1e-6)
 
 
 def test_the_solver_differentiates_a_long_silence():
@@ -298,7 +299,7 @@ def test_leaving_synapses_out_equals_zeroing_them(layout):
     options = {"mask": mask} if layout == "mask" else {}
     sparse = events.simulate(events.LIF(), (times, sources), weight, delay, 40, **options)
 
-    assert 0 < sparse.arrivals < dense.arrivals
+    assert 0 < sparse._arrivals < dense._arrivals
     torch.testing.assert_close(sparse.times, dense.times)
     losses = [run.times[run.neurons >= 0].sum() for run in (sparse, dense)]
     torch.testing.assert_close(*(torch.autograd.grad(loss, leaves) for loss in losses))

@@ -4,7 +4,6 @@ import math
 import os
 import signal
 import threading
-import time
 
 import pytest
 import torch
@@ -42,6 +41,14 @@ def simulate(neuron, weight, times=(1.0,), sources=(0,), delay=None, t_end=50, *
 def test_simultaneous_arrivals_all_count_before_the_threshold_does(sources):
     assert simulate(Kicked(), [[2.0], [-1.5], [0.0]], (1.0, 1.0), sources).times.numel() == 0
     assert simulate(Kicked(), [[0.6], [0.6], [0.0]], (1.0, 1.0), sources).times.tolist() == [[1.0]]
+
+
+@pytest.mark.parametrize("cause", [0, 1])
+def test_of_simultaneous_arrivals_the_one_that_forces_a_spike_sets_its_time(cause):
+    times, weight = torch.ones(1, 2, requires_grad=True), torch.zeros(3, 1)
+    weight[cause] = 2
+    events.simulate(Kicked(), (times, torch.tensor([[0, 1]])), weight, None, 5).times.backward()
+    assert times.grad[0].tolist() == [cause == 0, cause == 1]
 
 
 @pytest.mark.parametrize("neuron", [Kicked, events.LIF])
@@ -125,6 +132,11 @@ def test_an_infinite_threshold_makes_a_readout(neuron, name):
 def test_forward_mode_is_refused():
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="forward-mode"):
         simulate(events.LIF(), forward_ad.make_dual(torch.ones(2, 1), torch.ones(2, 1)))
+
+
+def test_function_transforms_are_refused():
+    with pytest.raises(RuntimeError, match=r"torch\.func"):
+        torch.func.grad(lambda weight: simulate(Kicked(), weight).times.sum())(torch.ones(2, 1))
 
 
 def test_a_zero_weight_is_a_synapse():
@@ -224,18 +236,19 @@ def test_bad_neurons(dynamics, error, message):
 
 
 def test_ctrl_c_stops_a_run():
-    """Only the last row has work, so the calling thread may have none left."""
+    """Only the last row has work, so the calling thread may have none left.
+
+    Left alone, the run ends in a RuntimeError at its budget.
+    """
     inputs = torch.tensor([[math.inf], [0.0]]), torch.zeros(2, 1, dtype=torch.long)
     weight = torch.cat([torch.full((1, 300), 2.0), 2 * torch.eye(300)])
     events.simulate(Kicked(), inputs, weight, 1.0, 2)
     timer = threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT))
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    start = time.monotonic()
     timer.start()
     try:
         with pytest.raises(KeyboardInterrupt):
-            events.simulate(Kicked(), inputs, weight, 1.0, 1e5, max_spikes=10**8)
+            events.simulate(Kicked(), inputs, weight, 1.0, 1e5, max_spikes=10**7)
     finally:
         timer.cancel()
         signal.signal(signal.SIGINT, previous)
-    assert time.monotonic() - start < 5

@@ -62,7 +62,7 @@ class Network:
 
     def forward(self) -> tuple[Tensor, int]:
         run = events.simulate(self.neuron, self.inputs, self.weight, self.delay, self.t_end)
-        return run.times[0].mean(), run.arrivals
+        return run.times[0].mean(), run._arrivals
 
 
 def random_network(neuron: events.Neuron, gain: float, neurons: int, t_end: float) -> Network:

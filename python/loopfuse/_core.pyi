@@ -121,9 +121,14 @@ class ode:
 
 class CompiledNeuron:
     states: int
-    source: str
     def __init__(
-        self, recorded: Loop, states: int, conditions: int, neurons: int, held: list[int] | None
+        self,
+        recorded: Loop,
+        states: int,
+        conditions: int,
+        neurons: int,
+        is_refractory: bool,
+        held: list[int] | None,
     ) -> None: ...
 
 class Simulation:

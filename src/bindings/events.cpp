@@ -40,16 +40,15 @@ int64_t stride_of(nb::handle table) { return extent_of(table, 0) == 1 ? 0 : exte
 
 struct CompiledNeuron {
   CompiledNeuron(const Loop& recorded, int own_states, int conditions, int64_t neurons,
-                 std::optional<std::vector<int>> held) {
-    events::Model model =
-        events::build_model(recorded, {own_states, conditions, neurons, std::move(held)});
-    states = model.states;
-    source = events::emit_neuron(std::move(model));
+                 bool is_refractory, std::optional<std::vector<int>> held) {
+    events::Model model = events::build_model(
+        recorded, {own_states, conditions, neurons, is_refractory, std::move(held)});
+    states = count_of(model.states);
+    const std::string source = events::emit_neuron(std::move(model));
     kernel = static_cast<const lf::NeuronKernel*>(load_symbol(source, lf::kNeuronSymbol));
   }
 
   int states;
-  std::string source;
   const lf::NeuronKernel* kernel;
 };
 
@@ -104,11 +103,11 @@ void differentiate_simulation(const events::Simulation& self, nb::handle spikes,
 void bind_events(nb::module_& module) {
   using events::Simulation;
   nb::class_<CompiledNeuron>(module, "CompiledNeuron")
-      .def(nb::init<const Loop&, int, int, int64_t, std::optional<std::vector<int>>>(),
+      .def(nb::init<const Loop&, int, int, int64_t, bool, std::optional<std::vector<int>>>(),
            nb::arg("recorded"), nb::arg("states"), nb::arg("conditions"), nb::arg("neurons"),
-           nb::arg("held").none(), nb::call_guard<nb::gil_scoped_release>())
-      .def_ro("states", &CompiledNeuron::states)
-      .def_ro("source", &CompiledNeuron::source);
+           nb::arg("is_refractory"), nb::arg("held").none(),
+           nb::call_guard<nb::gil_scoped_release>())
+      .def_ro("states", &CompiledNeuron::states);
 
   nb::class_<Simulation>(module, "Simulation")
       .def("__init__", simulate)

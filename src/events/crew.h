@@ -12,6 +12,8 @@ namespace loopfuse::events {
 /// Workers on the host's threads, which all stop when one of them throws or the user interrupts.
 class Crew {
  public:
+  static constexpr int kEventsPerCheck = 4096;
+
   explicit Crew(const Host& host) : host_(host) {}
 
   /// Calls `work(worker)` for each worker, and rethrows the first exception.

@@ -28,13 +28,8 @@ std::string exact_digits(double number) {
 
 class NeuronEmitter {
  public:
-  explicit NeuronEmitter(Model model) : model_(std::move(model)), graph_(model_.loop.graph) {
-    for (int state = 0; state < model_.states; ++state) {
-      const Node& rate = graph_[model_.rates[state]];
-      if (rate.op != Op::Constant || rate.number != 0) {
-        moving_.push_back(state);
-      }
-    }
+  explicit NeuronEmitter(Model model)
+      : model_(std::move(model)), graph_(model_.loop.graph), moving_(model_.moving_states()) {
     if (moving_.empty()) {
       moving_.push_back(0);  // spares the kernel arrays of no elements
     }
@@ -44,7 +39,7 @@ class NeuronEmitter {
     Ids variables;
     Ids rates;
     for (const int state : moving_) {
-      variables.push_back(model_.state(state));
+      variables.push_back(model_.states[state]);
       rates.push_back(model_.rates[state]);
     }
     const auto system = affine_forms(graph_, rates, variables);
@@ -60,9 +55,11 @@ class NeuronEmitter {
     out_.line("namespace {");
     out_.open("struct Model");
     out_.line("using V = lf::OneLane;");
-    out_.line("static constexpr int kStates = {};", model_.states);
-    out_.line("static constexpr int kParameters = {};", model_.parameters());
+    out_.line("static constexpr int kStates = {};", model_.states.size());
+    out_.line("static constexpr int kBranches = {};", model_.branches.size());
+    out_.line("static constexpr int kParameters = {};", model_.parameters.size());
     out_.line("static constexpr int kConditions = {};", model_.conditions.size());
+    out_.line("static constexpr int kBorders = {};", model_.borders);
     emit_flag("kAffineConditions", conditions.has_value());
     if (is_exact) {
       emit_system(*system, *conditions);
@@ -72,6 +69,7 @@ class NeuronEmitter {
     emit_with_vjp("dynamics", model_.rates);
     emit_with_vjp("arrival", model_.arrival);
     emit_with_vjp("conditions", model_.conditions);
+    emit_function("branches", model_.branches);
     emit_actions();
     out_.close();
     out_.line(";");
@@ -113,18 +111,16 @@ class NeuronEmitter {
     emit_function("normals", normals);
   }
 
-  /// Tells the kernel which events make the coefficients of an affine system stale.
+  /// Tells the kernel which states make the coefficients of an affine system stale.
   void emit_dependence(const Ids& coefficients) {
-    const NodeSet read = needed_nodes(with_outputs(coefficients));
-    bool reads_state = false;
-    bool arrival_changes = false;
-    for (int state = 0; state < model_.states; ++state) {
-      const Id id = model_.state(state);
-      reads_state = reads_state || read[id];
-      arrival_changes = arrival_changes || (read[id] && model_.arrival[state] != id);
+    const NodeSet needed = needed_nodes(model_.function(coefficients));
+    std::vector<std::string> reads;
+    reads.reserve(model_.states.size());
+    for (const Id id : model_.states) {
+      reads.emplace_back(needed[id] ? "true" : "false");
     }
-    emit_flag("kSystemReadsState", reads_state);
-    emit_flag("kArrivalChangesSystem", arrival_changes);
+    emit_flag("kSystemReadsState", std::ranges::count(reads, "true") != 0);
+    out_.line("static constexpr bool kSystemReads[] = {{}};", join(reads));
   }
 
   void emit_actions() {
@@ -144,24 +140,10 @@ class NeuronEmitter {
     dispatch("_vjp", "const double* given, lf::Sink sink", "given, sink");
   }
 
-  [[nodiscard]] Loop with_outputs(const Ids& outputs) const {
-    Loop function = model_.loop;
-    for (const Id id : outputs) {
-      function.outputs.push_back({.node = id, .level = Level::Step});
-    }
-    return function;
-  }
-
-  /// Unlike `live_nodes`, leaves out the inputs that nothing reads.
-  static NodeSet needed_nodes(Loop function) {
-    function.inputs.clear();
-    return live_nodes(function);
-  }
-
   void emit_function(const std::string& name, const Ids& outputs) {
     out_.line("");
     out_.open("LF_INLINE void {}(lf::Point at, double* out)", name);
-    emit_body(with_outputs(outputs));
+    emit_body(model_.function(outputs));
     for (int i = 0; i < count_of(outputs); ++i) {
       out_.line("out[{}] = {}[0];", i, variable(graph_, outputs[i]));
     }
@@ -171,7 +153,7 @@ class NeuronEmitter {
   void emit_with_vjp(const std::string& name, const Ids& outputs) {
     emit_function(name, outputs);
     const auto [loop, differentiated] =
-        differentiate(with_outputs(outputs), PortSet(model_.loop.inputs.size(), true),
+        differentiate(model_.function(outputs), PortSet(model_.loop.inputs.size(), true),
                       PortSet(outputs.size(), true), {});
     out_.line("");
     out_.open("LF_INLINE void {}_vjp(lf::Point at, const double* given, lf::Sink sink)", name);
@@ -186,14 +168,17 @@ class NeuronEmitter {
   [[nodiscard]] std::string input_name(int64_t position, std::string_view owner,
                                        std::string_view after_weight = "") const {
     const int inputs = count_of(model_.loop.inputs);
-    if (position < model_.states) {
-      return text("{}.x[{}]", owner, position);
+    if (position >= inputs) {
+      return text("given[{}]", position - inputs);
     }
-    if (position == model_.states) {
+    const Id id = model_.loop.inputs[position].node;
+    if (id == model_.weight) {
       return text("{}.w{}", owner, after_weight);
     }
-    return position < inputs ? text("{}.p[{}]", owner, position - model_.states - 1)
-                             : text("given[{}]", position - inputs);
+    const bool is_state = std::ranges::count(model_.states, id) != 0;
+    const Ids& array = is_state ? model_.states : model_.parameters;
+    return text("{}.{}[{}]", owner, is_state ? "x" : "p",
+                std::ranges::find(array, id) - array.begin());
   }
 
   static std::string variable(const Graph& graph, Id id) {

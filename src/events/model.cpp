@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "events/branches.h"
 #include "ir/error.h"
 #include "ir/text.h"
 
@@ -30,14 +31,10 @@ Value for_one_neuron(Graph& graph, const Node& node, Values operands) {
       return constant(graph, node.number, node.dtype == DType::Bool ? node.dtype : DType::Float64);
     case Op::Reshape:
     case Op::Broadcast:
+    case Op::Detach:  // only ever part of a composite, such as `//`, whose jumps need gradients
       return operands[0];
     case Op::Cast:
       return as_type(operands[0], node.dtype);
-    case Op::Detach:
-      if (node.level == Level::Step) {
-        refuse(node, "a state or weight is detached, which would make the gradients inexact");
-      }
-      return detach(operands[0]);
     case Op::And:
     case Op::Or:
     case Op::Not:
@@ -59,58 +56,55 @@ Value for_one_neuron(Graph& graph, const Node& node, Values operands) {
   return as_type(elementwise(node.op, {operands.begin(), operands.end()}), node.dtype);
 }
 
+std::vector<int> first_read_by_threshold(const Model& model) {
+  const NodeSet read = needed_nodes(model.function({model.conditions[0]}));
+  for (int state = 0; state < count_of(model.states); ++state) {
+    if (read[model.states[state]]) {
+      return {state};
+    }
+  }
+  return {};
+}
+
 /// While the flag is set, held states stand still and the threshold cannot rise. One more switch
 /// clears it when the countdown reaches zero.
 void add_refractory_period(Model& model, const std::vector<int>& held) {
   Loop& loop = model.loop;
   loop.graph.set_origin({});
-  const int first = model.states - kRefractoryStates;
-  const Value countdown = loop.value(model.state(first));
-  const Value flag = loop.value(model.state(first + 1));
-  const Value period = loop.value(loop.inputs.back().node);
+  const int countdown_place = count_of(model.states);
+  const int flag_place = countdown_place + 1;
+  const Value countdown = model.add_state("countdown");
+  const Value flag = model.add_state("refractory");
   const Value resting = flag > 0;
-  const Id zero = full_like(flag, 0).id();
 
   for (const int state : held) {
     model.rates.at(state) = where(resting, 0, loop.value(model.rates[state])).id();
-    const Value old = loop.value(model.state(state));
+    const Value old = loop.value(model.states[state]);
     model.arrival[state] = where(resting, old, loop.value(model.arrival[state])).id();
   }
-  model.rates.insert(model.rates.end(), {flag.id(), zero});
-  model.arrival.insert(model.arrival.end(), {countdown.id(), flag.id()});
-  for (Ids& action : model.actions) {
-    action.insert(action.end(), {countdown.id(), flag.id()});
-  }
+  model.rates[countdown_place] = flag.id();
   model.conditions[0] = where(resting, -1, loop.value(model.conditions[0])).id();
-  model.actions[0][first] = (-period).id();
-  model.actions[0][first + 1] = full_like(flag, 1).id();
+  model.actions[0][countdown_place] = (-loop.value(model.parameters.back())).id();
+  model.actions[0][flag_place] = full_like(flag, 1).id();
 
-  model.conditions.push_back(where(resting, countdown, -1).id());
-  Ids& release = model.actions.emplace_back(model.states, zero);
-  for (int state = 0; state < first; ++state) {
-    release[state] = model.state(state);
-  }
+  Ids& release = model.add_switch(where(resting, countdown, -1));
+  release[countdown_place] = release[flag_place] = full_like(flag, 0).id();
 }
 
-}  // namespace
-
-Model build_model(const Loop& recorded, const Signature& signature) {
-  if (signature.conditions >= kMostConditions) {
-    throw Unsupported(text("a neuron may have at most {} switches", kMostConditions - 2));
-  }
-  const int hidden = signature.held ? kRefractoryStates : 0;
-  Model model{.loop = {}, .states = signature.states + hidden};
+Model reduce_to_one_neuron(const Loop& recorded, const Signature& signature) {
+  Model model{.loop = {}};
   Loop& loop = model.loop;
   Values scalars(recorded.graph.size());
   for (int i = 0; i < count_of(recorded.inputs); ++i) {
-    for (int extra = 0; i == signature.states && extra < hidden; ++extra) {
-      loop.graph.set_origin({.name = "refractory"});
-      loop.add_input(DType::Float64, {}, Level::Step);
-    }
     const Node& node = recorded.graph[recorded.inputs[i].node];
     loop.graph.set_origin(node.origin);
     const Value input = loop.add_input(DType::Float64, {}, Level::Step);
     scalars[recorded.inputs[i].node] = node.dtype == DType::Bool ? cast(input, node.dtype) : input;
+    if (i == signature.states) {
+      model.weight = input.id();
+    } else {
+      (i < signature.states ? model.states : model.parameters).push_back(input.id());
+    }
   }
   for (Id id = 0; id < recorded.graph.size(); ++id) {
     const Node& node = recorded.graph[id];
@@ -142,8 +136,61 @@ Model build_model(const Loop& recorded, const Signature& signature) {
     model.conditions.push_back(take(1)[0]);
     model.actions.push_back(take(signature.states));
   }
-  if (signature.held) {
-    add_refractory_period(model, *signature.held);
+  return model;
+}
+
+}  // namespace
+
+Value Model::add_state(const std::string& name) {
+  const Value state = loop.add_input(DType::Float64, {}, Level::Step);
+  loop.graph.rename(state.id(), name);
+  states.push_back(state.id());
+  rates.push_back(full_like(state, 0).id());
+  arrival.push_back(state.id());
+  for (Ids& action : actions) {
+    action.push_back(state.id());
+  }
+  return state;
+}
+
+Ids& Model::add_switch(Value condition) {
+  conditions.push_back(condition.id());
+  return actions.emplace_back(states);
+}
+
+std::vector<int> Model::moving_states() const {
+  std::vector<int> moving;
+  for (int state = 0; state < count_of(states); ++state) {
+    const Node& rate = loop.graph[rates[state]];
+    if (rate.op != Op::Constant || rate.number != 0) {
+      moving.push_back(state);
+    }
+  }
+  return moving;
+}
+
+Loop Model::function(const Ids& outputs) const {
+  Loop result = loop;
+  for (const Id id : outputs) {
+    result.outputs.push_back({.node = id, .level = Level::Step});
+  }
+  return result;
+}
+
+NodeSet needed_nodes(Loop function) {
+  function.inputs.clear();
+  return live_nodes(function);
+}
+
+Model build_model(const Loop& recorded, const Signature& signature) {
+  Model model = reduce_to_one_neuron(recorded, signature);
+  if (signature.is_refractory) {
+    add_refractory_period(model, signature.held.value_or(first_read_by_threshold(model)));
+  }
+  // Last, since the kernel looks for branches and borders at the ends of their lists.
+  model = freeze_branches(std::move(model));
+  if (count_of(model.conditions) > kMostConditions) {
+    throw Unsupported(text("a neuron may have at most {} switches and jumps", kMostConditions - 1));
   }
   return model;
 }

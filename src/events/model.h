@@ -15,7 +15,9 @@ struct Signature {
   int states = 0;
   int conditions = 0;
   int64_t neurons = 0;
-  /// The states held during a refractory period, which is then the last parameter.
+  /// Whether there is a refractory period, which is then the last parameter.
+  bool is_refractory = false;
+  /// The states that stand still during it. By default, the first that the threshold reads.
   std::optional<std::vector<int>> held = {};
 };
 
@@ -24,20 +26,32 @@ using Ids = std::vector<Id>;
 /// One neuron's methods, as functions of float64 scalars in one graph.
 struct Model {
   Loop loop;  // has no outputs; its inputs are the states, the weight and the parameters
-  int states = 0;
+  Ids states = {};
+  Id weight = -1;
+  Ids parameters = {};
   Ids rates = {};
   Ids arrival = {};
   Ids conditions = {};
   std::vector<Ids> actions = {};
+  /// The last states are branches, which take these values after every event.
+  Ids branches = {};
+  /// The last conditions, this many, rise when a branch is out of date.
+  int borders = 0;
 
-  [[nodiscard]] Id state(int index) const { return loop.inputs[index].node; }
-  [[nodiscard]] int parameters() const { return count_of(loop.inputs) - states - 1; }
+  /// Adds a state that starts at zero, and that nothing changes yet.
+  Value add_state(const std::string& name);
+  /// Adds a condition, and returns its action, which changes nothing yet.
+  Ids& add_switch(Value condition);
+
+  /// The positions of the states that change between events.
+  [[nodiscard]] std::vector<int> moving_states() const;
+  [[nodiscard]] Loop function(const Ids& outputs) const;
 };
 
-/// A refractory period adds these states: a countdown that starts at zero, and a flag likewise.
-inline constexpr int kRefractoryStates = 2;
+/// Unlike `live_nodes`, leaves out the inputs that nothing reads.
+NodeSet needed_nodes(Loop function);
 
-/// Throws Unsupported if neurons read each other's values, or a state is detached.
+/// Throws Unsupported if neurons read each other's values.
 Model build_model(const Loop& recorded, const Signature& signature);
 
 }  // namespace loopfuse::events

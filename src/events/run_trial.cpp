@@ -64,7 +64,8 @@ class Engine {
   }
 
  private:
-  static constexpr int kEventsPerCheck = 4096;
+  static constexpr int64_t kSwitchesPerSpike = 8;
+  static constexpr int64_t kFewestSwitches = 100'000;  // that the budget allows
 
   [[nodiscard]] int inputs() const { return count_of(trial_.inputs); }
 
@@ -85,7 +86,7 @@ class Engine {
       wakes_.set(neuron, wake);
     }
     if (--until_check_ == 0) {
-      until_check_ = kEventsPerCheck;
+      until_check_ = Crew::kEventsPerCheck;
       crew_.check();
     }
   }
@@ -145,11 +146,13 @@ class Engine {
         trial_.spikes.push_back({now, neuron});
         send(network_.inputs + neuron, now, spike);
       }
+      if (std::ssize(trial_.spikes) > setup_.max_spikes) {
+        report_runaway(text("passed max_spikes={}", setup_.max_spikes), now);
+      }
       // Switches may chatter without a spike, so they have a budget too.
-      switches_ += condition != 0 ? 1 : 0;
-      if (std::ssize(trial_.spikes) > setup_.max_spikes ||
-          switches_ > kSwitchesPerSpike * setup_.max_spikes) {
-        report_runaway(now);
+      if (condition != 0 &&
+          ++switches_ > std::max(kFewestSwitches, kSwitchesPerSpike * setup_.max_spikes)) {
+        report_runaway(text("switched or changed branch {} times", switches_), now);
       }
     }
   }
@@ -164,13 +167,13 @@ class Engine {
     }
   }
 
-  [[noreturn]] void report_runaway(double now) const {
+  [[noreturn]] void report_runaway(const std::string& symptom, double now) const {
     const auto busiest = std::ranges::max_element(actions_);
     throw std::runtime_error(text(
-        "runaway firing: row {} of the batch passed max_spikes={} at time {}. The busiest is "
+        "runaway firing: row {} of the batch {} at time {}. The busiest is "
         "neuron {}, which fired or switched {} times. Weaken its input, add a refractory period "
         "or a delay, or raise max_spikes.",
-        trial_.row, setup_.max_spikes, now, busiest - actions_.begin(), *busiest));
+        trial_.row, symptom, now, busiest - actions_.begin(), *busiest));
   }
 
   [[noreturn]] void report_failure(int neuron, double now) const {
@@ -180,8 +183,6 @@ class Engine {
         "and that it is reset before it diverges.",
         neuron, now, trial_.row));
   }
-
-  static constexpr int64_t kSwitchesPerSpike = 8;
 
   const Setup& setup_;
   const lf::NeuronKernel kernel_;
@@ -197,7 +198,7 @@ class Engine {
   std::vector<int64_t> actions_;  // per neuron
   int64_t switches_ = 0;
   std::vector<int> sample_order_;
-  int until_check_ = kEventsPerCheck;
+  int until_check_ = Crew::kEventsPerCheck;
 };
 
 }  // namespace

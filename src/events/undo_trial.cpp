@@ -29,10 +29,9 @@ class Rewind {
 
   /// A spike's arrivals follow it on the tape, so its gradient is whole when the walk reaches it.
   void run(Crew& crew) {
-    constexpr int64_t kEventsPerCheck = 4096;
     int64_t count = 0;
     trial_.tape.walk_back([&](const lf::Event& event) {
-      if (count++ % kEventsPerCheck == 0) {
+      if (count++ % Crew::kEventsPerCheck == 0) {
         crew.check();
       }
       if (event.kind == lf::EventKind::Arrival) {

@@ -15,7 +15,9 @@ struct Event {
   int index;  // of the synapse, the condition or the sample
   int spike;  // the one that arrives or is sent, among a trial's inputs and then its spikes
   EventKind kind;
-  bool is_forced;  // the neuron's previous event caused this action, and so sets its time
+  /// An earlier event of this instant caused this action, or one that was due before this arrival.
+  /// That event sets the action's time.
+  bool is_forced;
 
   double* state() { return reinterpret_cast<double*>(this + 1); }
   [[nodiscard]] const double* state() const { return reinterpret_cast<const double*>(this + 1); }

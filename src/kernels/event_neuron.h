@@ -59,6 +59,29 @@ class Neuron {
     return below;
   }
 
+  LF_INLINE void choose_branches(double* x, const double* p) {
+    Model::branches({x, p}, x + N - Model::kBranches);
+  }
+
+  LF_INLINE void apply_arrival(Point before, double* after) {
+    Model::arrival(before, after);
+    choose_branches(after, before.p);
+  }
+
+  LF_INLINE void apply_action(int condition, Point before, double* after) {
+    Model::action(condition, before, after);
+    choose_branches(after, before.p);
+  }
+
+  LF_INLINE bool changes_system(const double* before, const double* after) {
+    bool changes = false;
+    LF_UNROLL
+    for (int i = 0; i < N; ++i) {
+      changes |= Model::kSystemReads[i] && before[i] != after[i];
+    }
+    return changes;
+  }
+
   /// Decides when to wake a neuron whose state has changed. `before` is the state before an
   /// arrival, or null after an action.
   LF_INLINE double settle(const View& view, const double* before) {
@@ -89,10 +112,11 @@ class Neuron {
     const View view(all, event.neuron);
     view.cell = {};
     copy<N>(view.cell.x, initial);
+    choose_branches(view.cell.x, view.p);
     Flow::begin(view.cell, all.limits);
     copy<kRecorded>(event.state(), view.cell.x);
     if (event.neuron == 0 || !shares_system(all)) {
-      Flow::prepare(view.system, {initial, view.p});
+      Flow::prepare(view.system, {view.cell.x, view.p});
     }
     return settle(view, nullptr);
   }
@@ -103,8 +127,9 @@ class Neuron {
     double before[kRecorded];
     copy<kRecorded>(before, view.cell.x);
     copy<kRecorded>(event.state(), before);
-    Model::arrival({before, view.p, weight}, view.cell.x);
-    if constexpr (Model::kArrivalChangesSystem) {
+    event.is_forced = view.cell.is_forced;
+    apply_arrival({before, view.p, weight}, view.cell.x);
+    if (Model::kSystemReadsState && changes_system(before, view.cell.x)) {
       Flow::prepare(view.system, {view.cell.x, view.p});
     }
     return settle(view, event.state());
@@ -137,7 +162,7 @@ class Neuron {
     if (!all_finite<N>(cell.x)) {
       risen.conditions = 0;
     }
-    for (int c = 0; c < C && !risen.is_forced; ++c) {
+    for (int c = 0; c < C - Model::kBorders && !risen.is_forced; ++c) {
       // Touching zero is not rising through it, and would have an infinite gradient.
       if ((risen.conditions >> c & 1) != 0 && slope_of(c, {cell.x, view.p}) <= 0) {
         risen.conditions &= ~(1U << c);
@@ -149,7 +174,7 @@ class Neuron {
   static double act(const Population& all, Event& event, bool is_last) {
     const View view(all, event.neuron);
     copy<kRecorded>(event.state(), view.cell.x);
-    Model::action(event.index, {event.state(), view.p}, view.cell.x);
+    apply_action(event.index, {event.state(), view.p}, view.cell.x);
     if (!is_last) {
       return kSameWake;
     }
@@ -168,8 +193,12 @@ class Neuron {
 
   /// The implicit function theorem: a crossing's time moves by -dg / g'.
   static void undo_crossing(int condition, Point at, double time_gradient, Sink sink) {
+    const double slope = slope_of(condition, at);
+    if (slope <= 0) {
+      return;  // a state has settled on the border of a branch, rather than crossed it
+    }
     double chosen[C] = {};
-    chosen[condition] = -time_gradient / slope_of(condition, at);
+    chosen[condition] = -time_gradient / slope;
     Model::conditions_vjp(at, chosen, sink);
   }
 
@@ -184,9 +213,9 @@ class Neuron {
     double after[kRecorded];
     copy<kRecorded>(after, before.x);
     if constexpr (Kind == EventKind::Arrival) {
-      Model::arrival(before, after);
+      apply_arrival(before, after);
     } else if constexpr (Kind == EventKind::Action) {
-      Model::action(event.index, before, after);
+      apply_action(event.index, before, after);
     }
     double late[N];
     copy<N>(late, adjoint.x);
@@ -209,8 +238,11 @@ class Neuron {
       return true;
     }
     // A later event means more of the flow before it, and less of the flow after.
-    gradient.time += adjoint.time + (drift(before, early) - drift({after, before.p}, late));
-    adjoint.time = event.is_forced ? gradient.time : 0;
+    gradient.time += drift(before, early) - drift({after, before.p}, late);
+    if (Kind != EventKind::Arrival || !event.is_forced) {
+      gradient.time += adjoint.time;
+      adjoint.time = event.is_forced ? gradient.time : 0;
+    }
     if (Kind == EventKind::Action && !event.is_forced && gradient.time != 0) {
       undo_crossing(event.index, before, gradient.time, {early, parameters});
     }

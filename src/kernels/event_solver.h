@@ -262,6 +262,8 @@ class SolverFlow {
     Sink sink;
     double proposal = kNever;
 
+    static constexpr double kVanished = 1e-200;
+
     enum class Outcome { Done, TooLong, Failed };
 
     /// Halves a long silence until its steps fit in a fixed buffer.
@@ -304,7 +306,8 @@ class SolverFlow {
 
     /// The adjoint needs its own error control: at rest the state allows any step, but it does not.
     bool cross(const Track& track, double left) {
-      while (left > 0) {
+      // Without the second test, rounding errors would keep the steps short through any silence.
+      while (left > 0 && !(total_magnitude<N>(sink.x) < kVanished)) {
         const double h = smaller(proposal, left);
         double parameters[P + 1] = {};
         const Attempt<N> step(sink.x, h, [&](int stage, const double* adjoint, double* rate) {
@@ -339,7 +342,7 @@ class SolverFlow {
 
     /// Relative, since the scale of the loss is arbitrary.
     [[nodiscard]] double adjoint_error(const Attempt<N>& step, double h) const {
-      double largest = 1e-200;
+      double largest = kVanished;
       for (int i = 0; i < N; ++i) {
         largest = larger(largest, magnitude(sink.x[i]));
       }

@@ -1,7 +1,6 @@
 """The base class of neurons."""
 
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,9 +17,15 @@ class Neuron(nn.Module):
     """
 
     #: The name and initial value of each state.
-    state: Changes = MappingProxyType({})
-    #: The states that stand still during a refractory period. By default, the first.
+    state: Changes = {}  # noqa: RUF012 (each instance gets a copy)
+    #: The states that stand still during a refractory period. By default, the first that
+    #: `threshold` reads.
     held: Sequence[str] | None = None
+
+    def __init__(self) -> None:
+        super().__init__()
+        if isinstance(type(self).state, dict):
+            self.state = dict(self.state)  # so that editing it changes this neuron alone
 
     def dynamics(self, x: Any) -> Changes:
         """The time derivative of each state. One that is left out is constant between events."""

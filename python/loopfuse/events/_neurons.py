@@ -1,5 +1,7 @@
 """Common neurons. Times are in milliseconds."""
 
+# ruff: noqa: RUF012 (Neuron copies `state` for each instance)
+
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ def _register(neuron: Neuron, **values: Value) -> None:
 class LIF(Neuron):
     """Leaky integrate-and-fire, with an exponentially decaying synaptic current."""
 
+    state = {"v": 0.0, "i": 0.0}
     tau_m: Tensor
     tau_s: Tensor
     v_threshold: Tensor
@@ -35,7 +38,6 @@ class LIF(Neuron):
         v_reset: Value = 0.0,
     ) -> None:
         super().__init__()
-        self.state = {"v": 0.0, "i": 0.0}
         _register(self, tau_m=tau_m, tau_s=tau_s, v_threshold=v_threshold, v_reset=v_reset)
 
     def dynamics(self, x: Any) -> Changes:
@@ -54,6 +56,7 @@ class LIF(Neuron):
 class QIF(Neuron):
     """Quadratic integrate-and-fire. Without input it rests at 0, and runs away above 1."""
 
+    state = {"v": 0.0, "i": 0.0}
     tau_m: Tensor
     tau_s: Tensor
     current: Tensor
@@ -69,7 +72,6 @@ class QIF(Neuron):
         v_reset: Value = 0.0,
     ) -> None:
         super().__init__()
-        self.state = {"v": 0.0, "i": 0.0}
         _register(self, tau_m=tau_m, tau_s=tau_s, current=current, v_peak=v_peak, v_reset=v_reset)
 
     def dynamics(self, x: Any) -> Changes:
@@ -88,6 +90,7 @@ class QIF(Neuron):
 class Izhikevich(Neuron):
     """Izhikevich's neuron, in millivolts. The defaults spike regularly."""
 
+    state = {"v": -70.0, "u": -14.0, "i": 0.0}
     a: Tensor
     b: Tensor
     c: Tensor
@@ -105,7 +108,6 @@ class Izhikevich(Neuron):
         current: Value = 0.0,
     ) -> None:
         super().__init__()
-        self.state = {"v": -70.0, "u": -14.0, "i": 0.0}
         _register(self, a=a, b=b, c=c, d=d, tau_s=tau_s, current=current)
 
     def dynamics(self, x: Any) -> Changes:
@@ -132,6 +134,7 @@ class AdEx(Neuron):
     conductance.
     """
 
+    state = {"v": 0.0, "u": 0.0, "i": 0.0}
     tau_m: Tensor
     tau_u: Tensor
     tau_s: Tensor
@@ -157,7 +160,6 @@ class AdEx(Neuron):
         v_reset: Value = 0.0,
     ) -> None:
         super().__init__()
-        self.state = {"v": 0.0, "u": 0.0, "i": 0.0}
         _register(self, tau_m=tau_m, tau_u=tau_u, tau_s=tau_s, v_onset=v_onset, sharpness=sharpness)
         _register(self, a=a, b=b, current=current, v_peak=v_peak, v_reset=v_reset)
 
@@ -182,6 +184,7 @@ class AdEx(Neuron):
 class Resonant(Neuron):
     """A membrane `v` with a slow feedback `n`, driven by a synapse `s` that rises through `r`."""
 
+    state = {"v": 0.0, "n": 0.0, "s": 0.0, "r": 0.0}
     tau_m: Tensor
     tau_n: Tensor
     tau_s: Tensor
@@ -209,7 +212,6 @@ class Resonant(Neuron):
         v_reset: Value = 0.0,
     ) -> None:
         super().__init__()
-        self.state = {"v": 0.0, "n": 0.0, "s": 0.0, "r": 0.0}
         _register(self, tau_m=tau_m, tau_n=tau_n, tau_s=tau_s, tau_r=tau_r, g=g, h=h)
         _register(self, current=current, g_exc=g_exc, g_inh=g_inh)
         _register(self, v_threshold=v_threshold, v_reset=v_reset)

@@ -12,10 +12,12 @@ from loopfuse import _core
 from loopfuse._capture.recorder import Recorder
 from loopfuse._errors import CaptureError, Line, Refusal
 from loopfuse._recording import Input, Role
+from loopfuse.events._kernels import Signature, find_kernel
 from loopfuse.events._neuron import Neuron
 
-_MOST_KERNELS = 256
-_kernels: dict[str, _core.CompiledNeuron] = {}
+aten = torch.ops.aten
+
+_RANGES = (aten.arange.default, aten.arange.start, aten.arange.start_step, aten.linspace.default)
 
 
 class _NeuronRecorder(Recorder):
@@ -25,6 +27,7 @@ class _NeuronRecorder(Recorder):
         super().__init__(Line("", 0))
         self.captures_unknown = True
         self.file = ""  # of the method that is running
+        self._detached: list[tuple[Tensor, int, Line]] = []
 
     def record(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         frame: Any = sys._getframe(1)
@@ -34,11 +37,28 @@ class _NeuronRecorder(Recorder):
             self.line = Line(self.file, frame.f_lineno)
         if not torch.is_grad_enabled():
             raise Refusal("a custom autograd.Function or no_grad would make the gradients inexact")
-        if op is torch.ops.aten._local_scalar_dense.default:
+        if op is aten._local_scalar_dense.default:
             raise Refusal("a tensor is read as a Python value", "use torch.where")
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise Refusal("a neuron cannot draw random numbers")
+        if op is aten.detach.default:
+            return self._detach(args[0])
+        if op in _RANGES:
+            return op(*args, **kwargs)  # a value per neuron, and so a parameter like any other
         return super().record(op, *args, **kwargs)
+
+    def _detach(self, tensor: Tensor) -> Tensor:
+        """Autograd detaches too, so the result counts only if it is used, as a new parameter."""
+        result = tensor.detach()
+        self._detached.append((result, self.index(tensor), self.line))
+        return result
+
+    def refuse_detached(self, varying: list[int]) -> None:
+        used = {id(tensor) for tensor in self.constants.values()}
+        for result, source, line in self._detached:
+            if id(result) in used and source in self.recording.dependents(varying):
+                self.line = line
+                raise Refusal("a state or weight is detached, so the gradients would be inexact")
 
 
 class _Methods:
@@ -110,9 +130,11 @@ class _Methods:
         return [self._index(method, changes.get(name, old)) for name, old in defaults.items()]
 
 
-def _held_states(neuron: Neuron) -> list[int]:
+def _held_states(neuron: Neuron) -> list[int] | None:
+    if neuron.held is None:
+        return None
     names = list(neuron.state)
-    held = names[:1] if neuron.held is None else neuron.held
+    held = [neuron.held] if isinstance(neuron.held, str) else neuron.held
     if unknown := [name for name in held if name not in names]:
         raise ValueError(f"`held` names {unknown[0]!r}, but the states are {names}")
     return [names.index(name) for name in held]
@@ -138,16 +160,6 @@ def _parameters(neuron: Neuron, recorder: Recorder, neurons: int) -> dict[str, T
     return parameters
 
 
-def _kernel(description: Any, *signature: Any) -> _core.CompiledNeuron:
-    key = repr((description, signature))
-    kernel = _kernels.get(key)
-    if kernel is None:
-        if len(_kernels) >= _MOST_KERNELS:
-            _kernels.clear()
-        kernel = _kernels[key] = _core.CompiledNeuron(_core.lower(description), *signature)
-    return kernel
-
-
 def record(
     neuron: Neuron, neurons: int, refractory: Tensor | None
 ) -> tuple[_core.CompiledNeuron, dict[str, Tensor]]:
@@ -163,15 +175,18 @@ def record(
             methods = _Methods(neuron, recorder, neurons)
             outputs, conditions = methods.outputs()
             parameters = _parameters(neuron, recorder, neurons)
-            varying = [*methods.states.values(), methods.weight]
-            inputs = [Input(recorder.index(tensor), Role.SEQUENCE) for tensor in varying]
+            varying = list(map(recorder.index, (*methods.states.values(), methods.weight)))
+            recorder.refuse_detached(varying)
+            inputs = [Input(index, Role.SEQUENCE) for index in varying]
             inputs += [Input(index, Role.INVARIANT) for index in recorder.constants]
             if refractory is not None:
                 inputs.append(Input(recorder.index(recorder.add_input(refractory)), Role.INVARIANT))
                 parameters["refractory"] = refractory
-            description = recorder.recording.for_core(recorder.recording.calls, inputs, outputs)
-            held = None if refractory is None else _held_states(neuron)
-            return _kernel(description, len(neuron.state), conditions, neurons, held), parameters
+            signature = Signature(
+                len(neuron.state), conditions, neurons, refractory is not None, _held_states(neuron)
+            )
+            kernel, numbers = find_kernel(recorder.recording, inputs, outputs, signature)
+            return kernel, numbers | parameters
         except RuntimeError as error:
             _parameters(neuron, recorder, neurons)  # one of the wrong shape explains itself better
             if "is ambiguous" not in str(error):

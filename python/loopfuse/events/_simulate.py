@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import torch
@@ -24,8 +25,8 @@ class Run:
     times: Tensor  #: (batch, k): the spikes in time order, padded with inf
     neurons: Tensor  #: (batch, k): who sent each, padded with -1
     samples: dict[str, Tensor]  #: for each state, (batch, samples, neurons)
-    arrivals: int  #: how many times a spike reached a synapse, in the whole batch
-    _count: int
+    _count: int  # of neurons
+    _arrivals: int  # how many times a spike reached a synapse, in the whole batch
     _tape_bytes: int
 
     def first_spikes(self) -> Tensor:
@@ -37,8 +38,12 @@ class Run:
         return torch.nn.functional.pad(self.times, (0, 1), value=math.inf).gather(1, first[:, 1:])
 
 
+def _is_array(value: Any) -> bool:
+    return hasattr(value, "__array_interface__")
+
+
 def _tensor(name: str, value: Any, takes_numbers: bool = False) -> Tensor:
-    if takes_numbers and isinstance(value, int | float | list | tuple):
+    if takes_numbers and (isinstance(value, Real | list | tuple) or _is_array(value)):
         return torch.tensor(value, dtype=torch.float64, device="cpu")
     if not isinstance(value, Tensor) or value.is_complex():
         kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
@@ -70,10 +75,13 @@ def _sample_times(sample_at: Any, t_end: float) -> Tensor:
     times = _tensor("sample_at", [] if sample_at is None else sample_at, takes_numbers=True)
     if times.dim() != 1:
         raise ValueError(f"sample_at must have one axis, but its shape is {tuple(times.shape)}")
-    times = _doubles(times)
-    if len(times) and not ((times >= 0) & (times <= t_end)).all():
+    if not len(times):
+        return _doubles(times)
+    if not ((times >= 0) & (times <= t_end)).all():
         raise ValueError(f"sample_at must lie between 0 and t_end, which is {t_end}")
-    return times + 0.0  # turns minus zero into zero
+    # In float32, t_end itself may have been rounded up. Adding zero removes a minus zero.
+    times = _doubles(times)
+    return times - (times.detach() - t_end).clamp(min=0) + 0.0
 
 
 def _refractory_period(refractory: Value | None, neurons: int) -> Tensor | None:
@@ -148,6 +156,8 @@ def simulate(
     """
     if not isinstance(neuron, Neuron):
         raise TypeError(f"neuron must be a loopfuse.events.Neuron, not {type(neuron).__name__}")
+    if torch._C._are_functorch_transforms_active():
+        raise RuntimeError("loopfuse.events does not support torch.func transforms")
     times, sources = _input_spikes(inputs)
     weight = _tensor("weight", weight)
     if weight.dim() != 2 or not 0 < weight.shape[1] <= weight.shape[0]:
@@ -195,7 +205,7 @@ def simulate(
         spike_times.to(dtype),
         spike_neurons,
         named,
-        simulation.arrivals(),
         neurons,
+        simulation.arrivals(),
         simulation.tape_bytes(),
     )
