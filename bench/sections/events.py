@@ -1,5 +1,8 @@
 """Event-driven spiking networks, on one thread"""
 
+import functools
+import importlib.util
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -15,6 +18,8 @@ SPEED_UP_FLOOR = 500
 EVENT_RATE_FLOOR = 5e6
 SPARSE_COST_CEILING = 3
 BACKWARD_CEILING = 2
+
+Outcome = tuple[Tensor, Tensor]  # first spikes, and the gradient of their mean for the weights
 
 
 def outcome(is_met: bool) -> str:
@@ -48,6 +53,74 @@ def against_the_reference(rounds: int) -> None:
     table.add(
         "20 inputs, 50 neurons", milliseconds(fast), milliseconds(slow), ratio(slow / fast), floor
     )
+
+
+def eventax_call(times: Tensor, weight: Tensor, hidden: int, t_end: float) -> Callable[[], Outcome]:
+    """The same layers in Eventax. Its default solver, Euler, would not reach the same spikes."""
+    import diffrax
+    import equinox
+    import jax
+    import optimistix
+    from eventax.evnn import FFEvNN
+    from eventax.neuron_models import LIF
+
+    inputs = times.shape[1]
+    network = FFEvNN(
+        [hidden, weight.shape[1] - hidden],
+        inputs,
+        LIF,
+        t_end,
+        key=jax.random.key(0),
+        dtype=jax.numpy.float64,
+        solver=diffrax.Tsit5(),
+        solver_stepsize=1.0,
+        # Newton's method, the default, fails to converge on some spikes at this tolerance.
+        root_finder=optimistix.Bisection(1e-6, 1e-6, flip=False),
+        max_event_steps=256,
+        thresh=1.0,
+        tmem=20.0,
+        tsyn=5.0,
+        init_bias=0.0,
+        init_weights=weight.detach().roll(-inputs, 0).numpy(),  # its inputs come last
+    )
+
+    @equinox.filter_jit
+    @functools.partial(equinox.filter_grad, has_aux=True)
+    def differentiate(network: FFEvNN) -> tuple[jax.Array, jax.Array]:
+        first = jax.lax.map(network.ttfs, times[..., None].numpy())
+        return first.mean(), first
+
+    def call() -> Outcome:
+        gradients, first = differentiate(network)
+        gradient = torch.from_dlpack(gradients.neuron_model.weights)
+        return torch.from_dlpack(first), gradient.roll(inputs, 0)
+
+    return call
+
+
+def against_eventax(rounds: int) -> None:
+    """Raises unless both give the same first spikes and gradients."""
+    import jax
+
+    inputs, hidden, outputs, batch, t_end = 5, 200, 3, 32, 50.0
+    layers = torch.normal(1.5, 0.78, (inputs, hidden)), torch.normal(0.93, 0.1, (hidden, outputs))
+    weight = torch.nn.functional.pad(torch.block_diag(*layers), (0, 0, 0, outputs)).double()
+    weight.requires_grad_()
+    times = 30 * torch.rand(batch, inputs, dtype=torch.float64)
+    spikes = times, torch.arange(inputs).expand_as(times)
+    neuron, mask = events.LIF(tau_m=20.0, tau_s=5.0), weight != 0
+
+    def engine() -> Outcome:
+        run = events.simulate(neuron, spikes, weight, None, t_end, mask=mask)
+        first = run.first_spikes()[:, hidden:]
+        return first, *torch.autograd.grad(first.mean(), weight)
+
+    with jax.enable_x64(True):
+        peer = eventax_call(times, weight, hidden, t_end)
+        torch.testing.assert_close(peer(), engine(), rtol=0, atol=1e-4)
+        fast, slow = race({"engine": engine, "eventax": peer}, rounds).values()
+    table = Table("forward and backward".ljust(21), "loopfuse, ms", "Eventax, ms", "speed-up")
+    table.add("5-200-3 LIF, batch 32", milliseconds(fast), milliseconds(slow), ratio(slow / fast))
 
 
 @dataclass
@@ -113,6 +186,11 @@ def run(options: Options) -> None:
         return
     torch.set_num_threads(1)
     against_the_reference(options.rounds)
+    print()
+    if importlib.util.find_spec("eventax") is None:
+        print("For a comparison with Eventax, run `pip install eventax`.")
+    elif "jax" in options.against:
+        against_eventax(options.rounds)
     print()
     table = Table(
         "network".ljust(21),
