@@ -54,6 +54,7 @@ struct Flight {
   int next;
   int end;
   int spike;
+  int target;  // of the next synapse, so that its state can be fetched early
 };
 
 /// Spikes in flight, by next arrival and then in the order that they were sent.

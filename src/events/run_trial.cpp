@@ -95,7 +95,8 @@ class Engine {
     const int first = network_.starts[source];
     const int end = network_.starts[source + 1];
     if (first < end) {
-      flights_.add({now, now + network_.synapses[first].delay, first, end, spike});
+      const Synapse& synapse = network_.synapses[first];
+      flights_.add({now, now + synapse.delay, first, end, spike, synapse.target});
     }
   }
 
@@ -110,9 +111,13 @@ class Engine {
       }
       flight.next = last;
       flight.arrival = last < flight.end ? flight.sent + synapses[last].delay : kInfinity;
+      flight.target = synapses[std::min(last, flight.end - 1)].target;
       // The queue goes first, so that the processor works on it and on the neuron at once.
       flights_.reorder();
       __builtin_prefetch(synapses + std::min(last + 3, flight.end));
+      const Flight& upcoming = flights_.first();
+      __builtin_prefetch(synapses + upcoming.next);
+      __builtin_prefetch(cells_.get() + upcoming.target * kernel_.cell_bytes);
       for (int index = first; index < last; ++index) {
         const Synapse& synapse = synapses[index];
         lf::Event& event = trial_.tape.append({.time = now,

@@ -18,8 +18,7 @@ class Tape {
 
   lf::Event& append(const lf::Event& event) {
     if (next_ == end_) {
-      next_ = blocks_.emplace_back(new std::byte[kBlockEvents * event_bytes_]).get();
-      end_ = next_ + kBlockEvents * event_bytes_;
+      grow();
     }
     auto* placed = new (next_) lf::Event(event);
     next_ += stride_;
@@ -42,6 +41,12 @@ class Tape {
 
  private:
   static constexpr int64_t kBlockEvents = 1024;
+
+  /// Kept out of line, so that `append` is inlined and builds the event in place.
+  [[gnu::noinline]] void grow() {
+    next_ = blocks_.emplace_back(new std::byte[kBlockEvents * event_bytes_]).get();
+    end_ = next_ + kBlockEvents * event_bytes_;
+  }
 
   int64_t event_bytes_ = 0;
   int64_t stride_ = 0;

@@ -50,9 +50,11 @@ constexpr int kFewestTerms = 10;
 
 struct Reciprocals {
   double of[kMostTerms + 1] = {};
+  double of_factorial[kMostTerms + 1] = {1};
   constexpr Reciprocals() {
     for (int k = 1; k <= kMostTerms; ++k) {
       of[k] = 1.0 / k;
+      of_factorial[k] = of_factorial[k - 1] / k;
     }
   }
 };
@@ -94,6 +96,19 @@ class ExactFlow {
   struct Matrix {
     double at[E][E + 1];  // A, then b
     double norm;
+
+    [[nodiscard, gnu::always_inline]] Matrix times(double factor) const {
+      Matrix result;
+      LF_UNROLL
+      for (int i = 0; i < E; ++i) {
+        LF_UNROLL
+        for (int j = 0; j <= E; ++j) {
+          result.at[i][j] = at[i][j] * factor;
+        }
+      }
+      result.norm = norm * factor;
+      return result;
+    }
   };
 
  public:
@@ -130,16 +145,11 @@ class ExactFlow {
     double y[E];
     gather(y, track.x);
     if (system.matrix.norm * elapsed < kLongestSeries) {
-      double sum[E];
-      copy<E>(sum, y);
-      for (int k = terms_for(system.matrix.norm * elapsed); k > kFewestTerms; --k) {
-        horner_step(system.matrix, y, elapsed * kReciprocals.of[k], sum);
-      }
-      LF_UNROLL
-      for (int k = kFewestTerms; k > 0; --k) {
-        horner_step(system.matrix, y, elapsed * kReciprocals.of[k], sum);
-      }
-      scatter(track.x, sum);
+      const Matrix scaled = system.matrix.times(elapsed);
+      double term[E];
+      apply<true>(scaled, y, term);
+      add_series<false>(scaled, term, y);
+      scatter(track.x, y);
     } else {
       leap(system.matrix, y, elapsed, track.x);
     }
@@ -178,7 +188,7 @@ class ExactFlow {
       const double scale = dot_of_magnitudes<E>(system.normals[c], y) +
                            (bends[c] > 0 ? bends[c] / (norm * norm) : 0);
       const double gap = magnitude(conditions[c]) + kRounding * scale;
-      if (gap < kNever) {
+      if (gap < kNever && (slopes[c] != 0 || !is_level(system, c, acceleration))) {
         step = smaller(step, safe_step(gap, slopes[c], bends[c]));
       }
     }
@@ -199,9 +209,12 @@ class ExactFlow {
     if (matrix.norm * elapsed >= kLongestSeries) {
       leap_back(matrix, y, elapsed, adjoint, wants_matrix ? gradient : nullptr);
     } else if (wants_matrix) {
-      series_back<true>(matrix, y, elapsed, adjoint, gradient);
+      series_back(matrix, y, elapsed, adjoint, gradient);
     } else {
-      series_back<false>(matrix, y, elapsed, adjoint, gradient);
+      const Matrix scaled = matrix.times(elapsed);
+      double term[E];
+      apply<false, true>(scaled, adjoint, term);
+      add_series<true>(scaled, term, adjoint);
     }
     scatter(sink.x, adjoint);
     if (wants_matrix) {
@@ -243,7 +256,7 @@ class ExactFlow {
     return matrix;
   }
 
-  template <bool WithOffset>
+  template <bool WithOffset, bool Transposed = false>
   LF_INLINE void apply(const Matrix& matrix, const double* y, double* result) {
     LF_UNROLL
     for (int i = 0; i < E; ++i) {
@@ -252,9 +265,57 @@ class ExactFlow {
       LF_UNROLL
       for (int turn = 1; turn <= E; ++turn) {
         const int j = (i + turn) % E;
-        sum = couples(i, j) ? multiply_add(matrix.at[i][j], y[j], sum) : sum;
+        const int row = Transposed ? j : i;
+        const int column = Transposed ? i : j;
+        sum = couples(row, column) ? multiply_add(matrix.at[row][column], y[j], sum) : sum;
       }
       result[i] = sum;
+    }
+  }
+
+  /// Whether a condition with no slope stays level for ever, as the difference of two equal states
+  /// does. The bound on its curvature misses that, and would allow only tiny steps.
+  [[gnu::noinline]] static bool is_level(const System& system, int c, const double* acceleration) {
+    double derivative[E];
+    copy<E>(derivative, acceleration);
+    for (int order = 2; order <= E; ++order) {
+      if (dot<E>(system.normals[c], derivative) != 0) {
+        return false;
+      }
+      double next[E];
+      apply<false>(system.matrix, derivative, next);
+      copy<E>(derivative, next);
+    }
+    return true;
+  }
+
+  /// Adds to `y` the series whose first term is `term`. Unlike Horner's rule, it keeps the factors
+  /// off the chain of dependencies from term to term, which halves its length.
+  template <bool Transposed>
+  LF_INLINE void add_series(const Matrix& scaled, double* term, double* y) {
+    double change[E];
+    copy<E>(change, term);
+    LF_UNROLL
+    for (int k = 2; k <= kFewestTerms; ++k) {
+      add_term<Transposed>(scaled, k, term, change);
+    }
+    for (int k = kFewestTerms + 1; k <= terms_for(scaled.norm); ++k) {
+      add_term<Transposed>(scaled, k, term, change);
+    }
+    LF_UNROLL
+    for (int i = 0; i < E; ++i) {
+      y[i] += change[i];
+    }
+  }
+
+  template <bool Transposed>
+  LF_INLINE void add_term(const Matrix& scaled, int k, double* term, double* sum) {
+    double next[E];
+    apply<false, Transposed>(scaled, term, next);
+    LF_UNROLL
+    for (int i = 0; i < E; ++i) {
+      term[i] = next[i];
+      sum[i] = multiply_add(kReciprocals.of_factorial[k], next[i], sum[i]);
     }
   }
 
@@ -267,19 +328,16 @@ class ExactFlow {
     }
   }
 
-  /// The series of `advance`, differentiated in reverse.
-  template <bool WithMatrix>
+  /// The series by Horner's rule, differentiated in reverse.
   LF_INLINE void series_back(const Matrix& matrix, const double* y, double elapsed, double* adjoint,
                              double (*gradient)[E + 1]) {
     const int terms = terms_for(matrix.norm * elapsed);
     double sums[kMostTerms + 1][E];
-    if constexpr (WithMatrix) {
-      double sum[E];
-      copy<E>(sum, y);
-      for (int k = terms; k > 0; --k) {
-        copy<E>(sums[k], sum);
-        horner_step(matrix, y, elapsed * kReciprocals.of[k], sum);
-      }
+    double sum[E];
+    copy<E>(sum, y);
+    for (int k = terms; k > 0; --k) {
+      copy<E>(sums[k], sum);
+      horner_step(matrix, y, elapsed * kReciprocals.of[k], sum);
     }
     double term[E];
     copy<E>(term, adjoint);
@@ -290,8 +348,8 @@ class ExactFlow {
         const double scaled = term[i] * (elapsed * kReciprocals.of[k]);
         LF_UNROLL
         for (int j = 0; j < E; ++j) {
-          next[j] = couples(i, j) ? multiply_add(matrix.at[i][j], scaled, next[j]) : next[j];
-          if (WithMatrix && couples(i, j)) {
+          if (couples(i, j)) {
+            next[j] = multiply_add(matrix.at[i][j], scaled, next[j]);
             gradient[i][j] = multiply_add(scaled, sums[k][j], gradient[i][j]);
           }
         }
