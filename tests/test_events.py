@@ -133,7 +133,7 @@ class Phases(events.Neuron):
 
     def dynamics(self, x):
         drive = torch.where(x.phase == 1, 30, x.i)
-        return {"v": (drive - x.g * x.v) / 10, "i": -x.i / 5}
+        return {"v": (drive - x.g * x.v) / 10, "i": -x.i / 5, "g": torch.zeros_like(x.g)}
 
     def threshold(self, x):
         return x.v - 2
@@ -159,6 +159,15 @@ def test_only_one_phase_sends_a_spike():
     peaks = ((phase[:, :-1] == 1) & (phase[:, 1:] == 2)).sum(dim=(1, 2))
     assert peaks.tolist() == (run.neurons >= 0).sum(dim=1).tolist()
     assert peaks.min() > 3
+
+
+def test_constant_states_leave_a_neuron_exact():
+    times, sources, weight, delay = small_network(3)
+    loose, tight = (
+        events.simulate(Phases(), (times, sources), weight, delay, 40, rtol=rtol)
+        for rtol in (1e-2, 1e-12)
+    )
+    assert torch.equal(loose.times, tight.times)
 
 
 def test_gradients_pass_through_switches():

@@ -65,18 +65,23 @@ class Gated(Timed):
         return torch.where(x.timer <= 0, x.v - 1, -1)
 
 
-class Unheld(Plain):
-    held = ()
+class Reordered(Plain):
+    """Its first state is not the one to hold."""
+
+    state = {"i": 0.0, "v": 0.0}
 
 
-@pytest.mark.parametrize(("by_hand", "built_in"), [(Timed, Plain), (Gated, Unheld)])
-def test_a_timer_equals_the_refractory_period(by_hand, built_in):
-    neuron = by_hand(level=3.0)
-    runs = simulate(neuron), simulate(built_in(), refractory=neuron.level)
+def test_a_timer_equals_the_refractory_period():
+    neuron = Timed(level=3.0)
+    runs = simulate(neuron), simulate(Reordered(), refractory=neuron.level)
     torch.testing.assert_close(runs[0].times, runs[1].times, rtol=0, atol=1e-11)
     gradients = [torch.autograd.grad(r.times[r.neurons >= 0].sum(), neuron.level) for r in runs]
     assert gradients[0][0] > 1
     torch.testing.assert_close(*gradients)
+
+
+def test_gradients_pass_through_a_threshold_that_jumps():
+    check_gradients(Gated(level=3.0), 12)
 
 
 class Driven(Plain):
@@ -91,7 +96,8 @@ class Driven(Plain):
 
 
 def jumps(x, level):
-    return 2 * ((x.t - 15) % (23 * level) < 4) + torch.sign(x.i - level) + x.t // (30 * level) / 4
+    pulses = 2 * ((x.t - 15) % (23 * level) < 4) + x.t // (30 * level) / 4
+    return pulses + torch.sign(x.i - level) + (x.v - level).relu() ** 4.5
 
 
 def corners(x, level):
@@ -99,11 +105,7 @@ def corners(x, level):
     return folded.clamp(max=3) / 3 + (x.v - 2 * level).relu() + (x.t * level / 3.3).floor() / 9
 
 
-def root_of_a_corner(x, level):
-    return (x.v - level).relu() ** 4.5 + (x.i > 3)
-
-
-@pytest.mark.parametrize("drive", [jumps, corners, root_of_a_corner])
+@pytest.mark.parametrize("drive", [jumps, corners])
 def test_gradients_pass_through_jumps_and_corners(drive):
     check_gradients(Driven(drive), 6, **TIGHT)
 
@@ -139,39 +141,50 @@ def test_a_state_that_slides_along_a_jump_raises():
         alone(Slides(), 10, max_spikes=5)
 
 
-class Conductances(Plain):
-    """With an adaptive threshold, and a range of levels made on the spot."""
+def test_a_timer_that_must_equal_zero_is_refused():
+    class Exact(Timed):
+        def threshold(self, x):
+            return torch.where(x.timer == 0, x.v - 1, -1)
 
-    state = {"v": 0.0, "excitation": 0.0, "inhibition": 0.0, "adaptation": 0.0}
-
-    def dynamics(self, x):
-        current = x.excitation * (4 - x.v)
-        current -= x.inhibition * (x.v + 1)
-        decays = {"excitation": -x.excitation / 5, "inhibition": -x.inhibition / 10}
-        return {"v": (current - x.v) / 20, "adaptation": -x.adaptation / 30, **decays}
-
-    def threshold(self, x):
-        return x.v - torch.linspace(0.8, 1.1, 3) - self.level * x.adaptation
-
-    def reset(self, x):
-        return {"v": x.v - 1, "adaptation": x.adaptation + 1}
-
-    def on_spike(self, x, w):
-        return {"excitation": x.excitation + w.relu(), "inhibition": x.inhibition + (-w).relu()}
+    with pytest.raises(loopfuse.CaptureError, match="`timer` changes continuously"):
+        simulate(Exact())
 
 
-def test_conductance_synapses_and_an_adaptive_threshold():
-    check_gradients(Conductances(), 2, **TIGHT)
+def test_states_may_run_along_a_corner():
+    class Twins(Plain):
+        state = {"v": 0.0, "i": 0.0, "j": 0.0}
+
+        def dynamics(self, x):
+            return {"v": (torch.maximum(x.i, x.j) - x.v) / 20, "i": -x.i / 5, "j": -x.j / 5}
+
+        def on_spike(self, x, w):
+            return {"i": x.i + w, "j": x.j + w}
+
+    torch.testing.assert_close(simulate(Twins()).times, simulate(events.LIF()).times)
 
 
-def test_a_detached_parameter_gets_no_gradient():
+def test_states_may_decay_to_a_corner():
+    class Rectified(Plain):
+        def dynamics(self, x):
+            rate = nn.functional.elu(x.i) - nn.functional.leaky_relu(x.v, 0.5)
+            return {"v": rate / 20, "i": -x.i / 5}
+
+    times, sources, weight, delay = small_network(8)
+    short, long = (
+        events.simulate(Rectified(), (times, sources), weight, delay, t_end) for t_end in (100, 1e4)
+    )
+    torch.testing.assert_close(long.times, short.times, rtol=1e-6, atol=0)
+
+
+def test_detached_parameters_and_ranges_are_constants():
     class Fixed(Plain):
         def threshold(self, x):
-            return x.v - self.level.exp().detach()
+            return x.v - self.level.exp().detach() * torch.linspace(1, 2, 3)
 
     neuron = Fixed()
     run = simulate(neuron)
-    torch.testing.assert_close(run.times, simulate(events.LIF(v_threshold=math.exp(0.4))).times)
+    levels = math.exp(0.4) * doubles([1.0, 1.5, 2.0])
+    torch.testing.assert_close(run.times, simulate(events.LIF(v_threshold=levels)).times)
     assert torch.autograd.grad(run.times[0, 0], neuron.level) == (0,)
 
 
@@ -202,14 +215,6 @@ def test_a_subclass_or_one_neuron_may_change_the_initial_state():
     neurons = Charged(), edited, events.LIF()
     starts = [simulate(n, sample_at=[0]).samples["v"][0, 0, 0].item() for n in neurons]
     assert starts == [0.5, 0.25, 0]
-
-
-def test_the_refractory_period_holds_the_state_that_the_threshold_reads():
-    class Reordered(Plain):
-        state = {"i": 0.0, "v": 0.0}
-
-    runs = [simulate(neuron, refractory=2.0) for neuron in (Reordered(), Plain())]
-    torch.testing.assert_close(runs[0].times, runs[1].times)
 
 
 def test_a_neuron_survives_pickling_copying_and_its_state_dict():

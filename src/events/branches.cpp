@@ -1,8 +1,10 @@
 #include "events/branches.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
+
+#include "ir/error.h"
+#include "ir/text.h"
 
 namespace loopfuse::events {
 namespace {
@@ -107,8 +109,10 @@ class Freezer {
   }
 
   /// A branch is right while `excess` is not positive, but a condition must be negative to rise.
+  /// The margin also ends the changes of a state that decays to the border, before it underflows.
   void add_border(Value excess) {
-    model_.add_switch(excess - std::numeric_limits<double>::min());
+    constexpr double kMargin = 1e-100;
+    model_.add_switch(excess - kMargin);
     ++model_.borders;
   }
 
@@ -117,6 +121,21 @@ class Freezer {
   NodeSet moves_;
   std::map<std::pair<Id, bool>, Value> done_;
 };
+
+/// A state that runs into a border stops a rounding error past it, and so never equals it.
+void refuse_equality(const Model& model, int state) {
+  Ids outputs = model.rates;
+  outputs.insert(outputs.end(), model.conditions.begin(), model.conditions.end());
+  const NodeSet needed = needed_nodes(model.function(outputs));
+  for (Id id = 0; id < model.loop.graph.size(); ++id) {
+    const Node& node = model.loop.graph[id];
+    if (needed[id] && node.op == Op::Equal &&
+        std::ranges::count(node.operands, model.states[state]) == 1) {
+      throw Unsupported(text("line {}: `{}` changes continuously, so compare it by < or >, not ==",
+                             node.origin.line, model.loop.graph[model.states[state]].origin.name));
+    }
+  }
+}
 
 }  // namespace
 
@@ -127,6 +146,9 @@ Model freeze_branches(Model model) {
   const Ids conditions = model.conditions;
   for (int i = 0; i < count_of(rates); ++i) {
     model.rates[i] = freezer.frozen(model.loop.value(rates[i])).id();
+    if (model.rates[i] != rates[i]) {
+      refuse_equality(model, i);
+    }
   }
   for (int i = 0; i < count_of(conditions); ++i) {
     model.conditions[i] = freezer.frozen(model.loop.value(conditions[i])).id();

@@ -190,7 +190,8 @@ Model build_model(const Loop& recorded, const Signature& signature) {
   // Last, since the kernel looks for branches and borders at the ends of their lists.
   model = freeze_branches(std::move(model));
   if (count_of(model.conditions) > kMostConditions) {
-    throw Unsupported(text("a neuron may have at most {} switches and jumps", kMostConditions - 1));
+    throw Unsupported(
+        text("a neuron may have at most {} switches and borders of branches", kMostConditions - 1));
   }
   return model;
 }

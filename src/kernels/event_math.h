@@ -121,4 +121,13 @@ LF_INLINE void condition_normal(Point at, int condition, double* normal) {
   Model::conditions_vjp(at, chosen, {normal, unused});
 }
 
+template <class Model>
+static double slope_of(int condition, Point at) {
+  double normal[Model::kStates];
+  double rate[Model::kStates];
+  condition_normal<Model>(at, condition, normal);
+  Model::dynamics(at, rate);
+  return dot<Model::kStates>(normal, rate);
+}
+
 }  // namespace lf

@@ -142,14 +142,6 @@ class Neuron {
     return settle(view, event.state());
   }
 
-  static double slope_of(int condition, Point at) {
-    double normal[N];
-    double rate[N];
-    condition_normal<Model>(at, condition, normal);
-    Model::dynamics(at, rate);
-    return dot<N>(normal, rate);
-  }
-
   static double wake(const Population& all, int neuron, double time, Risen& risen) {
     const View view(all, neuron);
     Cell& cell = view.cell;
@@ -164,7 +156,7 @@ class Neuron {
     }
     for (int c = 0; c < C - Model::kBorders && !risen.is_forced; ++c) {
       // Touching zero is not rising through it, and would have an infinite gradient.
-      if ((risen.conditions >> c & 1) != 0 && slope_of(c, {cell.x, view.p}) <= 0) {
+      if ((risen.conditions >> c & 1) != 0 && slope_of<Model>(c, {cell.x, view.p}) <= 0) {
         risen.conditions &= ~(1U << c);
       }
     }
@@ -193,7 +185,7 @@ class Neuron {
 
   /// The implicit function theorem: a crossing's time moves by -dg / g'.
   static void undo_crossing(int condition, Point at, double time_gradient, Sink sink) {
-    const double slope = slope_of(condition, at);
+    const double slope = slope_of<Model>(condition, at);
     if (slope <= 0) {
       return;  // a state has settled on the border of a branch, rather than crossed it
     }

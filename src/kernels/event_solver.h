@@ -110,6 +110,7 @@ class SolverFlow {
   static constexpr int N = Model::kStates;
   static constexpr int C = Model::kConditions;
   static constexpr int P = Model::kParameters;
+  static constexpr int kMostDoubts = 8;
 
  public:
   /// The state, then the step to try next. With both, backward retraces the very same steps.
@@ -140,7 +141,7 @@ class SolverFlow {
       return kNever;
     }
     double& proposal = track.x[N];
-    while (true) {
+    for (int doubts = 0;;) {
       const double end = smaller(later(track.clock, proposal), limits.t_end);
       track.length = end - track.clock;
       Quartic fits[C];
@@ -151,9 +152,14 @@ class SolverFlow {
       proposal = track.length * step_factor(error);
       if (error <= 1) {
         const double fraction = first_crossing(track, p, fits);
-        return fraction < 1 ? smaller(end, later(track.clock, fraction * track.length)) : end;
-      }
-      if (track.length <= 4 * kRounding * track.clock + 1e-200) {
+        if (!(fraction < 1)) {
+          return end;
+        }
+        if (++doubts > kMostDoubts || !crosses_against_flow(track, p, fraction)) {
+          return smaller(end, later(track.clock, fraction * track.length));
+        }
+        proposal = track.length / 4;
+      } else if (track.length <= 4 * kRounding * track.clock + 1e-200) {
         return kFailed;
       }
     }
@@ -253,6 +259,20 @@ class SolverFlow {
       }
     }
     return fraction;
+  }
+
+  /// A state far below `atol` allows unstable steps, whose dense output swings across borders.
+  static bool crosses_against_flow(const Track& track, const double* p, double fraction) {
+    double x[N];
+    double values[C];
+    interpolate(track, fraction, x);
+    Model::conditions({x, p}, values);
+    for (int c = C - Model::kBorders; c < C; ++c) {
+      if (values[c] >= 0 && slope_of<Model>(c, {x, p}) <= 0) {
+        return true;
+      }
+    }
+    return false;
   }
 
   /// Repeats the steps between two events, and solves the adjoint equation back along them.

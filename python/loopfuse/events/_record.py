@@ -41,11 +41,19 @@ class _NeuronRecorder(Recorder):
             raise Refusal("a tensor is read as a Python value", "use torch.where")
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise Refusal("a neuron cannot draw random numbers")
-        if op is aten.detach.default:
+        if op is aten.detach.default and not self._is_fresh(args[0]):
             return self._detach(args[0])
         if op in _RANGES:
             return op(*args, **kwargs)  # a value per neuron, and so a parameter like any other
         return super().record(op, *args, **kwargs)
+
+    def _is_fresh(self, tensor: Tensor) -> bool:
+        """Whether a factory has just made it: PyTorch detaches those before it returns them."""
+        if not self.recording.calls or self.recording.calls[-1].results != [self.index(tensor)]:
+            return False
+        call = self.recording.calls[-1]
+        takes_type = call.name.endswith("_like") or call.name.startswith("aten::new_")
+        return takes_type or not list(call.operands())
 
     def _detach(self, tensor: Tensor) -> Tensor:
         """Autograd detaches too, so the result counts only if it is used, as a new parameter."""
