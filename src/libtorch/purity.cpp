@@ -86,8 +86,7 @@ void require_faithful_trace(const Probe& probe) {
       compared.insert(compared.end(), call.results.begin(), call.results.end());
     }
   }
-  const Tensors replayed =
-      probe.trace.replay(copies_of(probe.state), copies_of(probe.x), probe.captured);
+  const Tensors replayed = probe.trace.replay(probe.state, probe.x, probe.captured);
   for (const int tensor : compared) {
     if (!have_same_bits(replayed[tensor], probe.values[tensor])) {
       throw Unsupported(

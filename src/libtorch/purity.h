@@ -15,7 +15,8 @@ void require_same_steps(const Probe& first, const Probe& second);
 void require_plain_autograd(const Probe& probe);
 
 /// Replaying the trace gives what the step gave, so nothing was written through a pointer.
-/// Call it only once the trace is known to edit no captured tensor.
+/// Call it only once the trace is known to edit no captured tensor. It may edit the probe's copies
+/// of the state and of x.
 void require_faithful_trace(const Probe& probe);
 
 /// Finds out whether a step kept one of its tensors, by who is left once the loop lets go.

@@ -194,6 +194,8 @@ class Recorder {
     failed_call_.clear();
     call_ = {.op = op.schema().name(), .grad_enabled = autograd_is_on()};
     dispatch_.emplace(Dispatch{op, {}});
+    call_.arguments.reserve(inputs.size());
+    dispatch_->literals.reserve(inputs.size());
     for (size_t i = 0; i < inputs.size(); ++i) {
       const c10::Argument& parameter = op.schema().arguments().at(i);
       call_.arguments.emplace_back(parameter.name(), to_argument(inputs[i], parameter));
@@ -237,8 +239,8 @@ class Recorder {
         varying_.insert(memory_of(result));
       }
     }
-    recording_.calls.push_back(call_);
-    probe_.trace.dispatches.push_back(*dispatch_);
+    recording_.calls.push_back(std::move(call_));
+    probe_.trace.dispatches.push_back(std::move(*dispatch_));
   }
 
   Argument to_argument(const c10::IValue& value, const c10::Argument& parameter) {
