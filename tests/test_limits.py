@@ -62,9 +62,19 @@ def test_too_many_statements(tmp_path, monkeypatch):
         loopfuse.compile(run, strict=True)(randn(40, 2))
 
 
+NORM = "h = torch.layer_norm(h + x, [8])\n"
+
+
+@pytest.mark.large
+def test_too_much_generated_code(tmp_path):
+    run = loop_with(NORM * (MAX_CALLS // 2), tmp_path / "model.py")
+    with pytest.raises(loopfuse.CaptureError, match="MiB of source"):
+        loopfuse.compile(run, strict=True)(randn(9, 3, 8))
+
+
 WITHIN = {
     "operations": "h = torch.sin(h + x)\n" * (MAX_CALLS // 2),
-    "norms": "h = torch.layer_norm(h + x, [8])\n" * (MAX_CALLS // 2),
+    "norms": NORM * 250,
     "statements": "count = 2\n" * (interpreter.MAX_STATEMENTS - 1) + "h = h / count + x",
     "lag": lagged(LONGEST_LAG),
     "queue": QUEUE,

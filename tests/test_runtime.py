@@ -135,7 +135,7 @@ def test_gradients_past_two_billion_elements():
             h = h.sin() + gain
         return h
 
-    # The tape holds every step's state, and the rows are all alike.
+    # The elements are all alike, so one of them gives the expected gradient.
     gains = torch.full((2**13 + 9,), 0.5, requires_grad=True)
     start = torch.zeros(2**9, 2**9)
     (actual,) = torch.autograd.grad(last_state(gains, start).mean(), gains)

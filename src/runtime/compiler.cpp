@@ -30,6 +30,8 @@ namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
 constexpr auto kTimeLimit = 120s;
+// A step of few operations can still be large, if they have many parts. This builds in about 30 s.
+constexpr size_t kLongestSourceMiB = 2;
 constexpr auto kPollInterval = 2ms;
 constexpr std::string_view kRemedy =
     "Install g++ 12 or clang++ 14 or later (`apt install g++`, `xcode-select --install` or "
@@ -177,6 +179,11 @@ std::string Compiler::identity() const {
 }
 
 fs::path Compiler::build(const std::string& source, const fs::path& folder) const {
+  if (source.size() > kLongestSourceMiB << 20) {
+    throw BuildError(
+        text("its kernel has more than {} MiB of source, and would take minutes to build.",
+             kLongestSourceMiB));
+  }
   const fs::path input = folder / "kernel.cpp";
   fs::path library = folder / "kernel.so";
   if (!(std::ofstream(input) << source << std::flush)) {
