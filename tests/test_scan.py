@@ -66,6 +66,29 @@ def test_no_steps():
     assert ys.shape == (0, 3)
 
 
+@pytest.mark.filterwarnings("ignore::loopfuse.FallbackWarning")
+@pytest.mark.parametrize("term", ["x.tolist()", "(log.append(1), len(log))[1]"])
+def test_a_step_without_source_that_hides_a_value_stays_right(term):
+    logs, xs = ([], []), torch.arange(9.0)
+    step, eager_step = (eval(f"lambda h, x: (h * 0.5 + {term}, h)", {"log": log}) for log in logs)
+    actual = loopfuse.scan(step, torch.zeros(()), xs)
+    assert_same(actual, plain_scan(eager_step, torch.zeros(()), xs))
+    assert logs[0] == logs[1]
+
+
+def test_a_backward_that_does_not_build_warns_once_and_is_right(monkeypatch):
+    def step(h, x):
+        return (h * x).sin().expm1(), h
+
+    init, xs = randn(3, 43), randn(9, 3, 43)
+    last, _ = loopfuse.scan(step, init, xs, strict=True)
+    monkeypatch.setenv("CXX", "false")
+    with pytest.warns(loopfuse.FallbackWarning, match="backward") as warned:
+        gradients = [torch.autograd.grad(last.sum(), xs, retain_graph=True) for _ in range(2)]
+    assert len(warned) == 1
+    assert_same(gradients, [torch.autograd.grad(plain_scan(step, init, xs)[0].sum(), xs)] * 2)
+
+
 def test_falls_back_with_a_warning():
     def step(h, x):
         return (h + x).sort().values, h

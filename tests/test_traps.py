@@ -43,6 +43,18 @@ def trap_global_counter(xs, h):
     return h, CALLS
 
 
+def trap_tensor_from_a_list_of_tensors(xs, h):
+    for x in xs:
+        h = (h + x).tanh() * torch.tensor([x.detach()[0, 1], 2.0], dtype=h.dtype).sum()
+    return h
+
+
+def trap_index_from_a_list_of_tensors(xs, h):
+    for x in xs:
+        h = (h + x).tanh() + x[:, [h[0].argmax(), h[1].argmax()]].sum()
+    return h
+
+
 def trap_iterator(xs, h):
     gains = itertools.cycle([1.0, 1.0, 1.0, 1.0, 1.0, 2.0])
     for x in xs:

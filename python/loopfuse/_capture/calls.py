@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from loopfuse._capture import containers, custom_function, library, objects, tensors, torchscript
 from loopfuse._capture.objects import Bound
 from loopfuse._capture.scope import Closure, Scope
+from loopfuse._capture.snapshot import Snapshot
 from loopfuse._capture.world import MISSING, is_constant
 from loopfuse._errors import Refusal
 from loopfuse._rewrite import names
@@ -169,12 +170,21 @@ def _code_of(function: FunctionType) -> tuple[int, int]:
 
 
 def _call_hidden(run: "Interpreter", function: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Run a function without source for real, taking it to be pure."""
+    """Run a function without source for real, and undo what it is seen to change."""
     run.ran_hidden_code = True
     values, keywords = library.exposed(run, (args, kwargs))
-    with run.recorder.setting(captures_unknown=True), custom_function.intercepted(run):
-        result = function(*values, **keywords)
-        torch.utils._pytree.tree_map_only(Tensor, run.recorder.index, result)
+    snapshot = Snapshot((function, *filter(run.world.is_outside, values)))
+    try:
+        with run.recorder.setting(captures_unknown=True), custom_function.intercepted(run):
+            result = function(*values, **keywords)
+            torch.utils._pytree.tree_map_only(Tensor, run.recorder.index, result)
+    finally:
+        has_effects = snapshot.restore()
+    if has_effects:
+        raise Refusal(
+            "the function has no source text, and changes something outside itself",
+            "define it in a file, or remove its counters and logs",
+        )
     return result
 
 

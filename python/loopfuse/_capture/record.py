@@ -20,6 +20,7 @@ from loopfuse._capture.planner import complete_plan
 from loopfuse._capture.recorder import Recorder
 from loopfuse._capture.scalars import Scalar, is_array
 from loopfuse._capture.scope import Scope
+from loopfuse._capture.watch import Watch
 from loopfuse._capture.world import Hints, RecordAgain, World
 from loopfuse._errors import Refusal, StepRaised
 from loopfuse._launch.launch import Launch
@@ -95,7 +96,7 @@ def _run_step(run: Interpreter, offer: Offer, scope: Scope, items: list[Any]) ->
 
 @contextlib.contextmanager
 def _recording(recorder: Recorder) -> Iterator[None]:
-    with warnings.catch_warnings(), torch._C._DisableFuncTorch(), recorder:
+    with warnings.catch_warnings(), torch._C._DisableFuncTorch(), Watch(), recorder:
         warnings.simplefilter("ignore")
         yield
 

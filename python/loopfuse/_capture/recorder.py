@@ -72,7 +72,7 @@ class Recorder(TorchDispatchMode):
         self.layout_dependent: set[int] = set()  # views that other strides would make copies
         self.stale: set[int] = set()  # copies whose source has been edited since
         self._copies: list[tuple[int, int]] = []
-        self._paused = False
+        self.is_paused = False
         self._indices: dict[int, int] = {}
         self._strides: list[tuple[int, ...]] = []
         self._alive: list[Tensor] = []
@@ -91,7 +91,7 @@ class Recorder(TorchDispatchMode):
             vars(self).update(previous)
 
     def paused(self) -> Any:
-        return self.setting(_paused=True)
+        return self.setting(is_paused=True)
 
     def register(self, tensor: Tensor, root: int | None = None) -> int:
         index = self._indices[id(tensor)] = len(self.recording.tensors)
@@ -208,7 +208,7 @@ class Recorder(TorchDispatchMode):
     ) -> Any:
         return (
             op(*args, **(kwargs or {}))
-            if self._paused
+            if self.is_paused
             else self.record(op, *args, **(kwargs or {}))
         )
 

@@ -264,10 +264,9 @@ class FusedLoop(torch.autograd.Function):
                     inputs, saved, given, tape, ctx.steps, variant.resources()
                 )
         except _core.BuildError as error:
-            if variant.gpu is not None:
-                variant.trusts_backward[key] = False
-                message = f"the backward of the loop in {kernel.name} runs in PyTorch: {error}"
-                warnings.warn_explicit(message, FallbackWarning, *kernel.line)
+            variant.trusts_backward[key] = False
+            message = f"the backward of the loop in {kernel.name} runs in PyTorch: {error}"
+            warnings.warn_explicit(message, FallbackWarning, *kernel.line)
             return None, None, None, *_backward_by_replay(ctx, inputs, given)
         return None, None, None, *map(results.get, range(len(inputs)))
 

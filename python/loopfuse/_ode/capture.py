@@ -24,9 +24,7 @@ from loopfuse._launch.modes import current_modes
 from loopfuse._launch.plan import Plan
 from loopfuse._launch.sources import Variable
 from loopfuse._ode.field import Field, RecordedField
-from loopfuse._ode.snapshot import Snapshot
 from loopfuse._ode.system import System
-from loopfuse._ode.watch import Watch
 from loopfuse._recording import Role
 from loopfuse._site import Site
 
@@ -61,18 +59,6 @@ def site_of(caller: Caller, count: int = 1, is_tuple: bool = False, is_event: bo
     return Site(loop, caller.line, caller.function, names, live, trusts_hidden_code=True)
 
 
-def _record(offer: Offer, modes: Any) -> Plan:
-    snapshot = Snapshot(offer.variables["func"])
-    with Watch():
-        plan = record(offer, modes)
-    if not plan.is_reusable and snapshot.restore():
-        raise Refusal(
-            "the function has no source text, and changes something outside itself",
-            "define it in a file, or remove its counters and logs",
-        )
-    return plan
-
-
 def _find_launch(site: Site, variables: dict[str, Any]) -> Launch:
     modes = current_modes()
 
@@ -84,7 +70,7 @@ def _find_launch(site: Site, variables: dict[str, Any]) -> Launch:
 
     launch = next(filter(None, map(match, tuple(site.plans))), None)
     if launch is None:
-        plan = _record(Offer(site, variables, {}, {}, None, 0, PROBED_CALLS), modes)
+        plan = record(Offer(site, variables, {}, {}, None, 0, PROBED_CALLS), modes)
     else:
         plan = launch.plan
     if launch is None and plan.is_reusable:

@@ -10,7 +10,7 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._errors import Line, Refusal
 from loopfuse._launch.gpu import H100
-from loopfuse._launch.kernel import Kernel, Variant
+from loopfuse._launch.kernel import BaseKernel, Variant
 from loopfuse._launch.plan import Plan
 from loopfuse._session import observed_by
 from loopfuse._site import Site, describe_fallback
@@ -79,7 +79,7 @@ class Collector(Observer):
         report.reason = describe_fallback(function, line, refusal).partition("\n")[2]
 
     def watching(
-        self, site: Site, plan: Plan, kernel: Kernel
+        self, site: Site, plan: Plan, kernel: BaseKernel
     ) -> Callable[[Variant, Sequence[Tensor], int], Sequence[Tensor]]:
         def run(variant: Variant, tensors: Sequence[Tensor], steps: int) -> Sequence[Tensor]:
             results = kernel.run(variant, tensors, steps)

@@ -8,7 +8,7 @@ from torch import Tensor
 from loopfuse._errors import Line, Refusal
 
 if TYPE_CHECKING:
-    from loopfuse._launch.kernel import Kernel, Variant
+    from loopfuse._launch.kernel import BaseKernel, Variant
     from loopfuse._launch.plan import Plan
     from loopfuse._site import Site
 
@@ -27,7 +27,7 @@ class Observer:
         pass
 
     def watching(
-        self, site: "Site", plan: "Plan", kernel: "Kernel"
+        self, site: "Site", plan: "Plan", kernel: "BaseKernel"
     ) -> Callable[["Variant", Sequence[Tensor], int], Sequence[Tensor]]:
         """What to call in the place of `kernel.run`."""
         return kernel.run

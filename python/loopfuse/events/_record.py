@@ -10,6 +10,7 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._capture.recorder import Recorder
+from loopfuse._capture.watch import Watch
 from loopfuse._errors import CaptureError, Line, Refusal
 from loopfuse._recording import Input, Role
 from loopfuse.events._kernels import Signature, find_kernel
@@ -102,7 +103,7 @@ class _Methods:
         function = getattr(self.neuron, method)
         self.recorder.file = function.__code__.co_filename if hasattr(function, "__code__") else ""
         x = SimpleNamespace(**self.states)
-        with self.recorder:
+        with Watch(), self.recorder:
             result = function(x, *arguments)
         if self.recorder.edited_inputs() or any(
             vars(x)[k] is not v for k, v in self.states.items()
@@ -112,7 +113,7 @@ class _Methods:
 
     def _index(self, method: str, value: Any) -> int:
         if isinstance(value, int | float):
-            with self.recorder:
+            with Watch(), self.recorder:
                 value = torch.full((), value, dtype=torch.float64, device="cpu")
         if not isinstance(value, Tensor):
             raise TypeError(

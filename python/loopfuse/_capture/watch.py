@@ -20,7 +20,7 @@ _UNRECORDED = {
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 _INDEXING = {Tensor.__getitem__, Tensor.__setitem__}
 _READS = {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__}
-# Their parts read a status to raise an error. Whole, they can run in PyTorch before the solve.
+# Their parts read a status to raise an error. Whole, they can run in PyTorch before the loop.
 _CHECKED = {
     torch.inverse: "inverse",
     Tensor.inverse: "inverse",
@@ -65,12 +65,12 @@ class Watch(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         recorder, kwargs = _get_current_dispatch_mode(), kwargs or {}
-        if not isinstance(recorder, Recorder):
+        if not isinstance(recorder, Recorder) or recorder.is_paused:
             return func(*args, **kwargs)
         if func in _UNRECORDED:
             raise Refusal(f"`{func.__name__}` uses a tensor in a way that cannot be recorded")
         if _repacks(func, args, kwargs):
-            raise Refusal("the function makes a tensor from a list of tensors", "use torch.stack")
+            raise Refusal("a tensor is made from a list of tensors", "use torch.stack")
         if func in _CHECKED and "out" not in kwargs:
             return _record_whole(recorder, func, args, kwargs)
         return func(*args, **kwargs)
