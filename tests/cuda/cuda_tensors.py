@@ -34,7 +34,14 @@ def work_on_the_cpu(h, x, t):
     return h[:, [1, 0, 3, 2]] + phases.to(h.device), [h.cpu(), phases]
 
 
-@pytest.mark.parametrize("step", [numbers_beside_ops_that_pytorch_runs, work_on_the_cpu])
+def tensors_made_from_numbers(h, x, t):
+    h = (h * x.new_tensor([0.5]) + torch.full_like(x, t).sin()).clamp(min=-0.1 * t)
+    return h, [torch.full_like(x, t), torch.tensor(0.5, device=x.device)]
+
+
+@pytest.mark.parametrize(
+    "step", [numbers_beside_ops_that_pytorch_runs, work_on_the_cpu, tensors_made_from_numbers]
+)
 def test_values_gradients_and_devices_are_eagers(step):
     args = [step, *arguments()]
     assert_same(outcome(loopfuse.compile(unrolled, strict=True), args), outcome(unrolled, args))
@@ -51,6 +58,16 @@ def test_a_number_is_not_copied_to_the_gpu():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         fused(only_the_state, *args)
     assert "aten::_to_copy" not in {event.name for event in profiler.events()}
+
+
+def dropout(h, x, t):
+    return torch.nn.functional.dropout(h, 0.3), [h]
+
+
+def test_verify_draws_eagers_dropout_masks():
+    verification = loopfuse.verify(unrolled, dropout, *arguments())
+    assert verification.ok
+    assert verification.loops[0].fused
 
 
 def test_verify_uses_no_tf32():

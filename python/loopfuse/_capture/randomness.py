@@ -25,7 +25,7 @@ _FACTORIES = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
 
 @dataclass
 class Draw:
-    method: str  # of Tensor, that fills it
+    method: str  # of Tensor, that fills it; or "native_dropout", for that op's mask
     parameters: tuple[Any, ...]
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -36,6 +36,8 @@ class Draw:
         return torch.empty((steps, *self.shape), dtype=self.dtype, device=self.device)
 
     def fill(self, tensor: Tensor) -> Tensor:
+        if self.method == "native_dropout":  # on a GPU, no other op draws the same numbers
+            return tensor.copy_(torch.native_dropout(tensor, self.parameters[0], True)[1])
         filled: Tensor = getattr(tensor, self.method)(*self.parameters, generator=self.generator)
         return filled
 
@@ -52,7 +54,8 @@ def record_draw(recorder: "Recorder", op: Any, arguments: dict[str, Any]) -> Any
     def draw(method: str, shape: Any, dtype: torch.dtype, *parameters: Any) -> Tensor:
         source = Draw(method, parameters, tuple(shape), dtype, device, generator)
         with recorder.paused():  # on a generator of its own, so the user's stream does not move
-            sample = getattr(source.empty(1)[0], method)(
+            sampler = "bernoulli_" if method == "native_dropout" else method
+            sample = getattr(source.empty(1)[0], sampler)(
                 *parameters, generator=torch.Generator(device)
             )
         stand_in = recorder.add_input(sample)
@@ -79,7 +82,7 @@ def record_draw(recorder: "Recorder", op: Any, arguments: dict[str, Any]) -> Any
         return target.copy_(hits) if name == "bernoulli_" else hits.to(target.dtype)
     if name == "native_dropout" and arguments["train"] is not False:  # dropout, on a GPU
         kept = 1 - arguments["p"]
-        mask = draw("uniform_", tensors[0].shape, torch.float32) < kept
+        mask = draw(name, tensors[0].shape, tensors[0].dtype, arguments["p"]) != 0
         return tensors[0] * mask * (1 / kept if kept else 0.0), mask
     if name == "normal":
         mean, spread = (

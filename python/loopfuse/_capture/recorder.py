@@ -262,8 +262,9 @@ class Recorder(TorchDispatchMode):
     def _literal(self, tensor: Tensor) -> Any:
         """A tensor written out in the step, such as `torch.tensor(0.5)`."""
         if tensor.numel() == 1:
+            shape, value = list(tensor.shape), tensor.item()
             return self.record(
-                aten.full.default, list(tensor.shape), tensor.item(), dtype=tensor.dtype
+                aten.full.default, shape, value, dtype=tensor.dtype, device=tensor.device
             )
         stand_in = self.add_input(tensor)
         self.constants[self.index(stand_in)] = stand_in

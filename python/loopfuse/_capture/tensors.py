@@ -117,7 +117,8 @@ def _fill(
     run.world.assume_type(number)
     is_exact = shaped.is_floating_point() or type(value_of(number)) is not float
     dtype = shaped.dtype if is_exact else torch.float64
-    return as_tensor(run, number, dtype).to(shaped.dtype).expand(shaped.shape).clone()
+    value = as_tensor(run, number, dtype).to(shaped.device, shaped.dtype)
+    return value.expand(shaped.shape).clone()
 
 
 def owner_of_data(run: "Interpreter", value: Any) -> Tensor | None:
@@ -183,7 +184,9 @@ def call_torch(
 
 
 def _bound(run: "Interpreter", tensor: Tensor, bound: Any) -> Any:
-    return as_tensor(run, bound, tensor.dtype) if isinstance(bound, Scalar | int | float) else bound
+    if not isinstance(bound, Scalar | int | float):
+        return bound
+    return as_tensor(run, bound, tensor.dtype).to(tensor.device)
 
 
 def number_in(run: "Interpreter", tensor: Tensor) -> Scalar:
