@@ -14,6 +14,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu"
+TESTS = ["tests/test_cuda.py", "tests/test_ode_cuda.py", "tests/cuda/cuda_tensors.py"]
 
 
 def run(*command: str | Path) -> int:
@@ -36,7 +37,7 @@ def main() -> int | str:
         return f"PyTorch {torch.__version__} sees no GPU. Set PYTHON to one with a CUDA build."
     if failure := build():
         return failure
-    tested = run(sys.executable, "-m", "pytest", "tests/test_cuda.py", "tests/cuda/cuda_tensors.py")
+    tested = run(sys.executable, "-m", "pytest", *TESTS)
     return run(sys.executable, "bench/run.py", "cuda") or tested
 
 
