@@ -190,7 +190,8 @@ def run(options: Options) -> None:
     if importlib.util.find_spec("eventax") is None:
         print("For a comparison with Eventax, run `pip install eventax`.")
     elif "jax" in options.against:
-        against_eventax(options.rounds)
+        with torch.random.fork_rng():  # so that the networks below stay the same
+            against_eventax(options.rounds)
     print()
     table = Table(
         "network".ljust(21),
