@@ -31,6 +31,9 @@ list(FILTER sources EXCLUDE REGEX "/src/(bindings|libtorch|products)/[^/]*$")
 add_library(loopfuse_core STATIC ${sources} "${embedded}")
 target_include_directories(loopfuse_core PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>")
 target_compile_options(loopfuse_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+# Parsing these is a third of the build.
+target_precompile_headers(loopfuse_core PRIVATE <algorithm> <chrono> <deque> <filesystem> <functional>
+                          <map> <mutex> <numeric> <optional> <set> <span> <sstream> <string> <variant>)
 target_link_libraries(loopfuse_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 if(NOT CMAKE_BUILD_TYPE)
