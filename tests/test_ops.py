@@ -93,6 +93,17 @@ def kinks(h, w):
 
 
 @case
+def searches(h, w):
+    g, edges = on_grid(h), torch.linspace(-1, 1, 5, dtype=h.dtype)
+    return (
+        h + torch.bucketize(g, edges) + torch.bucketize(g, edges, right=True),
+        torch.searchsorted(edges, g.masked_fill(h > 1, math.nan), side="right"),
+        torch.searchsorted(g.abs().cumsum(1), g.abs()[:, :2] + 1),
+        torch.searchsorted(g[0].abs().cumsum(0), 1.5),
+    )
+
+
+@case
 def reductions(h, w):
     g = on_grid(h)
     return (

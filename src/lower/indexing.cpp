@@ -188,14 +188,36 @@ Value index_put(const Arguments& c) {
   return unpermute(reshape(table, permute(x, merged.order).shape()), merged.order);
 }
 
+/// Compares with every boundary, which is quicker than a search while there are few.
+Value search_sorted(const Arguments& c) {
+  constexpr int64_t kMostBoundaries = 4096;
+  const Arguments::Name name = c.op() == "bucketize" ? "boundaries" : "sorted_sequence";
+  const DType dtype = c.promoted({name, "self"});
+  const Value boundaries = c.as(name, dtype);
+  const Value x = c.as("self", dtype);
+  if (c.has("sorter") || boundaries.size(-1) > kMostBoundaries) {
+    c.refuse("a sorter, or thousands of boundaries");
+  }
+  const Value rows = boundaries.rank() > 1 ? unsqueeze(boundaries, x.rank() - 1) : boundaries;
+  const Value column = unsqueeze(x, x.rank());
+  const bool right = c.flag("right") || c.string("side") == "right";
+  const Value is_passed = ~(right ? rows > column : rows >= column);  // NaN passes all
+  return squeeze(sum(cast(is_passed, DType::Int64), {x.rank()}), x.rank());
+}
+
 }  // namespace
 
 Rules indexing_rules() {
   return {
-      {"gather", gather_elements},    {"scatter scatter_add", scatter_elements},
-      {"index_select", index_select}, {"index_add index_copy index_fill", put_slices},
-      {"embedding", embedding},       {"one_hot", one_hot},
-      {"index _unsafe_index", index}, {"index_put _index_put_impl _unsafe_index_put", index_put},
+      {"searchsorted bucketize", search_sorted},
+      {"gather", gather_elements},
+      {"scatter scatter_add", scatter_elements},
+      {"index_select", index_select},
+      {"index_add index_copy index_fill", put_slices},
+      {"embedding", embedding},
+      {"one_hot", one_hot},
+      {"index _unsafe_index", index},
+      {"index_put _index_put_impl _unsafe_index_put", index_put},
   };
 }
 
