@@ -1,6 +1,7 @@
 """loopfuse::scan in C++, beside the plain libtorch loop and the Python front end"""
 
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -27,14 +28,19 @@ PYTHON_FLOOR = 1 / 1.1  # at most 10% more time
 
 def build_models(folder: Path, optimization: str = "-O2") -> ModuleType:
     """Builds libtorch_models.cpp as docs/cpp.md says to build an extension."""
-    from torch.utils.cpp_extension import load  # it imports setuptools, which is slow
+    from torch.utils import cpp_extension  # it imports setuptools, which is slow
 
     root = CMAKE_DIR.parents[2]
     folder.mkdir(parents=True, exist_ok=True)
     # PyTorch looks for ninja on the PATH, and the environment need not be activated.
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    with mock.patch.dict(os.environ, PATH=path):
-        return load(
+    # It also gives the shell its own folder unquoted, and that may hold spaces.
+    quoted = shlex.quote(cpp_extension.TORCH_LIB_PATH)
+    with (
+        mock.patch.dict(os.environ, PATH=path),
+        mock.patch.object(cpp_extension, "TORCH_LIB_PATH", quoted),
+    ):
+        return cpp_extension.load(
             "libtorch_models",
             [str(BENCH / "libtorch_models.cpp"), str(root / "share/loopfuse/libtorch/adapter.cpp")],
             extra_include_paths=[str(root / "include"), str(root / "share/loopfuse")],
