@@ -180,3 +180,15 @@ def test_bad_arguments():
         loopfuse.compile(3)
     with pytest.raises(ValueError, match="memory"):
         loopfuse.compile(sorting, memory="tiny")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_different_first_step_of_a_loop_too_short_to_gain_gives_no_warning():
+    def total(xs):
+        running = 0
+        for x in xs:
+            running = running + x
+        return running
+
+    xs = torch.arange(15.0).view(5, 3)
+    assert torch.equal(loopfuse.compile(total)(xs), xs.sum(0))

@@ -239,7 +239,7 @@ class Driver:
             raise
         kernel = launch.step.kernel
         if not options.strict and launch.steps * len(kernel.calls) < FEWEST_CALLS:
-            self.eager_until = self.position + launch.steps
+            self.eager_until, self._refusal = self.position + launch.steps, None
             if observer is not None:
                 _report(self.site, Refusal("it is so short that PyTorch is faster"))
             return False
