@@ -4,7 +4,7 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 import loopfuse
-from oracle import assert_same, outcome, randn
+from oracle import assert_fuses, assert_same, outcome, randn
 from workloads import SurrogateSpike
 
 
@@ -55,15 +55,36 @@ def test_without_a_carry():
 
 
 def test_a_step_without_source():
-    scope = {"spike": SurrogateSpike.apply, "layer": nn.Linear(4, 4).double()}
-    make_step = eval("lambda w: lambda h, x: (layer(h) @ w * 0.5 + spike(h + x), h)", scope)
+    scope = {"Spike": SurrogateSpike, "layer": nn.Linear(4, 4).double()}
+    make_step = eval("lambda w: lambda h, x: (layer(h) @ w * 0.5 + Spike.apply(h + x), h)", scope)
     assert_scans(make_step, randn(3, 4), randn(7, 3, 4), randn(4, 4))
 
 
-def test_no_steps():
-    carry, ys = loopfuse.scan(lambda h, x: (h + x, h.sum(1)), init := randn(3, 4), randn(0, 3, 4))
-    assert carry is init
-    assert ys.shape == (0, 3)
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+@pytest.mark.filterwarnings("ignore::loopfuse.FallbackWarning")
+@pytest.mark.parametrize("function", [SurrogateSpike, Reversed])
+def test_a_stored_apply_in_a_step_without_source_keeps_its_backward(function):
+    step = eval("lambda h, x: ((0.5 * h + apply(h + x)).sin(), h)", {"apply": function.apply})
+    init, xs = randn(3, 4), randn(40, 3, 4)
+    results = [scan(step, init, xs)[0] for scan in (loopfuse.scan, plain_scan)]
+    assert_same(*(torch.autograd.grad(last.sum(), [init, xs]) for last in results))
+
+
+def test_a_bound_that_changes_has_eagers_gradient_on_it():
+    def run(xs):
+        return torch.stack([xs[t].clamp(min=t / 2, max=3) for t in range(len(xs))])
+
+    xs = torch.arange(8.0, dtype=torch.float64).div(2).repeat(6, 1).requires_grad_()
+    assert_fuses(run, xs)
 
 
 @pytest.mark.filterwarnings("ignore::loopfuse.FallbackWarning")

@@ -12,6 +12,7 @@ from loopfuse._errors import Line
 
 CPU = torch.device("cpu")
 HALVES = (torch.float16, torch.bfloat16)
+SPLITS_TIES = torch.__version__ >= "2.14.0.dev0"  # see src/lower/recording.h
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,7 @@ class Recording:
             described,
             [(i.tensor, int(i.role), i.next, i.detached) for i in inputs],
             outputs,
+            SPLITS_TIES,
         )
 
 

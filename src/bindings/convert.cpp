@@ -59,6 +59,7 @@ Recording to_recording(nb::handle description) {
                                 nb::cast<int>(input[2]), nb::cast<bool>(input[3])});
   }
   recording.outputs = nb::cast<std::vector<int>>(description[3]);
+  recording.splits_ties = nb::cast<bool>(description[4]);
   return recording;
 }
 

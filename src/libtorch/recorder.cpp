@@ -2,6 +2,7 @@
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
+#include <torch/version.h>
 
 #include <algorithm>
 #include <unordered_map>
@@ -100,6 +101,8 @@ class Recorder {
  public:
   Recorder(Probe& probe, const Tensors& state, const Tensors& x)
       : probe_(probe), recording_(probe.trace.recording) {
+    recording_.splits_ties =
+        std::pair(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR) >= std::pair(2, 14);
     add_inputs(state, Role::Carry, "state");
     add_inputs(x, Role::Sequence, "x");
     callback_ = at::addThreadLocalCallback(

@@ -27,6 +27,8 @@ class TensorStore {
 
   TensorStore(const Recording& recording, Graph& graph);
 
+  [[nodiscard]] const Recording& recording() const { return recording_; }
+
   [[nodiscard]] const Shape& shape(int tensor) const { return slots_[slot_of_.at(tensor)].shape; }
   [[nodiscard]] DType dtype(int tensor) const;
   [[nodiscard]] bool was_edited(int tensor) const;

@@ -35,7 +35,10 @@ class Arguments {
   /// PyTorch's promotion of these tensors and numbers.
   [[nodiscard]] DType promoted(const std::vector<Name>& names) const;
 
+  [[nodiscard]] bool splits_ties() const { return store_->recording().splits_ties; }
+
   [[nodiscard]] bool has(Name name) const;
+  [[nodiscard]] bool is_tensor(Name name) const { return get<TensorId>(name) != nullptr; }
   /// The first argument, whatever its name.
   [[nodiscard]] Value source() const { return tensor(call_->arguments.at(0).first); }
   /// Empty if the argument is None.

@@ -134,12 +134,34 @@ Value masked_fill(const Arguments& c) {
   return where(truth(c, "mask"), c.as("value", c.result_dtype()), c.tensor("self"));
 }
 
-/// fmax and fmin: a NaN loses, and a tie goes to the first.
+/// fmax and fmin: a NaN loses. A tie is split, or goes to the first.
 template <bool Largest>
 Value extreme_number(const Arguments& c) {
   const Value a = c["self"];
   const Value b = c["other"];
-  return where((Largest ? a >= b : a <= b) | is_nan(b), a, b);
+  const Value winner = where((Largest ? a >= b : a <= b) | is_nan(b), a, b);
+  return c.splits_ties() ? where(equal(a, b), maximum(a, b), winner) : winner;
+}
+
+/// Where ties are split, a tensor shares the gradient with a value on it, and a number takes all.
+Value clamp_between(const Arguments& c) {
+  const Value x = c["self"];
+  const Value low = c["min"];
+  const Value high = c["max"];
+  if (!c.splits_ties() || !is_float(x.dtype())) {
+    return clamp(x, low, high);
+  }
+  if (!c.is_tensor("min") && !c.is_tensor("max")) {
+    const Value clamped = clamp(x, low, high);
+    const Value is_inside = low && high ? (x > low) & (x < high) : (low ? x > low : x < high);
+    return where(is_inside, clamped, detach(clamped));
+  }
+  if (!low || !high) {
+    return low ? maximum(x, low) : minimum(x, high);
+  }
+  const Value unsplit = where(x < low, low, where(x > high, high, x));
+  const Value split = minimum(maximum(x, low), high);
+  return where(equal(low, high) | is_nan(x), unsplit, split);
 }
 
 }  // namespace
@@ -169,7 +191,7 @@ Rules arithmetic_rules() {
       {"minimum", binary<Op::Minimum, Op::And>},
       {"fmax", extreme_number<true>},
       {"fmin", extreme_number<false>},
-      {"clamp clip clamp_min clamp_max", [](C c) { return clamp(c["self"], c["min"], c["max"]); }},
+      {"clamp clip clamp_min clamp_max", clamp_between},
       {"where", choose},
       {"masked_fill", masked_fill},
 

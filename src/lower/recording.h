@@ -63,6 +63,8 @@ struct Recording {
   std::vector<Call> calls;
   std::vector<RecordedInput> inputs;
   std::vector<int> outputs;  // written per step
+  /// PyTorch 2.14 changed the gradients of `clamp`, `fmin` and `fmax` where their operands tie.
+  bool splits_ties = false;
 };
 
 }  // namespace loopfuse

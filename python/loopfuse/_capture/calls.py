@@ -69,7 +69,7 @@ def call(run: "Interpreter", function: Any, args: Args, kwargs: Kwargs, node: An
             run, function, function.__name__.partition(".")[0], args, kwargs, node
         )
     if isinstance(function, MethodType):
-        if function.__func__ is vars(torch.autograd.Function)["apply"].__func__:
+        if function.__func__ is getattr(torch.autograd.Function.apply, "__func__", None):
             return call(run, Bound("apply", run.world.read(function, "__self__")), args, kwargs)
         inner, receiver = (run.world.read(function, name) for name in ("__func__", "__self__"))
         return call(run, inner, (receiver, *args), kwargs, node)

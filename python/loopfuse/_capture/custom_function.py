@@ -154,24 +154,30 @@ _interception = _Interception()
 _patch_lock = threading.RLock()
 
 
+# Up to PyTorch 2.13 `apply` is Python, and even one that was bound earlier goes through the base
+# class. Later it is native: the recorder refuses a call that the patch has missed.
+_IS_NATIVE = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+_PATCHED: Any = torch.autograd.Function if _IS_NATIVE else _SingleLevelFunction
+_NATIVE_APPLY = vars(torch._C._FunctionBase)["apply"]
+
+
 def _intercepted_apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
     if _interception.run is None:
-        return super(_SingleLevelFunction, kind).apply(*args, **kwargs)
+        return _NATIVE_APPLY.__get__(None, kind)(*args, **kwargs)
     return apply(_interception.run, kind, args)
 
 
 @contextlib.contextmanager
 def intercepted(run: "Interpreter") -> Iterator[None]:
-    """Catch `Function.apply` in code that is not interpreted: no ATen call shows it.
-
-    The patch sits on the base class, which even an `apply` that was bound earlier goes through.
-    """
+    """Catch `Function.apply` in code that is not interpreted: no ATen call shows it."""
     with _patch_lock:
         outer, _interception.run = _interception.run, run
-        setattr(_SingleLevelFunction, "apply", classmethod(_intercepted_apply))  # noqa: B010
+        _PATCHED.apply = classmethod(_intercepted_apply)
         try:
             yield
         finally:
             _interception.run = outer
-            if outer is None:
-                delattr(_SingleLevelFunction, "apply")
+            if outer is None and _IS_NATIVE:
+                _PATCHED.apply = _NATIVE_APPLY
+            elif outer is None:
+                del _PATCHED.apply

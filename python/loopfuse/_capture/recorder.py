@@ -215,6 +215,11 @@ class Recorder(TorchDispatchMode):
     def record(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         if op.namespace != "aten":
             raise Refusal(f"{op.name()} is a custom operator, and may have side effects")
+        if self.captures_unknown and self.tracks_grad and not torch._C._is_fwd_grad_enabled():
+            raise Refusal(
+                "code without source text calls a custom autograd.Function by a stored `apply`",
+                "write `Function.apply(...)` in the step, or define the step in a file",
+            )
         has_parts = torch._C._dispatch_has_kernel_for_dispatch_key(
             op.name(), "CompositeImplicitAutograd"
         )

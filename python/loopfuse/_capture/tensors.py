@@ -11,7 +11,7 @@ from torch import Tensor
 from loopfuse._capture import containers, objects
 from loopfuse._capture.scalars import Scalar, is_integer, value_of, varies
 from loopfuse._errors import Refusal
-from loopfuse._recording import tensors_in
+from loopfuse._recording import SPLITS_TIES, tensors_in
 from loopfuse._rewrite.origins import is_library_code
 
 if TYPE_CHECKING:
@@ -172,14 +172,29 @@ def call_torch(
     }
     if takes_numbers and name.startswith(("clamp", "clip")):
         # The tensor overloads take no mix of numbers and tensors, and split gradients differently.
-        takes_numbers = any(map(varies, (*args, *kwargs.values())))
-        if takes_numbers:
-            args = (args[0], *(_bound(run, args[0], arg) for arg in args[1:]))
-            kwargs = {key: _bound(run, args[0], arg) for key, arg in kwargs.items()}
+        if any(map(varies, (*args, *kwargs.values()))):
+            return _clamp_by_step(run, function, name, args, kwargs)
+        takes_numbers = False
     result = call_native(run, function, args, kwargs, takes_numbers)
     if name in _COPY_IF_STRIDED or "memory_format" in kwargs:
         involved = tensors_in([*args, result])
         run.recorder.layout_dependent.update(map(run.recorder.index, involved))
+    return result
+
+
+def _clamp_by_step(
+    run: "Interpreter", function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """`clamp` with a number that changes from step to step, and so has to be a tensor."""
+    x = args[0]
+    bounds = [_bound(run, x, arg) for arg in args[1:]]
+    named = {key: _bound(run, x, arg) for key, arg in kwargs.items()}
+    if SPLITS_TIES and name.endswith("_"):
+        raise Refusal(f"a bound of `{name}` changes from step to step", f"use `{name[:-1]}`")
+    result = call_native(run, function, (x, *bounds), named)
+    # A value on a bound gets half of the gradient if the bound is a tensor, but none if a number.
+    for bound in tensors_in([*bounds, *named.values()]) if SPLITS_TIES else []:
+        result = torch.where(result == bound, result.detach(), result)
     return result
 
 
