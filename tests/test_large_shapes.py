@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import loopfuse
 from oracle import assert_fuses, randn
 
 
@@ -81,3 +82,25 @@ def test_a_product_of_repeated_windows():
         return (x + (weight / 8 @ windows)[:, :66]).tanh()
 
     assert_fuses(unroll(step), randn(5, 6, 66), randn(6, 66), randn(6, 18), calls=1)
+
+
+def narrow_rows(xs, weight, gain):
+    h, outputs = xs[0], []
+    for x in xs:
+        first, *_ = h.unbind(1)
+        h = torch.tanh(gain * (h @ weight) + x) - 0.1 * first[:, None] * h.sum(1, keepdim=True)
+        outputs.append(h)
+    return torch.stack(outputs)
+
+
+@pytest.mark.parametrize(("batch", "width"), [(1024, 1), (1025, 3), (1031, 2)])
+def test_many_narrow_rows(batch, width):
+    assert_fuses(narrow_rows, randn(6, batch, width), randn(width, width), randn(width))
+
+
+@pytest.mark.filterwarnings("error")
+def test_narrow_rows_that_do_not_group_stay_eager_without_a_warning():
+    args = randn(20, 2003, 2), randn(2, 2), randn(2)
+    before = loopfuse.stats().fused_steps
+    assert torch.equal(loopfuse.compile(narrow_rows)(*args), narrow_rows(*args))
+    assert loopfuse.stats().fused_steps == before

@@ -15,7 +15,7 @@ class Loop: ...
 
 class Summary:
     rows: int
-    operations: int
+    row_elements: int
     hoisted: list[str]
     saved: list[str]
 

@@ -43,7 +43,7 @@ void translate_errors(const std::exception_ptr& error, void* unsupported_type) {
 void bind_program(nb::module_& module) {
   nb::class_<Summary>(module, "Summary")
       .def_ro("rows", &Summary::rows)
-      .def_ro("operations", &Summary::operations)
+      .def_ro("row_elements", &Summary::row_elements)
       .def_ro("hoisted", &Summary::hoisted)
       .def_ro("saved", &Summary::saved);
 

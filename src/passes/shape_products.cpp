@@ -71,6 +71,9 @@ Loop shape_products(const Loop& loop) {
     }
     const Value a(graph, node.operands[0]);
     const Value b(graph, node.operands[1]);
+    if (a.size(-1) == 1 && b.size(-1) == 1) {
+      return a * b;
+    }
     if (b.level() == Level::Shared) {
       return mixes_input_and_state(loop.graph[id].operands[0]) ? product_by_parts(a, b) : Value();
     }

@@ -20,12 +20,23 @@ Value slice_of_part(Value joined, const Node& node) {
   return {};
 }
 
+/// A few numbers that repeat through a small array, such as the bias of a group of narrow rows.
+bool is_short_pattern(const Graph& graph, const Node& node) {
+  constexpr int64_t kMostElements = 256;
+  return node.op == Op::Broadcast && node.level == Level::Shared &&
+         graph[node.operands[0]].elements() > 1 && node.elements() <= kMostElements &&
+         2 * squeezed(node.shape).back() < kVectorElements;
+}
+
 }  // namespace
 
 Loop simplify(const Loop& loop) {
   return remove_dead_nodes(rewrite(loop, [](Graph& graph, Node& node, Id) {
     if (node.op == Op::Detach || node.op == Op::Custom) {
       return Value(graph, node.operands[0]);
+    }
+    if (is_short_pattern(graph, node)) {
+      return detach(build(graph, node));  // written out once, so that nests can run straight on
     }
     return node.op == Op::Slice ? slice_of_part({graph, node.operands[0]}, node) : Value();
   }));

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kNone = -1;   // the node has no row axis
 constexpr int kMixed = -2;  // the op mixes rows along this axis
+constexpr int64_t kManyRows = 1024;
 
 /// An axis stands for rows when they are its outermost factor, so `view(batch * heads, -1)` keeps
 /// them. Reshaping preserves that for the axis with as many elements before it.
@@ -245,6 +246,14 @@ Id choose_seed(const Loop& loop) {
 
 }  // namespace
 
+int64_t widest_step_value(const Loop& loop) {
+  int64_t widest = 0;
+  for (Id id = 0; id < loop.graph.size(); ++id) {
+    widest = std::max(widest, loop.graph[id].level == Level::Step ? loop.graph[id].elements() : 0);
+  }
+  return widest;
+}
+
 RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
   const Loop separate = separate_constants(loop);
   const NodeSet active = influenced_by(separate, wanted);
@@ -263,9 +272,18 @@ RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
     return std::nullopt;
   };
   for (int axis = 0; axis < count_of(shape) - (has_product ? 0 : 1); ++axis) {
-    if (const auto split = try_axis(axis, shape[axis])) {
-      return *split;
+    const auto split = try_axis(axis, shape[axis]);
+    if (!split) {
+      continue;
     }
+    // Rows of a few numbers would leave most lanes idle, so many of them go in groups.
+    const bool is_narrow = 2 * widest_step_value(split->loop) < kVectorElements;
+    for (const int64_t group : {32, 25, 20, 16}) {
+      if (is_narrow && split->rows >= kManyRows && split->rows % group == 0) {
+        return try_axis(axis, split->rows / group).value_or(*split);
+      }
+    }
+    return *split;
   }
   // Failing that, a long last axis gives rows that are still wide enough for vectors.
   for (const int64_t width : {256, 200, 160, 128, 125, 100, 96, 64}) {

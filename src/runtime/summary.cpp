@@ -3,14 +3,14 @@
 #include <set>
 
 #include "ir/text.h"
+#include "passes/split_rows.h"
 
 namespace loopfuse {
 
 Summary summarize(const Program& program) {
   const Prepared& prepared = program.prepared();
   const Schedule& schedule = program.kernel().schedule();
-  Summary summary{.rows = prepared.rows,
-                  .operations = program.kernel().footprint().operations * prepared.rows};
+  Summary summary{.rows = prepared.rows, .row_elements = widest_step_value(prepared.loop)};
   constexpr std::pair<Phase, std::string_view> kPlaces[] = {
       {Phase::Setup, "once"},
       {Phase::Begin, "once"},

@@ -7,7 +7,7 @@ namespace loopfuse {
 /// What the compiler did with a loop, in the user's terms.
 struct Summary {
   int64_t rows;
-  int64_t operations;  // per step, over all rows
+  int64_t row_elements;  // of the widest value in a step
   std::vector<std::string> hoisted;
   std::vector<std::string> saved;
 };

@@ -224,6 +224,13 @@ class Driver:
         launch = plan.measure(offer.variables, values, 1 if plan.refusal else offer.steps)
         return launch if launch.steps > 0 or launch.obstacle else None
 
+    def _stay_eager(self, launch: Launch, reason: str) -> bool:
+        self.eager_until, self._refusal = self.position + launch.steps, None
+        self.has_given_up = launch.steps == self.remaining()  # then one unbind gives the items
+        if current.observer is not None:
+            _report(self.site, Refusal(reason))
+        return False
+
     def _run(self, launch: Launch) -> bool:
         """False if PyTorch is to run the next step, though nothing is wrong."""
         plan, options, observer = launch.plan, current.options, current.observer
@@ -239,13 +246,12 @@ class Driver:
             raise
         kernel = launch.step.kernel
         if not options.strict and launch.steps * len(kernel.calls) < FEWEST_CALLS:
-            self.eager_until, self._refusal = self.position + launch.steps, None
-            if observer is not None:
-                _report(self.site, Refusal("it is so short that PyTorch is faster"))
-            return False
+            return self._stay_eager(launch, "it is so short that PyTorch is faster")
         try:
             known, tensors = launch.step.prepare(plan.fetch(launch))
             variant = kernel.variant(tensors, options.memory == "low")
+            if not options.strict and variant.wastes_vectors:
+                return self._stay_eager(launch, "it has so many narrow rows that PyTorch is faster")
             run = kernel.run if observer is None else observer.watching(self.site, plan, kernel)
             plan.apply(launch, known, run(variant, tensors, launch.steps))
         except _core.BuildError as error:

@@ -19,6 +19,10 @@ from loopfuse._launch import first_run, gpu
 from loopfuse._launch.halves import without_halves
 from loopfuse._recording import CPU, Call, Input, Recording, Role, TensorInfo, replay
 
+# PyTorch's vectors run across rows, so it wins on a large batch of narrow ones that did not group.
+NARROW_ROW = 7
+MOST_NARROW_ROWS = 500  # times the square of their width: about where the two were level
+
 
 def _lend_torch_threads() -> None:
     name = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
@@ -49,6 +53,11 @@ class Variant:
         self.gpu = gpu.open_gpu(device) if gpu.is_gpu(device) else None
         self.runner: _core.Program | _core.DeviceProgram = (
             self.program if self.gpu is None else _core.DeviceProgram(self.program, self.gpu.core)
+        )
+        self.wastes_vectors = (
+            self.gpu is None
+            and self.summary.row_elements <= NARROW_ROW
+            and self.summary.rows >= MOST_NARROW_ROWS * self.summary.row_elements**2
         )
         # A GPU kernel is trusted once it has agreed with PyTorch.
         self.trusts_forward = self.gpu is None
