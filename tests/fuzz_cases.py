@@ -92,7 +92,14 @@ def heavy(rng):
     return Family("heavy", [rng.choice([1, 1, 1, 2]), *matrix], templates, SIZES, 130_000, 6)
 
 
-FAMILIES = [small] * 9 + [empty] + [gates] * 2 + [wide] * 2 + [images] * 4 + [heavy] * 2
+def narrow(rng):
+    """So many rows of a few numbers that they go in groups."""
+    shape = [rng.choice([1024, 1025, 1040]), *rng.choice([[1], [2], [3], [5], [2, 2], [3, 1]])]
+    templates = ELEMENTWISE + THRESHOLDS + REDUCTIONS + MOVES + PRODUCTS
+    return Family("narrow", shape, templates, [1, 2, 3, 4], 8_000, 5)
+
+
+FAMILIES = [small] * 8 + [narrow, empty] + [gates] * 2 + [wide] * 2 + [images] * 4 + [heavy] * 2
 
 
 @dataclasses.dataclass
