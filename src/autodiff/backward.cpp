@@ -200,8 +200,7 @@ class ReverseWalk {
       return;
     }
     const Value target = loop_.value(to);
-    if (gradient.op() == Op::Matmul && target.op() == Op::Permute && from > target.level() &&
-        transpose(target).id() == target.operand(0).id()) {
+    if (gradient.op() == Op::Matmul && from > target.level() && is_transposition(target)) {
       // Produce a weight's gradient in the weight's own layout, and spare a transposition.
       send(target.operand(0).id(),
            matmul(transpose(gradient.operand(1)), transpose(gradient.operand(0))), from);

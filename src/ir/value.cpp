@@ -213,6 +213,10 @@ Value transpose(Value x, int a, int b) {
 
 Value transpose(Value x) { return transpose(x, x.rank() - 2, x.rank() - 1); }
 
+bool is_transposition(Value x) {
+  return x.op() == Op::Permute && transpose(x).id() == x.operand(0).id();
+}
+
 Value slice(Value x, int axis, int64_t start, int64_t count, int64_t step) {
   return derive(Op::Slice, {x}, with_extent(x.shape(), axis, count),
                 {axis, start, count == 1 ? 1 : step});

@@ -106,6 +106,8 @@ Value unpermute(Value x, const Ints& order);
 Value transpose(Value x, int a, int b);
 /// Swaps the last two axes.
 Value transpose(Value x);
+/// Whether it is its operand with the last two axes swapped.
+bool is_transposition(Value x);
 Value slice(Value x, int axis, int64_t start, int64_t count, int64_t step = 1);
 Value concat(const Values& parts, int axis);
 Value pad(Value x, int axis, int64_t before, int64_t after, double fill = 0);

@@ -22,10 +22,6 @@ Value multiply_and_sum(Value a, Value b) {
   return reshape(sum(unsqueeze(a, last) * unsqueeze(b, last - 2), {last - 1}), shape);
 }
 
-bool is_transposition(Value x) {
-  return x.op() == Op::Permute && transpose(x).id() == x.operand(0).id();
-}
-
 /// Whether a weight on the left is better packed on the right, where a block of rows shares it.
 bool gains_from_swapping(Value weight, Value data) {
   constexpr int64_t kDeepEnough = 128;  // to pay for reading the result across its rows

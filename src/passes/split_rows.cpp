@@ -285,10 +285,15 @@ RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
     }
     return *split;
   }
+  if (has_product || shape.empty()) {
+    return {loop, 1};
+  }
   // Failing that, a long last axis gives rows that are still wide enough for vectors.
   for (const int64_t width : {256, 200, 160, 128, 125, 100, 96, 64}) {
-    const int64_t rows = shape.empty() || shape.back() % width != 0 ? 1 : shape.back() / width;
-    if (const auto split = try_axis(count_of(shape) - 1, has_product || rows < 4 ? 1 : rows)) {
+    if (shape.back() % width != 0 || shape.back() < 4 * width) {
+      continue;
+    }
+    if (const auto split = try_axis(count_of(shape) - 1, shape.back() / width)) {
       return *split;
     }
   }
