@@ -7,6 +7,7 @@
 #include "passes/simplify.h"
 #include "passes/sink_slices.h"
 #include "passes/split_rows.h"
+#include "passes/widen_sums.h"
 
 namespace loopfuse {
 namespace {
@@ -33,6 +34,10 @@ Loop run_optional(Loop (*pass)(const Loop&), std::string_view name, const Loop& 
   return is_skipped(name) ? loop : checked(pass(loop), name);
 }
 
+Loop finished(const Loop& loop) {
+  return checked(widen_sums(checked(simplify(loop), "simplify")), "widen_sums");
+}
+
 }  // namespace
 
 Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows) {
@@ -54,14 +59,14 @@ Loop forward_loop(const Prepared& prepared) {
   for (const Id id : prepared.tape) {
     loop.outputs.push_back({.node = id, .level = Level::Step});
   }
-  return checked(simplify(loop), "simplify");
+  return finished(loop);
 }
 
-Backward backward_loop(const Prepared& prepared, const PortSet& given) {
+Backward backward_loop(const Prepared& prepared, const Given& given) {
   Backward backward = differentiate(prepared.loop, prepared.wanted, given, prepared.tape);
   backward.loop = checked(std::move(backward.loop), "differentiate");
   backward.loop = run_optional(shape_totals, "shape_totals", backward.loop);
-  backward.loop = checked(simplify(backward.loop), "simplify");
+  backward.loop = finished(backward.loop);
   return backward;
 }
 

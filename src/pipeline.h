@@ -19,7 +19,7 @@ Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows 
 /// Ready to schedule. Its outputs are the loop's, then the tape.
 Loop forward_loop(const Prepared& prepared);
 
-/// Ready to schedule. `given` says which outputs have a gradient.
-Backward backward_loop(const Prepared& prepared, const PortSet& given);
+/// Ready to schedule.
+Backward backward_loop(const Prepared& prepared, const Given& given);
 
 }  // namespace loopfuse

@@ -20,7 +20,7 @@ from torch.utils import _pytree as pytree
 import loopfuse
 from fuzz_cases import generate
 from fuzz_expressions import SCOPE
-from oracle import assert_same, outcome
+from oracle import assert_same, fallbacks, outcome
 
 # Besides an empty tensor, the only causes for which a case may run in PyTorch.
 KNOWN_LIMITS = ["in place while the state changes its layout", "an axis of a tensor with no axes"]
@@ -54,9 +54,32 @@ def converted(args, dtype):
     return pytree.tree_map(convert, args)
 
 
-def decidable(case, result):
-    """Past a NaN or an infinity, gradients depend on which zeros are propagated."""
-    return result if case.is_finite else result[0]
+class Rejected(Exception):
+    """Eager itself raises for the case, which then shows nothing."""
+
+
+def seeded_outcome(run, args):
+    """Every result, the gradients of a loss on some of them, and the next random number."""
+    torch.manual_seed(0)
+    results = []
+
+    def in_loss(*args):
+        everything, chosen = run(*args)
+        results.append(everything)
+        return chosen
+
+    _, gradients = outcome(in_loss, args)
+    h, c, ys = results[0]
+    if isinstance(ys, list):  # if any element of a list requires a gradient, all of ours do
+        ys = [y.detach() for y in ys]
+    return (h, c, ys), gradients, torch.rand(1)
+
+
+def where_finite(found, *references):
+    """Without the gradients that are not finite in a reference: a NaN may come out as infinite."""
+    results, gradients, draw = found
+    is_finite = [torch.stack(each).isfinite().all(0) for each in zip(*(r[1] for r in references))]
+    return results, [gradient[keep] for gradient, keep in zip(gradients, is_finite)], draw
 
 
 def largest(values):
@@ -70,7 +93,7 @@ def assert_as_accurate(actual, eager, exact):
         assert (got.dtype, got.requires_grad) == (rounded.dtype, rounded.requires_grad)
         allowed = 16 * largest(rounded - wanted) + 2e-5 * max(largest(wanted), 1)
         agreed = rounded.isnan() == wanted.isnan()  # eager's gelu(inf) is NaN in float32 only
-        got, wanted = got.double()[agreed], wanted[agreed]
+        got, wanted = got.double()[agreed], wanted.double()[agreed]
         torch.testing.assert_close(got, wanted, rtol=0, atol=allowed, equal_nan=True)
 
 
@@ -84,28 +107,30 @@ def compiled_outcomes(case, run, args, strict=True):
     compiled = loopfuse.compile(run, strict=strict, memory=case.memory)
     try:
         with settings_of(case):
-            return outcome(compiled, args), outcome(compiled, args)
+            return seeded_outcome(compiled, args), seeded_outcome(compiled, args)
     except loopfuse.CaptureError as error:
         is_known = case.family == "empty" or any(limit in str(error) for limit in KNOWN_LIMITS)
         if not (strict and is_known):
             raise
-    return compiled_outcomes(case, run, args, strict=False)
+    with fallbacks():
+        return compiled_outcomes(case, run, args, strict=False)
 
 
 def failure(case, args):
-    """What goes wrong with the case, or None. One that eager rejects cannot fail."""
+    """What goes wrong with the case, or None."""
     run, given = define(case), converted(args, case.dtype)
     try:
-        exact = decidable(case, outcome(run, args))
-        eager = exact if case.dtype == torch.float64 else decidable(case, outcome(run, given))
-    except (RuntimeError, NameError, IndexError):
-        return None
+        exact = seeded_outcome(run, args)
+        eager = exact if case.dtype == torch.float64 else seeded_outcome(run, given)
+    except (RuntimeError, NameError, IndexError) as error:
+        raise Rejected from error
     try:
         first, second = compiled_outcomes(case, run, given)
+        compared = [where_finite(each, exact, eager) for each in (first, eager, exact)]
         if case.dtype == torch.float64:
-            assert_same(decidable(case, first), exact)
+            assert_same(compared[0], compared[2])
         else:
-            assert_as_accurate(decidable(case, first), eager, exact)
+            assert_as_accurate(*compared)
         assert_same_bits(first, second)
     except Exception as error:
         return error
@@ -119,14 +144,15 @@ def shrink(case, args):
         names = ["x", "h", "c", *(f"v{i}" for i in range(number))]
         for name in set(names) & set(compile(text, "", "eval").co_names):
             lines = [*case.lines[:number], f"{target} = {name}", *case.lines[number + 1 :]]
-            if failure(smaller := dataclasses.replace(case, lines=lines), args):
-                case = smaller
-                break
+            with contextlib.suppress(Rejected):
+                if failure(smaller := dataclasses.replace(case, lines=lines), args):
+                    case = smaller
+                    break
     return case
 
 
 def report(case, args):
-    """What is wrong with the case, or None if it is right."""
+    """What is wrong with the case, or None if it is right. Raises Rejected."""
     if failure(case, args) is None:
         return None
     case = shrink(case, args)
@@ -141,12 +167,18 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
+    warnings.simplefilter("error", loopfuse.FallbackWarning)
     torch.set_num_threads(1)
     counts = collections.Counter()
     for seed in range(options.first, options.first + options.cases):
         case, args = generate(seed)
         before = loopfuse.stats().fused_steps
-        if problem := report(case, args):
+        try:
+            problem = report(case, args)
+        except Rejected:
+            counts["rejected by eager"] += 1
+            continue
+        if problem:
             print(problem, end="\n\n", flush=True)
             counts["failed"] += 1
         else:

@@ -8,6 +8,7 @@ import textwrap
 import torch
 
 from fuzz_expressions import (
+    DRAWS,
     ELEMENTWISE,
     GATES,
     MOVES,
@@ -29,7 +30,9 @@ HEADERS = [
     ([], "for t in reversed(range(len(xs))):", ["x = xs[t - 1]"]),
     (["t = -1"], "while t < len(xs) - 1:", ["t += 1", "x = xs[t]"]),
 ]
+LIST_OUTPUT = "ys = []", "ys.append({y})", "ys"
 OUTPUTS = [
+    LIST_OUTPUT,
     ("ys = []", "ys.append({y})", "torch.stack(ys)"),
     ("ys = []", "ys += [{y}]", "torch.stack(ys, -1)"),
     ("ys = 0", "ys = ys + {y}", "ys"),
@@ -110,7 +113,8 @@ class Case:
     header: tuple[list[str], str, list[str]]
     output: tuple[str, str, str]
     dtype: torch.dtype
-    is_finite: bool
+    skips_steps: bool  # every third, in a branch
+    loss: list[str]  # the results that it is made of
     memory: str
     threads: int
     skipped_passes: list[str]
@@ -118,8 +122,11 @@ class Case:
     def source(self):
         before, each, after = self.output
         start, loop, prefix = self.header
-        body = textwrap.indent("\n".join([*prefix, *self.lines, each]), "    ")
-        function = "\n".join([before, *start, loop, body, f"return h, c, {after}"])
+        step = "\n".join([*self.lines, each])
+        step = "if t % 3 != 1:\n" + textwrap.indent(step, "    ") if self.skips_steps else step
+        body = textwrap.indent("\n".join([*prefix, step]), "    ")
+        results = f"return [h, c, ys], [{', '.join(self.loss)}]"
+        function = "\n".join([before, *start, loop, body, f"ys = {after}", results])
         signature = "def run(xs, h, c, weights, mask, counts, singles):\n"
         return signature + textwrap.indent(function, "    ") + "\n"
 
@@ -147,6 +154,27 @@ def with_special_values(rng, xs):
     return special.requires_grad_(xs.requires_grad)
 
 
+def with_nan_where_unread(case, xs):
+    """At the steps that a branch skips, and at those after all that the loss is made of."""
+    steps = list(range(len(xs)))
+    is_reversed = "reversed" in case.header[1]
+    read = [
+        t for t in (steps[::-1] if is_reversed else steps) if not (case.skips_steps and t % 3 == 1)
+    ]
+    read = read[:3] if case.loss == ["ys[:3]"] else read
+    spoiled = xs.detach().clone(memory_format=torch.contiguous_format)
+    spoiled[[t - is_reversed for t in steps if t not in read]] = math.nan
+    return spoiled.requires_grad_(xs.requires_grad)
+
+
+def draw_loss(rng, output):
+    if output is LIST_OUTPUT and rng.random() < 0.7:
+        return rng.choice([["ys[:3]"], ["ys[:3]"], ["ys[1::2]"], ["ys[2]", "c"]])
+    return (
+        ["h", "c", "ys"] if rng.random() < 0.6 else rng.sample(["h", "c", "ys"], rng.randint(1, 2))
+    )
+
+
 def replace_call(text, replacement):
     """Replace the first `weight(...)`."""
     start, depth = text.index("weight("), 0
@@ -160,6 +188,7 @@ def replace_call(text, replacement):
 def draw_cell(rng, family, values, others, thresholds):
     """The lines of a step and its weights. Adds the results of the lines to `values`."""
     templates = [t for t in family.templates if thresholds or t not in THRESHOLDS]
+    templates += len(templates) // 20 * DRAWS if rng.random() < 0.25 else []
     weights, lines = [], []
 
     def weight(*shape):
@@ -221,18 +250,22 @@ def generate(seed):
     values = {"x": xs[0], "h": h, "c": c}
     lines, weights = draw_cell(rng, family, values, others, thresholds=dtype == torch.float64)
     y = list(values)[-1]
-    is_finite = rng.random() < 0.9
+    output = rng.choice([LIST_OUTPUT, *OUTPUTS])
     case = Case(
         seed=seed,
         family=family.name,
         lines=[*lines, draw_update(rng, values)],
         header=rng.choice(HEADERS),
-        output=tuple(part.format(y=y, shape=list(values[y].shape)) for part in rng.choice(OUTPUTS)),
+        output=tuple(part.format(y=y, shape=list(values[y].shape)) for part in output),
         dtype=dtype,
-        is_finite=is_finite,
+        skips_steps=len(xs) > 5 and output[0] != "ys = None" and rng.random() < 0.25,
+        loss=draw_loss(rng, output),
         memory=rng.choice(["auto", "auto", "low"]),
         threads=rng.choice([1, 2, 3] if family.name == "small" else [1, 2, 3, 4, 5]),
         skipped_passes=[name for name in OPTIONAL_PASSES if rng.random() < 0.12],
     )
-    xs = xs if is_finite else with_special_values(rng, xs)
+    if case.skips_steps or case.loss == ["ys[:3]"]:
+        xs = with_nan_where_unread(case, xs)
+    elif rng.random() < 0.1:
+        xs = with_special_values(rng, xs)
     return case, [xs, h, c, weights, *others.values()]

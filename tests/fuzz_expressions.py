@@ -34,6 +34,12 @@ torch.where({a} > 0.123, {a}, {b}); {a} * ({b} < 0.321); torch.maximum({a}, {b} 
 {a}.scatter_add({d}, ({a} > 0.123).long() % {a}.size({d}), {a})
 """)
 
+# In one dtype, whatever the case's, so that both of its precisions get the same numbers.
+DRAWS = templates("""
+{a} + 0.1 * torch.randn({a}.shape); {a} * torch.rand({a}.shape[{d}:]); F.dropout({a}, 0.25)
+{a} * torch.randint(1, 3, ()); ({a} + torch.rand(1) if t % 2 else {a})
+""")
+
 REDUCTIONS = templates("""
 {a}.sum({d}); {a}.mean({d}, keepdim=True); {a}.sum(); {a}.logsumexp({d}); {a}.softmax({d})
 {a}.var({d}, correction=0); F.layer_norm({a}, {a}.shape[-1:], eps=0.1); {a}.mean(({d}, {e}))

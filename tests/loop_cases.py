@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from loopfuse._launch import driver
-from oracle import assert_fuses, assert_right, randn
+from oracle import assert_fuses, fate_when_right, randn
 
 STEPS, BATCH, WIDTH = 24, 3, 5
 
@@ -25,7 +25,22 @@ def check_loop(loop):
     assert_fuses(loop, xs, h, w.requires_grad_())
 
 
+def _expecting(fuses, warns):
+    def mark(trap):
+        trap.expected = {"fuses": fuses, "warns": warns}
+        return trap
+
+    return mark
+
+
+# Each trap has one of these, so that a loss of fusion shows, and so does a silent fallback.
+fuses = _expecting(fuses=True, warns=False)
+falls_back = _expecting(fuses=False, warns=True)
+fuses_in_part = _expecting(fuses=True, warns=True)
+ends_early = _expecting(fuses=False, warns=False)
+
+
 def check_trap(trap):
     torch.manual_seed(0)
     with mock.patch.object(driver, "FEWEST_CALLS", 0):  # or the smallest would never be fused
-        assert_right(trap, randn(40, 3, 4), randn(3, 4))
+        assert fate_when_right(trap, randn(40, 3, 4), randn(3, 4)) == trap.expected

@@ -1,5 +1,6 @@
 """Compares a compiled model with eager PyTorch in float64: values, gradients and state."""
 
+import contextlib
 import copy
 import warnings
 
@@ -64,8 +65,35 @@ def assert_fuses(model, *args, calls=2, eager_steps=3, **options):
     assert after.eager_steps - before.eager_steps <= eager_steps * calls
 
 
-def assert_right(model, *args, calls=3):
-    """Equal to eager, whether fused or not."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", loopfuse.FallbackWarning)
+@contextlib.contextmanager
+def fallbacks():
+    """Gives a list that gets the text of each FallbackWarning as the block ends."""
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", loopfuse.FallbackWarning)
+        yield messages
+    messages += [str(w.message) for w in caught if w.category is loopfuse.FallbackWarning]
+
+
+@contextlib.contextmanager
+def fusing(at_least=1):
+    before = loopfuse.stats().fused_steps
+    yield
+    assert loopfuse.stats().fused_steps - before >= at_least
+
+
+def fate_when_right(model, *args, calls=3):
+    """Asserts that it equals eager. Returns whether any step fused, and whether it warned."""
+    before = loopfuse.stats().fused_steps
+    with fallbacks() as messages:
         _compare(model, args, calls)
+    return {"fuses": loopfuse.stats().fused_steps > before, "warns": bool(messages)}
+
+
+def assert_same_use(model, use, **options):
+    """`use` gives the same with the model compiled as without, from the same seed, and it fuses."""
+    torch.manual_seed(0)
+    expected = use(model)
+    torch.manual_seed(0)
+    with fusing():
+        assert_same(use(loopfuse.compile(model, strict=True, **options)), expected)

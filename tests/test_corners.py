@@ -8,13 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import loopfuse
-from oracle import assert_fuses, assert_right, randn
+from oracle import assert_fuses, fate_when_right, randn
 
 
-def right(f, steps=12):
-    """Equal to eager; a refusal is fine."""
+def right(f, fuses=True):
     torch.manual_seed(0)
-    assert_right(f, randn(steps * 6, 3, 4))
+    assert fate_when_right(f, randn(72, 3, 4)) == {"fuses": fuses, "warns": not fuses}
 
 
 def fuses(f):
@@ -149,7 +148,7 @@ def test_number_changes_type_between_steps():
             a = 1 if t % 3 == 0 else 1.5
         return h
 
-    right(f)
+    right(f, fuses=False)
 
 
 def test_number_need_not_fit_a_narrow_integer_tensor():
@@ -185,7 +184,7 @@ def test_inplace_through_contiguous_when_state_changes_layout():
             h = (h * 0.5 + xt).t().contiguous().t()
         return h
 
-    right(f)
+    right(f, fuses=False)
 
 
 def test_stacked_result_is_no_view():
@@ -225,7 +224,8 @@ def test_ping_pong_buffers_are_left_with_eagers_contents():
 
     x = randn(30, 3, 4, grad=False)
     fused, eager = ([x[0].clone(), x[1].clone()] for _ in range(2))
-    loopfuse.compile(f)(x, *fused), f(x, *eager)
+    with pytest.warns(loopfuse.FallbackWarning, match="change places"):
+        loopfuse.compile(f)(x, *fused), f(x, *eager)
     torch.testing.assert_close(fused, eager)
 
 

@@ -79,7 +79,6 @@ def test_no_graph_is_launched_inside_the_users_own(emulator, monkeypatch):
 def test_a_fault_gives_a_warning_and_eager_results(monkeypatch, fault, width, message):
     """Modules stay loaded, so a fault in building needs a width that no other test has."""
     monkeypatch.setenv("FAKE_CUDA_FAULT", fault)
-    monkeypatch.setattr(loopfuse._site.Site, "warned", property(lambda _: False, lambda *_: None))
     model, xs = w.LSTM(width).double(), randn(13, 3, width)
     with pytest.warns(loopfuse.FallbackWarning, match=message):
         assert_same(outcome(loopfuse.compile(model), [xs]), outcome(model, [xs]))

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import loopfuse
-from oracle import assert_same, randn
+from oracle import assert_same, fusing, randn
 
 
 def line_of(function, text):
@@ -149,6 +149,9 @@ def test_without_a_compiler_the_warning_says_how_to_get_one(monkeypatch):
     xs = randn(40, 2, 3)
     with pytest.warns(loopfuse.FallbackWarning, match="Install g\\+\\+"):
         assert_same(loopfuse.compile(uncached)(xs), uncached(xs))
+    monkeypatch.undo()
+    with fusing(40):
+        loopfuse.compile(uncached)(xs)
 
 
 def test_source_that_is_missing_is_reported():
@@ -166,6 +169,24 @@ def test_source_that_changed_on_disk_is_not_believed(tmp_path):
     path.write_text(text.replace("0.5", "0.7"))
     with pytest.warns(loopfuse.FallbackWarning, match="has changed"):
         assert_same(loopfuse.compile(scope["run"])(xs), scope["run"](xs))
+
+
+def test_a_backward_that_does_not_build_is_reported(monkeypatch):
+    def uncached(xs):
+        h = xs[0]
+        for x in xs:
+            h = (h + x).cos() * 0.5
+        return h
+
+    xs, compiled = randn(40, 2, 5), loopfuse.compile(uncached, strict=True)
+    loss, before = compiled(xs).sum(), loopfuse.stats()
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.warns(loopfuse.FallbackWarning, match="its backward runs in PyTorch"):
+        assert_same(torch.autograd.grad(loss, xs), torch.autograd.grad(uncached(xs).sum(), xs))
+    assert loopfuse.stats().eager_steps == before.eager_steps + 40
+    (loop,) = loopfuse.explain(compiled, xs).loops
+    assert not loop.fused
+    assert "its backward runs in PyTorch" in loop.reason
 
 
 def test_disable(monkeypatch):

@@ -1,9 +1,12 @@
 import pytest
 
-from fuzz import report
+from fuzz import Rejected, report
 from fuzz_cases import generate
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_random_cell(seed):
-    assert report(*generate(seed)) is None
+    try:
+        assert report(*generate(seed)) is None
+    except Rejected as rejected:
+        pytest.skip(f"eager rejects it: {rejected.__cause__}")

@@ -98,9 +98,11 @@ def test_many_narrow_rows(batch, width):
     assert_fuses(narrow_rows, randn(6, batch, width), randn(width, width), randn(width))
 
 
-@pytest.mark.filterwarnings("error")
-def test_narrow_rows_that_do_not_group_stay_eager_without_a_warning():
+def test_narrow_rows_that_do_not_group_stay_eager():
     args = randn(20, 2003, 2), randn(2, 2), randn(2)
     before = loopfuse.stats().fused_steps
-    assert torch.equal(loopfuse.compile(narrow_rows)(*args), narrow_rows(*args))
+    with pytest.warns(loopfuse.FallbackWarning, match="pad the batch to a multiple of 16"):
+        assert torch.equal(loopfuse.compile(narrow_rows)(*args), narrow_rows(*args))
     assert loopfuse.stats().fused_steps == before
+    loopfuse.compile(narrow_rows)(randn(20, 2016, 2), *args[1:])
+    assert loopfuse.stats().fused_steps == before + 20

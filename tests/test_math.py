@@ -15,6 +15,8 @@ FUNCTIONS = [
     "exp",
     "expm1",
     "log",
+    "log2",
+    "log10",
     "log1p",
     "tanh",
     "sigmoid",
@@ -67,8 +69,9 @@ def assert_accurate(dtype):
             actual[is_special], rounded[is_special], rtol=0, atol=0, equal_nan=True
         )
         assert torch.equal(actual[xs == 0].signbit(), rounded[xs == 0].signbit()), name
-        # Results within a few binades of the smallest normal number may be flushed to zero.
-        ulp = (limits.eps * 2 ** exact.abs().log2().floor()).clamp(min=limits.tiny)
+        # PyTorch's sigmoid, too, gives zero where the exponential in it overflows.
+        finest = limits.tiny * (1 if name == "sigmoid" else limits.eps)
+        ulp = (limits.eps * 2 ** exact.abs().log2().floor()).clamp(min=finest)
         error = ((actual - exact).abs() / ulp)[~is_special]
         assert error.max() <= MOST_ULP, (name, error.max(), xs[~is_special][error.argmax()])
 
@@ -95,8 +98,12 @@ def test_powers():
     assert_accurate_powers()
 
 
-def test_denormals_are_flushed_only_inside_kernels():
-    fused(torch.ones(4, 3))
+def test_flushing_denormal_gradients_ends_with_backward():
+    weight = torch.ones(20, 20, requires_grad=True)
+    last, _ = loopfuse.scan(
+        lambda h, _: ((h @ weight).tanh(), None), weight, length=30, strict=True
+    )
+    last.sum().backward()
     assert torch.tensor([1e-38]) / 100 > 0
 
 

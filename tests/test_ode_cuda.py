@@ -22,7 +22,6 @@ ADAPTIVE = {"method": "adaptive_heun", "rtol": 1e-3, "atol": 1e-4, "options": {"
 def own_kernels(monkeypatch):
     """To the plans of other tests, the emulator's tensors look like their own."""
     monkeypatch.setattr(capture, "site_of", functools.cache(capture.site_of.__wrapped__))
-    monkeypatch.setattr("loopfuse._ode.fallback._warned", set())
 
 
 @pytest.mark.parametrize("backwards", [False, True])

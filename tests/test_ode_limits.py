@@ -285,8 +285,7 @@ def test_a_pure_function_without_source_text_is_lowered_to_kernels_once(monkeypa
 @pytest.mark.parametrize(
     "arguments", [{"method": "explicit_adams"}, {"options": {"norm": lambda x: x.abs().max()}}]
 )
-def test_other_methods_and_options_go_to_torchdiffeq(arguments, monkeypatch):
-    monkeypatch.setattr("loopfuse._ode.fallback._warned", set())
+def test_other_methods_and_options_go_to_torchdiffeq(arguments):
     func, y0, t = network_problem()
     with pytest.warns(loopfuse.FallbackWarning, match="not fused") as caught:
         actual = loopfuse.odeint(func, y0, t, **arguments)

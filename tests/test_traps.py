@@ -13,11 +13,12 @@ import pytest
 import torch
 from torch import nn
 
-from loop_cases import cases, check_trap
+from loop_cases import cases, check_trap, ends_early, falls_back, fuses, fuses_in_part
 
 CALLS = 0
 
 
+@fuses
 def trap_counter_switches_late(xs, h):
     count = 0
     for x in xs:
@@ -26,6 +27,7 @@ def trap_counter_switches_late(xs, h):
     return h, count
 
 
+@fuses
 def trap_nonlinear_counter(xs, h):
     a, b = 1, 1
     for x in xs:
@@ -34,6 +36,7 @@ def trap_nonlinear_counter(xs, h):
     return h, a, b
 
 
+@fuses
 def trap_global_counter(xs, h):
     global CALLS
     CALLS = 0
@@ -43,18 +46,21 @@ def trap_global_counter(xs, h):
     return h, CALLS
 
 
+@falls_back
 def trap_tensor_from_a_list_of_tensors(xs, h):
     for x in xs:
         h = (h + x).tanh() * torch.tensor([x.detach()[0, 1], 2.0], dtype=h.dtype).sum()
     return h
 
 
+@falls_back
 def trap_index_from_a_list_of_tensors(xs, h):
     for x in xs:
         h = (h + x).tanh() + x[:, [h[0].argmax(), h[1].argmax()]].sum()
     return h
 
 
+@falls_back
 def trap_iterator(xs, h):
     gains = itertools.cycle([1.0, 1.0, 1.0, 1.0, 1.0, 2.0])
     for x in xs:
@@ -62,6 +68,7 @@ def trap_iterator(xs, h):
     return h, next(gains)
 
 
+@falls_back
 def trap_python_random(xs, h):
     random.seed(1)
     for x in xs:
@@ -69,6 +76,7 @@ def trap_python_random(xs, h):
     return h, random.random()
 
 
+@falls_back
 def trap_numpy_state(xs, h):
     generator, gain = np.random.default_rng(0), np.ones(1)
     for x in xs:
@@ -77,6 +85,7 @@ def trap_numpy_state(xs, h):
     return h, float(gain[0])
 
 
+@fuses
 def trap_break_on_index(xs, h):
     for t, x in enumerate(xs):
         if t == 29:
@@ -87,6 +96,7 @@ def trap_break_on_index(xs, h):
     return h, t
 
 
+@falls_back
 def trap_break_on_value(xs, h):
     total = h.abs()
     for t, x in enumerate(xs):
@@ -96,6 +106,7 @@ def trap_break_on_value(xs, h):
     return total, t
 
 
+@fuses
 def trap_continue_and_return(xs, h):
     for t, x in enumerate(xs):
         if t % 5 == 4:
@@ -106,6 +117,7 @@ def trap_continue_and_return(xs, h):
     return None
 
 
+@falls_back
 def trap_branch_on_value(xs, h):
     for x in xs:
         h = h + x.abs()
@@ -114,6 +126,7 @@ def trap_branch_on_value(xs, h):
     return h
 
 
+@falls_back
 def trap_item_feeds_back(xs, h):
     losses = []
     for x in xs:
@@ -122,6 +135,7 @@ def trap_item_feeds_back(xs, h):
     return h, losses
 
 
+@falls_back
 def trap_appends_the_tensor_that_it_edits(xs, h):
     h, ys = h.detach().clone(), []
     for x in xs.detach():
@@ -130,6 +144,7 @@ def trap_appends_the_tensor_that_it_edits(xs, h):
     return torch.stack(ys)
 
 
+@falls_back
 def trap_edits_the_previous_output(xs, h):
     h, ys = h.detach().clone(), []
     for x in xs.detach():
@@ -139,6 +154,7 @@ def trap_edits_the_previous_output(xs, h):
     return torch.stack(ys)
 
 
+@falls_back
 def trap_two_names_for_edited_state(xs, h):
     a = b = torch.zeros_like(h)
     for x in xs.detach():
@@ -147,6 +163,7 @@ def trap_two_names_for_edited_state(xs, h):
     return a, b
 
 
+@falls_back
 def trap_view_of_edited_state(xs, h):
     state = h.detach().clone()
     first = state[0]
@@ -155,6 +172,7 @@ def trap_view_of_edited_state(xs, h):
     return state
 
 
+@fuses
 def trap_edits_its_input_ahead(xs, h):
     xs = xs.detach().clone()
     for t in range(len(xs) - 1):
@@ -162,6 +180,7 @@ def trap_edits_its_input_ahead(xs, h):
     return xs
 
 
+@falls_back
 def trap_edits_the_tensor_that_it_runs_over(xs, h):
     xs = xs.detach().clone()
     for t, x in enumerate(xs):
@@ -170,6 +189,7 @@ def trap_edits_the_tensor_that_it_runs_over(xs, h):
     return h, xs
 
 
+@falls_back
 def trap_output_aliases_input(xs, h):
     xs = xs.detach().clone()
     out = xs[1:]
@@ -178,6 +198,7 @@ def trap_output_aliases_input(xs, h):
     return xs
 
 
+@fuses
 def trap_writes_one_slot_twice(xs, h):
     out = torch.zeros_like(xs.detach())
     for t in range(len(xs) - 1):
@@ -186,6 +207,7 @@ def trap_writes_one_slot_twice(xs, h):
     return out
 
 
+@fuses
 def trap_accumulates_into_repeated_slots(xs, h):
     out = torch.zeros_like(xs)
     for t, x in enumerate(xs):
@@ -193,6 +215,7 @@ def trap_accumulates_into_repeated_slots(xs, h):
     return out
 
 
+@fuses
 def trap_edits_last_state_before_stack(xs, h):
     ys = []
     for x in xs:
@@ -202,6 +225,7 @@ def trap_edits_last_state_before_stack(xs, h):
     return torch.stack(ys), ys[-1] is h
 
 
+@fuses
 def trap_stacks_twice(xs, h):
     ys, same = [], []
     for x in xs:
@@ -215,6 +239,7 @@ def trap_stacks_twice(xs, h):
     return first, second, torch.stack(ys)
 
 
+@fuses
 def trap_list_has_another_name(xs, h):
     ys = []
     holder = {"ys": ys}
@@ -224,6 +249,7 @@ def trap_list_has_another_name(xs, h):
     return len(holder["ys"]), torch.stack(holder["ys"])
 
 
+@fuses
 def trap_list_is_used_by_the_next_loop(xs, h):
     ys = []
     for x in xs:
@@ -236,6 +262,7 @@ def trap_list_is_used_by_the_next_loop(xs, h):
     return h, torch.stack(ys)
 
 
+@falls_back
 def trap_list_grows_while_iterated(xs, h):
     items = list(xs[:8])
     for item in items:
@@ -245,6 +272,7 @@ def trap_list_grows_while_iterated(xs, h):
     return h, len(items)
 
 
+@falls_back
 def trap_states_swap_places(xs, h):
     a, b = {"h": h, "gain": 0.5}, {"h": -h, "gain": 2.0}
     for x in xs:
@@ -253,6 +281,7 @@ def trap_states_swap_places(xs, h):
     return a, b
 
 
+@fuses
 def trap_one_list_under_two_names(xs, h):
     first = second = [h]
     for x in xs:
@@ -261,6 +290,7 @@ def trap_one_list_under_two_names(xs, h):
     return first, second
 
 
+@falls_back
 def trap_edits_the_state_that_it_stored(xs, h):
     state, history = {"h": h}, []
     for x in xs:
@@ -270,6 +300,7 @@ def trap_edits_the_state_that_it_stored(xs, h):
     return history
 
 
+@fuses
 def trap_queue(xs, h):
     queue = [h, h * 2, h * 3]
     for x in xs:
@@ -277,6 +308,7 @@ def trap_queue(xs, h):
     return queue
 
 
+@fuses
 def trap_shapes_change_late(xs, h):
     items = [*xs[:30], *xs[30:, :1]]
     for x in items:
@@ -284,6 +316,7 @@ def trap_shapes_change_late(xs, h):
     return h
 
 
+@fuses
 def trap_dtype_changes_late(xs, h):
     gains = [1] * 20 + [0.5] * 20
     count = torch.zeros(3, dtype=torch.int64)
@@ -292,6 +325,7 @@ def trap_dtype_changes_late(xs, h):
     return count
 
 
+@fuses
 def trap_number_becomes_a_float(xs, h):
     count = torch.zeros(3, dtype=torch.int64)
     for t in range(len(xs)):
@@ -299,6 +333,7 @@ def trap_number_becomes_a_float(xs, h):
     return count
 
 
+@fuses
 def trap_late_exception_is_handled(xs, h):
     for t, x in enumerate(xs):
         try:
@@ -308,6 +343,7 @@ def trap_late_exception_is_handled(xs, h):
     return h.detach()
 
 
+@falls_back
 def trap_late_index_error_is_handled(xs, h):
     index = torch.zeros(1, dtype=torch.int64)
     for _ in range(50):
@@ -319,6 +355,7 @@ def trap_late_index_error_is_handled(xs, h):
     return h
 
 
+@ends_early
 def trap_late_assertion_is_handled(xs, h):
     h = h.abs()
     try:
@@ -330,6 +367,7 @@ def trap_late_assertion_is_handled(xs, h):
     return h, t
 
 
+@falls_back
 def trap_gradient_hook(xs, h):
     for x in xs:
         h = (h + x).tanh()
@@ -337,6 +375,7 @@ def trap_gradient_hook(xs, h):
     return h
 
 
+@fuses_in_part
 def trap_module_hook(xs, h):
     layer, seen = nn.Tanh(), []
     for round_ in range(2):
@@ -346,6 +385,7 @@ def trap_module_hook(xs, h):
     return h, seen
 
 
+@fuses
 def trap_function_changes_between_runs(xs, h):
     for activation in (torch.tanh, torch.sin, lambda z: z.cos(), lambda z: z.sigmoid(), math_free):
         for x in xs:
@@ -357,6 +397,7 @@ def math_free(z, gain=0.5):
     return z * gain
 
 
+@fuses
 def trap_closure_value_changes_between_runs(xs, h):
     for power in (2, 3):
 
@@ -368,6 +409,7 @@ def trap_closure_value_changes_between_runs(xs, h):
     return h
 
 
+@fuses
 def trap_truncated_backpropagation(xs, h):
     ys = []
     for t, x in enumerate(xs):
@@ -378,6 +420,7 @@ def trap_truncated_backpropagation(xs, h):
     return torch.stack(ys)
 
 
+@falls_back
 def trap_masked_alias_is_edited(xs, h):
     a, b = torch.zeros_like(h), torch.ones_like(h)
     for t, x in enumerate(xs.detach()):
@@ -386,6 +429,7 @@ def trap_masked_alias_is_edited(xs, h):
     return a, b
 
 
+@fuses
 def trap_edit_through_data(xs, h):
     for x in xs:
         h = h * 0.9 + x
@@ -393,6 +437,7 @@ def trap_edit_through_data(xs, h):
     return h
 
 
+@fuses
 def trap_variable_survives_the_loop(xs, h):
     last = None
     for t, x in enumerate(xs):
@@ -402,6 +447,7 @@ def trap_variable_survives_the_loop(xs, h):
     return h, last, x
 
 
+@fuses
 def trap_final_state_views_share_memory(xs, h):
     for x in xs.detach():
         h = (h.detach() + x).tanh()
@@ -410,6 +456,7 @@ def trap_final_state_views_share_memory(xs, h):
     return part
 
 
+@falls_back
 def trap_batch_norm_statistics(xs, h):
     norm = nn.BatchNorm1d(4, dtype=torch.float64)
     for x in xs:
@@ -417,6 +464,7 @@ def trap_batch_norm_statistics(xs, h):
     return h, norm.running_mean, norm.num_batches_tracked
 
 
+@falls_back
 def trap_counter_tensor(xs, h):
     count = torch.zeros((), dtype=torch.int64)
     for x in xs:
@@ -438,18 +486,21 @@ class Counting(torch.autograd.Function):
         return gradient * (1 + Counting.calls % 2)
 
 
+@falls_back
 def trap_backward_with_state(xs, h):
     for x in xs:
         h = Counting.apply(h + x).tanh()
     return h
 
 
+@fuses
 def trap_slice_is_clipped_late(xs, h):
     for t in range(len(xs)):
         h = (h + xs[t : t + 4].mean(0) + xs[t - 2 : t].sum(0)).tanh()
     return h
 
 
+@fuses
 def trap_negative_zero_and_nan(xs, h):
     results = []
     for bound in (0.0, -0.0, math.nan):
@@ -460,6 +511,7 @@ def trap_negative_zero_and_nan(xs, h):
     return results
 
 
+@falls_back
 def trap_generator_and_locals(xs, h):
     def pairs():
         yield from zip(xs, xs.flip(0), strict=True)

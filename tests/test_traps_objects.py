@@ -7,9 +7,10 @@ from unittest import mock
 import pytest
 import torch
 
-from loop_cases import cases, check_trap
+from loop_cases import cases, check_trap, ends_early, falls_back, fuses, fuses_in_part
 
 
+@falls_back
 def trap_old_list_is_held_while_a_copy_grows(xs, h):
     ys = [h]
     for x in xs:
@@ -19,6 +20,7 @@ def trap_old_list_is_held_while_a_copy_grows(xs, h):
     return h
 
 
+@ends_early
 def trap_list_shrinks_while_reversed(xs, h):
     items = list(xs)
     for x in reversed(items):
@@ -27,6 +29,7 @@ def trap_list_shrinks_while_reversed(xs, h):
     return h
 
 
+@fuses_in_part
 def trap_deque_changes_between_runs(xs, h):
     for maxlen in (2, None):
         window = collections.deque([h, h * 2], maxlen)
@@ -36,6 +39,7 @@ def trap_deque_changes_between_runs(xs, h):
     return h, len(window)
 
 
+@fuses
 def trap_dict_changes_under_its_view(xs, h):
     for x in xs:
         terms = {"x": x}
@@ -45,6 +49,7 @@ def trap_dict_changes_under_its_view(xs, h):
     return h
 
 
+@falls_back
 def trap_dict_hides_a_key(xs, h):
     class Hiding(dict):
         def __iter__(self):
@@ -56,6 +61,7 @@ def trap_dict_hides_a_key(xs, h):
     return h
 
 
+@falls_back
 def trap_set_under_two_names(xs, h):
     for x in xs:
         first = second = {1}
@@ -64,6 +70,7 @@ def trap_set_under_two_names(xs, h):
     return h
 
 
+@falls_back
 def trap_iterator_advances_at_some_steps(xs, h):
     for t, x in enumerate(xs):
         gains = iter([1.0, 2.0])
@@ -83,6 +90,7 @@ class Counted:
         return 0.5
 
 
+@falls_back
 def trap_property_behind_and(xs, h):
     counted = Counted()
     for t, x in enumerate(xs):
@@ -92,6 +100,7 @@ def trap_property_behind_and(xs, h):
     return h, counted.reads
 
 
+@falls_back
 def trap_property_in_a_masked_assignment(xs, h):
     counted = Counted()
     for x in xs:
@@ -104,6 +113,7 @@ class Mode(enum.Enum):
     LEAKY = 1
 
 
+@fuses
 def trap_enum_member_changes_between_runs(xs, h):
     for leak in (0.5, 0.2):
         Mode.LEAKY.leak = leak
@@ -112,6 +122,7 @@ def trap_enum_member_changes_between_runs(xs, h):
     return h
 
 
+@falls_back
 def trap_named_tuple_with_an_initialiser(xs, h):
     made = []
 
@@ -124,6 +135,7 @@ def trap_named_tuple_with_an_initialiser(xs, h):
     return h, made
 
 
+@fuses
 def trap_method_added_to_tensors(xs, h):
     for gain in (1.0, 0.5):
         with mock.patch.object(torch.Tensor, "damp", lambda z, gain=gain: z * gain, create=True):
@@ -142,12 +154,14 @@ class Anything(metaclass=Agreeable):
         return True
 
 
+@falls_back
 def trap_own_isinstance(xs, h):
     for x in xs:
         h = (h + x).tanh() if isinstance(x, Anything) else h * 0.5
     return h
 
 
+@falls_back
 def trap_own_equality_with_none(xs, h):
     anything = Anything()
     for x in xs:
@@ -155,6 +169,7 @@ def trap_own_equality_with_none(xs, h):
     return h
 
 
+@falls_back
 def trap_identity_of_numbers(xs, h):
     layers = 1
     for x in xs:
@@ -163,6 +178,7 @@ def trap_identity_of_numbers(xs, h):
     return h
 
 
+@falls_back
 def trap_variable_named_like_an_added_one(xs, h):
     _lf_item = 0.5
     for x in xs:

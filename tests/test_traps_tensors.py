@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from loop_cases import cases, check_trap
+from loop_cases import cases, check_trap, falls_back, fuses
 
 
+@falls_back
 def trap_array_shares_the_output(xs, h):
     array = np.ones(40)
     tensor = torch.from_numpy(array)
@@ -18,6 +19,7 @@ def trap_array_shares_the_output(xs, h):
     return h
 
 
+@falls_back
 def trap_two_tensors_on_one_array(xs, h):
     array = np.ones(41)
     before, after = torch.from_numpy(array[:-1]), torch.from_numpy(array[1:])
@@ -26,6 +28,7 @@ def trap_two_tensors_on_one_array(xs, h):
     return before
 
 
+@falls_back
 def trap_carries_a_view_of_the_next_slot(xs, h):
     out, view = torch.zeros(41, 3, 4, dtype=h.dtype), h
     for t, x in enumerate(xs):
@@ -35,6 +38,7 @@ def trap_carries_a_view_of_the_next_slot(xs, h):
     return h
 
 
+@falls_back
 def trap_appends_a_view_of_the_next_slot(xs, h):
     out, views = torch.zeros(41, 3, 4, dtype=h.dtype), []
     for t, x in enumerate(xs):
@@ -43,6 +47,7 @@ def trap_appends_a_view_of_the_next_slot(xs, h):
     return torch.stack(views)
 
 
+@falls_back
 def trap_appends_views_of_a_ring(xs, h):
     ring, views = torch.zeros(4, 3, 4, dtype=h.dtype), []
     for t, x in enumerate(xs):
@@ -51,6 +56,7 @@ def trap_appends_views_of_a_ring(xs, h):
     return torch.stack(views)
 
 
+@falls_back
 def trap_carries_a_view_of_a_ring(xs, h):
     ring, view = torch.zeros(2, 3, 4, dtype=h.dtype), h
     for t, x in enumerate(xs):
@@ -60,6 +66,7 @@ def trap_carries_a_view_of_a_ring(xs, h):
     return h
 
 
+@falls_back
 def trap_appends_edited_state_at_some_steps(xs, h):
     edited, fixed, ys = h.clone(), h * 2, []
     for t, x in enumerate(xs):
@@ -68,6 +75,7 @@ def trap_appends_edited_state_at_some_steps(xs, h):
     return torch.stack(ys)
 
 
+@falls_back
 def trap_deque_holds_edited_state(xs, h):
     h, window = h.clone(), collections.deque([h * 2, h * 3], maxlen=2)
     for x in xs:
@@ -76,6 +84,7 @@ def trap_deque_holds_edited_state(xs, h):
     return list(window)
 
 
+@fuses
 def trap_length_read_from_a_view(xs, h):
     for part in (xs, xs[:30]):
         for t in range(20):
@@ -83,6 +92,7 @@ def trap_length_read_from_a_view(xs, h):
     return h
 
 
+@fuses
 def trap_length_read_through_expand_as(xs, h):
     for part in (xs, xs[:30]):
         for t in range(20):
@@ -90,6 +100,7 @@ def trap_length_read_through_expand_as(xs, h):
     return h
 
 
+@falls_back
 def trap_shape_edited_at_some_steps(xs, h):
     for t, x in enumerate(xs):
         total = h + x
@@ -99,6 +110,7 @@ def trap_shape_edited_at_some_steps(xs, h):
     return h
 
 
+@falls_back
 def trap_selects_by_two_masks(xs, h):
     h, left = h.clone(), torch.eye(3, 4) > 0
     right = left.flip(1)
@@ -107,6 +119,7 @@ def trap_selects_by_two_masks(xs, h):
     return h
 
 
+@falls_back
 def trap_data_edit_of_a_saved_result(xs, h):
     for x in xs:
         h = (h + x).tanh()
@@ -114,6 +127,7 @@ def trap_data_edit_of_a_saved_result(xs, h):
     return h
 
 
+@falls_back
 def trap_data_edit_of_a_saved_operand(xs, h):
     for x in xs:
         total = h + x

@@ -1,78 +1,80 @@
 """`loopfuse.compile`."""
 
+import copy
+import copyreg
 import functools
-import inspect
-import os
-import sys
+import warnings
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, overload
 
-import torch
 from torch import nn
 
-from loopfuse._rewrite.hooks import call_with_options
-from loopfuse._rewrite.origins import is_compiled_function
-from loopfuse._session import Options, current
+from loopfuse._entry import LoopSearch, compile_function
+from loopfuse._errors import FallbackWarning
+from loopfuse._rewrite.origins import MODULE_CALL, is_compiled_function, is_scripted, user_place
+from loopfuse._session import Options
+from loopfuse._twin import LinkedTwin, Twin, inherited_method
 
 _Model = TypeVar("_Model", bound=Callable[..., Any])
 
-_call_outside_dynamo = torch._disable_dynamo(call_with_options)
+
+def _methods_to_compile(kind: Any) -> dict[str, FunctionType]:
+    members = {name: item for base in kind.__mro__[::-1] for name, item in vars(base).items()}
+    methods = {}
+    for name, member in members.items():
+        if not isinstance(member, FunctionType) or member is MODULE_CALL:
+            continue
+        is_public = not name.startswith("_") and not hasattr(nn.Module, name)
+        if is_public or name in ("forward", "__call__"):
+            methods[name] = member
+    return methods
 
 
-def is_disabled() -> bool:
-    observer = current.observer
-    wants_eager = observer is not None and observer.wants_eager
-    return wants_eager or os.environ.get("LOOPFUSE_DISABLE", "") not in ("", "0")
+def _compile_methods(
+    kind: type, methods: dict[str, FunctionType], options: Options, is_twin: bool
+) -> None:
+    search = LoopSearch(kind.__name__)
+    for name, method in methods.items():
+        if is_twin or name not in vars(kind):
+            method = functools.wraps(method, updated=())(inherited_method(kind, name))  # type: ignore[assignment]
+        setattr(kind, name, compile_function(uncompiled(method), options, search))
 
 
-def run_compiled(options: Options, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if is_disabled():
-        return function(*args, **kwargs)
-    # torch.compile must not trace the driver, but importing Dynamo to say so takes seconds.
-    call = _call_outside_dynamo if "torch._dynamo" in sys.modules else call_with_options
-    return call(options, function, *args, **kwargs)
-
-
-def _compile_function(function: Any, options: Options) -> Any:
-    function = uncompiled(function)
-
-    @functools.wraps(function, updated=())
-    def compiled(*args: Any, **kwargs: Any) -> Any:
-        return run_compiled(options, function, *args, **kwargs)
-
-    return compiled
-
-
-def _subclass(original: Any, options: Options) -> type[nn.Module]:
+@functools.cache
+def _empty_subclass(base: Any, options: Options) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> Any:
         rebuild, arguments, *rest = uncompiled(self).__reduce_ex__(max(protocol, 2))
         if getattr(rebuild, "__name__", "") != "__newobj__":
             return _recompile, (rebuild, arguments, options.strict, options.memory), *rest
-        return _restore, (original, options.strict, options.memory), *rest
+        return _restore, (base, options.strict, options.memory), *rest
+
+    def deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
+        return _twin_of(copy.deepcopy(uncompiled(self), memo), options)
 
     namespace: dict[str, Any] = {
-        "__module__": original.__module__,
-        "__qualname__": original.__qualname__,
-        "__doc__": original.__doc__,
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
         "__reduce_ex__": reduce,
-        "_loopfuse_original": original,
+        "_loopfuse_base": base,
+        "_loopfuse_subclass": functools.partial(_subclass, options=options),
     }
-    for name in dir(original):
-        is_public = not name.startswith("_") and not hasattr(nn.Module, name)
-        overrides_call = name == "__call__" and original.__call__ is not nn.Module.__call__
-        member = inspect.getattr_static(original, name, None)
-        if (is_public or overrides_call or name == "forward") and isinstance(member, FunctionType):
-            namespace[name] = _compile_function(member, options)
-    return type(original)(original.__name__, (original,), namespace)
+    if hasattr(base, "__deepcopy__"):
+        namespace["__deepcopy__"] = deepcopy
+    has_slots = base.__basicsize__ > nn.Module.__basicsize__  # only one base may have any
+    return type(base)(base.__name__, (Twin if has_slots else LinkedTwin, base), namespace)
 
 
-_compiled_class: Callable[[Any, Options], type[nn.Module]] = functools.cache(_subclass)
+def _subclass(base: Any, options: Options) -> type[nn.Module]:
+    kind = _empty_subclass(base, options)
+    _compile_methods(kind, _methods_to_compile(base), options, is_twin=True)
+    return kind
 
 
 # Pickles name these two functions and their arguments: they are part of the stored format.
 def _restore(original: type[nn.Module], strict: bool, memory: str) -> nn.Module:
-    return object.__new__(_compiled_class(original, Options(strict, memory)))
+    return object.__new__(_subclass(original, Options(strict, memory)))
 
 
 def _recompile(rebuild: Any, arguments: tuple[Any, ...], strict: bool, memory: str) -> Any:
@@ -80,8 +82,29 @@ def _recompile(rebuild: Any, arguments: tuple[Any, ...], strict: bool, memory: s
 
 
 def _as_class(module: nn.Module, kind: type[nn.Module]) -> nn.Module:
-    twin = object.__new__(kind)
-    object.__setattr__(twin, "__dict__", module.__dict__)
+    other = object.__new__(kind)
+    object.__setattr__(other, "__dict__", module.__dict__)
+    for name in copyreg._slotnames(module.__class__):  # type: ignore[attr-defined]
+        if hasattr(module, name):
+            object.__setattr__(other, name, getattr(module, name))
+    return other
+
+
+def _twin_of(module: nn.Module, options: Options) -> nn.Module:
+    try:
+        kind = _subclass(type(module), options)
+        twin = _as_class(module, kind)
+    except Exception as error:  # a metaclass may forbid subclasses in any way
+        message = (
+            f"{type(module).__name__} runs in ordinary PyTorch, since loopfuse cannot derive a "
+            f"class from it: {error}\nTo fuse it, compile a function that calls the module."
+        )
+        warnings.warn_explicit(message, FallbackWarning, *user_place().line)
+        return module
+    if is_scripted(module):  # its methods are not in its class, but its loops must be reported
+        _compile_methods(kind, {"__call__": MODULE_CALL}, options, is_twin=True)  # type: ignore[dict-item]
+    if isinstance(twin, LinkedTwin):
+        object.__setattr__(twin, "_loopfuse_origin", module)
     return twin
 
 
@@ -89,8 +112,12 @@ def uncompiled(model: Any) -> Any:
     """The model as it was before `compile`, sharing all its state."""
     if is_compiled_function(model):
         return model.__wrapped__
-    original = vars(type(model)).get("_loopfuse_original")
-    return model if original is None else _as_class(model, original)
+    if not isinstance(model, Twin):
+        return model
+    origin = model._loopfuse_origin
+    if origin is not None and vars(origin) is vars(model):
+        return origin
+    return _as_class(model, model.__class__)  # type: ignore[arg-type]
 
 
 @overload
@@ -115,16 +142,13 @@ def compile(model: Any = None, strict: bool = False, memory: str = "auto") -> An
     if model is None:
         return functools.partial(compile, strict=strict, memory=memory)
     if isinstance(model, type) and issubclass(model, nn.Module):
-        methods = vars(_compiled_class(model, options))
-        for name in filter(lambda name: is_compiled_function(methods[name]), methods):
-            setattr(model, name, methods[name])
+        _compile_methods(model, _methods_to_compile(model), options, is_twin=False)
         return model
-    if isinstance(model, torch.jit.ScriptModule):
-        raise TypeError("TorchScript hides its loops: compile the module that was scripted")
     if isinstance(model, nn.Module):
-        return _as_class(model, _compiled_class(type(uncompiled(model)), options))
+        return _twin_of(uncompiled(model), options)
     if not callable(model):
         raise TypeError(
             f"loopfuse.compile takes a module or a function, not {type(model).__name__}"
         )
-    return _compile_function(model, options)
+    name = getattr(model, "__qualname__", type(model).__name__)
+    return compile_function(uncompiled(model), options, LoopSearch(name))

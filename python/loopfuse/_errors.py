@@ -1,5 +1,6 @@
 """What loopfuse raises and warns."""
 
+import re
 from typing import NamedTuple
 
 
@@ -16,18 +17,32 @@ class Line(NamedTuple):
     number: int
 
 
+class Place(NamedTuple):
+    line: Line
+    function: str
+
+
 class Refusal(BaseException):
     """Why a step cannot be fused. It is no Exception, so that library code lets it through."""
 
-    def __init__(self, reason: str, advice: str = "", line: Line | None = None) -> None:
+    def __init__(
+        self, reason: str, advice: str, line: Line | None = None, *, only_warns: bool = False
+    ) -> None:
+        """`advice` completes "To fuse it, ...".
+
+        Even with `strict=True`, a refusal `only_warns` if an earlier release ran such loops.
+        """
         super().__init__(reason)
-        self.reason = reason
-        self.advice = advice
-        self.line = line
+        self.reason, self.advice, self.line, self.only_warns = reason, advice, line, only_warns
 
     def copy(self) -> "Refusal":
         """One without a traceback, which would keep the frames' tensors alive."""
-        return type(self)(self.reason, self.advice, self.line)
+        return type(self)(self.reason, self.advice, self.line, only_warns=self.only_warns)
+
+    @property
+    def cause(self) -> tuple[Line | None, str]:
+        """Equal for refusals that differ only in sizes."""
+        return self.line, re.sub(r"(?<![\w.])\d+", "", self.reason)
 
 
 class NotTimeLoop(Refusal):
@@ -38,5 +53,17 @@ class PicksObject(NotTimeLoop):
     """Each step uses another layer or parameter."""
 
 
+class StepsDiffer(Refusal):
+    """Steps differ in their shapes or options, as those of a loop over lags or layers do."""
+
+
+class DependsOnValues(Refusal):
+    """What a step does depends on the values in a tensor."""
+
+
 class StepRaised(Refusal):
     """The step raised while it was recorded. If the model is at fault, PyTorch will say so."""
+
+
+class LoopEnds(StepRaised):
+    """There is no next step to record."""

@@ -12,6 +12,7 @@ from loopfuse._errors import Line
 
 CPU = torch.device("cpu")
 HALVES = (torch.float16, torch.bfloat16)
+BRANCH = "loopfuse::branch"  # the call that picks between the results of two alternating branches
 SPLITS_TIES = torch.__version__ >= "2.14.0.dev0"  # see src/lower/recording.h
 
 
@@ -69,6 +70,14 @@ class Call:
         return refs_in(list(self.arguments.values()))
 
 
+def operands_of(calls: Iterable[Call]) -> set[int]:
+    return {tensor for call in calls for tensor in call.operands()}
+
+
+def results_of(calls: Iterable[Call]) -> set[int]:
+    return {tensor for call in calls for tensor in call.results}
+
+
 class Role(IntEnum):
     INVARIANT = 0
     SEQUENCE = 1
@@ -80,6 +89,7 @@ class Input(NamedTuple):
     role: Role
     next: int = -1
     detached: bool = False  # it never has a gradient
+    is_users: bool = False  # its memory is the user's
 
 
 def _for_core(value: Any) -> Any:

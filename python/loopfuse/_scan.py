@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from loopfuse._capture.record import Offer
-from loopfuse._compile import is_disabled, run_compiled
+from loopfuse._entry import is_disabled, run_compiled
 from loopfuse._errors import Line
 from loopfuse._launch.driver import OFFER, ForDriver
-from loopfuse._launch.pending import Block, Pending, join
+from loopfuse._launch.outputs import Block
+from loopfuse._launch.pending import Pending, join
 from loopfuse._launch.streams import Column, Zip
 from loopfuse._rewrite.hooks import resolve
 from loopfuse._session import Options

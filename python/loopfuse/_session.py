@@ -25,6 +25,8 @@ class Options:
 class _Current(threading.local):
     options = Options()
     observer: "Observer | None" = None  # of explain, verify or profile
+    is_compiled = False  # whether compiled code is running
+    time_loops = 0  # met so far, fused or not
     long_loops = 0  # time loops met so far: a loop around one is not itself over time
 
 

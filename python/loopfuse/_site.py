@@ -1,11 +1,10 @@
 """A loop in the user's source, and what has been learnt about it."""
 
 import ast
-import linecache
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from loopfuse._errors import Line, Refusal
+from loopfuse._errors import Line, Place
 
 if TYPE_CHECKING:
     from loopfuse._launch.plan import Plan
@@ -20,26 +19,14 @@ class Site:
     live: frozenset[str]  # locals that a later step, or the code after the loop, may read
     lists: frozenset[str] = frozenset()  # locals whose fused elements may stay one block
     only_appended: frozenset[str] = frozenset()  # those of them that this loop never reads
-    ends_with_loop: frozenset[str] = frozenset()  # live locals that only later steps read
     trusts_hidden_code: bool = False  # whether a function without source is taken to be pure
 
-    plans: list["Plan"] = field(default_factory=list)  # most recently used first
-    wasted_runs: int = 0  # in a row, that tried to fuse and gained nothing
-    skips: int = 0  # runs left before the next attempt
-    layers: int = 0  # its length, once it has turned out to run over layers
-    warned: bool = False
+    plans: list["Plan"] = field(default_factory=list)  # newest first
+    refusals: list["Plan"] = field(default_factory=list)  # the latest, reusable or not
+    wasted_runs: int = 0  # in a row, that recorded a step and fused none
+    unrecorded_runs: int = 0  # that are to pass before it is worth recording again
+    findings: dict[Any, Any] = field(default_factory=dict)  # about its state, by cause
 
-
-def describe_fallback(function: str, line: Line, refusal: Refusal) -> str:
-    """Where, why, and what to do."""
-    cause = refusal.line or line
-    lines = [f"the loop in {function} ({line.file}:{line.number}) was not fused."]
-    if cause != line:
-        lines.append(f"At {cause.file}:{cause.number}:")
-    if text := linecache.getline(*cause).strip():
-        lines.append(f"    {text}")
-    reason = refusal.reason.rstrip()
-    lines.append(f"Cause: {reason}" if reason.endswith((".", "?")) else f"Cause: {reason}.")
-    if refusal.advice:
-        lines.append(f"To fuse it, {refusal.advice}.")
-    return "\n".join(lines)
+    @property
+    def place(self) -> Place:
+        return Place(self.line, self.function)

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <set>
 
 #include "autodiff/min_cut.h"
+#include "autodiff/reach.h"
 #include "ir/error.h"
 
 namespace loopfuse {
@@ -55,14 +57,19 @@ Value join_pieces(const std::vector<Piece>& pieces, int axis, Value whole) {
 }
 
 /// Appends the backward step to a copy of the forward graph, so that ids keep their meaning.
+///
+/// At a step that does not reach a node, its gradient may hold anything. It is cleared where it
+/// joins one that is reached more often.
 class ReverseWalk {
  public:
-  ReverseWalk(const Loop& forward, const PortSet& wanted, const PortSet& given)
+  ReverseWalk(const Loop& forward, const PortSet& wanted, const Given& given,
+              std::vector<Id> tape = {})
       : forward_(forward),
+        tape_(std::move(tape)),
         loop_{.graph = forward.graph, .inputs = forward.inputs, .carries = {}, .outputs = {}},
         active_(influenced_by(forward, wanted)),
         inbox_(forward.graph.size()) {
-    const NodeSet useful = influencing(forward, given);
+    const NodeSet useful = influencing(forward, given.outputs);
     for (Id id = 0; id < forward.graph.size(); ++id) {
       active_[id] = active_[id] && useful[id];
       if (active_[id] && forward.graph[id].op == Op::Custom) {
@@ -78,16 +85,25 @@ class ReverseWalk {
     close_carries();
     visit_level(Level::Row);
     visit_level(Level::Shared);
-    std::vector<int> differentiated;
+    Backward backward;
+    std::vector<Port> flags;
     for (int i = 0; i < count_of(forward_.inputs); ++i) {
-      Port port = forward_.inputs[i];
-      if (const Value gradient = collect(port.node)) {
-        port.node = gradient.id();
-        loop_.outputs.push_back(port);
-        differentiated.push_back(i);
+      const Port& port = forward_.inputs[i];
+      const Value gradient = collect(port.node);
+      if (!gradient) {
+        continue;
+      }
+      const Condition& reached = reach_->of_node(port.node);
+      loop_.outputs.push_back({gated(gradient, reached).id(), port.level, port.row_axis});
+      backward.differentiated.push_back(i);
+      if (!reached.is_always()) {
+        flags.push_back({.node = reached.evaluate(loop_.graph).id(), .level = port.level});
+        backward.flagged.push_back(i);
       }
     }
-    return {std::move(loop_), std::move(differentiated)};
+    loop_.outputs.insert(loop_.outputs.end(), flags.begin(), flags.end());
+    backward.loop = std::move(loop_);
+    return backward;
   }
 
  private:
@@ -97,17 +113,44 @@ class ReverseWalk {
     std::vector<Piece> pieces;
   };
 
-  void seed(const PortSet& given) {
+  /// A carry of the forward loop, and the one that takes its gradient back.
+  struct Reversed {
+    int forward;
+    int backward;
+  };
+
+  /// When each output has a gradient.
+  std::vector<Condition> add_presence_inputs(const Given& given) {
+    std::vector<Condition> conditions(given.outputs.size());
+    for (size_t i = 0; i < conditions.size(); ++i) {
+      if (given.partial[i]) {
+        conditions[i] = Condition::of(loop_.add_input(DType::Bool, {}, Level::Step));
+      } else if (given.outputs[i]) {
+        conditions[i] = Condition::always();
+      }
+    }
+    return conditions;
+  }
+
+  void seed(const Given& given) {
+    Values gradients;
+    for (const Port& port : forward_.outputs) {
+      const Node& node = forward_.graph[port.node];
+      loop_.graph.set_origin(gradient_origin(port.node));
+      gradients.push_back(loop_.add_input(node.dtype, node.shape, port.level, port.row_axis));
+    }
+    loop_.graph.set_origin({.name = "reached"});
+    reach_.emplace(forward_, active_, add_presence_inputs(given), loop_);
+
     std::map<int64_t, Value> at_end;
     for (int i = 0; i < count_of(forward_.outputs); ++i) {
       const Port& port = forward_.outputs[i];
       const Node& node = forward_.graph[port.node];
       loop_.graph.set_origin(gradient_origin(port.node));
-      const Value gradient = loop_.add_input(node.dtype, node.shape, port.level, port.row_axis);
-      if (given[i] && node.op == Op::Final) {
-        at_end[node.attributes[0]] = add(at_end[node.attributes[0]], gradient);
-      } else if (given[i]) {
-        send(port.node, gradient, port.level);
+      if (given.outputs[i] && node.op == Op::Final) {
+        at_end[node.attributes[0]] = add(at_end[node.attributes[0]], gradients[i]);
+      } else if (given.outputs[i]) {
+        send(port.node, gradients[i], port.level, reach_->of_output(i));
       }
     }
     for (int i = 0; i < count_of(forward_.carries); ++i) {
@@ -115,18 +158,20 @@ class ReverseWalk {
       if (active_[carry.next] || active_[carry.state]) {
         loop_.graph.set_origin(gradient_origin(carry.state));
         const Value zero = full_like(loop_.value(carry.state), 0);
-        send(carry.next, loop_.add_carry(at_end[i] ? at_end[i] : zero), Level::Step);
-        reversed_.push_back(carry);
+        reversed_.push_back({i, count_of(loop_.carries)});
+        const Value gradient = loop_.add_carry(at_end[i] ? at_end[i] : zero);
+        send(carry.next, gradient, Level::Step, reach_->of_next(i));
       }
     }
   }
 
   void close_carries() {
-    for (int i = 0; i < count_of(reversed_); ++i) {
-      const Value gradient = collect(reversed_[i].state);
-      const Value zero = full_like(loop_.value(reversed_[i].state), 0);
-      loop_.carries[i].next = (gradient ? gradient : zero).id();
-      send(reversed_[i].initial, loop_.final_value(i), Level::Row);
+    for (const auto& [forward, backward] : reversed_) {
+      const Carry& carry = forward_.carries[forward];
+      const Value gradient = collect(carry.state);
+      const Value zero = full_like(loop_.value(carry.state), 0);
+      loop_.carries[backward].next = (gradient ? gradient : zero).id();
+      send(carry.initial, loop_.final_value(backward), Level::Row, reach_->of_initial(forward));
     }
   }
 
@@ -149,7 +194,9 @@ class ReverseWalk {
   void visit(Id id, Value gradient) {
     const Node& node = forward_.graph[id];
     if (node.op == Op::Slice && node.attributes[2] == 1) {
-      inbox_[node.operands[0]].pieces.push_back({node.axis(), node.attributes[1], gradient});
+      const Id whole = node.operands[0];
+      gradient = gated(gradient, reach_->of_node(id), reach_->of_node(whole));
+      inbox_[whole].pieces.push_back({node.axis(), node.attributes[1], gradient});
       return;
     }
     Vjp vjp{.in = {}, .out = loop_.value(id), .grad = gradient};
@@ -157,8 +204,8 @@ class ReverseWalk {
       vjp.in.push_back(loop_.value(operand));
     }
     const Grads grads = info(node.op).vjp(vjp);
-    for (size_t i = 0; i < grads.size(); ++i) {
-      send(node.operands[i], grads[i], node.level);
+    for (int i = 0; i < count_of(grads); ++i) {
+      send(node.operands[i], grads[i], node.level, reach_->of_operand(loop_, id, i));
     }
   }
 
@@ -166,7 +213,9 @@ class ReverseWalk {
   void visit_custom(Id id, Value gradient) {
     const Node& node = forward_.graph[id];
     const CustomParts parts(node);
-    copies_[parts.cotangents[node.attributes[2]]] = gradient;
+    copies_[parts.cotangents[node.attributes[2]]] = gated(gradient, reach_->of_node(id));
+    Condition& is_called = custom_calls_[parts.cotangents[0]];
+    is_called |= reach_->of_node(id);
     if (first_result_.at(parts.cotangents[0]) != id) {
       return;
     }
@@ -176,7 +225,8 @@ class ReverseWalk {
       }
     }
     for (size_t i = 0; i < parts.inputs.size(); ++i) {
-      send(parts.inputs[i], instantiate(parts.gradients[i], parts.cotangents[0]), Level::Step);
+      send(parts.inputs[i], instantiate(parts.gradients[i], parts.cotangents[0]), Level::Step,
+           is_called);
     }
   }
 
@@ -195,22 +245,62 @@ class ReverseWalk {
     return copies_[id];
   }
 
-  void send(Id to, Value gradient, Level from) {
-    if (!gradient || !active_[to]) {
+  /// Zero unless `flag` holds. Views stay outermost, so that products can still read through them,
+  /// unless the tape holds only the view.
+  Value cleared(Value x, Value flag) const {
+    if (x.node().kind() != OpKind::View || std::ranges::count(tape_, x.id()) > 0) {
+      return where(flag, x, 0);
+    }
+    Node view = x.node();
+    view.operands = {cleared(x.operand(0), flag).id()};
+    return build(x.graph(), std::move(view));
+  }
+
+  /// As `cleared`, for a term of a total: a product or a scatter must stay one to add into it.
+  Value cleared_term(Value term, Value flag) const {
+    if (term.op() != Op::Matmul && term.op() != Op::Scatter) {
+      return where(flag, term, 0);
+    }
+    Node node = term.node();
+    for (Id& id : node.operands) {
+      const Value operand(term.graph(), id);
+      id = is_float(operand.dtype()) && operand.level() >= flag.level()
+               ? cleared(operand, flag).id()
+               : id;
+    }
+    return build(term.graph(), std::move(node));
+  }
+
+  /// A gradient that exists when `holds` does, made safe to use whenever `wider` does.
+  Value gated(Value gradient, const Condition& holds,
+              const Condition& wider = Condition::always()) {
+    if (!gradient || holds.is_always() || holds == wider) {
+      return gradient;
+    }
+    return where(holds.evaluate(loop_.graph), gradient, 0);
+  }
+
+  void send(Id to, Value gradient, Level from, const Condition& holds) {
+    if (!gradient || !active_[to] || holds.size() == 0) {
       return;
     }
     const Value target = loop_.value(to);
     if (gradient.op() == Op::Matmul && from > target.level() && is_transposition(target)) {
       // Produce a weight's gradient in the weight's own layout, and spare a transposition.
       send(target.operand(0).id(),
-           matmul(transpose(gradient.operand(1)), transpose(gradient.operand(0))), from);
+           matmul(transpose(gradient.operand(1)), transpose(gradient.operand(0))), from, holds);
       return;
     }
     if (target.op() == Op::Broadcast && from > target.level() &&
         target.node().bytes() > kLargestRepeatedTotal) {
       const Vjp vjp{.in = {target.operand(0)}, .out = target, .grad = gradient};
-      send(target.operand(0).id(), info(Op::Broadcast).vjp(vjp).at(0), from);
+      send(target.operand(0).id(), info(Op::Broadcast).vjp(vjp).at(0), from, holds);
       return;
+    }
+    if (from == target.level()) {
+      gradient = gated(gradient, holds, reach_->of_node(to));
+    } else if (!holds.is_always()) {
+      gradient = cleared_term(gradient, holds.evaluate(loop_.graph));
     }
     inbox_[to].whole[from].push_back(gradient);
   }
@@ -259,11 +349,14 @@ class ReverseWalk {
   }
 
   const Loop& forward_;
+  std::vector<Id> tape_;
   Loop loop_;
   NodeSet active_;
   std::vector<Inbox> inbox_;
-  std::vector<Carry> reversed_;    // the forward carry behind each backward one
-  std::map<Id, Id> first_result_;  // of each custom function, by its first placeholder
+  std::optional<Reach> reach_;
+  std::vector<Reversed> reversed_;
+  std::map<Id, Id> first_result_;         // of each custom function, by its first placeholder
+  std::map<Id, Condition> custom_calls_;  // likewise: when its backward runs
   std::map<Id, Value> copies_;
 };
 
@@ -312,9 +405,9 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted) {
   return min_cut(problem);
 }
 
-Backward differentiate(const Loop& forward, const PortSet& wanted, const PortSet& given,
+Backward differentiate(const Loop& forward, const PortSet& wanted, const Given& given,
                        const std::vector<Id>& tape) {
-  Backward backward = ReverseWalk(forward, wanted, given).run();
+  Backward backward = ReverseWalk(forward, wanted, given, tape).run();
   Loop& loop = backward.loop;
   std::map<Id, Node> readers;
   for (const Id id : tape) {

@@ -1,5 +1,6 @@
 #include "bindings/cuda.h"
 
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -46,10 +47,10 @@ void bind_device_program(nb::module_& module) {
           Released())
       .def(
           "build_backward",
-          [](const DeviceProgram& self, const PortSet& given) {
-            const Program::Gradient& gradient = self.program().gradient(given);
+          [](const DeviceProgram& self, const PortSet& given, const PortSet& partial) {
+            const Program::Gradient& gradient = self.program().gradient({given, partial});
             self.module(gradient.kernel);
-            return gradient.differentiated;
+            return std::pair(gradient.differentiated, gradient.flagged);
           },
           Released())
       .def("forward",

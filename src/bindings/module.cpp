@@ -53,10 +53,10 @@ void bind_program(nb::module_& module) {
           "build", [](const Program& self) { self.kernel().entries(); }, WithoutGil())
       .def(
           "build_backward",
-          [](const Program& self, const PortSet& given) {
-            const Program::Gradient& gradient = self.gradient(given);
+          [](const Program& self, const PortSet& given, const PortSet& partial) {
+            const Program::Gradient& gradient = self.gradient({given, partial});
             gradient.kernel.entries();
-            return gradient.differentiated;
+            return std::pair(gradient.differentiated, gradient.flagged);
           },
           WithoutGil())
       .def("source", [](const Program& self) { return self.kernel().source(); })

@@ -43,12 +43,7 @@ void DeviceProgram::backward(const std::vector<Buffer>& inputs,
                              const std::vector<Buffer>& output_gradients,
                              const std::vector<Buffer>& input_gradients, char* tape, int64_t steps,
                              const Queue& queue) const {
-  std::vector<Buffer> sources = inputs;
-  PortSet given;
-  for (const Buffer& buffer : output_gradients) {
-    sources.push_back(buffer);
-    given.push_back(buffer.data != nullptr);
-  }
+  const auto [sources, given] = program_.backward_sources(inputs, output_gradients);
   const Kernel& kernel = program_.gradient(given).kernel;
   const int64_t rows = program_.prepared().rows;
   const int64_t segment = program_.segment(steps);

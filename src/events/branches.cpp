@@ -52,7 +52,8 @@ class Freezer {
       }
       return result = with_operands(x, operands);
     }
-    const bool has_domain = x.op() == Op::Sqrt || x.op() == Op::Pow || x.op() == Op::Log;
+    const bool has_domain = x.op() == Op::Sqrt || x.op() == Op::Pow || x.op() == Op::Log ||
+                            x.op() == Op::Log2 || x.op() == Op::Log10;
     return result = freeze(x, frozen_operands(x, keeps_corners || has_domain));
   }
 

@@ -152,7 +152,7 @@ class NeuronEmitter {
 
   void emit_with_vjp(const std::string& name, const Ids& outputs) {
     emit_function(name, outputs);
-    const auto [loop, differentiated] =
+    const auto [loop, differentiated, flagged] =
         differentiate(model_.function(outputs), PortSet(model_.loop.inputs.size(), true),
                       PortSet(outputs.size(), true), {});
     out_.line("");

@@ -127,6 +127,10 @@ constexpr auto kOps = std::to_array<OpInfo>({
    .vjp = [](const Vjp& v) -> Grads { return {v.grad * (v.out + 1)}; }},
   {.op = Op::Log, .name = "log", .spelling = "lf::log({0})",
    .vjp = [](const Vjp& v) -> Grads { return {v.grad / v.in[0]}; }},
+  {.op = Op::Log2, .name = "log2", .spelling = "lf::log2({0})",
+   .vjp = [](const Vjp& v) -> Grads { return {v.grad / (v.in[0] * std::numbers::ln2)}; }},
+  {.op = Op::Log10, .name = "log10", .spelling = "lf::log10({0})",
+   .vjp = [](const Vjp& v) -> Grads { return {v.grad / (v.in[0] * std::numbers::ln10)}; }},
   {.op = Op::Log1p, .name = "log1p", .spelling = "lf::log1p({0})",
    .vjp = [](const Vjp& v) -> Grads { return {v.grad / (v.in[0] + 1)}; }},
   // These two are written in terms of the result, so the input need not be saved.
@@ -152,6 +156,9 @@ constexpr auto kOps = std::to_array<OpInfo>({
    .vjp = [](const Vjp& v) -> Grads {
      return {{}, where(v.in[0], v.grad, 0), where(v.in[0], 0, v.grad)};
    }},
+  // Autodiff passes each of these on only at the steps that take its side.
+  {.op = Op::Branch, .name = "branch", .arity = 3, .spelling = "lf::select({0}, {1}, {2})",
+   .vjp = [](const Vjp& v) -> Grads { return {{}, v.grad, v.grad}; }},
   {.op = Op::Cast, .name = "cast",
    .vjp = [](const Vjp& v) -> Grads { return {cast(v.grad, v.in[0].dtype())}; }},
   {.op = Op::CheckIndex, .name = "check_index"},

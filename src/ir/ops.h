@@ -32,6 +32,8 @@ enum class Op : uint8_t {
   Exp,
   Expm1,
   Log,
+  Log2,
+  Log10,
   Log1p,
   Tanh,
   Sigmoid,
@@ -46,6 +48,7 @@ enum class Op : uint8_t {
   Or,
   Not,
   Where,
+  Branch,  // a Where with one condition for all elements: the other side gets no gradient at all
   Cast,
   CheckIndex,  // extent: reports an index outside it
   Detach,

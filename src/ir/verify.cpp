@@ -25,7 +25,8 @@ bool elementwise_fits(const Graph& graph, const Node& node) {
   const DType common = graph[node.operands.back()].dtype;
   for (int i = 0; i < count_of(node.operands); ++i) {
     const Node& operand = graph[node.operands[i]];
-    const DType wanted = node.op == Op::Where && i == 0 ? DType::Bool : common;
+    const bool is_condition = (node.op == Op::Where || node.op == Op::Branch) && i == 0;
+    const DType wanted = is_condition ? DType::Bool : common;
     if (operand.shape != node.shape || operand.dtype != wanted) {
       return false;
     }

@@ -3,7 +3,7 @@
 #include "kernels/vector.h"
 
 // Vector maths to a few ulp. Most polynomials are Taylor series over a reduced range, long enough
-// for the element type. Results that would be denormal may be zero.
+// for the element type.
 namespace lf {
 
 template <class V>
@@ -123,6 +123,35 @@ LF_INLINE V sqrt(V x) {
   return x;
 }
 
+/// Applies a function of the C library, for what is too rare to deserve a vector version.
+template <class V, class Function>
+[[gnu::noinline]] static V each_lane(Function function, V a, V b = V{}) {
+  for (int lane = 0; lane < kLanes<V>; ++lane) {
+    a[lane] = static_cast<Element<V>>(function(a[lane], b[lane]));
+  }
+  return a;
+}
+
+template <class M>
+LF_INLINE bool any(M mask) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(M) == 64) {
+    return __builtin_ia32_cvtd2mask512(__builtin_bit_cast(Vector<int, 16>, mask)) != 0;
+  }
+#endif
+#if defined(__AVX2__)
+  if constexpr (sizeof(M) == 32) {
+    return __builtin_ia32_movmskps256(__builtin_bit_cast(Vector<float, 8>, mask)) != 0;
+  }
+#endif
+  const auto words = __builtin_bit_cast(Vector<long long, sizeof(M) / 8>, mask);
+  long long found = 0;
+  for (unsigned i = 0; i < sizeof(M) / 8; ++i) {
+    found |= words[i];
+  }
+  return found != 0;
+}
+
 /// The sum of Coefficient(i) x^(i - First) for i from First to Last.
 template <double (*Coefficient)(int), int First, int Last, class V>
 LF_INLINE V series(V x) {
@@ -165,13 +194,25 @@ LF_INLINE V split_exponent(V x, V& rest) {
   return from_bits<V>(to_bits(shifted) << kMantissaBits<V>);
 }
 
+/// Gives zero where the result would be close to the denormal numbers.
 template <class V>
-LF_INLINE V exp(V x) {
+LF_INLINE V normal_exp(V x) {
   // Half the scale still fits when the result overflows, and is zero at the lower bound.
   V rest;
   const V bounded = at_most(pick<V>(89, 710), at_least(pick<V>(-87.5, -708.5), x));
   const V half_scale = split_exponent<-1>(bounded, rest);
   return series<twice_exp_term, 0, kExpDegree<V>>(rest) * half_scale;
+}
+
+template <class V>
+LF_INLINE V exp(V x) {
+  const V normal = normal_exp(x);
+  const auto is_tiny = abs(x - pick<V>(-95, -726)) < pick<V>(9, 20);
+  if (!any(is_tiny)) {
+    return normal;
+  }
+  constexpr double kExpOfMinus64 = 0x1.969d47321e4ccp-93;
+  return is_tiny ? normal_exp(x + 64) * number<V>(kExpOfMinus64) : normal;
 }
 
 /// For arguments whose exponential is a normal number.
@@ -187,7 +228,7 @@ template <class V>
 LF_INLINE V expm1(V x) {
   const V limit = number<V>(40);
   const V moderate = moderate_expm1(at_most(limit, at_least(-limit, x)));
-  return x > limit ? exp(x) : (x == 0 ? x : moderate);
+  return x > limit ? normal_exp(x) : (x == 0 ? x : moderate);
 }
 
 template <class V>
@@ -199,21 +240,42 @@ LF_INLINE V tanh(V x) {
 
 template <class V>
 LF_INLINE V sigmoid(V x) {
-  return 1 / (1 + exp(-x));
+  return 1 / (1 + normal_exp(-x));
 }
 
 template <class V>
 LF_INLINE V log(V x) {
   // x = 2^n m with m near one, and log m = 2 atanh(s) with s = (m - 1) / (m + 1).
-  const Bits<V> n = (to_bits(x) - to_bits(number<V>(0x1.6a09e667f3bcdp-1))) >> kMantissaBits<V>;
-  const V f = from_bits<V>(to_bits(x) - (n << kMantissaBits<V>)) - 1;
+  const auto is_denormal = x < pick<V>(0x1p-126, 0x1p-1022);
+  const Bits<V> bits = to_bits(is_denormal ? x * number<V>(0x1p64) : x);
+  const Bits<V> n = (bits - to_bits(number<V>(0x1.6a09e667f3bcdp-1))) >> kMantissaBits<V>;
+  const V f = from_bits<V>(bits - (n << kMantissaBits<V>)) - 1;
   const V s = f / (f + 2);
   const V tail = s * s * series<log_term, 1, (kIsSingle<V> ? 4 : 10)>(s * s);
-  const V power = __builtin_convertvector(n, V);
+  const V power = __builtin_convertvector(is_denormal ? n - 64 : n, V);
   const V result = fma(power, ln2_high<V>(), fma(power, ln2_low<V>(), fma(s, tail - f, f)));
   const V infinity = number<V>(__builtin_inf());
   const V special = x == 0 ? -infinity : (x < 0 ? number<V>(__builtin_nan("")) : x);
   return x > 0 ? (x < infinity ? result : x) : special;
+}
+
+/// The logarithm times `scale`. Close to a whole number, where `floor` shows the last bit, it is
+/// the C library's.
+template <class V, class Function>
+LF_INLINE V scaled_log(V x, double scale, Function exact) {
+  const V result = log(x) * number<V>(scale);
+  const auto is_close = abs(result - round(result)) < abs(result) * pick<V>(0x1p-21, 0x1p-50);
+  return any(is_close) ? (is_close ? each_lane(exact, x) : result) : result;
+}
+
+template <class V>
+LF_INLINE V log2(V x) {
+  return scaled_log(x, 0x1.71547652b82fep0, [](double a, double) { return __builtin_log2(a); });
+}
+
+template <class V>
+LF_INLINE V log10(V x) {
+  return scaled_log(x, 0x1.bcb7b1526e50ep-2, [](double a, double) { return __builtin_log10(a); });
 }
 
 template <class V>
@@ -222,35 +284,6 @@ LF_INLINE V log1p(V x) {
   const V sum = 1 + x;
   const V corrected = log(sum) * (x / (sum - 1));
   return sum == 1 ? x : (x == number<V>(__builtin_inf()) ? x : corrected);
-}
-
-/// Applies a function of the C library, for what is too rare to deserve a vector version.
-template <class V, class Function>
-[[gnu::noinline]] static V each_lane(Function function, V a, V b = V{}) {
-  for (int lane = 0; lane < kLanes<V>; ++lane) {
-    a[lane] = static_cast<Element<V>>(function(a[lane], b[lane]));
-  }
-  return a;
-}
-
-template <class M>
-LF_INLINE bool any(M mask) {
-#if defined(__AVX512F__)
-  if constexpr (sizeof(M) == 64) {
-    return __builtin_ia32_cvtd2mask512(__builtin_bit_cast(Vector<int, 16>, mask)) != 0;
-  }
-#endif
-#if defined(__AVX2__)
-  if constexpr (sizeof(M) == 32) {
-    return __builtin_ia32_movmskps256(__builtin_bit_cast(Vector<float, 8>, mask)) != 0;
-  }
-#endif
-  const auto words = __builtin_bit_cast(Vector<long long, sizeof(M) / 8>, mask);
-  long long found = 0;
-  for (unsigned i = 0; i < sizeof(M) / 8; ++i) {
-    found |= words[i];
-  }
-  return found != 0;
 }
 
 /// sin(x + Quarters π/2).
@@ -300,7 +333,7 @@ LF_INLINE V erf(V x) {
   if constexpr (kIsSingle<V>) {
     const V size = at_most(number<V>(4), abs(x));
     const V near = size * series<erf_term, 0, 10>(size * size);
-    const V far = 1 - exp(series<log_erfc_term, 0, 6>(size - 1));
+    const V far = 1 - normal_exp(series<log_erfc_term, 0, 6>(size - 1));
     return with_sign(size < 1 ? near : abs(far), x);
   } else {
     return each_lane([](double a, double) { return __builtin_erf(a); }, x);

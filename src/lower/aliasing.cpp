@@ -1,6 +1,7 @@
 #include "lower/aliasing.h"
 
 #include <algorithm>
+#include <cmath>
 #include <set>
 
 #include "ir/loop.h"
@@ -110,8 +111,27 @@ Value wrap_around(Value value, std::string_view dtype) {
   if (narrow == std::end(kNarrowIntegers) || value.dtype() != DType::Int64) {
     return value;
   }
+  if (value.op() == Op::Constant) {
+    const double number = value.node().number;
+    const double turns = std::floor((number - narrow->lowest) / narrow->values);
+    return full_like(value, number - turns * narrow->values);
+  }
   const Value rest = elementwise(Op::Mod, {value - narrow->lowest, narrow->values});
   return where(rest < 0, rest + narrow->values, rest) + narrow->lowest;
+}
+
+std::string_view promote_integers(std::string_view a, std::string_view b) {
+  if (a == "bool" || b == "bool") {
+    return a == "bool" ? b : a;
+  }
+  const auto position = [](std::string_view name) {
+    return std::ranges::find(kNarrowIntegers, name, &NarrowInteger::name);
+  };
+  const auto* wider = std::max(position(a), position(b));
+  if (wider == std::end(kNarrowIntegers)) {
+    return "int64";
+  }
+  return a != b && wider->name == "int8" ? "int16" : wider->name;  // with uint8
 }
 
 std::optional<DType> dtype_named(std::string_view name) {

@@ -16,6 +16,9 @@ std::optional<DType> dtype_named(std::string_view name);
 /// alike.
 Value wrap_around(Value value, std::string_view dtype);
 
+/// PyTorch's promotion of two integer or boolean types. Any other type counts as int64.
+std::string_view promote_integers(std::string_view a, std::string_view b);
+
 /// The current value of each recorded tensor, as in-place calls edit the memory that views share.
 ///
 /// A tensor that could not be lowered holds the reason instead, which is thrown when it is read.

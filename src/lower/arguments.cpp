@@ -116,12 +116,29 @@ Value Arguments::as(Name name, DType dtype) const {
   return has(name) ? constant(*graph_, number(name), dtype) : Value();
 }
 
+Value Arguments::operand(Name name, DType dtype) const {
+  const Value value = as(name, dtype);
+  if (!value || dtype != DType::Int64 || value.rank() > 0) {
+    return value;
+  }
+  // Tensors with axes decide the type, and failing those, the others.
+  std::array<std::string_view, 2> common{"bool", "bool"};
+  for (const auto& [key, argument] : call_->arguments) {
+    if (const auto* id = std::get_if<TensorId>(&argument.value); id != nullptr && key != "out") {
+      const RecordedTensor& tensor = store_->recording().tensors[id->index];
+      std::string_view& entry = common[tensor.shape.empty() ? 1 : 0];
+      entry = promote_integers(entry, tensor.dtype);
+    }
+  }
+  return wrap_around(value, common[0] == "bool" ? common[1] : common[0]);
+}
+
 Value Arguments::operator[](Name name) const {
   const DType dtype = working_dtype();
   if (dtype == DType::Bool) {
     refuse("bool tensors");
   }
-  return as(name, dtype);
+  return operand(name, dtype);
 }
 
 std::vector<int> Arguments::tensor_ids(Name name) const {

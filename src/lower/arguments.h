@@ -45,6 +45,8 @@ class Arguments {
   [[nodiscard]] Value tensor(Name name) const;
   /// A tensor or a number, converted.
   [[nodiscard]] Value as(Name name, DType dtype) const;
+  /// As `as`. Beside narrow integers, a number first overflows as it would in their type.
+  [[nodiscard]] Value operand(Name name, DType dtype) const;
   /// A tensor or a number, converted for arithmetic.
   Value operator[](Name name) const;
   /// Each None, and each tensor with no elements, is an empty Value.

@@ -104,8 +104,8 @@ Value lerp(const Arguments& c) {
 template <Op Comparison, bool Swapped = false>
 Value compare(const Arguments& c) {
   const DType dtype = std::max(c.promoted({"self", "other"}), DType::Int64);
-  const Value a = c.as(Swapped ? "other" : "self", dtype);
-  const Value b = c.as(Swapped ? "self" : "other", dtype);
+  const Value a = c.operand(Swapped ? "other" : "self", dtype);
+  const Value b = c.operand(Swapped ? "self" : "other", dtype);
   return elementwise(Comparison, {a, b});
 }
 
@@ -128,6 +128,10 @@ Value choose(const Arguments& c) {
   }
   const DType dtype = c.result_dtype();
   return where(truth(c, "condition"), c.as("self", dtype), c.as("other", dtype));
+}
+
+Value branch(const Arguments& c) {
+  return elementwise(Op::Branch, {c.tensor("condition"), c.tensor("yes"), c.tensor("no")});
 }
 
 Value masked_fill(const Arguments& c) {
@@ -193,6 +197,7 @@ Rules arithmetic_rules() {
       {"fmin", extreme_number<false>},
       {"clamp clip clamp_min clamp_max", clamp_between},
       {"where", choose},
+      {"loopfuse::branch", branch},
       {"masked_fill", masked_fill},
 
       {"eq", compare<Op::Equal>},

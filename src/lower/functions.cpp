@@ -9,7 +9,6 @@
 namespace loopfuse {
 namespace {
 
-using std::numbers::ln10;
 using std::numbers::ln2;
 using std::numbers::pi;
 
@@ -115,8 +114,8 @@ Rules function_rules() {
       {"exp2 special_exp2", [](C c) { return pow(2, c["self"]); }},
       {"expm1 special_expm1", primitive<Op::Expm1>},
       {"log", primitive<Op::Log>},
-      {"log2", [](C c) { return log(c["self"]) / ln2; }},
-      {"log10", [](C c) { return log(c["self"]) / ln10; }},
+      {"log2", primitive<Op::Log2>},
+      {"log10", primitive<Op::Log10>},
       {"log1p special_log1p", primitive<Op::Log1p>},
       {"logaddexp", logaddexp},
       {"xlogy special_xlogy", xlogy},

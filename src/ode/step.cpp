@@ -16,7 +16,7 @@ Value nudge(Value time, Operand side) {
   if (!side.value && side.number == 0) {
     return time;
   }
-  // Just over half a spacing rounds to the neighbour. Kernels flush denormals, hence the floor.
+  // Just over half a spacing rounds to the neighbour. The floor serves for a time of zero.
   const bool is_single = time.dtype() == DType::Float32;
   const double unit = is_single ? 0x1p-24 : 0x1p-53;
   const double smallest =
@@ -45,7 +45,8 @@ Value RungeKuttaStep::increment(const Weights& weights, int state) const {
       total = total ? total + term : term;
     }
   }
-  return total * width_;
+  // Adaptive methods take steps of no width to get a slope, whose derivative may be infinite.
+  return tableau_.is_adaptive() ? where(equal(width_, 0), 0, total * width_) : total * width_;
 }
 
 Values RungeKuttaStep::advanced(const Weights& weights) const {

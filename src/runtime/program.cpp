@@ -56,13 +56,14 @@ Program::Program(const Loop& lowered, const PortSet& wanted, bool low_memory, in
   }
 }
 
-const Program::Gradient& Program::gradient(const PortSet& given) const {
+const Program::Gradient& Program::gradient(const Given& given) const {
   const std::scoped_lock lock(mutex_);
   std::unique_ptr<Gradient>& entry = gradients_[given];
   if (!entry) {
     Backward backward = backward_loop(prepared_, given);
     // NOLINTNEXTLINE(modernize-make-unique): a Kernel cannot be moved
-    entry.reset(new Gradient{Kernel(std::move(backward.loop)), std::move(backward.differentiated)});
+    entry.reset(new Gradient{Kernel(std::move(backward.loop)), std::move(backward.differentiated),
+                             std::move(backward.flagged)});
   }
   return *entry;
 }
@@ -129,16 +130,26 @@ void Program::forward(const std::vector<Buffer>& inputs, const std::vector<Buffe
   run.finish();
 }
 
+Program::Sources Program::backward_sources(const std::vector<Buffer>& inputs,
+                                           const std::vector<Buffer>& output_gradients) const {
+  std::vector<Buffer> buffers = inputs;
+  PortSet outputs;
+  PortSet partial;
+  for (const Buffer& buffer : output_gradients) {
+    const bool is_gradient = outputs.size() < differentiable_.size();
+    (is_gradient ? outputs : partial).push_back(buffer.data != nullptr);
+    if (is_gradient || buffer.data != nullptr) {
+      buffers.push_back(buffer);
+    }
+  }
+  return {std::move(buffers), {std::move(outputs), std::move(partial)}};
+}
+
 void Program::backward(const std::vector<Buffer>& inputs,
                        const std::vector<Buffer>& output_gradients,
                        const std::vector<Buffer>& input_gradients, char* tape, int64_t steps,
                        const Host& host) const {
-  std::vector<Buffer> sources = inputs;
-  PortSet given;
-  for (const Buffer& buffer : output_gradients) {
-    sources.push_back(buffer);
-    given.push_back(buffer.data != nullptr);
-  }
+  const auto [sources, given] = backward_sources(inputs, output_gradients);
   const Kernel& kernel = gradient(given).kernel;
   Ports ports = ports_of(kernel, sources, input_gradients, steps);
   const Partition parts = partition(kernel.footprint(), steps, prepared_.rows, host.threads);

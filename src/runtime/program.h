@@ -23,12 +23,13 @@ class Program {
   struct Gradient {
     Kernel kernel;
     std::vector<int> differentiated;  // the inputs that it gives a gradient for
+    std::vector<int> flagged;         // those of them that a gradient may not reach
   };
 
   [[nodiscard]] const Prepared& prepared() const { return prepared_; }
   [[nodiscard]] const Kernel& kernel() const { return forward_; }
   /// The backward for when just the `given` outputs have a gradient.
-  const Gradient& gradient(const PortSet& given) const;
+  const Gradient& gradient(const Given& given) const;
 
   /// Which outputs depend on a wanted input.
   [[nodiscard]] const PortSet& differentiable() const { return differentiable_; }
@@ -39,11 +40,20 @@ class Program {
   void forward(const std::vector<Buffer>& inputs, const std::vector<Buffer>& outputs, char* tape,
                int64_t steps, const Host& host) const;
 
-  /// `output_gradients` has a null buffer for each output without one. `input_gradients` follows
-  /// the `differentiated` list of the matching gradient.
+  /// `output_gradients` is as `backward_sources` takes it. `input_gradients` follows the
+  /// `differentiated` list of the matching gradient, and may go on with its `flagged` list.
   void backward(const std::vector<Buffer>& inputs, const std::vector<Buffer>& output_gradients,
                 const std::vector<Buffer>& input_gradients, char* tape, int64_t steps,
                 const Host& host) const;
+
+  struct Sources {
+    std::vector<Buffer> buffers;  // the inputs of a backward kernel, but for the tape
+    Given given;
+  };
+  /// `output_gradients` has a null buffer for each output without one. A second buffer per output
+  /// may follow: null, or a bool for each step that says whether that step has a gradient.
+  [[nodiscard]] Sources backward_sources(const std::vector<Buffer>& inputs,
+                                         const std::vector<Buffer>& output_gradients) const;
 
   // The tape's format, for back ends.
   [[nodiscard]] bool low_memory() const { return low_memory_; }
@@ -59,7 +69,7 @@ class Program {
   bool low_memory_;
   PortSet differentiable_;
   mutable std::mutex mutex_;
-  mutable std::map<PortSet, std::unique_ptr<Gradient>> gradients_;
+  mutable std::map<Given, std::unique_ptr<Gradient>> gradients_;
 };
 
 }  // namespace loopfuse

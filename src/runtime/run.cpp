@@ -1,9 +1,9 @@
 #include "runtime/run.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
-
-#include "runtime/target.h"
+#include <limits>
 
 namespace loopfuse {
 namespace {
@@ -20,23 +20,41 @@ int64_t row_pitch(const Slot& slot) {
   return pitch % 512 == 0 ? pitch + kCacheLine : pitch;
 }
 
-template <class T>
+/// A sum that takes one term at a time is followed by its bank, in float64.
+int64_t bank_offset(const Slot& slot) { return round_up(bytes_of(slot), kCacheLine); }
+
+int64_t partial_bytes(const Slot& slot) {
+  return slot.by_terms ? bank_offset(slot) + slot.elements * size_of(DType::Float64)
+                       : bytes_of(slot);
+}
+
+template <class To, class From>
 void add_elements(char* total, const char* term, int64_t first, int64_t last) {
   constexpr int64_t kGroup = 16;  // a fixed count lets -O2 use vectors
-  T* __restrict to = reinterpret_cast<T*>(total);
-  const T* __restrict from = reinterpret_cast<const T*>(term);
+  To* __restrict to = reinterpret_cast<To*>(total);
+  const From* __restrict from = reinterpret_cast<const From*>(term);
   for (; first + kGroup <= last; first += kGroup) {
     for (int64_t i = 0; i < kGroup; ++i) {
-      to[first + i] += from[first + i];
+      to[first + i] += static_cast<To>(from[first + i]);
     }
   }
   for (; first < last; ++first) {
-    to[first] += from[first];
+    to[first] += static_cast<To>(from[first]);
   }
 }
 
-void add_into(char* total, const char* term, DType dtype, int64_t first, int64_t last) {
-  (dtype == DType::Float32 ? add_elements<float> : add_elements<double>)(total, term, first, last);
+void add_into(char* total, DType to, const char* term, DType from, int64_t first, int64_t last) {
+  constexpr decltype(&add_elements<float, float>) kByTypes[2][2] = {
+      {add_elements<float, float>, add_elements<float, double>},
+      {add_elements<double, float>, add_elements<double, double>}};
+  kByTypes[to == DType::Float64 ? 1 : 0][from == DType::Float64 ? 1 : 0](total, term, first, last);
+}
+
+template <class T>
+void flush_elements(char* data, int64_t count) {
+  for (T& element : std::span(reinterpret_cast<T*>(data), count)) {
+    element = std::abs(element) < std::numeric_limits<T>::min() ? 0 : element;
+  }
 }
 
 lf::Share share_for(lf::Member member) {
@@ -59,8 +77,9 @@ void divide(const lf::Frame& frame, int64_t work, Task task) {
     task({0, 1});
     return;
   }
+  const bool flushes = FlushDenormals::is_on();
   team->for_each(members, [&](int64_t member) {
-    const FlushDenormals flush;
+    const FlushDenormals flush(flushes);
     task({member, members});
   });
 }
@@ -74,6 +93,12 @@ void multiply(const lf::Frame& frame, const lf::Product& product, lf::Steps step
   const int64_t size = product.batch * product.m * product.n * product.k;
   divide(frame, size < kSmallestShared ? 0 : rows * product.batch * product.n * product.k,
          [&](lf::Member member) { kernel(frame, product, steps, share_for(member)); });
+}
+
+/// Gradients that vanish over many steps would fill the products with denormal numbers.
+void multiply_gradients(const lf::Frame& frame, const lf::Product& product, lf::Steps steps) {
+  const FlushDenormals flush;
+  multiply(frame, product, steps);
 }
 
 void share(const lf::Frame& frame, void (*nest)(const lf::Frame&, lf::Steps, lf::Member),
@@ -124,7 +149,7 @@ Worker::Worker(const Run& run, int64_t index) : run_(&run), ports_(run.ports_) {
         own_[i] = run.leader_->arrays_[slot.link];  // the first worker adds straight into the total
         continue;
       }
-      size *= slot.by_terms ? 2 : 1;
+      size = partial_bytes(slot);
     } else if (index != kLeader) {
       const bool per_step = is_port(slot) ? port_of(schedule.loop, slot).level == Level::Step
                                           : slot.storage != Storage::Row;
@@ -190,8 +215,9 @@ void Worker::flush_outputs(Level level, int64_t first, int64_t steps) const {
 
 void Worker::call(void (*entry)(const lf::Frame&), int64_t steps) {
   const Host* team = this == &*run_->leader_ ? &run_->host_ : &run_->team_;
-  const FlushDenormals flush;
-  entry({arrays_.data(), steps, rows_, &fault_, multiply, share, team});
+  const FlushDenormals flush(run_->flushes_);
+  entry({arrays_.data(), steps, rows_, &fault_, run_->backward_ ? multiply_gradients : multiply,
+         share, team});
 }
 
 void Worker::begin(int64_t first_row, int64_t rows) {
@@ -199,7 +225,7 @@ void Worker::begin(int64_t first_row, int64_t rows) {
   rows_ = rows;
   for (size_t i = 0; i < own_.size() && !started_; ++i) {
     if (const Slot& slot = run_->schedule_.slots[i]; slot.storage == Storage::Partial) {
-      std::memset(own_[i].data, 0, bytes_of(slot) * (slot.by_terms ? 2 : 1));
+      std::memset(own_[i].data, 0, partial_bytes(slot));
     }
   }
   started_ = true;
@@ -216,6 +242,7 @@ void Worker::advance(int64_t first, int64_t last) {
     flush_outputs(Level::Step, start, steps);
     close_chunk(steps);
     if (run_->backward_) {
+      flush_carried_gradients(steps);
       last -= steps;
     } else {
       first += steps;
@@ -238,8 +265,29 @@ void Worker::close_chunk(int64_t steps) {
     } else if (slot.storage == Storage::Carry) {
       std::memcpy(array.data, array.data + steps * array.step, rows_ * array.row);
     } else if (slot.by_terms && banks) {
-      add_into(array.data + bytes_of(slot), array.data, slot.dtype, 0, slot.elements);
+      add_into(array.data + bank_offset(slot), DType::Float64, array.data, slot.dtype, 0,
+               slot.elements);
       std::memset(array.data, 0, bytes_of(slot));
+    }
+  }
+}
+
+/// A gradient that decays by less than half at each step would round to the smallest denormal
+/// number for ever, and never reach zero.
+void Worker::flush_carried_gradients(int64_t steps) {
+  constexpr int64_t kStepsPerFlush = 128;  // so that this scalar pass costs next to nothing
+  unflushed_steps_ += steps;
+  if (unflushed_steps_ < kStepsPerFlush) {
+    return;
+  }
+  unflushed_steps_ = 0;
+  for (size_t i = 0; i < own_.size(); ++i) {
+    const Slot& slot = run_->schedule_.slots[i];
+    const auto flush =
+        slot.dtype == DType::Float32 ? flush_elements<float> : flush_elements<double>;
+    for (int64_t row = 0; row < rows_ && slot.storage == Storage::Carry && is_float(slot.dtype);
+         ++row) {
+      flush(own_[i].at<char>(0, row), slot.elements);
     }
   }
 }
@@ -308,10 +356,11 @@ void Run::finish() {
       const int64_t last = slot.elements * (part + 1) / parts;
       for (const Worker& worker : workers_) {
         if (worker.own_[i].data != total) {
-          add_into(total, worker.own_[i].data, slot.dtype, first, last);
+          add_into(total, slot.dtype, worker.own_[i].data, slot.dtype, first, last);
         }
         if (slot.by_terms) {
-          add_into(total, worker.own_[i].data + bytes_of(slot), slot.dtype, first, last);
+          add_into(total, slot.dtype, worker.own_[i].data + bank_offset(slot), DType::Float64,
+                   first, last);
         }
       }
     });

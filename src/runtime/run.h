@@ -10,6 +10,7 @@
 #include "runtime/memory.h"
 #include "runtime/partition.h"
 #include "runtime/ports.h"
+#include "runtime/target.h"
 
 namespace loopfuse {
 
@@ -63,6 +64,7 @@ class Worker {
   void bind_ports(Level level, int64_t first, int64_t steps);
   void flush_outputs(Level level, int64_t first, int64_t steps) const;
   void close_chunk(int64_t steps);
+  void flush_carried_gradients(int64_t steps);
   void call(void (*entry)(const lf::Frame&), int64_t steps);
 
   const Run* run_;
@@ -73,6 +75,7 @@ class Worker {
   int64_t first_row_ = 0;
   int64_t rows_ = 1;
   int64_t unbanked_terms_ = 0;
+  int64_t unflushed_steps_ = 0;
   bool started_ = false;
   lf::Fault fault_ = lf::Fault::None;
 };
@@ -95,6 +98,7 @@ class Run {
   Ports ports_;
   Partition partition_;
   bool backward_;
+  bool flushes_ = FlushDenormals::is_on();  // on the thread that asked for the run
   const Host& host_;
   Watch& watch_;
   Host team_;  // the threads that share a task during the steps

@@ -55,7 +55,12 @@ const Target& host_target() {
   return target;
 }
 
-FlushDenormals::FlushDenormals() : saved_(read_control()) { write_control(saved_ | kFlushBits); }
+FlushDenormals::FlushDenormals(bool flushes) : saved_(read_control()) {
+  write_control(flushes ? saved_ | kFlushBits : saved_ & ~kFlushBits);
+}
+
 FlushDenormals::~FlushDenormals() { write_control(saved_); }
+
+bool FlushDenormals::is_on() { return (read_control() & kFlushBits) != 0; }
 
 }  // namespace loopfuse

@@ -18,11 +18,13 @@ struct Target {
 /// The best that this processor runs. Like PyTorch, it obeys ATEN_CPU_CAPABILITY as a limit.
 const Target& host_target();
 
-/// While it lives, this thread treats denormal numbers as zero: they are a hundred times slower
-/// on some processors, and decaying states and gradients pass through them.
+/// While it lives, this thread treats denormal numbers as zero, or does not. They are a hundred
+/// times slower on some processors.
 class FlushDenormals {
  public:
-  FlushDenormals();
+  explicit FlushDenormals(bool flushes = true);
+  /// Whether this thread flushes them, as it does after `torch.set_flush_denormal(True)`.
+  static bool is_on();
   ~FlushDenormals();
   FlushDenormals(const FlushDenormals&) = delete;
   FlushDenormals& operator=(const FlushDenormals&) = delete;

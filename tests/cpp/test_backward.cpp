@@ -1,4 +1,5 @@
 #include "autodiff/backward.h"
+#include "autodiff/reach.h"
 #include "harness.h"
 #include "loops.h"
 
@@ -54,6 +55,35 @@ TEST(detach_stops_a_gradient) {
   const Loop loop = recurrence(
       2, 3, [](Value x, Value h, Value weight) { return elman_step(detach(x), h, weight); });
   CHECK(backward_of(loop, every_input(loop)).differentiated == std::vector{1, 2});
+}
+
+TEST(steps_that_are_all_reached_need_no_flags) {
+  const Loop loop = lstm(4, 8);
+  const Backward backward = backward_of(loop, every_input(loop));
+  CHECK(backward.flagged.empty());
+  CHECK(nodes_with(backward.loop, Op::Where).empty());
+}
+
+TEST(an_output_with_gradients_at_some_steps_flags_every_input) {
+  const Loop loop = recurrence(2, 3, elman_step);
+  PortSet per_step;
+  for (const Port& port : loop.outputs) {
+    per_step.push_back(port.level == Level::Step);
+  }
+  const PortSet wanted = every_input(loop);
+  const Backward backward =
+      differentiate(loop, wanted, {per_step, per_step}, choose_tape(loop, wanted));
+  verify(backward.loop, "differentiate");
+  CHECK(backward.flagged == std::vector{0, 1, 2});
+}
+
+TEST(the_two_sides_of_a_branch_make_a_whole_again) {
+  Loop loop;
+  const Value flag = loop.add_input(DType::Bool, {}, Level::Step);
+  Condition either = Condition::always().when(flag, true);
+  CHECK(!either.is_always());
+  either |= Condition::always().when(flag, false);
+  CHECK(either.is_always());
 }
 
 }  // namespace

@@ -11,7 +11,7 @@ from loopfuse._capture import containers, tensors
 from loopfuse._capture.scalars import Scalar, choose
 from loopfuse._capture.scope import Scope, Undecided
 from loopfuse._capture.world import MISSING, Write
-from loopfuse._errors import Refusal
+from loopfuse._errors import Refusal, StepsDiffer
 
 if TYPE_CHECKING:
     from loopfuse._capture.interpreter import Interpreter
@@ -22,12 +22,19 @@ def _run_masked(
 ) -> tuple[Any, dict[tuple[int, Any], Write]]:
     world, buffers, outer = run.world, run.buffers, run.buffers.mask
     buffers.mask = taken if outer is None else world.compute(operator.and_, outer, taken)
-    mask = tensors.as_tensor(run, buffers.mask, torch.bool)
     mark, made = len(world.journal), len(run.recorder.recording.tensors)
-    with run.recorder.setting(mask=mask, mask_start=made):
+    with run.recorder.setting(mask=buffers.mask, mask_start=made):
         value = side()
     buffers.mask = outer
     return value, world.take_back(mark)
+
+
+def _flag(run: "Interpreter", condition: Scalar) -> Tensor:
+    """One input for each condition, so that the core can tell which branches go together."""
+    known = (index for index, number in run.recorder.numbers.items() if number is condition)
+    flags = (flag for flag in map(run.recorder.sample, known) if flag.dtype is torch.bool)
+    flag = next(flags, None)
+    return tensors.as_tensor(run, condition, torch.bool) if flag is None else flag
 
 
 def _merge(run: "Interpreter", condition: Scalar, yes: Any, no: Any) -> Any:
@@ -35,7 +42,7 @@ def _merge(run: "Interpreter", condition: Scalar, yes: Any, no: Any) -> Any:
         return yes
     if isinstance(yes, Tensor) and isinstance(no, Tensor):
         if (yes.shape, yes.dtype) == (no.shape, no.dtype):
-            merged = torch.where(tensors.as_tensor(run, condition, torch.bool), yes, no)
+            merged = run.recorder.branch(_flag(run, condition), yes, no)
             for side in (yes, no):
                 run.recorder.note_copy(merged, side)
                 run.recorder.freeze(side)
@@ -45,7 +52,10 @@ def _merge(run: "Interpreter", condition: Scalar, yes: Any, no: Any) -> Any:
     elif type(yes) is type(no) is tuple:
         pairs = zip(containers.iterate(run, yes), containers.iterate(run, no), strict=True)
         return tuple(_merge(run, condition, *pair) for pair in pairs)
-    raise Refusal("two alternating branches leave different kinds of value")
+    raise StepsDiffer(
+        "two alternating branches leave different kinds of value",
+        "give the variable one shape and dtype on both sides",
+    )
 
 
 def run_both(
@@ -75,5 +85,8 @@ def run_both(
         elif scope.is_temporary(holder, key) or (holder is scope.variables and scope.live is None):
             world.write(holder, key, Undecided())
         else:
-            raise Refusal(f"`{key}` is set at some steps only")
+            raise Refusal(
+                f"`{key}` is set at some steps only",
+                "give it a value of the same shape before the loop",
+            )
     return _merge(run, condition, yes_value, no_value)

@@ -11,7 +11,7 @@ from loopfuse._capture import templates
 from loopfuse._capture.buffers import Buffer, Entry
 from loopfuse._capture.draft import Draft, describe
 from loopfuse._capture.world import RecordAgain
-from loopfuse._errors import Refusal
+from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._launch import effects, sources
 from loopfuse._launch.launch import Launch
 from loopfuse._launch.plan import FIRST_HORIZON, Relation
@@ -31,10 +31,16 @@ def plan_buffer(draft: Draft, buffer: Buffer) -> None:
             for leaf in pytree.tree_leaves(entry.found)
             if leaf is not None
         ):
-            raise Refusal("the step edits an element of a list in place")
+            raise Refusal(
+                "the step edits an element of a list in place",
+                "write `items[t] = items[t] + y` for `items[t] += y`",
+            )
     written = [entry for entry in entries if entry.written]
     if buffer.is_table and written:
-        raise Refusal("the step takes Python numbers from a list or tensor that it also writes")
+        raise Refusal(
+            "the step takes Python numbers from a list or tensor that it also writes",
+            "take the numbers from a copy that the loop leaves alone",
+        )
     base = _base_of(draft, buffer, written)
     for entry in entries:
         writer, lag = _find_writer(draft, buffer, base, entry, written)
@@ -91,11 +97,11 @@ def _growth(draft: Draft, buffer: Buffer) -> tuple[bool, str]:
     return in_front, copied_to
 
 
-def gather_instead(draft: Draft, buffer: Buffer, reason: str) -> BaseException:
+def gather_instead(draft: Draft, buffer: Buffer, reason: str, advice: str) -> BaseException:
     """Index the buffer at run time, as a value of the step, if that has not been tried."""
     subscripts = {node for node in buffer.subscripts if isinstance(node, ast.expr)}
     if not subscripts or subscripts <= draft.world.hints.gathered:
-        return Refusal(reason)
+        return Refusal(reason, advice)
     draft.world.hints.gathered |= subscripts
     return RecordAgain()
 
@@ -107,7 +113,10 @@ def _base_of(draft: Draft, buffer: Buffer, written: list[Entry]) -> sources.Base
         constant_places = [key for held, key in draft.world.places if held == id(buffer.base)]
         is_set = any(held == id(buffer.base) for held, _ in draft.world.writes)
         if is_set or (constant_places and not all(entry.appended for entry in written)):
-            raise Refusal(f"`{read.label}` is used both at fixed and at moving positions")
+            raise Refusal(
+                f"`{read.label}` is used both at fixed and at moving positions",
+                "put the fixed elements into variables before the loop",
+            )
         if written:
             draft.changed.append(read)
         if any(entry.found is not None for entry in buffer.entries.values()):
@@ -116,8 +125,16 @@ def _base_of(draft: Draft, buffer: Buffer, written: list[Entry]) -> sources.Base
     index = draft.index(buffer.base)
     if not draft.is_invariant(index):
         if buffer.is_table:
-            raise Refusal("the step takes Python numbers from a tensor that it also changes")
-        raise gather_instead(draft, buffer, "a tensor that changes is indexed by the step")
+            raise Refusal(
+                "the step takes Python numbers from a tensor that it also changes",
+                "take the numbers from a clone that the loop leaves alone",
+            )
+        raise gather_instead(
+            draft,
+            buffer,
+            "a tensor that changes is indexed by the step",
+            "index it by a tensor, with `index_select`",
+        )
     if written:
         root = draft.recording.root(index)
         peers = [
@@ -128,7 +145,12 @@ def _base_of(draft: Draft, buffer: Buffer, written: list[Entry]) -> sources.Base
         if root not in draft.recorder.inputs or any(
             draft.recording.root(draft.index(b.base)) == root for b in peers
         ):
-            raise gather_instead(draft, buffer, "a tensor is written through several views")
+            raise gather_instead(
+                draft,
+                buffer,
+                "a tensor is written through several views",
+                "index the tensor itself at each write",
+            )
     if read is not None and id(buffer.base) not in draft.world.measured:
         read.free_axes.add(buffer.dim)
     draft.bases[buffer] = sources.Base(None if read is None else read.index, index, buffer.dim)
@@ -146,10 +168,13 @@ def _find_writer(
         lag = _relate(draft, base, entry, other)
         if lag is None or (lag > 0 and entry.written):
             reason = "the step reads back what it wrote in an irregular pattern"
-            raise gather_instead(draft, buffer, reason)
+            raise gather_instead(
+                draft, buffer, reason, "keep the values in a tensor, and index that"
+            )
         if lag > LONGEST_LAG:
             reason = f"the step reads what it wrote more than {LONGEST_LAG} steps before"
-            raise gather_instead(draft, buffer, reason)
+            advice = "keep the last values in a tensor `ring`, and use `ring[t % lag]`"
+            raise gather_instead(draft, buffer, reason, advice)
         found = (other, lag) if lag > 0 else found
     return found
 
@@ -161,7 +186,10 @@ def _carry_through(draft: Draft, base: sources.Base, entry: Entry, writer: Entry
     if (draft.world.is_outside(value) and not isinstance(value, Tensor)) or sources.signature(
         value
     ) != like:
-        raise Refusal("the elements of a list change in type or shape")
+        raise StepsDiffer(
+            "the elements of a list change in type or shape",
+            "start the list with elements of the shape and dtype that the step adds",
+        )
     pairs = zip(pytree.tree_leaves(found), pytree.tree_leaves(value), strict=True)
     for number, (leaf, newest) in enumerate(pairs):
         newer = draft.index(newest)
@@ -179,10 +207,16 @@ def _carry_through(draft: Draft, base: sources.Base, entry: Entry, writer: Entry
 def _template_for_each_step(draft: Draft, value: Any, is_copied: bool) -> effects.Template:
     template = draft.templates.of(value)
     if template is None:
-        raise Refusal(f"the step stores {describe(value)}, which cannot be rebuilt for every step")
+        raise Refusal(
+            f"the step stores {describe(value)}, which cannot be rebuilt for every step",
+            "store its tensors instead, and build it after the loop",
+        )
     indices = templates.results_in(template)
     if any(index in draft.grown for index in indices):
-        raise Refusal("the step stores a tensor that grows")
+        raise Refusal(
+            "the step stores a tensor that grows",
+            "store only the new piece, and join the pieces after the loop",
+        )
     draft.plan.uses.update(indices)
     draft.stored += [] if is_copied else indices
     draft.stored_values.append(value)

@@ -61,11 +61,17 @@ class Buffers:
         if entry.position is not position and not world.assume(
             world.compute(operator.eq, entry.position, position)
         ):
-            raise Refusal("two indices reach the same element at this step only")
+            raise Refusal(
+                "two indices reach the same element at this step only",
+                "start the loop after that step",
+            )
         if entry.mask is not self.mask and (
             entry.mask is not None or not isinstance(buffer.base, Tensor)
         ):
-            raise Refusal("an element is used both inside and outside a branch")
+            raise Refusal(
+                "an element is used both inside and outside a branch",
+                "read it into a variable before the `if`",
+            )
         return entry, index
 
     def tensor_element(
@@ -174,7 +180,10 @@ class Buffers:
         if entry.value is None and not entry.written:
             leaves = pytree.tree_leaves(items[index])
             if any(type(leaf) is not Tensor for leaf in leaves):
-                raise PicksObject("each step picks a different object from a list")
+                raise PicksObject(
+                    "each step picks a different object from a list",
+                    "stack the objects' tensors before the loop, and index the stack",
+                )
             entry.value = entry.found = pytree.tree_map(self.recorder.add_input, items[index])
         return entry.value
 

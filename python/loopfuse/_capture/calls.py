@@ -25,7 +25,14 @@ from loopfuse._capture.snapshot import Snapshot
 from loopfuse._capture.world import MISSING, is_constant
 from loopfuse._errors import Refusal
 from loopfuse._rewrite import names
-from loopfuse._rewrite.origins import SUSPENDS, has_hooks, is_compiled_function, is_library_code
+from loopfuse._rewrite.origins import (
+    MODULE_CALL,
+    SUSPENDS,
+    has_hooks,
+    is_compiled_function,
+    is_library_code,
+    is_scripted,
+)
 from loopfuse._rewrite.source import Definition, definition_of
 
 if TYPE_CHECKING:
@@ -84,18 +91,12 @@ def call(run: "Interpreter", function: Any, args: Args, kwargs: Kwargs, node: An
         inner, first, keywords = (run.world.read(function, n) for n in ("func", "args", "keywords"))
         merged = dict(containers.items(run, keywords)) | kwargs
         return call(run, inner, (*containers.iterate(run, first), *args), merged, node)
-    if torchscript.is_scripted(function):
+    if is_scripted(function) and not isinstance(function, nn.Module):
         return torchscript.call(run, function, args, kwargs)
     method = MISSING if is_constant(function) else objects.special_method(run, function, "__call__")
     if method is MISSING or isinstance(method.function, str):
-        raise _unknown(getattr(function, "__name__", type(function).__name__))
+        raise containers.unknown_call(getattr(function, "__name__", type(function).__name__))
     return call(run, method, args, kwargs, node)
-
-
-def _unknown(name: str) -> Refusal:
-    return Refusal(
-        f"the step calls `{name}`, which may have side effects", "move that call out of the loop"
-    )
 
 
 def _call_builtin_method(
@@ -123,13 +124,14 @@ def _call_function(
     run: "Interpreter", function: FunctionType, args: Args, kwargs: Kwargs, node: Any
 ) -> Any:
     world = run.world
-    if function is nn.Module.__call__:
+    if function is MODULE_CALL:
         world.pin(function)
         if world.test(args[0], has_hooks):
             raise Refusal(
-                f"a hook is registered on the {type(args[0]).__name__} module", "remove the hook"
+                f"a hook is registered on the {type(args[0]).__name__} module",
+                "remove the hook, and append what it needs to a list",
             )
-        if torchscript.is_scripted(args[0]):
+        if is_scripted(args[0]) and is_scripted(args[0].forward):
             return torchscript.call(run, args[0], args[1:], kwargs)
         return call(run, objects.attribute(run, args[0], "forward"), args[1:], kwargs)
     if library.is_torch_function(run, function, args):
@@ -144,18 +146,16 @@ def _call_function(
     cells = {name: world.read(closure, position) for position, name in enumerate(free)}
     if is_compiled_function(function):
         return call(run, world.read(cells["function"], "cell_contents"), args, kwargs)
-    if function.__code__.co_name == "decorate_context" and is_library_code(function):
-        manager: Any = getattr(cells["ctx_factory"].cell_contents, "__self__", None)
-        if type(manager) in _GRAD_MODES:
-            world.pin(function)
-            with manager.clone():
-                return call(run, world.read(cells["func"], "cell_contents"), args, kwargs)
+    if is_library_code(function) and (manager := _decorating_manager(function, cells)) is not None:
+        world.pin(function)
+        with manager:
+            return call(run, world.read(cells["func"], "cell_contents"), args, kwargs)
     is_library = is_library_code(function)
     definition = None if function.__code__.co_flags & SUSPENDS else definition_of(function)
     if definition is None or (is_library and not library.is_interpreted(function)):
         if run.trusts_hidden_code and definition is None and not is_library:
             return _call_hidden(run, function, args, kwargs)
-        raise _unknown(function.__qualname__)
+        raise containers.unknown_call(function.__qualname__)
     file = "" if is_library else function.__code__.co_filename
     scope = Scope(world, file, function.__globals__, cells=cells)
     defaults = world.read(function, "__defaults__") or ()
@@ -163,6 +163,17 @@ def _call_function(
         world.read(function, "__kwdefaults__") if function.__code__.co_kwonlyargcount else None
     )
     return _run(run, definition, scope, defaults, keywords or {}, args, kwargs)
+
+
+def _decorating_manager(function: FunctionType, cells: dict[str, Any]) -> Any:
+    """What to enter for a function that a harmless context manager has decorated, or None."""
+    if function.__code__.co_name == "decorate_context":
+        manager: Any = getattr(cells["ctx_factory"].cell_contents, "__self__", None)
+        return manager.clone() if type(manager) in _GRAD_MODES else None
+    is_from_contextlib = function.__globals__ is vars(contextlib) and "self" in cells
+    if is_from_contextlib and type(cells["self"].cell_contents) in _NO_EFFECT:
+        return contextlib.nullcontext()
+    return None
 
 
 def _code_of(function: FunctionType) -> tuple[int, int]:
@@ -195,7 +206,7 @@ def _own_names(definition: Definition) -> frozenset[str]:
     if any(
         isinstance(n, ast.Yield | ast.YieldFrom) for part in body for n in names.walk_scope(part)
     ):
-        raise Refusal("the step calls a generator")
+        raise Refusal("the step calls a generator", "have that function return a list")
     outer = names.declared(body, ast.Global) | names.declared(body, ast.Nonlocal)
     return frozenset((parameters | names.assigned_in(body)) - outer)
 
@@ -268,7 +279,7 @@ def _construct(run: "Interpreter", kind: type, args: Args, kwargs: Kwargs) -> An
         return kind(*args, **kwargs)
     is_plain = new is object.__dict__["__new__"] and not issubclass(kind, nn.Module)
     if not is_plain or hasattr(kind, "__del__") or type(kind).__call__ is not type.__call__:
-        raise _unknown(kind.__name__)
+        raise containers.unknown_call(kind.__name__)
     instance: Any = object.__new__(kind)
     initialiser = objects.special_method(run, instance, "__init__")
     if library.is_generated_init(initialiser.function):
@@ -292,9 +303,12 @@ def entered(run: "Interpreter", managers: list[Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for manager in managers:
             if not isinstance(manager, _Manager):
-                raise Refusal(f"`with {type(manager).__name__}` may have side effects")
+                raise Refusal(
+                    f"`with {type(manager).__name__}` may have side effects",
+                    "put the `with` around the loop",
+                )
             if manager.kind not in _NO_EFFECT:
                 stack.enter_context(manager.kind(*manager.args, **manager.kwargs))
                 if torch.is_grad_enabled() and not run.recorder.tracks_grad:
-                    raise Refusal("the step turns gradients on")
+                    raise Refusal("the step turns gradients on", "turn them on around the loop")
         yield

@@ -12,7 +12,7 @@ from loopfuse._capture import templates
 from loopfuse._capture.draft import Draft, describe
 from loopfuse._capture.scalars import Scalar, value_of
 from loopfuse._capture.world import MISSING, Read, RecordAgain, is_constant
-from loopfuse._errors import Refusal
+from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._launch import effects, sources
 from loopfuse._recording import Ref, Role
 
@@ -24,7 +24,7 @@ def find_carries(draft: Draft) -> list[tuple[Any, Any, Any, bool]]:
         read = world.places.get(place)
         is_new = isinstance(holder, dict) and (key not in holder or value is MISSING)
         if is_new and (id(holder) in world.measured or place in world.asked):
-            raise Refusal(f"the step adds the key {key!r} to a dict")
+            raise Refusal(f"the step adds the key {key!r} to a dict", "add the key before the loop")
         if holder is not draft.scope.variables:
             draft.changed.append(world.outside[id(holder)])
         if read is not None:
@@ -73,7 +73,7 @@ def _match(draft: Draft, read: Read, new: Any) -> None:
         and _match_parts(draft, read, new)
     ):
         return
-    raise Refusal(
+    raise StepsDiffer(
         f"`{read.label}` changes from {describe(old)} to {describe(new)}, but a value that "
         "is carried between steps must keep its type and shape",
         "keep its shape fixed, or append to a list and join it after the loop",

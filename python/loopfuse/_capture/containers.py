@@ -48,7 +48,9 @@ def _keys(run: "Interpreter", holder: Any) -> list[Any]:
             "keep a running total, or use only the last few elements",
         )
     if len(holder) > LONGEST_CONTAINER:
-        raise Refusal("each step goes through a long list")
+        raise Refusal(
+            "each step goes through a long list", "stack the list into a tensor before the loop"
+        )
     return run.world.keys(holder)
 
 
@@ -82,7 +84,10 @@ def iterate(run: "Interpreter", iterable: Any) -> Iterator[Any]:
         return iterable
     method = objects.special_method(run, iterable, "__iter__")
     if method is MISSING:
-        raise Refusal(f"iterating over a {type(iterable).__name__} cannot be followed")
+        raise Refusal(
+            f"iterating over a {type(iterable).__name__} cannot be followed",
+            "make a list of it before the loop",
+        )
     return iterate(run, run.call(method))
 
 
@@ -112,7 +117,10 @@ def plain(run: "Interpreter", value: Any) -> Any:
         return value
     if isinstance(value, torch.distributions.Distribution) and not run.world.is_outside(value):
         return value
-    raise Refusal(f"a {type(value).__name__} is passed to code that cannot be followed")
+    raise Refusal(
+        f"a {type(value).__name__} is passed to code that cannot be followed",
+        "convert it to a tensor or a number before the loop",
+    )
 
 
 def slice_parts(run: "Interpreter", value: slice) -> list[Any]:
@@ -124,7 +132,10 @@ def printable(run: "Interpreter", value: Any) -> Any:
     if isinstance(value, tuple) and not is_constant(value):
         return tuple(printable(run, part) for part in _follow(run, value))
     if not is_constant(value := run.world.fix_key(value)):
-        raise Refusal(f"the step makes text of a {type(value).__name__}")
+        raise Refusal(
+            f"the step makes text of a {type(value).__name__}",
+            "collect the values in a list, and format them after the loop",
+        )
     return value
 
 
@@ -161,7 +172,10 @@ def set_item(run: "Interpreter", holder: Any, key: Any, value: Any, node: Any = 
 
 def delete_item(run: "Interpreter", holder: Any, key: Any) -> None:
     if type(holder) not in (list, dict) or isinstance(key, slice):
-        raise Refusal(f"the step deletes part of a {type(holder).__name__}")
+        raise Refusal(
+            f"the step deletes part of a {type(holder).__name__}",
+            "assign None to that place instead",
+        )
     call_method(run, holder, "pop", (key,), {})
 
 
@@ -251,7 +265,10 @@ def _deque_method(run: "Interpreter", queue: Any, name: str, args: tuple[Any, ..
                 return getattr(queue, name)(*args)
             case "rotate" | "__setitem__", [number, *value] if run.buffers.mask is None:
                 return getattr(queue, name)(run.world.fix(number), *value)
-    raise Refusal(f"`{name}` of a {type(queue).__name__} cannot be followed here")
+    raise Refusal(
+        f"`{name}` of a {type(queue).__name__} cannot be followed here",
+        "use a plain deque's `append`, `pop` and indexing, outside any branch",
+    )
 
 
 def _dict_method(
@@ -267,10 +284,16 @@ def _dict_method(
             if isinstance(mapping, collections.defaultdict):
                 factory = world.test(mapping, _DEFAULT_FACTORY)
                 if not isinstance(factory, type):
-                    raise Refusal("the step reads a missing key of a defaultdict")
+                    raise Refusal(
+                        "the step reads a missing key of a defaultdict",
+                        "add the key before the loop",
+                    )
                 return _dict_method(run, mapping, "setdefault", (key, run.call(factory)), {})
             if hasattr(mapping, "__missing__"):
-                raise Refusal(f"the step reads a missing key of a {type(mapping).__name__}")
+                raise Refusal(
+                    f"the step reads a missing key of a {type(mapping).__name__}",
+                    "add the key before the loop",
+                )
             raise KeyError(key)
         case "get" | "setdefault", [key, *default]:
             if (value := world.read(mapping, dict_key(run, key))) is not MISSING:
@@ -299,7 +322,18 @@ def _dict_method(
             return None
         case "pop", [key, *default] if not world.is_outside(mapping) and run.buffers.mask is None:
             return mapping.pop(dict_key(run, key), *default)
-    raise Refusal(f"the step changes a dict with `{name}`")
+    raise Refusal(f"the step changes a dict with `{name}`", "assign to its keys instead")
+
+
+def unknown_call(name: str) -> Refusal:
+    owner = name.partition(".")[0]
+    if owner in ("print", "Logger", "tqdm", "SummaryWriter", "TextIOWrapper"):
+        advice = "append the values to a list, and log them after the loop"
+    elif owner in ("Random", "RandomState", "Generator"):
+        advice = "draw the numbers with `torch.rand`, or into a list before the loop"
+    else:
+        advice = "move that call out of the loop"
+    return Refusal(f"the step calls `{name}`, which may have side effects", advice)
 
 
 def call_method(
@@ -311,4 +345,4 @@ def call_method(
         return _deque_method(run, holder, name, args)
     if _is_container(holder) and not kwargs:
         return _sequence_method(run, holder, name, args)
-    raise Refusal(f"the step calls {type(holder).__name__}.{name}, which may have side effects")
+    raise unknown_call(f"{type(holder).__name__}.{name}")

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -32,12 +32,18 @@ class Context:
         if not hasattr(BackwardCFunction, name):
             raise AttributeError(name)
         if not callable(getattr(BackwardCFunction, name)):
-            raise Refusal(f"a custom Function uses ctx.{name}")
+            raise Refusal(
+                f"a custom Function uses ctx.{name}",
+                "return new tensors, and keep values with `ctx.save_for_backward`",
+            )
         return objects.Bound(name, self)
 
     def perform(self, name: str, args: tuple[Any, ...]) -> None:
         if name not in ("save_for_backward", "save_for_forward", "mark_non_differentiable"):
-            raise Refusal(f"a custom Function uses ctx.{name}")
+            raise Refusal(
+                f"a custom Function uses ctx.{name}",
+                "return new tensors, and keep values with `ctx.save_for_backward`",
+            )
         getattr(self, name)(*args)
 
     def save_for_backward(self, *tensors: Any) -> None:
@@ -65,6 +71,13 @@ def _apply_again(kind: Any, others: list[Any], /, **arguments: Any) -> Any:
     return kind.apply(*(next(tensors) if other is Tensor else other for other in others))
 
 
+def _refuse_drawing_again(kind: Any, others: list[Any], /, **arguments: Any) -> NoReturn:
+    raise RuntimeError(
+        f"loopfuse would have to run {kind.__name__} again for this derivative, and it would draw "
+        "other random numbers. Draw them outside its forward, and pass them in."
+    )
+
+
 def _for_replay(run: "Interpreter", argument: Any) -> Any:
     if run.world.is_outside(argument) and not isinstance(argument, CONTAINERS):
         run.world.pin(argument)
@@ -77,10 +90,17 @@ def apply(run: "Interpreter", kind: Any, args: tuple[Any, ...]) -> Any:
     if not torch.is_grad_enabled():
         return _forward(run, kind, context, args)
     if recorder.mask is not None:
-        raise Refusal("a custom Function is called at some steps only")
+        raise Refusal(
+            "a custom Function is called at some steps only",
+            "call it at every step, and pick its result with torch.where",
+        )
     others = [Tensor if isinstance(arg, Tensor) else _for_replay(run, arg) for arg in args]
     if any(isinstance(leaf, Tensor) for leaf in torch.utils._pytree.tree_leaves(others)):
-        raise Refusal(f"{kind.__name__} takes tensors inside a list or tuple")
+        raise Refusal(
+            f"{kind.__name__} takes tensors inside a list or tuple",
+            "pass each tensor as an argument of its own",
+        )
+    draws = len(recorder.draws)
     with torch.no_grad(), recorder.setting(replayable=False):
         result = _forward(run, kind, context, args)
         outputs = [part.clone() for part in _tensors(run, result)]
@@ -96,8 +116,9 @@ def apply(run: "Interpreter", kind: Any, args: tuple[Any, ...]) -> Any:
     }
     described = {name: recorder.refs(value) for name, value in arguments.items()}
     indices = [recorder.register(tensor) for tensor in results]
+    again = _refuse_drawing_again if len(recorder.draws) > draws else _apply_again
     recorder.add_call(
-        "loopfuse::custom", described, indices, functools.partial(_apply_again, kind, others)
+        "loopfuse::custom", described, indices, functools.partial(again, kind, others)
     )
     is_constant = [
         any(part is other for other in context.constant_outputs) for part in _tensors(run, result)
@@ -111,7 +132,10 @@ def apply(run: "Interpreter", kind: Any, args: tuple[Any, ...]) -> Any:
 def _tensors(run: "Interpreter", result: Any) -> list[Tensor]:
     parts = list(containers.iterate(run, result)) if isinstance(result, tuple) else [result]
     if not all(isinstance(part, Tensor) for part in parts):
-        raise Refusal("a custom Function returns something other than tensors")
+        raise Refusal(
+            "a custom Function returns something other than tensors",
+            "return only tensors from its forward",
+        )
     return parts
 
 
@@ -128,17 +152,27 @@ def _backward(
         elements = sum(len(buffer.entries) for buffer in run.buffers.all.values())
         return *run.effects(), elements, len(recorder.value_reads)
 
-    before = effects()
-    gradients = run.call(
-        objects.attribute(run, kind, "backward"), context, *(t.clone() for t in cotangents)
-    )
+    before, draws = effects(), len(recorder.draws)
+    backward = objects.attribute(run, kind, "backward")
+    was_in_backward, run.world.is_in_backward = run.world.is_in_backward, True
+    gradients = run.call(backward, context, *(t.clone() for t in cotangents))
+    run.world.is_in_backward = was_in_backward
+    if len(recorder.draws) > draws:
+        reason = f"the backward of {kind.__name__} draws random numbers"
+        raise Refusal(reason, "draw them in its forward, and save them", only_warns=True)
     if effects() != before:
-        raise Refusal(f"the backward of {kind.__name__} has side effects, or branches on a tensor")
+        raise Refusal(
+            f"the backward of {kind.__name__} has side effects, or branches on a tensor",
+            "compute only gradients there, and choose with torch.where",
+        )
     gradients = (
         list(containers.iterate(run, gradients)) if isinstance(gradients, tuple) else [gradients]
     )
     if len(gradients) < len(args):
-        raise Refusal(f"the backward of {kind.__name__} returns too few gradients")
+        raise Refusal(
+            f"the backward of {kind.__name__} returns too few gradients",
+            "return a gradient, or None, for each argument",
+        )
     pairs = zip(args, gradients, context.needs_input_grad, strict=False)
     return [
         cotangents,

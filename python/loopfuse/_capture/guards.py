@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from loopfuse._capture.scalars import Scalar
@@ -42,12 +43,15 @@ class _Source:
         self.lines.append(f"if not ({condition}): return None")
 
 
-def _expectation(read: Read, source: _Source) -> str:
+def _expectation(read: Read, source: _Source, is_loose: bool) -> str:
     value, real = f"v{read.index}", read.real
     same_type = f"type({value}) is {source.name(type(real))}"
+    if is_loose and (isinstance(read.seen, Scalar) or isinstance(real, torch.Size | range)):
+        return same_type
     if isinstance(real, Tensor):
-        pattern = tuple(None if axis in read.free_axes else n for axis, n in enumerate(real.shape))
-        shape = "fits({}.shape, {})" if read.free_axes else "{}.shape == {}"
+        free = range(real.dim()) if is_loose else read.free_axes
+        pattern = tuple(None if axis in free else n for axis, n in enumerate(real.shape))
+        shape = "fits({}.shape, {})" if free else "{}.shape == {}"
         dtype, layout = source.name(real.dtype), source.name(real.layout)
         place = (
             f"{value}.is_cpu" if real.is_cpu else f"{value}.device == {source.name(real.device)}"
@@ -68,8 +72,11 @@ def _expectation(read: Read, source: _Source) -> str:
     return same_type if read.same_as is None else f"{value} is v{read.same_as.index}"
 
 
-def compile_guard(world: World, edited: list[Read]) -> Guard:
-    """`edited` are the objects that the step changes: no other path may lead to them."""
+def compile_guard(world: World, edited: list[Read], is_loose: bool = False) -> Guard:
+    """`edited` are the objects that the step changes: no other path may lead to them.
+
+    A loose guard lets any size and any number pass.
+    """
     source = _Source()
     for read in world.reads:
         parent = f"v{read.parent.index}" if read.parent else ""
@@ -77,9 +84,10 @@ def compile_guard(world: World, edited: list[Read]) -> Guard:
             f"v{read.index} = {read.access.format(parent=parent, key=source.name(read.key))}"
         )
         if read.parent is not None:
-            source.require(_expectation(read, source))
+            source.require(_expectation(read, source, is_loose))
     for read, test, expected in world.tests:
-        source.require(f"{source.name(test)}(v{read.index}) == {source.name(expected)}")
+        if not (is_loose and test is len):
+            source.require(f"{source.name(test)}(v{read.index}) == {source.name(expected)}")
     objects = [read for read in world.outside.values() if not isinstance(read.real, Tensor)]
     for read in edited:
         for other in objects:

@@ -67,7 +67,10 @@ class Interpreter:
         for statement in block:
             self._statements += 1
             if self._statements > MAX_STATEMENTS:
-                raise Refusal(f"one step runs more than {MAX_STATEMENTS} statements")
+                raise Refusal(
+                    f"one step runs more than {MAX_STATEMENTS} statements",
+                    "do the plain Python work before the loop",
+                )
             try:
                 if (jump := self._visit(statement, scope)) is not None:
                     return jump
@@ -80,14 +83,18 @@ class Interpreter:
         value = None if node is None else self._visit(node, scope)
         is_held = isinstance(node, ast.Name | ast.Attribute | ast.Subscript)
         if is_held and self.buffers.mask is not None and isinstance(value, Iterator):
-            raise Refusal("an iterator advances at some steps only")
+            raise Refusal(
+                "an iterator advances at some steps only", "make a list of it before the branch"
+            )
         return value
 
     def _visit(self, node: ast.stmt | ast.expr, scope: Scope) -> Any:
         self.mark(node, scope)
         method = getattr(self, f"_{type(node).__name__}", None)
         if method is None:
-            raise Refusal(f"Python's `{type(node).__name__.lower()}` is not fused")
+            raise Refusal(
+                f"Python's `{type(node).__name__.lower()}` is not fused", _advice_on_syntax(node)
+            )
         return method(node, scope)
 
     def mark(self, node: ast.stmt | ast.expr, scope: Scope) -> None:
@@ -195,7 +202,9 @@ class Interpreter:
                 holder, key = self.evaluate(target.value, scope), self.evaluate(target.slice, scope)
                 containers.delete_item(self, holder, key)
             else:
-                raise Refusal("the step deletes part of an object")
+                raise Refusal(
+                    "the step deletes part of an object", "assign None to the attribute instead"
+                )
 
     def _Return(self, node: ast.Return, scope: Scope) -> Jump:
         return Jump(node, self.evaluate(node.value, scope))
@@ -239,13 +248,16 @@ class Interpreter:
 
     def _Raise(self, node: ast.Raise, scope: Scope) -> None:
         if node.exc is None:
-            raise Refusal("the step raises an exception again")
+            raise Refusal("the step raises an exception again", "put the `try` around the loop")
         raise self.evaluate(node.exc, scope)
 
     def _unroll(self, node: ast.For | ast.While, steps: Iterator[Any], scope: Scope) -> Jump | None:
         for count, item in enumerate(steps):
             if count >= self._longest_unroll and not isinstance(item, nn.Module):
-                raise Refusal("each step holds a loop that is longer than this one")
+                raise Refusal(
+                    "each step holds a loop that is longer than this one",
+                    "write the inner loop as operations on whole tensors",
+                )
             if isinstance(node, ast.For):
                 self.assign(node.target, item, scope)
             jump = self.run_block(node.body, scope)
@@ -279,7 +291,9 @@ class Interpreter:
             if (handler := next(handlers, None)) is None:
                 raise
             if handler.name:
-                raise Refusal("the step inspects an exception") from None
+                raise Refusal(
+                    "the step inspects an exception", "leave out the `as` of the `except`"
+                ) from None
             return self.run_block(handler.body, scope)
         return jump or self.run_block(node.orelse, scope)
 
@@ -289,13 +303,15 @@ class Interpreter:
     def _With(self, node: ast.With, scope: Scope) -> Jump | None:
         with calls.entered(self, [self.evaluate(item.context_expr, scope) for item in node.items]):
             if any(item.optional_vars for item in node.items):
-                raise Refusal("`with ... as` is not fused")
+                raise Refusal("`with ... as` is not fused", "leave out the `as`")
             return self.run_block(node.body, scope)
 
     def _loaded_module(self, name: str, scope: Scope) -> Any:
         name = importlib.util.resolve_name(name, scope.module.get("__package__"))
         if name not in sys.modules:
-            raise StepRaised(f"the step imports {name} for the first time")
+            raise StepRaised(
+                f"the step imports {name} for the first time", "import it before the loop"
+            )
         return sys.modules[name]
 
     def _Import(self, node: ast.Import, scope: Scope) -> None:
@@ -412,7 +428,10 @@ class Interpreter:
                 before = self.effects()
                 other = operators.number(self.evaluate(following, scope))
                 if self.effects() != before:
-                    raise Refusal("a condition with side effects is tested at some steps only")
+                    raise Refusal(
+                        "a condition with side effects is tested at some steps only",
+                        "evaluate each part into a variable before the `if`",
+                    )
                 value = self.world.compute(combine, value, other)
             elif self.truth(value) == stops_on:
                 break
@@ -495,6 +514,15 @@ class Interpreter:
         }
 
 
+def _advice_on_syntax(node: ast.AST) -> str:
+    if isinstance(node, ast.Yield | ast.YieldFrom):
+        return "append the values to a list, and return that"
+    return "move that statement out of the loop"
+
+
 def _no_jump(jump: Jump | None) -> None:
     if jump is not None:
-        raise Refusal("a branch that is taken at some steps only leaves its block")
+        raise Refusal(
+            "a branch that is taken at some steps only leaves its block",
+            "put the rest of the block under `else`, in the place of `continue` or `return`",
+        )

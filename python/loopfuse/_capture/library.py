@@ -51,6 +51,7 @@ _INTERPRETED = (
     "torch.nn.utils.parametrizations",
     "torch.distributions.",
     "loopfuse._scan",
+    "loopfuse._twin",
 )
 
 
@@ -96,7 +97,10 @@ def is_generated_init(function: Any) -> bool:
 
 def initialise_dataclass(run: "Interpreter", instance: Any, args: Any, kwargs: Any) -> None:
     if not dataclasses.is_dataclass(instance):
-        raise Refusal(f"the source of {type(instance).__name__}.__init__ is missing")
+        raise Refusal(
+            f"the source of {type(instance).__name__}.__init__ is missing",
+            "define the class in a file, or use a tuple",
+        )
     given = inspect.signature(type(instance)).bind(*args, **kwargs).arguments
     is_frozen = instance.__dataclass_params__.frozen  # type: ignore[union-attr]
     for field in dataclasses.fields(instance):
@@ -107,7 +111,10 @@ def initialise_dataclass(run: "Interpreter", instance: Any, args: Any, kwargs: A
         elif field.default is not dataclasses.MISSING and is_constant(field.default):
             value = field.default
         else:
-            raise Refusal(f"the default of the field `{field.name}` cannot be followed")
+            raise Refusal(
+                f"the default of the field `{field.name}` cannot be followed",
+                "pass that field explicitly",
+            )
         (objects.set_directly if is_frozen else objects.set_attribute)(
             run, instance, field.name, value
         )
@@ -123,7 +130,9 @@ def exposed(run: "Interpreter", value: Any) -> Any:
         parts = [exposed(run, part) for part in containers.iterate(run, value)]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
     if pytree.tree_is_leaf(value) and dataclasses.is_dataclass(value):
-        raise Refusal("a step without source text cannot carry a dataclass")
+        raise Refusal(
+            "a step without source text cannot carry a dataclass", "carry a tuple or a dict"
+        )
     return run.world.fix(value)
 
 
@@ -146,7 +155,9 @@ def _isinstance(run: "Interpreter", value: Any, kinds: Any) -> bool:
         return issubclass(_type(run, value), kinds)
     if kinds is torch.autograd.Variable or judge is type(torch.FloatTensor):
         return isinstance(value, kinds)
-    raise Refusal(f"{judge.__name__} has its own answer to `isinstance`")
+    raise Refusal(
+        f"{judge.__name__} has its own answer to `isinstance`", "make that test before the loop"
+    )
 
 
 def _getattr(run: "Interpreter", owner: Any, name: str, default: Any = MISSING) -> Any:
@@ -251,7 +262,10 @@ def _recurrent_layer(run: "Interpreter", layer: nn.RNNBase, input: Any, hx: Any 
         run, [*map(get, settings)]
     )
     if two_ways or projects or not isinstance(input, Tensor) or input.dim() != 3:
-        raise Refusal(f"this form of {type(layer).__name__} is not fused inside a loop")
+        raise Refusal(
+            f"this form of {type(layer).__name__} is not fused inside a loop",
+            "give it a batch, one direction and no projection, or use its cell",
+        )
     xs = input.unbind(int(batch_first))
     zeros = input.new_zeros(depth, xs[0].size(0), width)
     states = (
@@ -266,9 +280,9 @@ def _recurrent_layer(run: "Interpreter", layer: nn.RNNBase, input: Any, hx: Any 
         kinds = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[: 4 if has_bias else 2]
         weights = [get(f"{kind}_l{level}") for kind in kinds]
         state, outputs = [part[level] for part in states], []
+        if level > 0 and (rate := run.world.fix(get("dropout"))) > 0 and get("training"):
+            xs = torch.dropout(torch.stack(xs), rate, True).unbind()  # in one draw, as PyTorch does
         for x in xs:
-            if level > 0:
-                x = torch.dropout(x, run.world.fix(get("dropout")), get("training"))
             state = pytree.tree_leaves(cell(x, state if mode == "LSTM" else state[0], *weights))
             outputs.append(state[0])
         xs = tuple(outputs)
@@ -289,7 +303,10 @@ def _parameters(run: "Interpreter", module: nn.Module) -> Iterator[Any]:
         pending[:1] = _members(run, pending[0], "_modules")
     if pending:
         yield own[0]
-        raise Refusal("each step goes through all the parameters of a module")
+        raise Refusal(
+            "each step goes through all the parameters of a module",
+            "compute what needs them before the loop",
+        )
 
 
 def _native(function: Any) -> Handler:
@@ -358,7 +375,10 @@ def _handlers() -> dict[Any, Handler]:
 
 def _variable(run: "Interpreter", tensor: Tensor, requires_grad: bool = False) -> Tensor:
     if requires_grad:
-        raise Refusal("the step makes a tensor that requires a gradient")
+        raise Refusal(
+            "the step makes a tensor that requires a gradient",
+            "leave out `requires_grad`, or make the tensor before the loop",
+        )
     return tensor.detach()
 
 

@@ -1,9 +1,7 @@
 """Attribute access, taken apart into reads and writes of places."""
 
 import enum
-import functools
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from types import (
     BuiltinMethodType,
@@ -22,6 +20,7 @@ from loopfuse._capture import tensors
 from loopfuse._capture.scalars import Scalar
 from loopfuse._capture.world import MISSING, Attribute, is_constant
 from loopfuse._errors import Refusal
+from loopfuse._twin import Twin
 
 if TYPE_CHECKING:
     from loopfuse._capture.interpreter import Interpreter
@@ -57,9 +56,20 @@ def _find(classes: tuple[type, ...], name: str) -> Any:
     return MISSING
 
 
-@functools.lru_cache(maxsize=1024)
-def _member_identity(classes: tuple[type, ...], name: str) -> Callable[[Any], int]:
-    return lambda _: id(_find(classes, name))
+@dataclass(frozen=True, eq=False)
+class _StillFinds:
+    """A test for a guard. It keeps the member alive, so that no other can take its identity."""
+
+    classes: tuple[type, ...]
+    name: str
+    member: Any
+
+    def __call__(self, _: type) -> bool:
+        return _find(self.classes, self.name) is self.member
+
+    def __eq__(self, other: object) -> bool:
+        is_same_kind = isinstance(other, _StillFinds)
+        return is_same_kind and (self.classes, self.name) == (other.classes, other.name)  # type: ignore[attr-defined]
 
 
 def _look_up(run: "Interpreter", classes: tuple[type, ...], name: str) -> Any:
@@ -72,7 +82,7 @@ def _look_up(run: "Interpreter", classes: tuple[type, ...], name: str) -> Any:
         return world.read(classes[0] if classes[0].__mro__ == classes else owner, name)
     if classes[0].__module__ != "builtins":
         world.root("{key}", classes[0])
-        world.test(classes[0], _member_identity(classes, name))
+        world.test(classes[0], _StillFinds(classes, name, member))
     return member
 
 
@@ -98,7 +108,10 @@ def _bind(run: "Interpreter", member: Any, receiver: Any, name: str) -> Any:
     if inspect.ismethoddescriptor(member) and callable(member):
         return Bound(name, receiver)
     if hasattr(type(member), "__get__"):
-        raise Refusal(f"`{name}` is a {type(member).__name__}, which cannot be followed")
+        raise Refusal(
+            f"`{name}` is a {type(member).__name__}, which cannot be followed",
+            "read it into a variable before the loop",
+        )
     return member
 
 
@@ -167,16 +180,25 @@ def attribute(run: "Interpreter", owner: Any, name: str) -> Any:
         value = getattr(world.fix(owner), name)
         is_method = isinstance(value, BuiltinMethodType | MethodType)
         if not is_method and not is_constant(value):
-            raise Refusal(f"`{name}` of a constant cannot be followed")
+            raise Refusal(
+                f"`{name}` of a constant cannot be followed",
+                "read it into a variable before the loop",
+            )
         return Bound(name, world.fix(owner)) if is_method else value
     if isinstance(owner, Bound | Super) or type(owner).__module__.startswith("loopfuse._capture"):
         if not hasattr(owner, "answer"):
-            raise Refusal(f"the step inspects `{name}` of a function")
+            raise Refusal(
+                f"the step inspects `{name}` of a function",
+                "read it into a variable before the loop",
+            )
         return owner.answer(name)
     if name == "__class__":
-        return type(owner)
+        return owner.__class__
     if isinstance(inspect.getattr_static(type(owner), "__getattribute__"), FunctionType):
-        raise Refusal(f"{type(owner).__name__} overrides __getattribute__")
+        raise Refusal(
+            f"{type(owner).__name__} overrides __getattribute__",
+            "read its attributes into variables before the loop",
+        )
     member = _look_up(run, type(owner).__mro__, name)
     own = None if hasattr(type(member), "__set__") else _instance_dict(run, owner)
     if own is not None and (value := world.read(own, name)) is not MISSING:
@@ -193,7 +215,10 @@ def set_attribute(run: "Interpreter", owner: Any, name: str, value: Any) -> None
     if name == "data" and isinstance(owner, Tensor) and tensors.owner_of_data(run, value) is owner:
         return  # the end of `w.data += change`
     if isinstance(owner, Tensor | Scalar):
-        raise Refusal(f"the step sets `{name}` on a {type(owner).__name__}")
+        raise Refusal(
+            f"the step sets `{name}` on a {type(owner).__name__}",
+            "keep that value in a variable of its own",
+        )
     if isinstance(owner, type | ModuleType):
         run.world.write(owner, name, value)
     else:
@@ -208,7 +233,10 @@ def set_directly(run: "Interpreter", owner: Any, name: str, value: Any) -> None:
     elif isinstance(member, MemberDescriptorType):
         run.world.write(owner, name, value)
     elif hasattr(type(member), "__set__") or (own := _instance_dict(run, owner)) is None:
-        raise Refusal(f"setting `{name}` on a {type(owner).__name__} cannot be followed")
+        raise Refusal(
+            f"setting `{name}` on a {type(owner).__name__} cannot be followed",
+            "keep the value in a variable, and set it after the loop",
+        )
     else:
         run.world.write(own, name, value)
 
@@ -220,7 +248,10 @@ def _set_on_module(run: "Interpreter", module: nn.Module, name: str, value: Any)
     registers = isinstance(read.real if read else value, nn.Parameter | nn.Module)
     tables = {table: world.read(own, table) for table in ("_parameters", "_modules", "_buffers")}
     if registers or any(world.holds(tables[table], name) for table in ("_parameters", "_modules")):
-        raise Refusal(f"the step replaces the parameter or submodule `{name}`")
+        raise Refusal(
+            f"the step replaces the parameter or submodule `{name}`",
+            "keep the changing tensor in a plain attribute or a buffer",
+        )
     if not world.holds(tables["_buffers"], name):
         set_directly(run, module, name, value)
     elif value is None or isinstance(value, Tensor):
@@ -229,8 +260,13 @@ def _set_on_module(run: "Interpreter", module: nn.Module, name: str, value: Any)
         raise TypeError(f"the buffer {name} must be a tensor")
 
 
+def _twin_member(run: "Interpreter", twin: Twin, name: str) -> Any:
+    return run.call(attribute(run, Super(Twin, twin), "__getattr__"), name)
+
+
 # Methods of nn.Module that are quicker to restate than to interpret.
 MODULE_METHODS: dict[Any, Any] = {
     nn.Module.__getattr__: _module_member,
     nn.Module.__setattr__: _set_on_module,
+    Twin.__getattr__: _twin_member,
 }

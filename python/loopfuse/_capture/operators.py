@@ -48,7 +48,10 @@ def is_number(value: Any) -> bool:
 
 def number(value: Any) -> Any:
     if not is_number(value):
-        raise Refusal("a condition on the index is combined with one on other values")
+        raise Refusal(
+            "a condition on the index is combined with one on other values",
+            "test the index in an `if` of its own",
+        )
     return value
 
 
@@ -86,7 +89,9 @@ def identical(run: "Interpreter", left: Any, right: Any) -> bool:
         return False
     if any(isinstance(side, Tensor) and run.recorder.is_new(side) for side in (left, right)):
         return False
-    raise Refusal("the step asks whether two objects are the same one")
+    raise Refusal(
+        "the step asks whether two objects are the same one", "make that test before the loop"
+    )
 
 
 def compare(run: "Interpreter", function: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
@@ -106,10 +111,10 @@ def binary(run: "Interpreter", name: str, left: Any, right: Any, in_place: bool 
     if isinstance(left, str):
         return function(left, containers.printable(run, right))
     if type(left) is frozenset and in_place:  # it may stand for a set that the step made
-        raise Refusal("the step changes a set")
+        raise Refusal("the step changes a set", "append to a list, and make the set after the loop")
     if type(left) is list and in_place:
         if name != "add":
-            raise Refusal("the step repeats a list in place")
+            raise Refusal("the step repeats a list in place", "write `items = items * n`")
         containers.call_method(run, left, "extend", (right,), {})
         return left
     if type(left) in (list, tuple) and type(right) in (list, tuple) and name == "add":

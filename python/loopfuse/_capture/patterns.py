@@ -40,7 +40,9 @@ def captures_of(
         case ast.MatchClass():
             parts = _class_parts(run, pattern, subject, scope)
         case _:
-            raise Refusal("`**` in a pattern is not fused")
+            raise Refusal(
+                "`**` in a pattern is not fused", "leave out the `**`, and index the mapping"
+            )
     if parts is None:
         return None
     captures: Captures = {}

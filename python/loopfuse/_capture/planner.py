@@ -9,16 +9,18 @@ from loopfuse._capture import templates
 from loopfuse._capture.buffer_plan import gather_instead, guard_lasting_views, plan_buffer
 from loopfuse._capture.carries import find_carries
 from loopfuse._capture.draft import Draft, describe
+from loopfuse._capture.link_plan import plan_links
 from loopfuse._capture.scalars import Scalar
 from loopfuse._capture.world import MISSING
-from loopfuse._errors import NotTimeLoop, Refusal
+from loopfuse._errors import DependsOnValues, NotTimeLoop, Refusal
 from loopfuse._launch import effects, sources
 from loopfuse._launch.plan import Check
-from loopfuse._recording import Input, Role
+from loopfuse._recording import Input, Role, operands_of
 
 
 def complete_plan(draft: Draft) -> None:
     draft.plan.recording, draft.plan.draws = draft.recording, draft.recorder.draws
+    draft.plan.backward_reads = draft.world.backward_reads
     _find_sources(draft)
     kept = find_carries(draft)
     _sort_value_reads(draft)
@@ -26,9 +28,11 @@ def complete_plan(draft: Draft) -> None:
         plan_buffer(draft, buffer)
     for buffer in draft.bases:
         guard_lasting_views(draft, buffer)
-    _plan_places(draft, kept)
+    finals = _plan_places(draft, kept)
+    plan_links(draft, finals)
     _choose_inputs(draft)
     _guard_strides(draft)
+    _guard_axis_order(draft)
 
 
 def _find_sources(draft: Draft) -> None:
@@ -41,7 +45,10 @@ def _find_sources(draft: Draft) -> None:
             )
     for index, tensor in draft.recorder.constants.items():
         if index in draft.edited:
-            raise Refusal("a step without source text edits a captured tensor in place")
+            raise Refusal(
+                "a step without source text edits a captured tensor in place",
+                "make that tensor part of the carry",
+            )
         draft.sources[index] = Role.INVARIANT, sources.Constant(tensor)
         draft.plan.constants.append(tensor)
     for index, scalar in draft.recorder.numbers.items():
@@ -57,7 +64,7 @@ def _sort_value_reads(draft: Draft) -> None:
     reason = "the step branches on, or takes a Python number from, a tensor that changes"
     for scalar, line in draft.world.extracted:
         if not draft.is_invariant(scalar.tensor or 0):
-            raise Refusal(reason, advice, line)
+            raise DependsOnValues(reason, advice, line)
     producers = {result: call for call in draft.recording.calls for result in call.results}
     for read in draft.recorder.value_reads:
         if draft.is_invariant(read.tensor):
@@ -68,7 +75,7 @@ def _sort_value_reads(draft: Draft) -> None:
             or read.is_masked
             or draft.recording.root(read.tensor) in draft.recording.edited_roots()
         ):
-            raise Refusal(reason, advice, read.line)
+            raise DependsOnValues(reason, advice, read.line)
         # Reducing over the batch inside the kernel would tie its rows together.
         tensor, call = read.tensor, producers.get(read.tensor)
         reductions = (
@@ -85,7 +92,9 @@ def _sort_value_reads(draft: Draft) -> None:
         draft.plan.uses[tensor] += 1
 
 
-def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> None:
+def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> list[int]:
+    """Returns the final values that are left in places."""
+    assigned_finals: list[int] = []
     plan, root = draft.plan, draft.recording.root
     finals = set(draft.nexts.values())
     held: list[int] = []
@@ -93,11 +102,10 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> None:
         template = draft.templates.of(value)
         indices = [] if template is None else templates.results_in(template)
         held += indices
-        if holder is not draft.scope.variables or key not in draft.scope.ends_with_loop:
-            plan.kept.update(indices)
         if is_carried and template is None:
             raise Refusal(
-                f"`{key}` holds {describe(value)}, which cannot be rebuilt after the loop"
+                f"`{key}` holds {describe(value)}, which cannot be rebuilt after the loop",
+                "carry its tensors instead, in variables or a tuple",
             )
         if template is None or not finals.issuperset(indices) or value is MISSING:
             plan.needs_last_step = True
@@ -107,6 +115,7 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> None:
             )
             source = draft.world.outside.get(id(value)) if stays else None
             assigned = effects.Outside(source.index) if source else template
+            assigned_finals += templates.results_in(assigned)
             plan.effects.append(
                 effects.Assign(draft.world.outside[id(holder)].index, key, assigned)
             )
@@ -132,7 +141,34 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> None:
     if draft.templates.shares_mutable_objects(
         carried + draft.stored_values * plan.needs_first_step
     ):
-        raise Refusal("two variables hold the same list or object, which the step makes anew")
+        raise Refusal(
+            "two variables hold the same list or object, which the step makes anew",
+            "give one of them a copy",
+        )
+    return assigned_finals
+
+
+def _axis_order(tensor: Tensor) -> list[int]:
+    """Its axes in the order of memory. Empty if that is the usual one."""
+    if tensor.is_contiguous():
+        return []
+    strides = tensor.stride()
+    axes = [axis for axis, size in enumerate(tensor.shape) if size > 1 and strides[axis] > 0]
+    order = sorted(axes, key=lambda axis: -strides[axis])
+    return [] if order == axes else order
+
+
+def _guard_axis_order(draft: Draft) -> None:
+    """Random numbers fill a tensor in the order of its memory, which follows that of the inputs."""
+    recorder = draft.recorder
+    behind = recorder.filled | operands_of(draft.recording.calls_behind(recorder.filled))
+    for old in behind & draft.nexts.keys():
+        if _axis_order(recorder.sample(old)) != _axis_order(recorder.sample(draft.nexts[old])):
+            reason = "the step draws random numbers while the state changes its layout"
+            raise Refusal(reason, "make the state `contiguous()` at each step", only_warns=True)
+    for read in draft.world.reads if behind else []:
+        if isinstance(read.real, Tensor) and read.real.dim() > 1:
+            draft.world.tests.append((read, _axis_order, _axis_order(read.real)))
 
 
 def _guard_strides(draft: Draft) -> None:
@@ -142,7 +178,8 @@ def _guard_strides(draft: Draft) -> None:
         return
     if any(recorder.strides(old) != recorder.strides(new) for old, new in draft.nexts.items()):
         raise Refusal(
-            "the step edits a reshaped tensor in place while the state changes its layout"
+            "the step edits a reshaped tensor in place while the state changes its layout",
+            "compute a new tensor, in the place of the edit",
         )
     for read in draft.world.reads:
         if isinstance(read.real, Tensor):
@@ -166,14 +203,14 @@ def _choose_inputs(draft: Draft) -> None:
     wanted = [*draft.nexts.values(), *plan.uses]
     calls = draft.recording.calls_behind(wanted)
     if not calls and not draft.run.trusts_hidden_code:
-        raise NotTimeLoop("the step computes no tensor")
+        raise NotTimeLoop("the step computes no tensor", "loop over tensors")
     used = {operand for call in calls for operand in call.operands()}.union(wanted, draft.nexts)
     for index in sorted(used & draft.recorder.inputs):
         role, source = draft.sources[index]
         role = Role.CARRY if index in draft.nexts else role
-        plan.inputs.append(
-            (Input(index, role, draft.nexts.get(index, -1), _is_detached(draft, index)), source)
-        )
+        is_detached = _is_detached(draft, index)
+        item = Input(index, role, draft.nexts.get(index, -1), is_detached, source.is_users)
+        plan.inputs.append((item, source))
     # A buffer may have any length only if nothing but indexing uses it. Calls whose results are
     # dropped count too, since the step may have looked at their shapes.
     operands = {operand for call in draft.recording.calls for operand in call.operands()}
@@ -182,7 +219,12 @@ def _choose_inputs(draft: Draft) -> None:
         if draft.recording.root(base.tensor) in used and any(
             e.written for e in buffer.entries.values()
         ):
-            raise gather_instead(draft, buffer, "a tensor is used whole while it is being filled")
+            raise gather_instead(
+                draft,
+                buffer,
+                "a tensor is used whole while it is being filled",
+                "keep a running total in its place",
+            )
         if base.read is not None and base.tensor in used | operands:
             draft.world.reads[base.read].free_axes.clear()
     for buffer in draft.bases:

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import copy
 import operator
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CellType
@@ -22,7 +21,7 @@ from loopfuse._capture.scalars import Scalar, is_array
 from loopfuse._capture.scope import Scope
 from loopfuse._capture.watch import Watch
 from loopfuse._capture.world import Hints, RecordAgain, World
-from loopfuse._errors import Refusal, StepRaised
+from loopfuse._errors import LoopEnds, NotTimeLoop, Refusal, StepRaised
 from loopfuse._launch.launch import Launch
 from loopfuse._launch.plan import FIRST_HORIZON, Plan
 from loopfuse._launch.streams import Stream
@@ -31,7 +30,10 @@ from loopfuse._site import Site
 
 MOST_ATTEMPTS = 12
 UNROLLED_IN_WHILE = 32  # inner steps, in a loop whose own length is unknown
-TOO_DEEP = "its calls or expressions are nested too deeply"
+TOO_DEEP = Refusal(
+    "its calls or expressions are nested too deeply",
+    "split long expressions into statements, and write deep recursion as a loop",
+)
 MOST_FLIPS = 2  # a branch that changes more often than this becomes a mask
 
 
@@ -75,7 +77,10 @@ def _current_item(run: Interpreter, stream: Stream, items: list[Any]) -> Any:
             elif run.buffers.growing(source) is None:
                 yield run.buffers.list_element(source, position)
             else:
-                raise Refusal("the step appends to the list that the loop runs over")
+                raise Refusal(
+                    "the step appends to the list that the loop runs over",
+                    "loop over a range, and index the list",
+                )
 
     return stream.assemble(values())
 
@@ -86,19 +91,12 @@ def _run_step(run: Interpreter, offer: Offer, scope: Scope, items: list[Any]) ->
         scope.cells[name] = run.world.read(items, number)
     if isinstance(loop, ast.While):
         if not run.truth(run.evaluate(loop.test, scope)):
-            raise StepRaised("the loop has ended")
+            raise LoopEnds("the loop has ended", "")
     elif offer.stream is not None:
         run.assign(loop.target, _current_item(run, offer.stream, items), scope)
     jump = run.run_block(loop.body, scope)
     if jump is not None and not isinstance(jump.statement, ast.Continue):
-        raise StepRaised("the step leaves the loop")
-
-
-@contextlib.contextmanager
-def _recording(recorder: Recorder) -> Iterator[None]:
-    with warnings.catch_warnings(), torch._C._DisableFuncTorch(), Watch(), recorder:
-        warnings.simplefilter("ignore")
-        yield
+        raise LoopEnds("the step leaves the loop", "")
 
 
 def _attempt(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
@@ -115,45 +113,65 @@ def _attempt(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
     )
     scope = Scope(world, site.line.file, offer.module, offer.variables, site.local_names)
     scope.live, scope.first = site.live, offer.first_argument
-    scope.ends_with_loop = site.ends_with_loop
     scope.unshared = site.local_names.difference(offer.cells) & never_shared_in(site.loop)
     plan = Plan(modes, lambda variables, items: None, world.conditions, world.scalars)
     draft = None
     try:
-        with _recording(world.recorder):
+        with torch._C._DisableFuncTorch(), Watch(), recorder:
             _run_step(run, offer, scope, items)
             world.close_queues()
         draft = Draft(run, scope, plan, offer.steps)
         complete_plan(draft)
     except Refusal as refusal:
-        line = refusal.line or (world.recorder.line if draft is None else None)
-        plan.refusal = type(refusal)(refusal.reason, refusal.advice, line)  # without its traceback
+        plan.refusal = refusal.copy()
+        plan.refusal.line = refusal.line or (world.recorder.line if draft is None else None)
     except RecursionError:
-        plan.refusal = Refusal(TOO_DEEP)
+        plan.refusal = TOO_DEEP.copy()
     except Exception as error:
-        reason = f"recording the step raised {type(error).__name__}: {error}"
-        plan.refusal = StepRaised(reason, line=world.recorder.line)
-    if plan.refusal is not None:
-        _reduce_to_refusal(plan, world)
-    plan.guard = compile_guard(world, draft.changed if draft and not plan.refusal else [])
+        plan.refusal = StepRaised(
+            f"recording the step raised {type(error).__name__}: {error}",
+            "test for that case with `if`, if the step handles the exception; otherwise report it",
+            world.recorder.line,
+        )
     plan.is_reusable = not run.ran_hidden_code and not isinstance(plan.refusal, StepRaised)
+    if plan.refusal is not None:
+        _reduce_to_refusal(plan, world, is_whole_step=draft is not None)
+        plan.loose_guard = compile_guard(world, [], is_loose=True)
+    plan.guard = compile_guard(world, draft.changed if draft and not plan.refusal else [])
     return plan, world
 
 
-def _reduce_to_refusal(plan: Plan, world: World) -> None:
+def _reduce_to_refusal(plan: Plan, world: World, is_whole_step: bool) -> None:
     """Keep what tells whether a step would be refused again: the guard and the conditions."""
     for read in world.reads:
         if isinstance(read.seen, Scalar) and read.seen.varies:
             read.seen.next = read.seen
+        elif is_whole_step and type(read.real) is int and read.path[0] != "items":
+            read.pinned = True  # it may be a lag, which a shorter one would mend
+    flags = [read.tensor for read in world.recorder.value_reads]
+    flags += [scalar.tensor or 0 for scalar, _ in world.extracted]
+    if not is_whole_step and not world.recorder.inputs.isdisjoint(flags):
+        plan.is_reusable = False  # no guard sees a tensor that switches the refused code on
     plan.conditions = [c for c in plan.conditions if not _reads_tensor(c.scalar, plan)]
+    leaves = [leaf for condition in plan.conditions for leaf in _leaves(condition.scalar)]
+    plan.depends_on_numbers_only = all(
+        leaf.tensor is None and type(leaf.value) in (int, float) for leaf in leaves
+    )
     plan.scalars, plan.bounds, plan.effects, plan.relations, plan.inputs = [], [], [], [], []
 
 
-def _reads_tensor(item: Any, plan: Plan) -> bool:
-    if not isinstance(item, Scalar):
-        return False
-    is_unknown = item.tensor is not None and item.tensor not in plan.invariants
-    return is_unknown or any(_reads_tensor(operand, plan) for operand in item.operands)
+def _leaves(scalar: Scalar) -> list[Scalar]:
+    found, seen = [scalar], {scalar}
+    for item in found:
+        operands = {operand for operand in item.operands if isinstance(operand, Scalar)} - seen
+        found += operands
+        seen |= operands
+    return [item for item in found if item.function is None]
+
+
+def _reads_tensor(scalar: Scalar, plan: Plan) -> bool:
+    tensors = (leaf.tensor for leaf in _leaves(scalar))
+    return any(tensor is not None and tensor not in plan.invariants for tensor in tensors)
 
 
 def _alternating_branches(plan: Plan, world: World, steps: int) -> set[Any]:
@@ -173,13 +191,19 @@ def _settle(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
     for _ in range(MOST_ATTEMPTS):
         with contextlib.suppress(RecordAgain):
             return _attempt(offer, modes, hints)
-    raise Refusal("the step's use of its lists and counters does not settle")
+    raise Refusal(
+        "the step's use of its lists and counters does not settle",
+        "append to each list in one place, and index it from its end",
+    )
 
 
 def record(offer: Offer, modes: Any) -> Plan:
     hints = Hints()
     plan, world = _settle(offer, modes, hints)
-    while plan.refusal is None and (alternating := _alternating_branches(plan, world, offer.steps)):
+    # A step that computes nothing may be one at which an alternating branch is not taken.
+    while plan.refusal is None or type(plan.refusal) is NotTimeLoop:
+        if not (alternating := _alternating_branches(plan, world, offer.steps)):
+            break
         hints = copy.copy(hints)
         hints.masked = hints.masked | alternating
         masked, world = _settle(offer, modes, hints)

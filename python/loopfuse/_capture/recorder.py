@@ -11,20 +11,19 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from loopfuse._capture import randomness
-from loopfuse._errors import Line, Refusal
-from loopfuse._recording import Call, Recording, Ref, TensorInfo, map_nested, tensors_in
+from loopfuse._errors import DependsOnValues, Line, Refusal
+from loopfuse._recording import BRANCH, Call, Recording, Ref, TensorInfo, map_nested, tensors_in
 
 aten = torch.ops.aten
 
 MAX_CALLS = 1500  # build time grows faster than the step, and is about half a minute here
-# These are linear in each operand, so a finite operand cannot spoil a masked gradient.
 _MULTILINEAR = {"mul", "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"}
 _LINEAR = {"add", "sub", "rsub", "neg", "cat", "stack", "clone", "copy_", "where"}
 # The backward of these does not read their result.
 _KEEP_NO_RESULT = _MULTILINEAR | _LINEAR | {"div", "sum", "mean"}
 
 
-class ShapeFromValues(Refusal):
+class ShapeFromValues(DependsOnValues):
     """As in indexing by a mask."""
 
 
@@ -64,7 +63,8 @@ class Recorder(TorchDispatchMode):
         self.frozen: set[int] = set()  # copies that stand for views: an edit would be lost
         self.draws: dict[int, randomness.Draw] = {}
         self.value_reads: list[ValueRead] = []
-        self.mask: Tensor | None = None  # whether the current branch is taken, if only sometimes
+        self.filled: set[int] = set()  # tensors in whose layout random numbers are drawn
+        self.mask: Any = None  # whether the current branch is taken, if only sometimes
         self.mask_start = 0  # the first tensor made in that branch
         self.checking = False  # whether a value that is read now only decides about an error
         self.replayable = True
@@ -75,6 +75,7 @@ class Recorder(TorchDispatchMode):
         self.is_paused = False
         self._indices: dict[int, int] = {}
         self._strides: list[tuple[int, ...]] = []
+        self._samples: list[Tensor] = []
         self._alive: list[Tensor] = []
 
     @classmethod
@@ -95,7 +96,7 @@ class Recorder(TorchDispatchMode):
 
     def register(self, tensor: Tensor, root: int | None = None) -> int:
         index = self._indices[id(tensor)] = len(self.recording.tensors)
-        self._alive.append(tensor)
+        self._samples.append(tensor)
         self._strides.append(tensor.stride())
         root = index if root is None else root
         info = TensorInfo(tensor.dtype, tuple(tensor.shape), root, device=tensor.device)
@@ -108,11 +109,19 @@ class Recorder(TorchDispatchMode):
             while torch._C._functorch.is_gradtrackingtensor(tensor):
                 tensor = torch._C._functorch.get_unwrapped(tensor)
             if type(tensor) not in (Tensor, torch.nn.Parameter):
-                raise Refusal(f"tensors of the subclass {type(tensor).__name__} are not fused")
+                raise Refusal(
+                    f"tensors of the subclass {type(tensor).__name__} are not fused",
+                    "convert it with `as_subclass(torch.Tensor)` before the loop",
+                )
             if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
-                raise Refusal("only dense tensors are fused")
+                raise Refusal(
+                    "only dense tensors are fused", "convert it with `to_dense()` before the loop"
+                )
             if tensor.device.type not in self.device_types:
-                raise Refusal(f"tensors on the device {tensor.device.type} are not fused")
+                raise Refusal(
+                    f"tensors on the device {tensor.device.type} are not fused",
+                    "move the model to the CPU or to a CUDA device",
+                )
             stand_in = tensor.data
         self.inputs.add(self.register(stand_in))
         return stand_in
@@ -125,11 +134,17 @@ class Recorder(TorchDispatchMode):
     def index(self, tensor: Tensor) -> int:
         if id(tensor) not in self._indices:
             if not self.captures_unknown:
-                raise Refusal("the step uses a tensor by a route that cannot be followed")
+                raise Refusal(
+                    "the step uses a tensor by a route that cannot be followed",
+                    "read that tensor into a variable before the loop",
+                )
             self.alias(tensor, self.add_input(tensor))
             self.constants[self._indices[id(tensor)]] = tensor
         if self.recording.root(self._indices[id(tensor)]) in self.stale:
-            raise Refusal("an element is used after the tensor that it came from was edited")
+            raise Refusal(
+                "an element is used after the tensor that it came from was edited",
+                "take a clone of the element",
+            )
         return self._indices[id(tensor)]
 
     def name(self, tensor: Tensor, name: str) -> None:
@@ -164,6 +179,10 @@ class Recorder(TorchDispatchMode):
     def is_input(self, tensor: Tensor) -> bool:
         return self.recording.root(self.index(tensor)) in self.inputs
 
+    def sample(self, index: int) -> Tensor:
+        """The tensor itself, as the recorded step had it."""
+        return self._samples[index]
+
     def strides(self, index: int) -> tuple[int, ...]:
         return self._strides[index]
 
@@ -196,7 +215,10 @@ class Recorder(TorchDispatchMode):
         target: int | None = None,
     ) -> None:
         if len(self.recording.calls) >= MAX_CALLS:
-            raise Refusal(f"one step has more than {MAX_CALLS} operations")
+            raise Refusal(
+                f"one step has more than {MAX_CALLS} operations",
+                "write its inner loops as operations on whole tensors, or split it into two loops",
+            )
         grad_enabled = torch.is_grad_enabled() or not self.tracks_grad
         function = function if self.replayable else None
         self.recording.calls.append(
@@ -214,7 +236,10 @@ class Recorder(TorchDispatchMode):
 
     def record(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         if op.namespace != "aten":
-            raise Refusal(f"{op.name()} is a custom operator, and may have side effects")
+            raise Refusal(
+                f"{op.name()} is a custom operator, and may have side effects",
+                "call the operator's Python function directly",
+            )
         if self.captures_unknown and self.tracks_grad and not torch._C._is_fwd_grad_enabled():
             raise Refusal(
                 "code without source text calls a custom autograd.Function by a stored `apply`",
@@ -241,9 +266,6 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0:
             with self:
                 return randomness.record_draw(self, op, arguments)
-        if self.mask is not None and self.tracks_grad and not op.is_view:
-            args = self._masked(op, args)
-            arguments = named_arguments(op, args, kwargs)
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
         described = {name: self.refs(value) for name, value in arguments.items()}
@@ -256,7 +278,10 @@ class Recorder(TorchDispatchMode):
         with self.paused():
             result = op(*args, **kwargs)
         if not tensors_in(result):
-            raise Refusal(f"{name} turns tensors into a Python value")
+            raise DependsOnValues(
+                f"{name} turns tensors into a Python value",
+                "compare elementwise, and use the result as a tensor",
+            )
         aliases = op.is_view or name.startswith(("aten::_unsafe_view", "aten::unsafe_"))
         root = self.recording.root(self.index(args[0])) if aliases else None
         self.add_call(
@@ -282,7 +307,10 @@ class Recorder(TorchDispatchMode):
         written = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
         target = arguments[written[0]]
         if written not in (["self"], ["out"]) or not isinstance(target, Tensor):
-            raise Refusal(f"{op._schema.name} edits several tensors in place")
+            raise Refusal(
+                f"{op._schema.name} edits several tensors in place",
+                "call the form that returns its results",
+            )
         root = self.recording.root(self.index(target))
         if root in self.frozen or self._predates_branch(root):
             raise Refusal(
@@ -294,7 +322,9 @@ class Recorder(TorchDispatchMode):
         victim = target.clone() if self.is_input(target) else target
         function(**arguments | {written[0]: victim})
         if victim.shape != shape:
-            raise Refusal(f"{op._schema.name} resizes its output")
+            raise Refusal(
+                f"{op._schema.name} resizes its output", "assign its result, in the place of `out=`"
+            )
         return target
 
     def _reshape_in_place(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -303,32 +333,34 @@ class Recorder(TorchDispatchMode):
         name = op._schema.name.removeprefix("aten::").removesuffix("_")
         index = self.index(tensor)
         if index in self.inputs or name not in ("squeeze", "unsqueeze", "t", "transpose"):
-            raise Refusal(f"aten::{name}_ changes a tensor from outside the step in place")
+            raise Refusal(
+                f"aten::{name}_ changes a tensor from outside the step in place",
+                "assign the result of the method without the underscore",
+            )
         if self._predates_branch(index):
-            raise Refusal(f"aten::{name}_ changes the shape of a tensor at some steps only")
+            raise Refusal(
+                f"aten::{name}_ changes the shape of a tensor at some steps only",
+                "assign the result of the method without the underscore",
+            )
         view = self.record(getattr(getattr(aten, name), op._overloadname), *args, **kwargs)
         op(*args, **kwargs)
         self.alias(tensor, view)
         return tensor
 
-    def _masked(self, op: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Cut a branch's gradients where it is not taken: zero times its infinities is NaN."""
-        name = op._schema.name.removeprefix("aten::")
-        if name in _LINEAR or name.endswith("_like") or name.startswith("new_"):
-            return args
-        mask = self.mask
+    def branch(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+        """The result of whichever of two alternating branches is taken."""
+        arguments = {"condition": condition, "yes": yes, "no": no}
+        described = {name: self.refs(value) for name, value in arguments.items()}
+        with self.paused():
+            result = torch.where(condition, yes, no)
+        self.add_call(BRANCH, described, [self.register(result)], _take_branch)
+        return result
 
-        def cut(value: Any) -> Any:
-            if not isinstance(value, Tensor) or not value.is_floating_point():
-                return value
-            if name in _MULTILINEAR and self.is_input(value):
-                return value
-            with self.setting(mask=None):
-                zero = self.record(aten.scalar_tensor.default, 0, dtype=value.dtype)
-                return self.record(aten.where.self, mask, value, zero)
 
-        kept = 1 if op._schema.is_mutable else 0
-        return (*args[:kept], *map(cut, args[kept:]))
+def _take_branch(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    if torch._C._functorch.is_batchedtensor(condition):
+        return torch.where(condition, yes, no)
+    return yes if condition else no
 
 
 def _refuse_impure(op: Any, arguments: dict[str, Any]) -> None:

@@ -31,7 +31,6 @@ class Scope:
     parent: "Scope | None" = None
     first: str = ""  # the name of the first parameter, for `super()`
     live: frozenset[str] | None = None  # for the loop's own frame: what outlasts the step
-    ends_with_loop: frozenset[str] = frozenset()  # of those, what only later steps read
     unshared: frozenset[str] = frozenset()  # its variables whose values the step hands to nothing
 
     def _place(self, name: str) -> tuple[Any, str]:
@@ -52,7 +51,10 @@ class Scope:
         if value is MISSING:
             raise NameError(name)
         if isinstance(value, Undecided):
-            raise Refusal(f"`{name}` is set at some steps only")
+            raise Refusal(
+                f"`{name}` is set at some steps only",
+                "give it a value of the same shape before the `if`",
+            )
         return value
 
     def store(self, name: str, value: Any) -> None:

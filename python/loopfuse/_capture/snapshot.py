@@ -1,9 +1,10 @@
-"""Finds and undoes what a function without source text changes: recording really runs it."""
+"""Finds and undoes what code changes that is not interpreted, but really run."""
 
 import functools
+import itertools
 import operator
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -15,20 +16,45 @@ from loopfuse._rewrite.origins import is_library_code
 
 MOST_OBJECTS = 10_000  # nearest first, so that a data set within reach costs little
 _OPAQUE = (*weakref.ProxyTypes, Tensor, ModuleType, str, bytes, int, float, type(None))
-_IMPLICIT_NAMES = ("__call__", "forward", "_modules")
+_IMPLICIT_NAMES = ("__call__", "forward", "_modules", "_buffers")
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in_code(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in_code(constant)
 
 
-def _contents(container: Any) -> list[Any]:
+def _base_of(container: Any) -> Any:
+    """Its built-in class, whose methods show and change it as it really is."""
+    kinds = OrderedDict, dict, list, set, deque
+    return next(kind for kind in kinds if isinstance(container, kind))
+
+
+def contents_of(container: Any) -> list[Any]:
+    base = _base_of(container)
+    values = base.values(container) if isinstance(container, dict) else []
+    return [*base.__iter__(container), *values]
+
+
+def _differs(container: Any, contents: list[Any]) -> bool:
+    now = contents_of(container)
+    return len(now) != len(contents) or any(map(operator.is_not, now, contents))
+
+
+def refill(container: Any, contents: list[Any]) -> None:
+    """Give the container these contents again. If it still has them, it is not written to."""
+    if not _differs(container, contents):
+        return
+    base = _base_of(container)
+    base.clear(container)
     if isinstance(container, dict):
-        return [*dict.keys(container), *dict.values(container)]
-    return list(container)
+        count = len(contents) // 2
+        for key, value in zip(contents[:count], contents[count:], strict=True):
+            base.__setitem__(container, key, value)
+    else:
+        (base.update if base is set else base.extend)(container, contents)
 
 
 class Snapshot:
@@ -37,8 +63,8 @@ class Snapshot:
     Whatever it does not name may belong to another thread, and is left alone.
     """
 
-    def __init__(self, function: Any) -> None:
-        self._names = set(_IMPLICIT_NAMES)
+    def __init__(self, function: Any, names: Iterable[str] = ()) -> None:
+        self._names = {*_IMPLICIT_NAMES, *names}
         known = 0
         while known < len(self._names):  # each walk may find code that names more
             known = len(self._names)
@@ -64,7 +90,7 @@ class Snapshot:
     def _note(self, value: Any) -> list[Any]:
         """Returns what it leads to."""
         if isinstance(value, dict | list | set | deque):
-            self._containers.append((value, _contents(value)))
+            self._containers.append((value, contents_of(value)))
             return self._containers[-1][1]
         if isinstance(value, tuple):
             return list(value)
@@ -77,7 +103,7 @@ class Snapshot:
         if isinstance(value, property | staticmethod | classmethod):
             return [value.fget if isinstance(value, property) else value.__func__]
         if isinstance(value, FunctionType):
-            names = set() if is_library_code(value) else set(_names_in(value.__code__))
+            names = set() if is_library_code(value) else set(names_in_code(value.__code__))
             self._names |= names
             variables = self._note_places(value.__globals__, names)
             attributes = self._note_places(vars(value), self._names)
@@ -92,32 +118,35 @@ class Snapshot:
             found += self._note_places(vars(value), self._names)
         return found
 
+    def values(self) -> Iterator[Any]:
+        """All that the containers and places held."""
+        yield from (value for _, contents in self._containers for value in contents)
+        yield from (value for _, _, value in self._places)
+
+    def changes(self) -> Iterator[tuple[Any, Any]]:
+        """Each value that is new where it is, after the container or object that holds it."""
+        for container, before in self._containers:
+            for old, new in itertools.zip_longest(before, contents_of(container)):
+                if new is not old:
+                    yield container, new
+        for holder, name, before in self._places:
+            if (now := get_place(holder, name)) is not before:
+                yield holder, now
+
     def restore(self) -> bool:
         """Whether anything had changed."""
         has_changed = False
         for container, before in self._containers:
-            now = _contents(container)
-            if len(now) != len(before) or any(map(operator.is_not, now, before)):
-                _refill(container, before)
-                has_changed = True
+            has_changed |= _differs(container, before)
+            refill(container, before)
         for holder, name, before in self._places:
             if get_place(holder, name) is not before:
-                _put_back(holder, name, before)
+                put_back(holder, name, before)
                 has_changed = True
         return has_changed
 
 
-def _refill(container: Any, contents: list[Any]) -> None:
-    container.clear()
-    if isinstance(container, dict):
-        count = len(contents) // 2
-        for key, value in zip(contents[:count], contents[count:], strict=True):
-            container[key] = value
-    else:
-        (container.update if isinstance(container, set) else container.extend)(contents)
-
-
-def _put_back(holder: Any, name: str, value: Any) -> None:
+def put_back(holder: Any, name: str, value: Any) -> None:
     is_namespace = isinstance(holder, dict)
     if value is MISSING:
         (operator.delitem if is_namespace else delattr)(holder, name)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from loopfuse._capture import containers, objects
 from loopfuse._capture.scalars import Scalar, is_integer, value_of, varies
-from loopfuse._errors import Refusal
+from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._recording import SPLITS_TIES, tensors_in
 from loopfuse._rewrite.origins import is_library_code
 
@@ -52,6 +52,18 @@ _FILLED = {
     "new_tensor": 1,
     "scalar_tensor": 0,
 }
+
+
+def advice_on_unrecorded(name: str) -> str:
+    if name in ("numpy", "from_numpy", "tolist", "__array__"):
+        return "compute with PyTorch's functions, and convert the results after the loop"
+    if name in ("retain_grad", "register_hook"):
+        return f"append the tensor to a list, and call `{name}` on the elements after the loop"
+    if name in ("backward", "grad", "requires_grad_"):
+        return "write that derivative out as a formula, or take it after the loop"
+    if name in ("equal", "allclose"):
+        return "compare elementwise, and choose with torch.where"
+    return f"call `{name}` before or after the loop"
 
 
 def as_tensor(run: "Interpreter", number: Any, dtype: torch.dtype) -> Tensor:
@@ -136,9 +148,15 @@ def call_torch(
 ) -> Any:
     """Call a function of PyTorch, or a method of the tensor `args[0]`."""
     if name in UNRECORDED or (name.startswith("__") and name not in ("__init__", "__call__")):
-        raise Refusal(f"`{name}` reads or changes a tensor in a way that cannot be recorded")
+        raise Refusal(
+            f"`{name}` reads or changes a tensor in a way that cannot be recorded",
+            advice_on_unrecorded(name),
+        )
     if kwargs.get("requires_grad"):
-        raise Refusal("the step makes a tensor that requires a gradient")
+        raise Refusal(
+            "the step makes a tensor that requires a gradient",
+            "leave out `requires_grad`, or make the tensor before the loop",
+        )
     if name in _DATA_EDITS and (owner := owner_of_data(run, args[0])) is not None:
         others = tensors_in([*args[1:], *kwargs.values()])
         if run.recorder.is_unsaved(owner) and not any(t.is_floating_point() for t in others):
@@ -239,7 +257,10 @@ def tensor_attribute(run: "Interpreter", tensor: Tensor, name: str) -> Any:
             raise AttributeError(name)
     elif not hasattr(tensor, name) and not run.recorder.is_input(tensor):
         raise AttributeError(name)
-    raise Refusal(f"the step reads `{name}` of a tensor")
+    raise Refusal(
+        f"the step reads `{name}` of a tensor",
+        "read it before the loop, or use the tensor without it",
+    )
 
 
 def _moving_axis(tensor: Tensor, index: list[Any]) -> tuple[int, int] | None:
@@ -270,7 +291,9 @@ def _window(run: "Interpreter", size: int, part: slice) -> tuple[Any, int]:
             world.assume(world.compute(operator.ge, part.start, 0)) and world.assume(length) > 0
         )
     if not is_inside or value_of(part.stop) > size:
-        raise Refusal(
+        if is_inside:  # the refusal holds only for steps that reach past the end
+            world.assume(world.compute(operator.gt, part.stop, size))
+        raise StepsDiffer(
             "a slice changes its length from step to step", "index single steps, or a window"
         )
     return part.start, value_of(length)
@@ -306,7 +329,9 @@ def _locate(
     position, dim = moving
     entry, before, after = index[position], index[:position], index[position + 1 :]
     if not isinstance(entry, slice) and not is_integer(entry.value):
-        raise Refusal("an index that changes from step to step is no integer")
+        raise Refusal(
+            "an index that changes from step to step is no integer", "convert it with `int`"
+        )
     if node in run.world.hints.gathered:
         return tensor, _gathering(run, index)
     overwrites = overwrites and _selects_all(before + after)
@@ -342,9 +367,15 @@ def _gathering(run: "Interpreter", index: list[Any]) -> list[Any]:
         or (isinstance(e, slice) and (varies(e.start) or varies(e.stop)))
         for e in index
     ):
-        raise Refusal("a tensor that changes is sliced at a position that moves")
+        raise StepsDiffer(
+            "a tensor that changes is sliced at a position that moves",
+            "keep the window in a variable, and shift it with torch.cat",
+        )
     if sum(map(varies, index)) > 1:
-        raise Refusal("a tensor that changes is indexed at two positions that move")
+        raise Refusal(
+            "a tensor that changes is indexed at two positions that move",
+            "index it by one position at a time, as in `x[i][j]`",
+        )
     return [as_tensor(run, e, torch.int64).reshape(1) if varies(e) else e for e in index]
 
 

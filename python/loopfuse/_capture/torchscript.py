@@ -19,12 +19,6 @@ _IMPURE = {
 }  # fmt: skip
 
 
-def is_scripted(function: Any) -> bool:
-    return isinstance(
-        function, torch.jit.ScriptFunction | torch.jit.ScriptModule | torch.ScriptMethod
-    )
-
-
 def _nodes(block: Any) -> Iterator[Any]:
     for node in block.nodes():
         yield node
@@ -47,18 +41,32 @@ def _edits_argument(node: Any) -> bool:
     )
 
 
+def _in_order(schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    others = schema.arguments[len(args) :]
+    is_missing = any(p.name not in kwargs and not p.has_default_value() for p in others)
+    if is_missing or not kwargs.keys() <= {p.name for p in others}:
+        raise TypeError("the arguments do not fit the scripted function")
+    return [*args, *(kwargs.get(p.name, p.default_value) for p in others)]
+
+
 def call(run: "Interpreter", function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     world, recorder = run.world, run.recorder
     world.pin(function)
     if isinstance(function, torch.ScriptMethod):
-        raise Refusal("a scripted module is fused only through its `forward`")
+        raise Refusal(
+            "a scripted module is fused only through its `forward`",
+            "call the module itself, or set PYTORCH_JIT=0",
+        )
     graph = function.inlined_graph
     holders = (
         {next(graph.inputs()).unique(): function} if isinstance(function, torch.nn.Module) else {}
     )
     for node in _nodes(graph):
         if node.kind() in _IMPURE or _edits_argument(node):
-            raise Refusal(f"a scripted function uses {node.kind()}, which may have side effects")
+            raise Refusal(
+                f"a scripted function uses {node.kind()}, which may have side effects",
+                "remove `torch.jit.script` from it, or set PYTORCH_JIT=0",
+            )
         if (
             node.kind() == "prim::GetAttr"
             and (holder := holders.get(node.input().unique())) is not None
@@ -70,7 +78,12 @@ def call(run: "Interpreter", function: Any, args: tuple[Any, ...], kwargs: dict[
             elif not isinstance(value, torch.nn.Module):
                 containers.plain(run, value)
     values, keywords = library.exposed(run, (args, kwargs))
-    # The optimising executor would replace operations with kernels of its own.
+    if isinstance(function, torch.nn.Module):
+        schema, values = function._c._get_method("forward").schema, (function._c, *values)  # type: ignore
+    else:
+        schema = function.schema
+    # A copy, since one that has run before would now run kernels of the optimiser's own, which
+    # detach their operands.
+    fresh = torch._C._create_function_from_graph("fresh", graph)
     with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowAutograd():
-        runner = function.forward if isinstance(function, torch.nn.Module) else function
-        return runner(*values, **keywords)
+        return fresh(*_in_order(schema, values, keywords))

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from loopfuse._capture.recorder import Recorder
+from loopfuse._capture.tensors import advice_on_unrecorded
 from loopfuse._errors import Refusal
 
 # The interpreter refuses these, but a function without source text is not interpreted.
@@ -68,7 +69,10 @@ class Watch(TorchFunctionMode):
         if not isinstance(recorder, Recorder) or recorder.is_paused:
             return func(*args, **kwargs)
         if func in _UNRECORDED:
-            raise Refusal(f"`{func.__name__}` uses a tensor in a way that cannot be recorded")
+            raise Refusal(
+                f"`{func.__name__}` uses a tensor in a way that cannot be recorded",
+                advice_on_unrecorded(func.__name__),
+            )
         if _repacks(func, args, kwargs):
             raise Refusal("a tensor is made from a list of tensors", "use torch.stack")
         if func in _CHECKED and "out" not in kwargs:

@@ -27,7 +27,7 @@ from torch import Tensor
 
 from loopfuse._capture.recorder import Recorder
 from loopfuse._capture.scalars import Scalar, value_of, varies
-from loopfuse._errors import Line, PicksObject, Refusal
+from loopfuse._errors import Line, PicksObject, Refusal, StepsDiffer
 
 
 class _Missing(enum.Enum):
@@ -184,6 +184,8 @@ class World:
         self.finished_frames: dict[int, Any] = {}  # variables of calls that have returned
         self.queues: dict[int, Any] = {}  # the copy that the step edits, by the real one
         self.asked: set[tuple[int, Any]] = set()  # places whose existence the step tested
+        self.is_in_backward = False  # of a custom Function
+        self.backward_reads: list[tuple[int, Any]] = []  # the read of each holder, and the key
         self.measured: set[int] = set()  # objects whose length, keys or shape the step looked at
 
     def add_read(self, parent: Read | None, access: str, key: Any, real: Any) -> Read:
@@ -209,7 +211,10 @@ class World:
             return get_place(holder, key)
         if (id(holder), key) in self.writes:
             return self.writes[id(holder), key].value
-        return self.first_read(holder, key).seen
+        read = self.first_read(holder, key)
+        if self.is_in_backward and isinstance(read.real, int | float | str | Tensor | None):
+            self.backward_reads.append((self.outside[id(holder)].index, key))
+        return read.seen
 
     def first_read(self, holder: Any, key: Any) -> Read:
         """The place as the step found it."""
@@ -298,14 +303,23 @@ class World:
         if not isinstance(holder, dict):
             return list(range(self.test(holder, len)))
         if isinstance(type(holder).__iter__, FunctionType):
-            raise Refusal(f"{type(holder).__name__} overrides how a dict is looked through")
+            raise Refusal(
+                f"{type(holder).__name__} overrides how a dict is looked through",
+                "copy it into a plain dict before the loop",
+            )
         if not all(map(is_constant, holder)):
-            raise Refusal("the step looks through a dict whose keys are objects")
+            raise Refusal(
+                "the step looks through a dict whose keys are objects",
+                "make a list of its values before the loop",
+            )
         return list(self.test(holder, tuple))
 
     def write(self, holder: Any, key: Any, value: Any) -> None:
         if isinstance(holder, type | ModuleType):
-            raise Refusal(f"the step sets {key} on the class or module {holder.__name__}")
+            raise Refusal(
+                f"the step sets {key} on the class or module {holder.__name__}",
+                "keep that value on an instance, or in a variable",
+            )
         if self.is_outside(holder):
             previous = self.writes.get((id(holder), key))
             self.journal.append(Write(holder, key, previous))
@@ -359,7 +373,7 @@ class World:
     def fix(self, item: Any) -> Any:
         """The value of a number that is used where only a constant will do."""
         if varies(item) and not isinstance(item.value, bool):
-            raise Refusal(
+            raise StepsDiffer(
                 "a number that changes with the step is used where only a constant can be fused",
                 "use it in arithmetic, a comparison or an index",
             )
@@ -368,5 +382,8 @@ class World:
     def fix_key(self, item: Any) -> Any:
         """The value of a number that picks one of several objects."""
         if varies(item) and not isinstance(item.value, bool):
-            raise PicksObject("each step picks a different object by its index")
+            raise PicksObject(
+                "each step picks a different object by its index",
+                "stack the objects' tensors before the loop, and index the stack",
+            )
         return self.assume(item)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from loopfuse._capture.scalars import Scalar, is_array
+from loopfuse._capture.scalars import Scalar
 from loopfuse._capture.world import set_place
-from loopfuse._launch.pending import Block
+from loopfuse._launch.edits import is_lent
+from loopfuse._launch.outputs import Block
 from loopfuse._launch.sources import Base, take
 
 if TYPE_CHECKING:
@@ -74,21 +75,18 @@ class Result(Template):
     tensor: int
 
     def last(self, launch: "Launch") -> Any:
-        return launch.finals[self.tensor]
+        return launch.outputs.finals[self.tensor]
 
     def is_tensors(self) -> bool:
         return True
 
     def blocks(self, launch: "Launch", steps: list[int] | None) -> Block:
-        values, last = launch.blocks[self.tensor], launch.finals.get(self.tensor)
-        if steps is not None:
-            return Block(values[steps], None, lambda axis: None)
-        prefer = functools.partial(launch.step.kernel.time_axes.__setitem__, self.tensor)
-        # Two lists of the same tensors must not both hand out its memory.
-        return Block(values, last, prefer, is_own=launch.plan.uses[self.tensor] == 1)
+        axes = launch.step.kernel.time_axes if steps is None else {}
+        prefer = functools.partial(axes.__setitem__, self.tensor)
+        return launch.outputs.block(self.tensor, steps, prefer, launch.plan.uses[self.tensor])
 
     def each(self, launch: "Launch") -> Sequence[Any]:
-        return launch.once((self.tensor, "elements"), self.blocks(launch, None).elements)
+        return launch.outputs.elements(self.tensor, range(launch.steps))
 
 
 @dataclass(eq=False)
@@ -145,15 +143,10 @@ class Grown(Template):
 
     def last(self, launch: "Launch") -> Any:
         launch.step.kernel.time_axes[self.piece] = self.dim
-        pieces = launch.blocks[self.piece].movedim(0, self.dim).flatten(self.dim, self.dim + 1)
+        pieces = (
+            launch.outputs.blocks[self.piece].movedim(0, self.dim).flatten(self.dim, self.dim + 1)
+        )
         return torch.cat([launch.values[self.read], pieces], self.dim)
-
-
-def _is_lent(value: Any) -> bool:
-    """Whether its memory may have another owner, which comparing storages would not show."""
-    if isinstance(value, Tensor) and torch._C._has_storage(value):
-        return not value.untyped_storage().resizable()
-    return is_array(value)
 
 
 def _require_writable(launch: "Launch", tensor: Tensor) -> None:
@@ -164,10 +157,11 @@ def _require_writable(launch: "Launch", tensor: Tensor) -> None:
         stride == 0 and size > 1 for stride, size in zip(tensor.stride(), tensor.shape, strict=True)
     )
     is_sealed = tensor.is_inference() and not torch.is_inference_mode_enabled()
-    has_alias = _is_lent(tensor) and sum(map(_is_lent, launch.values)) > 1
+    has_alias = is_lent(tensor) and sum(map(is_lent, launch.values)) > 1
     if is_leaf or overlaps or is_sealed or has_alias or launch.is_shared(tensor):
         launch.refuse(
-            "a tensor that the step edits in place shares its memory, or cannot be edited"
+            "a tensor that the step edits in place shares its memory, or cannot be edited",
+            "clone it before the loop, or write `x = x + y` for `x += y`",
         )
 
 
@@ -182,7 +176,7 @@ class Overwrite(Effect):
         _require_writable(launch, launch.values[self.read])
 
     def prepare(self, launch: "Launch") -> Action:
-        return functools.partial(launch.values[self.read].copy_, launch.finals[self.tensor])
+        return functools.partial(launch.values[self.read].copy_, launch.outputs.finals[self.tensor])
 
 
 def _taken_steps(launch: "Launch", mask: Any) -> list[int] | None:
@@ -220,20 +214,16 @@ class Store(Effect):
             ]
             return lambda: [base.__setitem__(*pair) for pair in pairs]
         assert isinstance(self.value, Result)
-        block = launch.blocks[self.value.tensor]
+        block = launch.outputs.blocks[self.value.tensor]
         launch.step.kernel.time_axes[self.value.tensor] = self.base.dim
         if steps is None and isinstance(positions, range):
             if positions.step < 0:
                 positions, block = positions[::-1], block.flip(0)
             return lambda: take(base, self.base.dim, positions).copy_(block)
         last_writer = {positions[i]: i for i in (range(launch.steps) if steps is None else steps)}
-        places, writers = (
-            torch.tensor([*part], dtype=torch.int64, device=base.device)
-            for part in (last_writer, last_writer.values())
-        )
-        return functools.partial(
-            base.movedim(self.base.dim, 0).index_copy_, 0, places, block[writers]
-        )
+        places = torch.tensor([*last_writer], dtype=torch.int64, device=base.device)
+        written = launch.outputs.part(self.value.tensor, [*last_writer.values()])
+        return functools.partial(base.movedim(self.base.dim, 0).index_copy_, 0, places, written)
 
 
 @dataclass

@@ -91,9 +91,8 @@ def check_gradients(
             torch.randn(r.shape, generator=generator, device="cpu").to(r) if is_given else None
             for r, is_given in zip(results, given, strict=True)
         ]
-        ours = variant.backward(
-            inputs, inputs, cotangents, tape, steps, variant.resources(GRAPH_STEPS)
-        )
+        resources = variant.resources(GRAPH_STEPS)
+        ours, _ = variant.backward(inputs, cotangents, [], tape, steps, resources)
         if not ours:
             return
         with torch.enable_grad():

@@ -1,37 +1,30 @@
 """A loop of the core, compiled and joined to PyTorch's autograd."""
 
 import abc
-import ctypes
 import dataclasses
 import inspect
-import sys
-import warnings
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._errors import FallbackWarning, Line, Refusal
+from loopfuse._errors import Line, Place, Refusal
 from loopfuse._launch import first_run, gpu
 from loopfuse._launch.halves import without_halves
-from loopfuse._recording import CPU, Call, Input, Recording, Role, TensorInfo, replay
+from loopfuse._launch.reach import Reach
+from loopfuse._launch.reports import backward_refusal, report
+from loopfuse._launch.threads import lend_torch_threads
+from loopfuse._recording import BRANCH, CPU, Call, Input, Recording, Role, TensorInfo, replay
+from loopfuse._session import StepCounts
 
 # PyTorch's vectors run across rows, so it wins on a large batch of narrow ones that did not group.
 NARROW_ROW = 7
 MOST_NARROW_ROWS = 500  # times the square of their width: about where the two were level
 
 
-def _lend_torch_threads() -> None:
-    name = "libtorch_cpu.dylib" if sys.platform == "darwin" else "libtorch_cpu.so"
-    bundled = Path(torch.__file__).parent / "lib" / name
-    library = ctypes.CDLL(str(bundled) if bundled.exists() else name)
-    _core.set_parallel_for(ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0)
-
-
-_lend_torch_threads()
+lend_torch_threads()
 
 
 class Variant:
@@ -46,7 +39,7 @@ class Variant:
         device: torch.device,
     ) -> None:
         self.program = _core.Program(loop, wanted, low_memory, rows)
-        self.rows = rows
+        self.wanted, self.rows = wanted, rows
         self.differentiable = self.program.differentiable()
         self.needed = self.program.needed_by_backward() if any(self.differentiable) else []
         self.summary = self.program.summary()
@@ -61,7 +54,9 @@ class Variant:
         )
         # A GPU kernel is trusted once it has agreed with PyTorch.
         self.trusts_forward = self.gpu is None
-        self.trusts_backward: dict[tuple[bool, ...], bool] = {}  # by the results with a gradient
+        # There is a backward for each choice of results that have a gradient.
+        self.trusted_backwards: set[tuple[bool, ...]] = set()
+        self.failures: dict[tuple[bool, ...], Refusal] = {}
 
     def resources(self, graph_steps: int = gpu.GRAPH_STEPS) -> Any:
         """What the runner borrows from PyTorch: threads, or a place in a GPU's queue."""
@@ -72,17 +67,30 @@ class Variant:
     def backward(
         self,
         inputs: Sequence[Tensor],
-        saved: Sequence[Tensor | None],
         given: Sequence[Tensor | None],
+        presence: Sequence[Tensor | None],
         tape: Tensor,
         steps: int,
         resources: Any,
-    ) -> dict[int, Tensor]:
-        """Gradients by position. `saved` holds those of the inputs that the kernel reads."""
-        differentiated = self.runner.build_backward([gradient is not None for gradient in given])
+        sequences: Container[int] | None = None,
+    ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+        """The inputs' gradients, and for some whether any gradient reached them; by position.
+
+        `presence` has None, or a bool per step, for each result. Flags are returned only with
+        `sequences`, the inputs that get one per step.
+        """
+        differentiated, flagged = self.runner.build_backward(
+            [gradient is not None for gradient in given], [flags is not None for flags in presence]
+        )
         results = {i: torch.empty_like(inputs[i]) for i in differentiated}
-        self.runner.backward(saved, given, list(results.values()), tape, steps, resources)
-        return results
+        reached = {}
+        if sequences is not None:
+            reached = {
+                i: tape.new_empty([steps] * (i in sequences), dtype=torch.bool) for i in flagged
+            }
+        targets = [*results.values(), *reached.values()]
+        self.runner.backward(inputs, [*given, *presence], targets, tape, steps, resources)
+        return results, reached
 
 
 class BaseKernel(abc.ABC):
@@ -93,6 +101,7 @@ class BaseKernel(abc.ABC):
     ) -> None:
         self.loop, self.name, self.line, self.device = loop, name, line, device
         self.is_single = is_single  # whether any of its arithmetic is in float32
+        self.has_branches = False
         self.roles: dict[int, Role] = {}  # by position; an input that is not listed is invariant
         self._variants: dict[tuple[tuple[bool, ...], bool, int], Variant] = {}
 
@@ -102,6 +111,12 @@ class BaseKernel(abc.ABC):
     @abc.abstractmethod
     def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
         """The same results from PyTorch, step by step."""
+
+    def replay_reached(
+        self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None]
+    ) -> list[Tensor]:
+        """As `replay`, for a backward that has gradients only at the steps in `presence`."""
+        return self.replay(tensors, steps)
 
     def beside_pytorch(
         self, tensors: Sequence[Tensor], results: Sequence[Tensor], steps: int
@@ -117,13 +132,13 @@ class BaseKernel(abc.ABC):
             self._variants[key] = Variant(self.loop, *key, self.device)
         return self._variants[key]
 
-    def run(self, variant: Variant, tensors: Sequence[Tensor], steps: int) -> Sequence[Tensor]:
+    def run(
+        self, variant: Variant, tensors: Sequence[Tensor], steps: int, reach: Reach | None = None
+    ) -> Sequence[Tensor]:
         variant.runner.build()
         if not variant.needed and not torch._C._are_functorch_transforms_active():
             return self.launch(variant, tensors, steps)[:-1]
-        # A user may edit a first state in place afterwards, but a replay would need it.
-        own = [t.clone() if self.roles.get(i) is Role.CARRY else t for i, t in enumerate(tensors)]
-        results: Sequence[Tensor] = FusedLoop.apply(self, variant, steps, *own)
+        results: Sequence[Tensor] = FusedLoop.apply((self, variant, steps, reach), *tensors)
         return results[:-1]
 
     def launch(self, variant: Variant, tensors: Sequence[Tensor], steps: int) -> tuple[Tensor, ...]:
@@ -148,7 +163,7 @@ def _device_of(infos: Sequence[TensorInfo]) -> torch.device:
     """A step on a GPU may also use numbers on the CPU, which are sent over."""
     devices = {info.device for info in infos if gpu.is_gpu(info.device)}
     if len(devices) > 1:
-        raise Refusal("the step uses more than one GPU")
+        raise Refusal("the step uses more than one GPU", "move its tensors to one GPU")
     return devices.pop() if devices else CPU
 
 
@@ -161,7 +176,7 @@ class Kernel(BaseKernel):
         calls: list[Call],
         inputs: list[Input],
         outputs: list[int],
-        name: str,
+        place: Place,
     ) -> None:
         used = [i.tensor for i in inputs] + [tensor for call in calls for tensor in call.results]
         infos = [recording.tensors[tensor] for tensor in used]
@@ -170,11 +185,12 @@ class Kernel(BaseKernel):
             recording, calls = without_halves(recording, calls)
         super().__init__(
             _core.lower(recording.for_core(calls, inputs, outputs)),
-            name,
-            calls[0].line if calls else Line(name, 0),
+            place.function,
+            place.line,
             device,
             any(info.kernel_dtype == torch.float32 for info in infos),
         )
+        self.has_branches = any(call.name == BRANCH for call in calls)
         self.calls, self.inputs, self.outputs = calls, inputs, outputs
         self.roles = {position: i.role for position, i in enumerate(inputs)}
         self.carries = [i for i in inputs if i.role == Role.CARRY]
@@ -195,6 +211,11 @@ class Kernel(BaseKernel):
         return results
 
     def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
+        return self.replay_reached(tensors, steps, [])
+
+    def replay_reached(
+        self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None]
+    ) -> list[Tensor]:
         given = dict(zip(self.inputs, tensors, strict=True))
         columns = {i: t.unbind() for i, t in given.items() if i.role == Role.SEQUENCE}
         history = []
@@ -207,7 +228,11 @@ class Kernel(BaseKernel):
             replay(self.calls, values)
             given.update({carry: values[carry.next] for carry in self.carries})
             history.append([values[output] for output in self.outputs])
-        blocks = [torch.stack(column) for column in zip(*history, strict=True)]
+        columns_out = [list(column) for column in zip(*history, strict=True)]
+        for column, flags in zip(columns_out, presence[len(self.carries) :], strict=False):
+            for step in [] if flags is None else (~flags).nonzero().flatten().tolist():
+                column[step] = column[step].detach()
+        blocks = [torch.stack(column) for column in columns_out]
         return [given[carry] for carry in self.carries] + blocks
 
 
@@ -230,13 +255,13 @@ def is_plain_backward(*tensors: Tensor | None) -> bool:
 class FusedLoop(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        kernel, variant, steps, *tensors = inputs
+        (kernel, variant, steps, _), *tensors = inputs
         results: tuple[Tensor, ...] = kernel.launch(variant, tensors, steps)
         return results
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        ctx.kernel, ctx.variant, ctx.steps, *tensors = inputs
+        (ctx.kernel, ctx.variant, ctx.steps, ctx.reach), *tensors = inputs
         *results, tape = output
         needed = ctx.variant.needed or [False] * len(tensors)
         ctx.set_materialize_grads(False)
@@ -258,34 +283,68 @@ class FusedLoop(torch.autograd.Function):
         tape, *saved = ctx.saved_tensors
         given = gradients[:-1]
         inputs = [ctx.spares[i][0] if tensor is None else tensor for i, tensor in enumerate(saved)]
-        if not is_plain_backward(tape, *given):
-            return None, None, None, *_backward_by_replay(ctx, inputs, given)
-        kernel, variant = ctx.kernel, ctx.variant
-        key = tuple(gradient is not None for gradient in given)
-        if variant.trusts_backward.get(key) is False:
-            return None, None, None, *_backward_by_replay(ctx, inputs, given)
-        try:
-            if variant.gpu is not None and key not in variant.trusts_backward:
-                first_run.check_gradients(kernel, variant, inputs, key, ctx.steps)
-                variant.trusts_backward[key] = True
-            with torch._C._profiler._RecordFunctionFast(f"loopfuse::{kernel.name} backward"):
-                results = variant.backward(
-                    inputs, saved, given, tape, ctx.steps, variant.resources()
-                )
-        except _core.BuildError as error:
-            variant.trusts_backward[key] = False
-            message = f"the backward of the loop in {kernel.name} runs in PyTorch: {error}"
-            warnings.warn_explicit(message, FallbackWarning, *kernel.line)
-            return None, None, None, *_backward_by_replay(ctx, inputs, given)
-        return None, None, None, *map(results.get, range(len(inputs)))
+        presence = _presence(ctx, given)
+        if is_plain_backward(tape, *given):
+            failures, key = ctx.variant.failures, tuple(g is not None for g in (*given, *presence))
+            try:
+                if key not in failures:
+                    return None, *_backward_by_kernel(ctx, inputs, given, presence, tape)
+            except _core.BuildError as error:
+                failures[key] = backward_refusal(error)
+            report(Place(ctx.kernel.line, ctx.kernel.name), failures[key])
+            StepCounts.eager += ctx.steps
+        return None, *_backward_by_replay(ctx, inputs, given, presence)
 
 
 # `apply` would work this out again on every call.
 vars(FusedLoop.forward)["__signature__"] = inspect.signature(FusedLoop.forward)
 
 
+def _presence(ctx: Any, given: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """For each result, the steps at which it has a gradient, or None for all."""
+    if ctx.reach is None:
+        return []
+    blocks = zip(ctx.kernel.outputs, given[len(ctx.kernel.carries) :], strict=True)
+    flags = [None if g is None else ctx.reach.flags(tensor, g) for tensor, g in blocks]
+    return [None] * len(ctx.kernel.carries) + flags
+
+
+def _backward_by_kernel(
+    ctx: Any,
+    inputs: list[Tensor],
+    given: Sequence[Tensor | None],
+    presence: list[Tensor | None],
+    tape: Tensor,
+) -> list[Tensor | None]:
+    kernel, variant = ctx.kernel, ctx.variant
+    key = tuple(gradient is not None for gradient in given)
+    if variant.gpu is not None and key not in variant.trusted_backwards:
+        first_run.check_gradients(kernel, variant, inputs, key, ctx.steps)
+        variant.trusted_backwards.add(key)
+    sequences = [i for i, role in kernel.roles.items() if role is Role.SEQUENCE]
+    # Reading flags waits for a GPU, so there they are left out unless whole steps may be skipped.
+    is_sparse = kernel.has_branches or any(flags is not None for flags in presence)
+    wants_flags = ctx.reach is not None and (variant.gpu is None or is_sparse)
+    with torch._C._profiler._RecordFunctionFast(f"loopfuse::{kernel.name} backward"):
+        results, reached = variant.backward(
+            inputs,
+            given,
+            presence,
+            tape,
+            ctx.steps,
+            variant.resources(),
+            sequences if wants_flags else None,
+        )
+    for position, flags in reached.items():
+        if not flags.any():
+            del results[position]
+        elif position in sequences:
+            ctx.reach.note(kernel.inputs[position].tensor, flags.cpu())
+    return [results.get(position) for position in range(len(inputs))]
+
+
 def _backward_by_replay(
-    ctx: Any, inputs: list[Tensor], given: Sequence[Tensor | None]
+    ctx: Any, inputs: list[Tensor], given: Sequence[Tensor | None], presence: list[Tensor | None]
 ) -> list[Tensor | None]:
     """Slow, but differentiable again."""
     if any(not t.is_inference() and t._version != version for t, version in ctx.spares.values()):
@@ -293,12 +352,13 @@ def _backward_by_replay(
             f"an input of the loop in {ctx.kernel.name} was modified by an inplace operation, but "
             "differentiating its gradient needs the original"
         )
-    wanted = [i for i, needs in enumerate(ctx.needs_input_grad[3:]) if needs]
+    wanted = [i for i, needs in enumerate(ctx.needs_input_grad[1:]) if needs]
     used = [i for i, gradient in enumerate(given) if gradient is not None]
 
     def run(*differentiated: Tensor) -> list[Tensor]:
         chosen = dict(zip(wanted, differentiated, strict=True))
-        results = ctx.kernel.replay([chosen.get(i, t) for i, t in enumerate(inputs)], ctx.steps)
+        tensors = [chosen.get(i, tensor) for i, tensor in enumerate(inputs)]
+        results = ctx.kernel.replay_reached(tensors, ctx.steps, presence)
         return [results[i] for i in used]
 
     cotangents: Any = [given[i] for i in used]
@@ -307,8 +367,14 @@ def _backward_by_replay(
         with torch.enable_grad():
             # A view of each, or an input that depends on another would be counted twice.
             leaves = [inputs[i].view_as(inputs[i]) for i in wanted]
+            pairs = [
+                pair for pair in zip(run(*leaves), cotangents, strict=True) if pair[0].requires_grad
+            ]
+            if not pairs:
+                return [None] * len(inputs)
+            results, cotangents = zip(*pairs, strict=True)
             found = torch.autograd.grad(
-                run(*leaves), leaves, cotangents, create_graph=create_graph, allow_unused=True
+                results, leaves, cotangents, create_graph=create_graph, allow_unused=True
             )
     else:
         found = torch.func.vjp(run, *(inputs[i] for i in wanted))[1](cotangents)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from loopfuse._capture.scalars import Evaluation, Scalar
 from loopfuse._errors import Refusal
+from loopfuse._launch.outputs import Outputs
 from loopfuse._launch.pending import Pending
 from loopfuse._launch.sources import Base
 from loopfuse._launch.step import Step
 from loopfuse._recording import replay
-from loopfuse._session import current
 
 if TYPE_CHECKING:
     from loopfuse._launch.plan import Plan
@@ -26,6 +26,7 @@ def _memory_of(tensor: Tensor) -> int:
 
 class Launch:
     step: Step
+    outputs: Outputs
 
     def __init__(
         self, plan: "Plan", variables: dict[str, Any], values: list[Any], steps: int
@@ -35,8 +36,7 @@ class Launch:
         self.obstacle: Refusal | None = None
         self.pending: Pending | None = None
         self.private_lists: set[int] = set()
-        self.finals: dict[int, Tensor] = {}  # by the tensor that the step leaves in a carry
-        self.blocks: dict[int, Tensor] = {}
+        self.noise: dict[int, Tensor] = {}  # by the input of the step
         self.assigned: dict[str, Any] = {}  # new values of the frame's variables
         self._memo: dict[Any, Any] = {}
 
@@ -44,8 +44,8 @@ class Launch:
     def steps(self) -> int:
         return self.scalars.steps
 
-    def refuse(self, reason: str) -> None:
-        self.obstacle = Refusal(reason)
+    def refuse(self, reason: str, advice: str) -> None:
+        self.obstacle = Refusal(reason, advice)
         self.scalars.end_at(0)
 
     def once(self, key: Any, make: Callable[[], Any]) -> Any:
@@ -86,20 +86,6 @@ class Launch:
             return [_memory_of(value) for value in found if isinstance(value, Tensor)]
 
         return bool(self.once("memories", memories).count(_memory_of(tensor)) > 1)
-
-    def noise(self, tensor: int) -> Tensor:
-        def draw_all() -> dict[int, Tensor]:
-            draws = self.plan.draws
-            noise = {index: draw.empty(self.steps) for index, draw in draws.items()}
-            # Step by step gives eager's very numbers, which a comparison with eager needs.
-            follows_eager = current.observer is not None and current.observer.needs_eager_draws
-            for step in range(self.steps) if follows_eager else [slice(None)]:
-                for index, draw in draws.items():
-                    draw.fill(noise[index][step])
-            return noise
-
-        drawn: Tensor = self.once("noise", draw_all)[tensor]
-        return drawn
 
 
 def _invariant(plan: "Plan", values: list[Any], tensor: int) -> Tensor:

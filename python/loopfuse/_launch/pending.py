@@ -6,41 +6,12 @@ reads that variable through `settle` or `joiner`, so nobody sees the list incomp
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-
-@dataclass
-class Block:
-    """What a loop produced for consecutive elements, with time as the first axis."""
-
-    values: Tensor
-    last: Tensor | None  # the last element, if a variable holds it too
-    prefer_layout: Callable[[int], None]  # asks the next launch to put time at this axis
-    is_own: bool = True  # whether nothing else will use `values`
-
-    def __post_init__(self) -> None:
-        self._grad_enabled = torch.is_grad_enabled()
-        self._version = self._version_of_last()
-
-    def _version_of_last(self) -> int:
-        return 0 if self.last is None or self.last.is_inference() else self.last._version
-
-    def is_current(self) -> bool:
-        """Whether `values` still agrees with the last element, which the user could edit."""
-        if self.last is not None and self.last.is_inference():
-            return torch.equal(self.last, self.values[-1])
-        return self._version == self._version_of_last()
-
-    def elements(self) -> list[Tensor]:
-        with torch.set_grad_enabled(self._grad_enabled):
-            elements = list(torch.ops.aten.unbind_copy.int(self.values))
-        if self.last is not None:
-            elements[-1] = self.last
-        return elements
+from loopfuse._launch.outputs import Block
 
 
 class Pending:
@@ -100,6 +71,8 @@ def join(parts: list[Any], dim: int, stacks: bool, may_share: bool) -> Tensor | 
         else:
             return None
         pieces.append(piece)
+    for block in blocks:
+        block.note_joined()
     if (
         len(pieces) == 1
         and may_share

@@ -1,6 +1,6 @@
 """Where a launch finds each input of the step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -14,18 +14,34 @@ if TYPE_CHECKING:
     from loopfuse._launch.launch import Launch
 
 
+@dataclass
+class Originals:
+    """The user's own tensors that an input of the step stands for."""
+
+    at: Callable[[int], Tensor]  # takes a step
+    held: list[Tensor]  # whose memory they are
+    are_views: bool = False  # that `at` makes
+
+
 class Source:
+    is_users = False  # whether the user holds its tensors, and so it has originals
+
     def limit(self, launch: "Launch") -> None:
         """End the launch's steps where this source runs out."""
 
     def fetch(self, launch: "Launch") -> Tensor:
         raise NotImplementedError
 
+    def originals(self, launch: "Launch") -> Originals:
+        tensor = self.fetch(launch)
+        return Originals(lambda step: tensor, [tensor])
+
 
 @dataclass
 class Variable(Source):
     """A tensor that the guard read."""
 
+    is_users = True
     read: int
     is_edited: bool = False  # then the kernel gets a copy, since the original is overwritten
 
@@ -36,6 +52,7 @@ class Variable(Source):
 
 @dataclass
 class Constant(Source):
+    is_users = True
     tensor: Tensor
 
     def fetch(self, launch: "Launch") -> Tensor:
@@ -71,7 +88,7 @@ class Noise(Source):
     tensor: int
 
     def fetch(self, launch: "Launch") -> Tensor:
-        return launch.noise(self.tensor)
+        return launch.noise[self.tensor]
 
 
 @dataclass(eq=False)
@@ -109,6 +126,7 @@ def take(base: Tensor, dim: int, positions: Sequence[int]) -> Tensor:
 class Elements(Source):
     """One entry of a base per step, or only the entry `lag` steps before the first."""
 
+    is_users = True
     base: Base
     position: Any
     mask: Any
@@ -155,6 +173,22 @@ class Elements(Source):
             return torch.stack([self._leaf(base[position]) for position in positions])
         elements = take(base, self.base.dim, positions)
         return elements.clone() if self.is_edited else elements
+
+    def originals(self, launch: "Launch") -> Originals:
+        base, dim = self.base.get(launch), self.base.dim
+        if self.lag is None:
+            positions = launch.positions(self.base, self.position, self.mask)
+        else:
+            positions = [self._lagged(launch)]
+        if isinstance(base, Tensor):
+            return Originals(lambda step: base.select(dim, positions[step]), [base], are_views=True)
+        leaves = [self._leaf(base[position]) for position in positions]
+        return Originals(leaves.__getitem__, leaves)
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether it is fetched by stacking a list's elements."""
+        return self.lag is None and self.like is not None
 
 
 def signature(element: Any) -> tuple[Any, ...]:

@@ -46,6 +46,8 @@ class Column(Stream):
     source: Tensor | Sequence[Any] | None
     order: range
     dim: int = 0
+    _is_held: bool = False
+    _unbound: Sequence[Tensor] = ()
 
     def __len__(self) -> int:
         if isinstance(self.source, list) and self.order.step == 1:
@@ -60,13 +62,16 @@ class Column(Stream):
     def item(self, position: int) -> Any:
         index = self.order.start + position * self.order.step
         if isinstance(self.source, Tensor):
+            if not self._is_held:  # iterating over a tensor does not follow a change of its `.data`
+                self.source, self._is_held = self.source.view_as(self.source), True
             return self.source.select(self.dim, index)
         return index if self.source is None else self.source[index]
 
     def rest(self, position: int) -> Iterator[Any]:
         if isinstance(self.source, Tensor):
             # One unbind has a cheaper backward than a select per step.
-            return map(self.source.unbind(self.dim).__getitem__, self.order[position:])
+            self._unbound = self._unbound or self.source.unbind(self.dim)
+            return map(self._unbound.__getitem__, self.order[position:])
         return iter(self.order[position:]) if self.source is None else self._follow(position)
 
     def _follow(self, position: int) -> Iterator[Any]:

@@ -1,7 +1,6 @@
 """`odeint`, `odeint_adjoint` and `odeint_event`."""
 
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,23 +8,25 @@ import torch
 from torch import Tensor, nn
 
 from loopfuse import _core
-from loopfuse._compile import is_disabled, run_compiled
-from loopfuse._errors import Line, Refusal
+from loopfuse._entry import is_disabled, run_compiled
+from loopfuse._errors import Refusal
+from loopfuse._launch.reports import ANOMALY_MODE, build_refusal
 from loopfuse._ode.adjoint import solve_with_adjoint
-from loopfuse._ode.capture import Caller, site_of
+from loopfuse._ode.capture import site_of
 from loopfuse._ode.events import follow_event
-from loopfuse._ode.fallback import solve_unfused
+from loopfuse._ode.fallback import can_solve_unfused, solve_unfused
 from loopfuse._ode.problem import AdjointRequest, Problem, Request
+from loopfuse._rewrite.origins import user_place
 from loopfuse._session import Options, current
 
 State = Tensor | tuple[Tensor, ...]
 
 
-def _caller() -> Caller:
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("loopfuse."):
-        frame = frame.f_back
-    return Caller(Line(frame.f_code.co_filename, frame.f_lineno), frame.f_code.co_name)
+def _parameters_of(func: nn.Module) -> Iterator[Tensor]:
+    for module in func.modules():
+        yield from module.parameters(recurse=False)
+        if getattr(module, "_is_replica", False):  # DataParallel's keep them as plain attributes
+            yield from (value for value in vars(module).values() if isinstance(value, Tensor))
 
 
 def _solve_fused(request: Request, adjoint: AdjointRequest | None) -> Any:
@@ -45,12 +46,15 @@ def _solve(request: Request, adjoint: AdjointRequest | None) -> Any:
         observer.entered(site_of(request.caller), lifetime)
     if is_disabled() or (observer is not None and observer.forbids_fusion):
         return solve_unfused(request, adjoint, None)
+    current.time_loops += 1
+    if torch.is_anomaly_enabled() and can_solve_unfused(request, adjoint):
+        return solve_unfused(request, adjoint, ANOMALY_MODE)
     try:
         return _solve_fused(request, adjoint)
     except Refusal as error:
         refusal = error.copy()
     except _core.BuildError as error:
-        refusal = Refusal(str(error))
+        refusal = build_refusal(error)
     return solve_unfused(request, adjoint, refusal)
 
 
@@ -100,7 +104,9 @@ def odeint(
         RuntimeError: An adaptive solve underflowed, met NaN or took too many steps.
         ImportError: The solve cannot be fused, and torchdiffeq is not installed.
     """
-    return _run(Request(_caller(), func, y0, t, rtol, atol, method, dict(options or {}), event_fn))
+    return _run(
+        Request(user_place(), func, y0, t, rtol, atol, method, dict(options or {}), event_fn)
+    )
 
 
 def odeint_adjoint(
@@ -134,8 +140,8 @@ def odeint_adjoint(
             raise ValueError(
                 "func is no nn.Module, so give its parameters as adjoint_params, or () for none"
             )
-        adjoint_params = func.parameters()
-    request = Request(_caller(), func, y0, t, rtol, atol, method, dict(options or {}), event_fn)
+        adjoint_params = _parameters_of(func)
+    request = Request(user_place(), func, y0, t, rtol, atol, method, dict(options or {}), event_fn)
     if adjoint_options is None:
         if adjoint_method not in (None, method) and request.options.keys() - {"strict"}:
             raise ValueError("adjoint_method differs from method, so give adjoint_options as well")

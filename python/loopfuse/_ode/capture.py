@@ -8,20 +8,21 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
 from loopfuse._capture.record import Offer, record
 from loopfuse._capture.scalars import Scalar, varies
 from loopfuse._capture.world import get_place, set_place
-from loopfuse._errors import Line, Refusal
+from loopfuse._errors import Place, Refusal
 from loopfuse._launch import effects
-from loopfuse._launch.driver import MOST_PLANS
 from loopfuse._launch.kernel import Kernel
 from loopfuse._launch.launch import Launch
 from loopfuse._launch.modes import current_modes
 from loopfuse._launch.plan import Plan
+from loopfuse._launch.reach import Reach
+from loopfuse._launch.retries import MOST_PLANS
 from loopfuse._launch.sources import Variable
 from loopfuse._ode.field import Field, RecordedField
 from loopfuse._ode.system import System
@@ -33,13 +34,8 @@ _KEEPS_STATE = "the function changes something outside itself, other than a coun
 _STATE_ADVICE = "make that value part of the state, or compute it after the solve"
 
 
-class Caller(NamedTuple):
-    line: Line
-    function: str
-
-
 @functools.lru_cache(maxsize=1024)
-def site_of(caller: Caller, count: int = 1, is_tuple: bool = False, is_event: bool = False) -> Site:
+def site_of(caller: Place, count: int = 1, is_tuple: bool = False, is_event: bool = False) -> Site:
     states = [f"y{i}" for i in range(count)]
     slopes = [f"dy{i}" for i in range(count)]
     call = f"func(t, ({', '.join(states)},))" if is_tuple else "func(t, y0)"
@@ -79,7 +75,10 @@ def _find_launch(site: Site, variables: dict[str, Any]) -> Launch:
         raise plan.refusal.copy()
     launch = launch or match(plan)
     if launch is None or launch.steps < PROBED_CALLS:
-        raise Refusal("consecutive calls of the function take different paths")
+        raise Refusal(
+            "consecutive calls of the function take different paths",
+            "leave its count of calls out of its conditions",
+        )
     return launch
 
 
@@ -89,9 +88,16 @@ def _require_pure(plan: Plan, arguments: int) -> None:
     if plan.draws:
         raise Refusal("the function draws random numbers", "draw them before the solve")
     if Role.SEQUENCE in roles or any(varies(condition.scalar) for condition in plan.conditions):
-        raise Refusal("the function's result depends on how often it has been called")
+        raise Refusal(
+            "the function's result depends on how often it has been called",
+            "compute that from the time, in the place of the count",
+        )
     if plan.checks:
-        raise Refusal("the function checks the values of a tensor", line=plan.checks[0].line)
+        raise Refusal(
+            "the function checks the values of a tensor",
+            "check the solution after the solve",
+            line=plan.checks[0].line,
+        )
     if plan.recording.edited_roots().intersection(item.tensor for item, _ in plan.inputs):
         raise Refusal("the function edits one of its inputs in place", "edit a clone")
     if roles.count(Role.CARRY) != arguments or plan.uses or plan.needs_last_step:
@@ -129,12 +135,15 @@ _by_plan: "weakref.WeakKeyDictionary[Plan, _Fields]" = weakref.WeakKeyDictionary
 _by_text: dict[Any, _Fields] = {}  # for functions without source text, which get a plan per call
 
 
-def _analyse(launch: Launch, name: str, arguments: Sequence[Tensor], is_event: bool) -> _Fields:
+def _analyse(launch: Launch, place: Place, arguments: Sequence[Tensor], is_event: bool) -> _Fields:
     plan = launch.plan
     _require_pure(plan, len(arguments))
-    kernel = plan.lowered(name).kernel
+    kernel = plan.lowered(place).kernel
     if kernel.device != arguments[0].device:
-        raise Refusal("the function computes on another device than that of y0")
+        raise Refusal(
+            "the function computes on another device than that of y0",
+            "move y0 and the function's tensors to one device",
+        )
     # The carries are read in the function's order, so tell them apart by what they hold.
     carried = {
         id(launch.values[source.read]): kernel.inputs.index(item)
@@ -149,7 +158,7 @@ def _analyse(launch: Launch, name: str, arguments: Sequence[Tensor], is_event: b
     text = repr(plan.recording.for_core(kernel.calls, kernel.inputs, positions))
     if len(_by_text) > MOST_PLANS:
         _by_text.clear()
-    return _by_text.setdefault((text, name, kernel.device, is_event, repr(plan.modes)), fields)
+    return _by_text.setdefault((text, place, kernel.device, is_event, repr(plan.modes)), fields)
 
 
 class Captured:
@@ -157,7 +166,7 @@ class Captured:
 
     def __init__(
         self,
-        caller: Caller,
+        caller: Place,
         function: Callable[..., Any],
         time: Tensor,
         states: Sequence[Tensor],
@@ -172,13 +181,13 @@ class Captured:
         plan = launch.plan
         self.origin = site, plan
         if (fields := _by_plan.get(plan)) is None:
-            fields = _by_plan[plan] = _analyse(launch, caller.function, [time, *states], is_event)
+            fields = _by_plan[plan] = _analyse(launch, caller, [time, *states], is_event)
         self._fields = fields
         self._counters: list[tuple[Any, Any, int]] = []
         self._assignments: list[effects.Action] = []
         for effect in plan.effects:
             self._sort_effect(effect, launch)
-        tensors = plan.lowered(caller.function).prepare(plan.fetch(launch))[1]
+        tensors = plan.lowered(caller).prepare(plan.fetch(launch), Reach(1))[1]
         self.parameters = [tensors[i] for i in fields.parameters]
 
     def _sort_effect(self, effect: effects.Effect, launch: Launch) -> None:

@@ -117,9 +117,10 @@ def follow_event(
     point = [tensor.detach().clone().requires_grad_() for tensor in (fixed_time, *states)]
     with torch.no_grad():
         slopes = [k.detach() for k in slope(fixed_time, [state.detach() for state in states])]
-    rate, *by_state = torch.autograd.grad(
-        margin(point[0], point[1:]), point, materialize_grads=True
-    )
+    probed = margin(point[0], point[1:])
+    if not probed.requires_grad:  # a step or a sign: nothing says how the event would move
+        return time, states
+    rate, *by_state = torch.autograd.grad(probed, point, materialize_grads=True)
     for gradient, k in zip(by_state, slopes, strict=True):
         rate = rate + (gradient * k).sum()
     delay = _Delay.apply(value, rate)

@@ -1,20 +1,16 @@
 """Leaves to torchdiffeq what does not fuse."""
 
-import importlib
-import warnings
+import importlib.util
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from loopfuse._errors import CaptureError, FallbackWarning, Line, Refusal
-from loopfuse._launch.driver import report_fallback
+from loopfuse._errors import CaptureError, Line, Place, Refusal
+from loopfuse._launch.reports import backward_refusal, describe, report
 from loopfuse._ode.arguments import OWN_OPTIONS
 from loopfuse._ode.problem import AdjointRequest, Request
 from loopfuse._session import current
-from loopfuse._site import describe_fallback
-
-_warned: set[Line] = set()
 
 
 def _torchdiffeq(why: str) -> Any:
@@ -35,18 +31,20 @@ def _without_own(options: Any) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in OWN_OPTIONS}
 
 
+def can_solve_unfused(request: Request, adjoint: AdjointRequest | None) -> bool:
+    is_installed = importlib.util.find_spec("torchdiffeq") is not None
+    return is_installed and not _missing_feature(request, adjoint)
+
+
 def solve_unfused(request: Request, adjoint: AdjointRequest | None, refusal: Refusal | None) -> Any:
     """Without a refusal, the user has turned fusion off and needs no warning."""
-    line, function = request.caller.line, request.caller.function
-    why = describe_fallback(function, line, refusal) if refusal else "fusion is turned off."
+    why = describe(request.caller, refusal) if refusal else "fusion is turned off."
     if feature := _missing_feature(request, adjoint):
         raise CaptureError(f"{why}\ntorchdiffeq cannot take over, since it has no {feature}.")
     if refusal is not None:
         if not current.options.strict:
             _torchdiffeq(why)  # before a warning that promises results
-        report_fallback(function, line, refusal, line in _warned)
-        if current.observer is None:
-            _warned.add(line)
+        report(request.caller, refusal)
     return _call(_torchdiffeq(why), request, adjoint)
 
 
@@ -82,11 +80,9 @@ def solve_adjoint_unfused(
     cause: str,
 ) -> list[Tensor]:
     """The last states of an adjoint equation whose kernel has failed, after forward was fused."""
-    why = f"the backward of odeint_adjoint runs in PyTorch: {cause}"
-    torchdiffeq = _torchdiffeq(why)
-    if line not in _warned:
-        warnings.warn_explicit(why, FallbackWarning, *line)
-        _warned.add(line)
+    place, refusal = Place(line, "odeint_adjoint"), backward_refusal(cause)
+    torchdiffeq = _torchdiffeq(describe(place, refusal))
+    report(place, refusal)
     options = _without_own(adjoint.options)
     options.pop("norm", None)  # the default is stricter than the seminorm
     solution = torchdiffeq.odeint(

@@ -45,7 +45,7 @@ class RecordedField(Field):
         try:
             core = _core.ode.make_field(recorded.loop, arguments, results, per_row)
         except _core.Unsupported as error:
-            raise Refusal(error.args[0]) from None
+            raise Refusal(error.args[0], "leave out the option per_sample") from None
         super().__init__(core, recorded, len(arguments) - 1)
         self._arguments, self._results, self._per_row = arguments, results, per_row
 

@@ -10,7 +10,7 @@ from loopfuse import _core
 from loopfuse._launch.kernel import BaseKernel, is_plain_backward
 from loopfuse._ode.field import Field
 from loopfuse._ode.system import System
-from loopfuse._recording import CPU
+from loopfuse._recording import CPU, Role
 from loopfuse._session import StepCounts, current
 
 
@@ -55,7 +55,12 @@ class SolverKernel(BaseKernel):
         run = self.run if observer is None else observer.watching(*system.origin, self)
         try:
             variant = self.variant(tensors, current.options.memory == "low", system.rows)
-            results = run(variant, tensors, steps)
+            # A user may edit a first state in place afterwards, but a replay would need it.
+            is_kept = [
+                variant.needed and self.roles.get(i) is Role.CARRY for i in range(len(tensors))
+            ]
+            own = [t.clone() if kept else t for t, kept in zip(tensors, is_kept, strict=True)]
+            results = run(variant, own, steps)
         except _core.BuildError as error:
             self._failure = str(error)
             raise

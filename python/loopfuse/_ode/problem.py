@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopfuse._errors import Refusal
+from loopfuse._errors import Place, Refusal
 from loopfuse._launch import gpu
 from loopfuse._ode.adaptive import solve_adaptive
 from loopfuse._ode.arguments import check_states, direction_of, read_method
-from loopfuse._ode.capture import Caller, Captured
+from loopfuse._ode.capture import Captured
 from loopfuse._ode.events import solve_until_event
 from loopfuse._ode.grid import even_grid, solve_at_knots, solve_between_knots
 
@@ -23,7 +23,7 @@ CALLBACKS = ("callback_step", "callback_accept_step", "callback_reject_step")
 class Request:
     """The arguments of `odeint`, as they were given."""
 
-    caller: Caller
+    caller: Place
     func: Callable[..., Any]
     y0: Any
     t: Tensor
@@ -48,7 +48,10 @@ class AdjointRequest:
 def refuse_callbacks(func: Any, suffix: str = "") -> None:
     for name in CALLBACKS:
         if hasattr(func, name + suffix):
-            raise Refusal(f"the function has a {name + suffix}, and a kernel cannot call Python")
+            raise Refusal(
+                f"the function has a {name + suffix}, and a kernel cannot call Python",
+                "remove the callback, and read the solution afterwards",
+            )
 
 
 def _fusable_states(states: list[Tensor], t: Tensor) -> list[Tensor]:
@@ -58,13 +61,15 @@ def _fusable_states(states: list[Tensor], t: Tensor) -> list[Tensor]:
         if kind not in (torch.float32, torch.float64):
             raise Refusal(f"{kind} is not fused", "use float32 or float64")
     if not all(tensor.is_cpu or tensor.is_cuda for tensor in (t, *states)):
-        raise Refusal("only tensors on the CPU or on a CUDA device are fused")
+        raise Refusal(
+            "only tensors on the CPU or on a CUDA device are fused", "move y0 and t to one of those"
+        )
     if any(state.numel() == 0 for state in states):
-        raise Refusal("tensors with no elements are not fused")
+        raise Refusal("tensors with no elements are not fused", "leave the empty tensor out of y0")
     if len(states) == 1:
         return states
     if len({state.device for state in states}) > 1:
-        raise Refusal("the tensors of y0 are on several devices")
+        raise Refusal("the tensors of y0 are on several devices", "move them to one device")
     return [state.to(dtype).view_as(state) for state in states]
 
 
@@ -75,7 +80,10 @@ class Problem:
         self.request = request
         self.is_tuple = isinstance(request.y0, tuple)
         if torch._C._are_functorch_transforms_active():
-            raise Refusal("solves inside torch.func transforms are not fused")
+            raise Refusal(
+                "solves inside torch.func transforms are not fused",
+                "differentiate with `backward` or torch.autograd.grad",
+            )
         self.direction = direction_of(request.t)
         self.states = _fusable_states(check_states(request.y0), request.t)
         self.t = request.t.cpu()  # where steps are planned, whichever device takes them

@@ -67,10 +67,12 @@ class Stepper:
         stages = [self._slopes]
 
         def increments(weights: Sequence[float]) -> list[Tensor]:
-            return [
+            changes = [
                 width * sum(k * w for k, w in zip(slopes, weights, strict=False) if w != 0)
                 for slopes in zip(*stages, strict=True)
             ]
+            is_still = tableau.is_adaptive and bool(start == end)  # see src/ode/step.cpp
+            return [change.detach() for change in changes] if is_still else changes
 
         def advanced(weights: Sequence[float]) -> list[Tensor]:
             return [y + change for y, change in zip(before, increments(weights), strict=True)]

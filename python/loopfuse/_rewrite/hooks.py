@@ -1,41 +1,80 @@
 """What rewritten code calls. `resolve` runs before each of its calls, so it must be quick."""
 
-import dis
 import functools
 import inspect
 import sys
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType, MethodType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import nn
+from torch._library.custom_ops import CustomOpDef
+from torch.autograd.function import FunctionMeta
 from torch.utils.checkpoint import checkpoint
+from torch.utils.weak import WeakIdKeyDictionary
 
 from loopfuse._capture.record import TOO_DEEP
-from loopfuse._errors import Line, Refusal
-from loopfuse._launch.driver import OFFER, WhileDriver, enter_for, report_fallback
+from loopfuse._capture.world import get_place
+from loopfuse._errors import Line, Place, Refusal
+from loopfuse._launch.driver import OFFER, WhileDriver, enter_for, watch
 from loopfuse._launch.pending import Pending
+from loopfuse._launch.reports import note_detour, report
 from loopfuse._launch.streams import Stream, lazy_version
-from loopfuse._rewrite.origins import SUSPENDS, has_hooks, is_library_code
+from loopfuse._rewrite import unreachable
+from loopfuse._rewrite.functional import WRITTEN_OUT
+from loopfuse._rewrite.origins import (
+    MODULE_CALL,
+    has_hooks,
+    is_compiled_function,
+    is_library_code,
+    user_place,
+)
 from loopfuse._rewrite.source import definition_of
-from loopfuse._rewrite.transform import HOOKS, SITES, rewrite_code
+from loopfuse._rewrite.transform import HOOKS, SITES, can_rewrite, reads_own_variables, rewrite_code
 from loopfuse._session import Options, current
+from loopfuse._site import Site
 
-__all__ = ["OFFER", "Pending", "WhileDriver", "enter_for", "lazily", "resolve"]
+__all__ = [
+    "OFFER",
+    "Pending",
+    "WhileDriver",
+    "enter_for",
+    "lazily",
+    "resolve",
+    "watch_comprehension",
+    "without_our_names",
+]
 
 Function = Callable[..., Any]
 
-# The parts of PyTorch that stand between a call and the user's code.
+# The parts of libraries that stand between a call and the user's code.
 _GO_BETWEENS = {
+    "loopfuse._twin": {"inherited"},
     "torch.nn.modules.container": {"forward"},
     "torch.nn.modules.module": {"_wrapped_call_impl", "_call_impl", "inner"},
     "torch.nn.parallel.distributed": {"forward", "_run_ddp_forward"},
     "torch.utils._contextlib": {"decorate_context"},
 }
-_NO_SOURCE = Refusal(
-    "its source text is missing, or has changed since it was imported",
-    "define it in a file or a notebook cell, or write the loop with loopfuse.scan",
+_DETOURS = {  # likewise; see `note_detour`
+    "loopfuse._rewrite.functional": {"reduce", "_fold", "accumulate"},
+    "torch._functorch.functional_call": {"functional_call"},
+    "torch.nn.parallel.data_parallel": {"forward"},
+    "torch.nn.utils.stateless": {"_functional_call"},
+}
+_CALL_THEIR_FIRST_ARGUMENT = (
+    torch.func.jvp,
+    torch.func.vjp,
+    *(
+        getattr(torch.autograd.functional, name)
+        for name in ("hessian", "hvp", "jacobian", "jvp", "vhp", "vjp")
+    ),
+)
+_ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_IN_COMPREHENSION = Refusal(
+    "it is a generator expression, or a comprehension with a condition or inside another",
+    "write it as a `for` statement that appends to a list",
+    only_warns=True,
 )
 
 
@@ -43,36 +82,84 @@ def _unchanged(function: Function) -> Function:
     return function
 
 
-def _not_rewritten(code: CodeType, refusal: Refusal) -> Callable[[Function], Function]:
-    """For code that cannot be rewritten: one that loops is reported when it is called."""
-    if not any(instruction.opname == "FOR_ITER" for instruction in dis.get_instructions(code)):
+def _reporting(place: Place | None, refusal: Refusal) -> Callable[[Function], Function]:
+    """For code that cannot be rewritten: a loop in it is reported when it is called."""
+    if place is None:
         return _unchanged
-    warned: list[bool] = []
 
-    def report(function: Function) -> Function:
-        line = Line(code.co_filename, code.co_firstlineno)
-        report_fallback(code.co_name, line, refusal, quietly=bool(warned))
-        warned.extend([True] if current.observer is None else [])
+    def convert(function: Function) -> Function:
+        report(place, refusal)
         return function
 
-    return report
+    return convert
+
+
+def _not_rewritten(code: CodeType, refusal: Refusal) -> Callable[[Function], Function]:
+    place, refusal = (
+        Place(Line(code.co_filename, code.co_firstlineno), code.co_name),
+        refusal.copy(),
+    )
+    refusal.only_warns = bool(code.co_flags & inspect.CO_GENERATOR) or not unreachable.has_for(code)
+    return _reporting(place if unreachable.has_loop(code) else None, refusal)
+
+
+def _resolving(function: Function) -> Function:
+    """For library code to call in the place of `function`."""
+
+    def detour(*args: Any, **kwargs: Any) -> Any:
+        return resolve(function)(*args, **kwargs)
+
+    note_detour(detour.__code__)
+    return functools.update_wrapper(detour, function, updated=())
+
+
+def _with_closure(code: CodeType, original: Any, closure: Any) -> Function:
+    twin = FunctionType(code, original.__globals__, None, original.__defaults__, closure)
+    twin.__kwdefaults__ = original.__kwdefaults__
+    return twin
+
+
+def _see_through(function: Any) -> Function:
+    """A version of a library's function that fuses the loops in the user's code that it calls."""
+    if function is checkpoint:
+        return _checkpoint
+    if function in _CALL_THEIR_FIRST_ARGUMENT:
+        return lambda func, *args, **kwargs: function(_resolving(func), *args, **kwargs)
+    wrapped = vars(function).get("__wrapped__")
+    innermost = None if wrapped is None else inspect.unwrap(wrapped)
+    if wrapped is None or (isinstance(innermost, FunctionType) and is_library_code(innermost)):
+        return function
+    # It comes from a decorator, such as a context manager.
+    closure = tuple(
+        CellType(_resolving(wrapped)) if get_place(cell, "cell_contents") is wrapped else cell
+        for cell in function.__closure__ or ()
+    )
+    return _with_closure(function.__code__, function, closure)
 
 
 def _converter(function: FunctionType) -> Callable[[Any], Function]:
     """What turns a function with this code into its rewritten twin."""
-    code = function.__code__
-    go_between = code.co_name in _GO_BETWEENS.get(function.__globals__.get("__name__", ""), ())
-    if code.co_flags & SUSPENDS or (is_library_code(function) and not go_between):
+    code, module = function.__code__, function.__globals__.get("__name__", "")
+    is_detour = code.co_name in _DETOURS.get(module, ())
+    is_go_between = is_detour or code.co_name in _GO_BETWEENS.get(module, ())
+    if code.co_flags & _ASYNCHRONOUS or is_compiled_function(function):
         return _unchanged
+    if is_library_code(function) and not is_go_between:
+        may_call_user = code.co_freevars or function in (checkpoint, *_CALL_THEIR_FIRST_ARGUMENT)
+        return _see_through if may_call_user else _unchanged
     try:
         if (definition := definition_of(function)) is None:
-            return _unchanged if go_between else _not_rewritten(code, _NO_SOURCE)
+            return _unchanged if is_go_between else _not_rewritten(code, unreachable.NO_SOURCE)
+        if not can_rewrite(definition):
+            return _reporting(unreachable.recurrence_in(function), unreachable.EDITS_VARIABLES)
         result = rewrite_code(code, definition)
     except RecursionError:
-        return _not_rewritten(code, Refusal(TOO_DEEP))
+        return _not_rewritten(code, TOO_DEEP)
     if result is None:
         return _unchanged
     rewritten, sites = result
+    if is_detour or code.co_flags & inspect.CO_GENERATOR or reads_own_variables(definition):
+        note_detour(rewritten)
     ours = {HOOKS: CellType(sys.modules[__name__]), SITES: CellType(sites)}
     cells = [ours.get(name) or code.co_freevars.index(name) for name in rewritten.co_freevars]
     fixed = None if any(isinstance(cell, int) for cell in cells) else tuple(cells)
@@ -81,9 +168,7 @@ def _converter(function: FunctionType) -> Callable[[Any], Function]:
         closure: Any = fixed
         if closure is None:
             closure = tuple(original.__closure__[c] if isinstance(c, int) else c for c in cells)
-        twin = FunctionType(rewritten, original.__globals__, None, original.__defaults__, closure)
-        twin.__kwdefaults__ = original.__kwdefaults__
-        return twin
+        return _with_closure(rewritten, original, closure)
 
     return convert
 
@@ -98,9 +183,32 @@ def _resolve_function(function: FunctionType) -> Function:
     return entry[1](function)
 
 
+_custom_functions: Any = WeakIdKeyDictionary()  # a converter for each `forward`
+_scripted: Any = WeakIdKeyDictionary()  # whether each module or function has a recurrence
+
+
+def _report_custom_function(kind: Any) -> None:
+    if (convert := _custom_functions.get(forward := kind.forward)) is None:
+        place = unreachable.recurrence_in(forward)
+        convert = _custom_functions[forward] = _reporting(place, unreachable.IN_CUSTOM_FUNCTION)
+    convert(forward)
+
+
 def _resolve_method(method: MethodType) -> Function:
+    if type(method.__self__) is FunctionMeta and method.__name__ == "apply":
+        _report_custom_function(method.__self__)
     function = resolve(method.__func__)
     return method if function is method.__func__ else MethodType(function, method.__self__)
+
+
+def _resolve_builtin(function: BuiltinFunctionType) -> Function:
+    if type(function.__self__) is FunctionMeta:  # from PyTorch 2.14, `apply` is native
+        _report_custom_function(function.__self__)
+    return resolve(WRITTEN_OUT[function]) if function is functools.reduce else function
+
+
+def _resolve_class(kind: type) -> Function:
+    return resolve(WRITTEN_OUT[kind]) if kind in WRITTEN_OUT else kind
 
 
 def _resolve_object(callee: Any) -> Function:
@@ -108,7 +216,8 @@ def _resolve_object(callee: Any) -> Function:
 
 
 def _resolve_module(module: nn.Module) -> Function:
-    if has_hooks(module) or module._compiled_call_impl is not None or torch._C._get_tracing_state():
+    is_plain = type(module).__call__ is MODULE_CALL and module._compiled_call_impl is None
+    if not is_plain or has_hooks(module) or torch._C._get_tracing_state():
         return _resolve_object(module)
     return resolve(module.forward)
 
@@ -117,18 +226,44 @@ def _resolve_partial(partial: functools.partial[Any]) -> Function:
     return functools.partial(resolve(partial.func), *partial.args, **partial.keywords)
 
 
+def _resolve_scripted(function: Any) -> Function:
+    if function not in _scripted:
+        _scripted[function] = unreachable.has_scripted_recurrence(function)
+    if _scripted[function]:
+        report(user_place(), unreachable.IN_TORCHSCRIPT)
+    return function
+
+
+@functools.cache
+def _operator_converter(name: str) -> Callable[[Function], Function]:
+    return _reporting(unreachable.recurrence_in_operator(name), unreachable.IN_OPERATOR)
+
+
 _resolvers: dict[type, Callable[[Any], Function] | None] = {
     FunctionType: _resolve_function,
     MethodType: _resolve_method,
+    BuiltinFunctionType: _resolve_builtin,
+    type: _resolve_class,
     functools.partial: _resolve_partial,
+    torch.jit.ScriptFunction: _resolve_scripted,
+    torch.ScriptMethod: _resolve_scripted,
+    CustomOpDef: lambda op: _operator_converter(op._qualname)(op),
+    torch._ops.OpOverload: lambda op: _operator_converter(op._schema.name)(op),
+    torch._ops.OpOverloadPacket: lambda op: _operator_converter(op._qualified_op_name)(op),
 }
 
 
 def _resolver_for(kind: type) -> Callable[[Any], Function] | None:
-    call = inspect.getattr_static(kind, "__call__", None)
-    if call is nn.Module.__call__:
-        is_layer = kind.__module__.startswith("torch.") and kind.__module__ not in _GO_BETWEENS
+    if issubclass(kind, nn.Module):
+        forward = inspect.getattr_static(kind, "forward")
+        is_layer = (
+            kind.__module__.startswith("torch.nn.modules.")
+            and kind.__module__ not in _GO_BETWEENS
+            and isinstance(forward, FunctionType)
+            and is_library_code(forward)
+        )
         return None if is_layer else _resolve_module
+    call = inspect.getattr_static(kind, "__call__", None)
     return (
         _resolve_object if isinstance(call, FunctionType) and not issubclass(kind, type) else None
     )
@@ -144,11 +279,12 @@ def resolve(callee: Any) -> Any:
 
 
 def call_with_options(options: Options, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    previous, current.options = current.options, options
+    previous = current.options, current.is_compiled
+    current.options, current.is_compiled = options, True
     try:
         return resolve(function)(*args, **kwargs)
     finally:
-        current.options = previous
+        current.options, current.is_compiled = previous
 
 
 def _checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
@@ -158,10 +294,14 @@ def _checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-_converters[id(checkpoint.__code__)] = (
-    checkpoint.__code__,
-    lambda function: _checkpoint if function is checkpoint else function,  # a decorator's code
-)
+def watch_comprehension(site: Site, iterable: Any) -> Any:
+    return watch(site, iterable, _IN_COMPREHENSION)
+
+
+def without_our_names(variables: dict[str, Any] | list[str]) -> Any:
+    """What `locals()` or `dir()` would have given before the rewrite."""
+    kept = [name for name in variables if not name.startswith("_lf_")]
+    return {name: variables[name] for name in kept} if isinstance(variables, dict) else kept
 
 
 def lazily(callee: Any) -> Any:

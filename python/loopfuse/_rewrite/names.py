@@ -67,6 +67,36 @@ def never_shared_in(node: ast.AST) -> set[str]:
     return names_in([node]) - {use.id for use in uses if isinstance(use.ctx, ast.Load)}
 
 
+def collected_in(loop: ast.For | ast.While) -> tuple[list[ast.expr], list[ast.expr]]:
+    """What the loop only adds up in, and what it only stores in. No step depends on either."""
+    sums: list[ast.expr] = []
+    stores: list[ast.expr] = []
+    for node in ast.walk(loop):
+        match node:
+            case ast.AugAssign(target, ast.Add(), ast.List() | ast.Tuple()):
+                stores.append(target)
+            case ast.AugAssign(ast.Subscript(target) | target, ast.Add() | ast.Sub()):
+                sums.append(target)
+            case ast.Assign([target], ast.BinOp(left, ast.Add() | ast.Sub())):
+                sums += [target, left] if ast.unparse(target) == ast.unparse(left) else []
+        match node:
+            case ast.Call(ast.Attribute(target, "append" | "extend" | "insert")):
+                stores.append(target)
+            case ast.Assign([ast.Subscript(target)]):
+                stores.append(target)
+    places = (node for node in ast.walk(loop) if isinstance(node, ast.Name | ast.Attribute))
+    read = {ast.unparse(node) for node in places if node not in sums and node not in stores}
+    return (
+        [node for node in sums if ast.unparse(node) not in read],
+        [node for node in stores if ast.unparse(node) not in read],
+    )
+
+
+def carried_by(loop: ast.For | ast.While) -> set[str]:
+    """The variables that one step assigns and the next one reads."""
+    return live_between_steps(loop, set()) & assigned_in(loop.body)
+
+
 def live_before(block: Sequence[ast.stmt], after: set[str], jumps: set[str]) -> set[str]:
     """The names whose values may be read from the start of `block` on.
 

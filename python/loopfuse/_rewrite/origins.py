@@ -2,15 +2,25 @@
 
 import inspect
 import os
+import sys
 import sysconfig
+from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from loopfuse._errors import Line, Place
+
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+MODULE_CALL = nn.Module._wrapped_call_impl  # what `__call__` is, unless someone replaces it
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_LIBRARY_FOLDERS = (
+    str(Path(torch.__file__).parent) + os.sep,
+    str(Path(__file__).parents[1]) + os.sep,
+)
 _LIBRARIES = {"torch", "numpy", "loopfuse", "scipy", "matplotlib", "tqdm", "typing_extensions"}
 
 
@@ -24,8 +34,27 @@ def is_library_code(function: FunctionType) -> bool:
     return _is_library(function.__code__, function.__globals__)
 
 
+def is_library_file(file: str) -> bool:
+    return file.startswith(_LIBRARY_FOLDERS)
+
+
 def is_library_frame(frame: FrameType) -> bool:
     return _is_library(frame.f_code, frame.f_globals)
+
+
+def user_place() -> Place:
+    """Where the user's code has called the libraries that are now running."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and is_library_frame(frame):
+        frame = frame.f_back
+    return Place(Line(frame.f_code.co_filename, frame.f_lineno), frame.f_code.co_name)
+
+
+def is_scripted(callee: Any) -> bool:
+    """Whether TorchScript runs it. With PYTORCH_JIT=0, a ScriptModule is an ordinary module."""
+    if isinstance(callee, torch.jit.ScriptModule):
+        return hasattr(callee, "_c")
+    return isinstance(callee, torch.jit.ScriptFunction | torch.ScriptMethod)
 
 
 def is_compiled_function(function: Any) -> bool:
@@ -33,7 +62,7 @@ def is_compiled_function(function: Any) -> bool:
     return (
         isinstance(function, FunctionType)
         and function.__code__.co_name == "compiled"
-        and function.__globals__.get("__name__") == "loopfuse._compile"
+        and function.__globals__.get("__name__") == "loopfuse._entry"
     )
 
 

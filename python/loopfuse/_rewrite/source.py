@@ -6,10 +6,11 @@ import ast
 import copy
 import functools
 import linecache
-import warnings
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
+
+from loopfuse._quiet import quietly
 
 Definition = ast.FunctionDef | ast.Lambda
 
@@ -36,16 +37,14 @@ def _same_code(compiled: CodeType, running: CodeType) -> bool:
 
 
 def compile_quietly(statements: list[ast.stmt], file: str, flags: int) -> CodeType:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # importing the file already gave its syntax warnings
+    with quietly():  # importing the file already gave its syntax warnings
         module = ast.Module(statements, [])
         return compile(module, file, "exec", flags & _FUTURE_FLAGS, dont_inherit=True)
 
 
 @functools.lru_cache(maxsize=32)
 def _parse(text: str) -> ast.Module:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with quietly():
         return ast.parse(text)
 
 

@@ -21,14 +21,10 @@ SITES = "_lf_sites"
 
 _Node = TypeVar("_Node", bound=ast.AST)
 
-# Code that looks at its own frame would see the rewrite.
-_INTROSPECTION = {
-    "locals": 0,
-    "vars": 0,
-    "dir": 0,
-    "eval": 1,
-    "exec": 1,
-}  # with this many arguments
+# Calls that look at the caller's variables, when they have this many arguments.
+_LISTS_VARIABLES = {("locals", 0), ("vars", 0), ("dir", 0)}
+_READS_VARIABLES = {*_LISTS_VARIABLES, ("eval", 1)}
+_WRITES_VARIABLES = {("exec", 1)}
 
 _OFFER = """
 if {offered}:
@@ -65,6 +61,21 @@ def _appended_name(node: ast.AST) -> ast.Name | None:
     return None
 
 
+def _calls(node: ast.AST, functions: set[tuple[str, int]]) -> bool:
+    return (
+        isinstance(node, ast.Call) and (getattr(node.func, "id", ""), len(node.args)) in functions
+    )
+
+
+def reads_own_variables(definition: Definition) -> bool:
+    return any(_calls(node, _READS_VARIABLES) for node in ast.walk(definition))
+
+
+def can_rewrite(definition: Definition) -> bool:
+    has_our_names = any(name.startswith("_lf_") for name in names.names_in([definition]))
+    return not has_our_names and not any(_calls(n, _WRITES_VARIABLES) for n in ast.walk(definition))
+
+
 def _nodes(block: Iterable[ast.AST]) -> list[ast.AST]:
     return [node for statement in block for node in names.walk_scope(statement)]
 
@@ -84,6 +95,8 @@ class _Rewriter(ast.NodeTransformer):
         nodes = _nodes(body)
         lazy_scopes = (*names.SCOPES, ast.GeneratorExp)
         captured = names.names_in(node for node in nodes if isinstance(node, lazy_scopes))
+        if any(_calls(node, _READS_VARIABLES) for node in nodes):
+            captured |= own
         handlers = [node for node in nodes if isinstance(node, ast.Try)]
         cleanup = names.names_in(n for node in handlers for n in (*node.handlers, *node.finalbody))
         self.always_live = captured | cleanup | (cells - own)
@@ -152,6 +165,8 @@ class _Rewriter(ast.NodeTransformer):
         if (name := _appended_name(node)) and name.id in self.lists:
             node.args = [self.visit(argument) for argument in node.args]
             return node
+        if _calls(node, _LISTS_VARIABLES):
+            return _call(f"{HOOKS}.without_our_names", node)
         first = node.args[0] if node.args else None
         if isinstance(first, ast.GeneratorExp) and getattr(node.func, "id", "") in (
             "list",
@@ -202,9 +217,6 @@ class _Rewriter(ast.NodeTransformer):
             frozenset(live),
             frozenset(self.lists & names.names_in([loop])),
             frozenset(self.lists - read),
-            frozenset(
-                live - self.after - self.jumps - self.always_live - names.names_in(loop.orelse)
-            ),
         )
         self.sites.append(site)
         return len(self.sites) - 1
@@ -252,7 +264,21 @@ class _Rewriter(ast.NodeTransformer):
         )
         self.loop_blocks(node, self.sites[number])
         node.body[:0] = self.offer(number, f"{driver}.offering()")
-        return [start, node, *_statements(f"{driver} = None", node)]
+        return [start, node, *_statements(f"{driver} = {driver}.finish()", node)]
+
+    def watched(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
+        """A comprehension that cannot be fused, but is reported if it turns out to hold state."""
+        if any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node.elt)):
+            loop = _statements("for _ in _: _", node)[0]
+            loop.target, loop.body[0].value = node.generators[0].target, node.elt
+            site = _statements(f"{SITES}[{self.add_site(loop)}]", node)[0].value
+            self.generic_visit(node)
+            first = node.generators[0]
+            first.iter = _call(f"{HOOKS}.watch_comprehension", site, first.iter)
+            return node
+        return self.generic_visit(node)
+
+    visit_GeneratorExp = watched
 
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
         """A comprehension that may hold state becomes a loop in a function of its own."""
@@ -267,11 +293,11 @@ class _Rewriter(ast.NodeTransformer):
             if isinstance(other, names.COMPREHENSIONS) and other is not node
         ]
         if not (stateful and plain) or any(node in ast.walk(other) for other in outer):
-            return self.generic_visit(node)
+            return self.watched(node)
         own = names.assigned_in([clause.target]) | {"_lf_items", "_lf_list"}
         rebound = sorted(names.assigned_in([node.elt]))
         if not self.own.union(self.cells).issuperset(rebound):
-            return self.generic_visit(node)
+            return self.watched(node)
         name = f"_lf_comprehension{node.lineno}_{node.col_offset}"
         lines = [
             f"if False: {' = '.join(rebound)} = None" if rebound else "",
@@ -306,13 +332,6 @@ def rewrite_code(code: CodeType, definition: Definition) -> tuple[CodeType, list
     nodes = _nodes(function.body)
     if not any(isinstance(node, ast.Call | ast.For | ast.While) for node in nodes):
         return None
-    calls = [
-        node for node in nodes if isinstance(node, ast.Call) and isinstance(node.func, ast.Name)
-    ]
-    if any(_INTROSPECTION.get(getattr(call.func, "id", "")) == len(call.args) for call in calls):
-        return None
-    if any(name.startswith("_lf_") for name in names.names_in(function.body)):
-        return None  # it would be taken for one of the added variables
     arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     outside = names.declared(function.body, ast.Global) | set(code.co_freevars)
     own = (arguments | names.assigned_in(function.body) | set(code.co_varnames)) - outside

@@ -8,12 +8,14 @@ from typing import Any
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._errors import Line, Refusal
+from loopfuse._errors import Line, Place, Refusal
 from loopfuse._launch.gpu import H100
 from loopfuse._launch.kernel import BaseKernel, Variant
 from loopfuse._launch.plan import Plan
+from loopfuse._launch.reach import Reach
+from loopfuse._launch.reports import backward_refusal, describe, visible_place
 from loopfuse._session import observed_by
-from loopfuse._site import Site, describe_fallback
+from loopfuse._site import Site
 from loopfuse._tools.observer import Observer
 from loopfuse._tools.trial import compiled, untouched
 
@@ -70,20 +72,21 @@ class Collector(Observer):
         self.target = target
         self.loops: dict[Line, LoopReport] = {}
 
-    def _report(self, function: str, line: Line) -> LoopReport:
-        return self.loops.setdefault(line, LoopReport(*line, function))
+    def _report(self, place: Place) -> LoopReport:
+        return self.loops.setdefault(place.line, LoopReport(*place.line, place.function))
 
-    def fell_back(self, function: str, line: Line, refusal: Refusal) -> None:
-        report = self._report(function, line)
-        report.fused = False
-        report.reason = describe_fallback(function, line, refusal).partition("\n")[2]
+    def fell_back(self, place: Place, refusal: Refusal) -> None:
+        report = self._report(place)
+        report.fused, report.reason = False, describe(place, refusal).partition("\n")[2]
 
     def watching(
         self, site: Site, plan: Plan, kernel: BaseKernel
-    ) -> Callable[[Variant, Sequence[Tensor], int], Sequence[Tensor]]:
-        def run(variant: Variant, tensors: Sequence[Tensor], steps: int) -> Sequence[Tensor]:
-            results = kernel.run(variant, tensors, steps)
-            report, summary = self._report(site.function, site.line), variant.summary
+    ) -> Callable[..., Sequence[Tensor]]:
+        def run(
+            variant: Variant, tensors: Sequence[Tensor], steps: int, reach: Reach | None = None
+        ) -> Sequence[Tensor]:
+            results = kernel.run(variant, tensors, steps, reach)
+            report, summary = self._report(visible_place(site.place)), variant.summary
             report.fused, report.rows = report.reason is None, summary.rows
             report.steps += steps
             report.source, report.backward_source = _sources(variant, self.target)
@@ -92,6 +95,11 @@ class Collector(Observer):
             report.hoisted = summary.hoisted + [
                 f"{c.name} at line {c.line.number}, in PyTorch" for c in moved
             ]
+            if variant.needed:
+                try:
+                    variant.runner.build_backward(variant.differentiable, [])
+                except _core.BuildError as error:
+                    self.fell_back(visible_place(site.place), backward_refusal(error))
             return results
 
         return run

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from loopfuse._errors import Line
+from loopfuse._launch.reports import visible_place
 from loopfuse._rewrite.origins import is_library_frame
 from loopfuse._session import observed_by
 from loopfuse._site import Site
@@ -107,8 +108,9 @@ class _Clock(Observer):
         self._since: tuple[float, list[Line]] = 0.0, []
 
     def entered(self, site: Site, driver: Any) -> None:
-        self.running.append(site.line)
-        weakref.finalize(driver, self._left, site.line, torch.autograd._get_sequence_nr(), _now())
+        line = visible_place(site.place).line
+        self.running.append(line)
+        weakref.finalize(driver, self._left, line, torch.autograd._get_sequence_nr(), _now())
 
     def _left(self, line: Line, first_node: int, start: float) -> None:
         self.times[line].forward += _now() - start

@@ -4,16 +4,24 @@ import contextlib
 import functools
 import random
 import sys
-from collections.abc import Callable, Iterator
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
+from loopfuse._capture.scalars import is_array
+from loopfuse._capture.snapshot import contents_of, names_in_code, put_back, refill
+from loopfuse._capture.world import get_place
 from loopfuse._compile import compile, uncompiled
-from loopfuse._rewrite.origins import is_compiled_function, is_library_code
+from loopfuse._launch.edits import has_same_values
+from loopfuse._rewrite.origins import is_library_code
 
 
 def compiled(model: Any) -> Any:
@@ -21,54 +29,87 @@ def compiled(model: Any) -> Any:
     return model if uncompiled(model) is not model else compile(model)
 
 
-def _refill(container: Any, content: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(content)
-
-
-def _restore_tensor(tensor: Tensor, data: Tensor, was_leaf: bool) -> None:
+def _restore_tensor(tensor: Tensor, data: Tensor, was_leaf: bool, gradient: Tensor | None) -> None:
     if was_leaf and not tensor.is_leaf:
         tensor.detach_()  # an in-place edit gave it a history
-    if not torch.equal(tensor, data) and 0 not in tensor.stride():
+    if tensor.shape != data.shape or tensor.dtype != data.dtype:
+        tensor.data = data
+    elif not has_same_values(tensor, data) and 0 not in tensor.stride():
         tensor.data.copy_(data)
+    if was_leaf and tensor.grad is not gradient:
+        tensor.grad = gradient
 
 
-def _survey(value: Any) -> tuple[Callable[[], object] | None, list[Any]]:
-    """How to put the value back as it is now, and what it leads to."""
+def _restore_array(array: Any, data: Any) -> None:
+    if array.flags.writeable and array.tobytes() != data.tobytes():
+        array[...] = data
+
+
+def _restore_place(holder: Any, name: str, value: Any) -> None:
+    if get_place(holder, name) is not value:
+        put_back(holder, name, value)
+
+
+def _restore_generator(value: Any) -> Callable[[], object] | None:
+    """How to rewind a source of random numbers, if the value is one."""
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return functools.partial(value.setstate, value.getstate())
+    is_numpy = type(value).__module__.startswith("numpy.random")
+    if isinstance(value, torch.Generator) or (is_numpy and hasattr(value, "get_state")):
+        return functools.partial(value.set_state, value.get_state())
+    if is_numpy and hasattr(value, "bit_generator"):
+        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return None
+
+
+def _survey(value: Any) -> tuple[list[Callable[[], object]], list[Any]]:
+    """How to put the value back as it is now, and what it leads to.
+
+    Nothing is written to that has not changed: it may be the user's, but not the model's.
+    """
+    if isinstance(value, weakref.ProxyTypes):
+        return [], []
     if isinstance(value, Tensor):
-        if value.layout != torch.strided or value.is_inference():
-            return None, []
-        return functools.partial(_restore_tensor, value, value.detach().clone(), value.is_leaf), []
-    if isinstance(value, dict):
-        return functools.partial(_refill, value, dict(value)), list(value.values())
-    if isinstance(value, list | set):
-        return functools.partial(_refill, value, list(value)), list(value)
+        if is_lazy(value) or value.layout != torch.strided or value.is_inference() or value.is_meta:
+            return [], []
+        gradient = value.grad if value.is_leaf else None
+        state = value.detach().clone(), value.is_leaf, gradient
+        return [functools.partial(_restore_tensor, value, *state)], [gradient]
+    if is_array(value):
+        return [functools.partial(_restore_array, value, value.copy())], []
+    if (rewind := _restore_generator(value)) is not None:
+        return [rewind], []
+    if isinstance(value, dict | list | set | deque):
+        contents = contents_of(value)
+        return [functools.partial(refill, value, contents)], contents
     if isinstance(value, tuple):
-        return None, list(value)
-    if isinstance(value, CellType):
-        with contextlib.suppress(ValueError):
-            content = value.cell_contents
-            return functools.partial(setattr, value, "cell_contents", content), [content]
+        return [], list(value)
     if isinstance(value, MethodType):
-        return None, [value.__self__, value.__func__]
-    if isinstance(value, FunctionType) and (
-        is_compiled_function(value) or not is_library_code(value)
-    ):
-        used = {n: value.__globals__[n] for n in value.__code__.co_names if n in value.__globals__}
-        return functools.partial(value.__globals__.update, used), [
-            *(value.__closure__ or ()),
-            *used.values(),
-        ]
+        return [], [value.__self__, value.__func__]
+    if isinstance(value, functools.partial):
+        return [], [value.func, value.args, value.keywords]
+    if isinstance(value, CellType):
+        return _survey_places(value, ["cell_contents"])
+    if isinstance(value, FunctionType):
+        if is_library_code(value):
+            return [], [vars(value).get("__wrapped__")]
+        undo, reached = _survey_places(value.__globals__, names_in_code(value.__code__))
+        return undo, [*reached, value.__closure__]
     is_ours = isinstance(value, nn.Module) or type(value).__module__.partition(".")[0] not in {
         "torch", "loopfuse", *sys.stdlib_module_names - {"types"},
     }  # fmt: skip
-    if is_ours and hasattr(value, "__dict__") and not isinstance(value, type | ModuleType):
-        methods = [member for kind in type(value).__mro__ for member in vars(kind).values()]
-        return None, [
-            vars(value),
-            *(method for method in methods if isinstance(method, FunctionType)),
-        ]
-    return None, []
+    if is_ours and type(value).__dictoffset__ and not isinstance(value, type | ModuleType):
+        members = [member for kind in type(value).__mro__ for member in vars(kind).values()]
+        return [], [vars(value), *(each for each in members if isinstance(each, FunctionType))]
+    return [], []
+
+
+def _survey_places(
+    holder: Any, names: Iterable[str]
+) -> tuple[list[Callable[[], object]], list[Any]]:
+    found = {name: get_place(holder, name) for name in names}
+    undo = [functools.partial(_restore_place, holder, *place) for place in found.items()]
+    return [*undo], list(found.values())
 
 
 @contextlib.contextmanager
@@ -82,9 +123,19 @@ def untouched(*roots: Any) -> Iterator[None]:
     while pending:
         if id(value := pending.pop()) not in seen:
             seen[id(value)] = value
-            restore, reached = _survey(value)
-            undo += [restore] if restore else []
+            restores, reached = _survey(value)
+            undo += restores
             pending += reached
+    # A lazy module makes its parameters in its first call, and that cannot be taken back.
+    lazy = [
+        m
+        for m in seen.values()
+        if issubclass(type(m), LazyModuleMixin) and m.has_uninitialized_params()
+    ]
+    if lazy:
+        raise ValueError(
+            f"{type(lazy[0]).__name__} has no parameters yet. Call the model once first."
+        )
     gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with torch.random.fork_rng(devices=gpus):
         try:

@@ -37,11 +37,14 @@ class _NeuronRecorder(Recorder):
         if frame is not None:
             self.line = Line(self.file, frame.f_lineno)
         if not torch.is_grad_enabled():
-            raise Refusal("a custom autograd.Function or no_grad would make the gradients inexact")
+            raise Refusal(
+                "a custom autograd.Function or no_grad would make the gradients inexact",
+                "use plain operations",
+            )
         if op is aten._local_scalar_dense.default:
             raise Refusal("a tensor is read as a Python value", "use torch.where")
         if torch.Tag.nondeterministic_seeded in op.tags:
-            raise Refusal("a neuron cannot draw random numbers")
+            raise Refusal("a neuron cannot draw random numbers", "give the noise as input spikes")
         if op is aten.detach.default and not self._is_fresh(args[0]):
             return self._detach(args[0])
         if op in _RANGES:
@@ -67,7 +70,10 @@ class _NeuronRecorder(Recorder):
         for result, source, line in self._detached:
             if id(result) in used and source in self.recording.dependents(varying):
                 self.line = line
-                raise Refusal("a state or weight is detached, so the gradients would be inexact")
+                raise Refusal(
+                    "a state or weight is detached, so the gradients would be inexact",
+                    "remove the `detach`",
+                )
 
 
 class _Methods:
@@ -203,8 +209,7 @@ def record(
             reason = "`if` cannot branch on a tensor here; use torch.where"
             raise _failure(neuron, Line(recorder.file, recorder.line.number), reason) from error
         except Refusal as refusal:
-            advice = f"; {refusal.advice}" if refusal.advice else ""
-            raise _failure(neuron, recorder.line, refusal.reason + advice) from None
+            raise _failure(neuron, recorder.line, f"{refusal.reason}; {refusal.advice}") from None
         except _core.Unsupported as unsupported:
             reason, call = unsupported.args
             line = recorder.recording.calls[call].line if call >= 0 else Line("", 0)

@@ -1,0 +1,178 @@
+"""The advice in a warning, followed to the letter, gives a loop that fuses.
+
+Each case has a step that is refused, words from its advice, and the step that they lead to.
+"""
+
+import re
+import textwrap
+
+import pytest
+import torch
+
+import loopfuse
+from oracle import assert_fuses, fallbacks, randn
+
+FRAME = """
+import random
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+def run(xs):
+    h, log = xs[0] * 1, []
+    {before}
+    for t, x in enumerate(xs):
+        {step}
+    {after}
+    return h
+"""
+
+CASES = {
+    "printing": (
+        "h = (h + x).tanh(); print(end='' * len(h))",
+        "append the values to a list, and log them after the loop",
+        {"step": "h = (h + x).tanh(); log.append(h)", "after": "print(log)"},
+    ),
+    "Python's random": (
+        "h = (h + x * random.random()).tanh()",
+        "into a list before the loop",
+        {"before": "r = [0.1 * i for i in range(50)]", "step": "h = (h + x * r[t]).tanh()"},
+    ),
+    "NumPy": (
+        "h = torch.from_numpy(np.tanh(h.detach().numpy())) + x",
+        "compute with PyTorch's functions",
+        "h = torch.tanh(h) + x",
+    ),
+    "a branch on the state": (
+        "h = h + x if h.sum() > 0 else h - x",
+        "torch.where",
+        "h = torch.where(h.sum() > 0, h + x, h - x)",
+    ),
+    "a number from the state": (
+        "h = (x + h.mean().item()).tanh()",
+        "keep the number as a tensor",
+        "h = (x + h.mean()).tanh()",
+    ),
+    "selecting by a mask": (
+        "h = (x + h[h > 0].sum()).tanh()",
+        "use torch.where",
+        "h = (x + torch.where(h > 0, h, 0).sum()).tanh()",
+    ),
+    "a test for convergence": (
+        "h = (h + x).tanh() * (2 if torch.equal(h, x) else 1)",
+        "compare elementwise",
+        "h = (h + x).tanh() * torch.where((h == x).all(), 2, 1)",
+    ),
+    "sorting": (
+        "h = (x + h.sort().values[:, :1]).tanh()",
+        "take `max` or `min` instead",
+        "h = (x + h.min(1, keepdim=True).values).tanh()",
+    ),
+    "solving": (
+        "h = torch.linalg.solve(torch.eye(4).double() * 2, h + x, left=False)",
+        "invert the matrix before the loop",
+        {"before": "a = (torch.eye(4).double() * 2).inverse()", "step": "h = (h + x) @ a"},
+    ),
+    "complex numbers": (
+        "h = (torch.complex(h, x) * 1j).exp().abs().tanh()",
+        "two real tensors",
+        "h = ((-x).exp() * (h.cos() ** 2 + h.sin() ** 2).sqrt()).tanh()",
+    ),
+    "half precision": (
+        "h = (h.bfloat16() * 0.5).double() + x",
+        "with `.float()`",
+        "h = (h.float() * 0.5).double() + x",
+    ),
+    "a list of tensors": (
+        "h = (h + x * torch.tensor([h.sum(), x.sum()]).sum()).tanh()",
+        "use torch.stack",
+        "h = (h + x * torch.stack([h.sum(), x.sum()]).sum()).tanh()",
+    ),
+    "retain_grad": (
+        "h = (h + x).tanh(); h.retain_grad()",
+        "call `retain_grad` on the elements after the loop",
+        {"step": "h = (h + x).tanh(); log.append(h)", "after": "for y in log: y.retain_grad()"},
+    ),
+    "a hook": (
+        {
+            "before": "f = nn.Tanh(); f.register_forward_hook(lambda *a: None)",
+            "step": "h = f(h + x)",
+        },
+        "remove the hook, and append what it needs to a list",
+        {"before": "f = nn.Tanh()", "step": "h = f(h + x); log.append(h)"},
+    ),
+    "BatchNorm": (
+        {"before": "f = nn.BatchNorm1d(4).double()", "step": "h = f(h + x)"},
+        "track_running_stats=False",
+        {
+            "before": "f = nn.BatchNorm1d(4, track_running_stats=False).double()",
+            "step": "h = f(h + x)",
+        },
+    ),
+    "a long lag": (
+        {"before": "log = list(xs[:40].unbind())", "step": "h = x + log[-40].sin(); log.append(h)"},
+        "use `ring[t % lag]`",
+        {
+            "before": "ring = xs[:40] * 1",
+            "step": "h = x + ring[t % 40].clone().sin(); ring[t % 40] = h",
+        },
+    ),
+    "the whole history": (
+        {"before": "log = [h]", "step": "h = (x + sum(log)).tanh(); log.append(h)"},
+        "keep a running total",
+        {"before": "total = h", "step": "h = (x + total).tanh(); total = total + h"},
+    ),
+    "a dict by step": (
+        {"before": "log = {}", "step": "h = (h + x).tanh(); log[t] = h"},
+        "append to a list",
+        "h = (h + x).tanh(); log.append(h)",
+    ),
+    "an iterator": (
+        {"before": "gains = iter(xs)", "step": "h = (h + x * next(gains)).tanh()"},
+        "index a tensor",
+        "h = (h + x * xs[t]).tanh()",
+    ),
+    "a draw with no rule": (
+        "h = (h + x + torch.poisson(x.detach().abs()) * 0).tanh()",
+        "draw them before the loop",
+        {"before": "n = torch.poisson(xs.detach().abs())", "step": "h = (h + x + n[t] * 0).tanh()"},
+    ),
+}
+
+
+def loop_of(parts, path):
+    parts = {"before": "", "after": ""} | (parts if isinstance(parts, dict) else {"step": parts})
+    path.write_text(textwrap.dedent(FRAME.format(**parts)))
+    namespace = {}
+    exec(compile(path.read_text(), str(path), "exec"), namespace)
+    return namespace["run"]
+
+
+@pytest.mark.parametrize(("refused", "words", "mended"), CASES.values(), ids=CASES)
+def test_following_the_advice_fuses(tmp_path, refused, words, mended):
+    xs = randn(50, 3, 4)
+    with fallbacks() as messages:
+        loopfuse.compile(loop_of(refused, tmp_path / "refused.py"))(xs)
+    (message,) = messages
+    assert words in re.search("To fuse it, .*", message)[0]
+    assert set(re.findall(r"(/[^:\s]*):\d+", message)) == {str(tmp_path / "refused.py")}
+    assert_fuses(loop_of(mended, tmp_path / "mended.py"), xs, calls=1)
+
+
+def test_the_advice_for_autocast():
+    def loop(xs, w):
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(x + h @ w)
+        return h
+
+    def mended(xs, w):
+        with torch.autocast("cpu", enabled=False):
+            return loop(xs.float(), w.float())
+
+    xs, w = torch.randn(30, 3, 4).bfloat16(), torch.randn(4, 4)
+    with torch.autocast("cpu"):
+        with pytest.warns(loopfuse.FallbackWarning, match='autocast."cpu", enabled=False'):
+            loopfuse.compile(loop)(xs, w)
+        torch.testing.assert_close(loopfuse.compile(mended, strict=True)(xs, w), mended(xs, w))

@@ -1,0 +1,121 @@
+"""Values at which the last bit, or the smallest number, decides the result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import loopfuse
+from oracle import assert_same, randn
+
+
+def each_step(function, *xs):
+    """Fused, and eager."""
+    fused = loopfuse.scan(lambda _, x: (None, function(*x)), None, xs, strict=True)[1]
+    eager = [function(*x) for x in zip(*xs, strict=True)]
+    return fused, [torch.stack(column) for column in zip(*eager, strict=True)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_logs_of_exact_powers(dtype):
+    twos = torch.arange(-140, 120, dtype=dtype).exp2().view(-1, 13)
+    tens = torch.tensor([10.0**n for n in range(10)] * 26, dtype=dtype).view(-1, 13)
+    fused, eager = each_step(
+        lambda a, b: [a.log2(), b.log10(), (b * 1.5).log10().ceil()], twos, tens
+    )
+    assert torch.equal(fused[0].flatten(), torch.arange(-140, 120, dtype=dtype))
+    assert all(map(torch.equal, fused, eager))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32])
+@pytest.mark.parametrize("number", [300, -56, 2**16 + 44, 2**40 + 44])
+def test_numbers_overflow_beside_narrow_integers(dtype, number):
+    held, wide = torch.tensor(number), torch.full((8,), number)
+
+    def results(x):
+        by_number = [x < number, x == number, x >= number, x // number, x % number, x / number]
+        by_tensor = [x != held, torch.maximum(x, held), x.clamp(max=held), x < wide, x[0] < held]
+        return by_number + by_tensor
+
+    xs = torch.arange(-128, 128).view(-1, 8).to(dtype)
+    assert_same(*each_step(results, xs))
+
+
+@pytest.mark.parametrize(("dtype", "tiny"), [(torch.float32, 1e-45), (torch.float64, 5e-324)])
+def test_denormal_numbers_are_not_zero(dtype, tiny):
+    ones = torch.ones(16, 16, dtype=dtype)
+    low = torch.finfo(dtype).tiny.__float__()
+
+    def results(mask):
+        small = mask * tiny
+        faint = (mask * torch.tensor(low / 64, dtype=dtype).log()).exp()
+        return [(mask + tiny).log(), small > 0, small.bool(), (small @ ones).log(), faint.log()]
+
+    masks = (torch.arange(6 * 3 * 16).view(6, 3, 16) % 3).clamp(max=1).to(dtype)
+    fused, eager = each_step(results, masks)
+    assert fused[0].isfinite().all()
+    torch.testing.assert_close(fused, eager)
+
+
+def test_the_gradient_through_a_mask_by_a_denormal():
+    def entropy(scores, mask):
+        total = scores.new_zeros(2)
+        for score in scores:
+            log_p = F.log_softmax(score + (mask + 1e-45).log(), -1)
+            total = total - (log_p.exp() * log_p).sum(-1)
+        return total
+
+    scores, mask = torch.randn(20, 2, 4, requires_grad=True), torch.tensor([1.0, 1, 0, 1])
+    fused, eager = (
+        torch.autograd.grad(loop(scores, mask).sum(), scores)
+        for loop in (loopfuse.compile(entropy, strict=True), entropy)
+    )
+    torch.testing.assert_close(fused, eager)
+
+
+def test_kernels_flush_denormals_if_pytorch_is_told_to():
+    xs = torch.full((6, 4), 1e-30)
+    assert torch.set_flush_denormal(True)
+    try:
+        fused, eager = each_step(lambda x: [x * 1e-10], xs)
+    finally:
+        torch.set_flush_denormal(False)
+    assert not fused[0].any()
+    assert not eager[0].any()
+
+
+LONG_SUMS = {
+    "first axis": ((1_000_000, 4), lambda x, w: x.mean(0)),
+    "wide rows": ((20_000, 64), lambda x, w: x.mean(0)),
+    "everything": ((1_000_003,), lambda x, w: x.mean()),
+    "norm": ((2, 1_000_000), lambda x, w: x.norm(dim=1, keepdim=True) / 1000),
+    "dot": ((1_000_000,), lambda x, w: x.dot(x).sqrt() / 1000),
+    "gradient only": ((1_000_000, 2), lambda x, w: x),
+}
+
+
+@pytest.mark.parametrize(("shape", "reduce"), LONG_SUMS.values(), ids=LONG_SUMS)
+def test_float32_sums_of_a_million_terms(shape, reduce):
+    def relax(x, w):
+        for _ in range(6):
+            x = w * x + 0.5 * reduce(x, w)
+        return x
+
+    def results(loop, dtype):
+        w = torch.tensor(0.5, dtype=dtype, requires_grad=True)
+        x = loop(torch.full(shape, 0.1).to(dtype), w)
+        return x.double(), torch.autograd.grad(x.sum(), w)[0].double()
+
+    fused = results(loopfuse.compile(relax, strict=True), torch.float32)
+    torch.testing.assert_close(fused, results(relax, torch.float64), rtol=1e-5, atol=0)
+
+
+def test_gradients_of_log2_and_log10():
+    def loop(xs):
+        h = xs[0]
+        for x in xs:
+            h = (2 + h * h).log2() - (1 + x * x).log10()
+        return h
+
+    xs = randn(9, 3, 4)
+    fused = loopfuse.compile(loop, strict=True)
+    assert_same(*(torch.autograd.grad(f(xs).sum(), xs) for f in (fused, loop)))

@@ -1,0 +1,221 @@
+"""Hooks, `retain_grad` and `autograd.grad` on tensors that a fused loop hands out."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import loopfuse
+from oracle import assert_same_use, randn
+
+STEPS = 12
+
+
+def lstm_like(xs, w):
+    h = c = torch.zeros_like(xs[0])
+    hs, cs, gates, ys = [], [], [], []
+    for x in xs:
+        cs.append(c)
+        gate = torch.sigmoid(x + h @ w)
+        c = gate * c + (1 - gate) * x
+        h = torch.tanh(c)
+        hs.append(h)
+        gates.append(gate)
+        ys.append((h * h).sum(1))
+    return {"hs": hs, "cs": cs[1:], "gates": gates, "ys": ys, "last": [h, c]}
+
+
+def with_moved_calls(xs, w):
+    h, hs, drives, ys = xs[0], [], [], []
+    for x in xs:
+        drive = torch.lgamma(2 + (x @ w).sin())
+        h = torch.tanh(drive + h @ w)
+        hs.append(h)
+        drives.append(drive)
+        ys.append(h.sort().values[:, 0])
+    return {"hs": hs, "drives": drives, "ys": ys}
+
+
+def with_a_branch_and_an_edit(xs, w):
+    h, hs, views, ys = xs[0] @ w, [], [], []
+    for t, x in enumerate(xs):
+        if t % 2:
+            h = x + h @ w
+            h.mul_(0.5)
+        view = h.unsqueeze(1)
+        hs.append(h)
+        views.append(view)
+        ys.append(view.sin().sum((1, 2)))
+    return {"hs": hs, "views": views, "ys": ys}
+
+
+LOOPS = [lstm_like, with_moved_calls, with_a_branch_and_an_edit]
+LOSSES = {
+    "all steps": lambda out: torch.stack(out["ys"]).sum() + torch.stack(out["hs"]).sin().sum(),
+    "last state": lambda out: out["hs"][-1].pow(2).sum(),
+    "one middle step": lambda out: out["ys"][5].sum(),
+}
+
+
+def run(loop):
+    xs, w = randn(STEPS, 3, 4), randn(4, 4)
+    out = loop(xs, w)
+    return out, [tensor for tensors in out.values() for tensor in tensors], w
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize("loop", LOOPS)
+def test_retain_grad(loop, loss):
+    def use(loop):
+        out, tensors, w = run(loop)
+        for tensor in tensors:
+            tensor.retain_grad()
+        loss(out).backward(retain_graph=True)
+        loss(out).backward()
+        return [tensor.grad for tensor in tensors], w.grad
+
+    assert_same_use(loop, use)
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_hooks_that_read_are_called_as_in_eager(loss):
+    def use(loop):
+        out, _, w = run(loop)
+        seen = []
+        for t, h in enumerate(out["hs"]):
+            h.register_hook(lambda gradient, t=t: seen.append((t, gradient.clone())))
+            h.register_hook(lambda gradient: gradient.clamp(-1e9, 1e9))
+            h.register_hook(lambda gradient: seen.append("removed")).remove()
+        total = loss(out)
+        del out, h
+        total.backward()
+        return seen, w.grad
+
+    assert_same_use(lstm_like, use)
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize("loop", LOOPS)
+def test_autograd_grad(loop, loss):
+    def use(loop):
+        out, tensors, w = run(loop)
+        alone = torch.autograd.grad(loss(out), out["hs"][3], retain_graph=True)
+        return alone, torch.autograd.grad(loss(out), [*tensors, w], allow_unused=True)
+
+    assert_same_use(loop, use)
+
+
+def test_a_state_that_the_loss_does_not_use_raises_as_in_eager():
+    out, _, _ = run(loopfuse.compile(lstm_like, strict=True))
+    with pytest.raises(RuntimeError, match="not have been used"):
+        torch.autograd.grad(out["hs"][3].sum(), out["hs"][7])
+
+
+def test_backward_with_inputs():
+    def use(loop):
+        out, _, w = run(loop)
+        out["hs"][-1].sum().backward(inputs=[out["hs"][4]])
+        return out["hs"][4].grad, w.grad
+
+    assert_same_use(lstm_like, use)
+
+
+def test_a_penalty_on_the_gradient_at_a_state():
+    def use(loop):
+        out, _, w = run(loop)
+        (slope,) = torch.autograd.grad(out["hs"][-1].sum(), out["hs"][4], create_graph=True)
+        return torch.autograd.grad(slope.pow(2).sum(), w)
+
+    assert_same_use(lstm_like, use)
+
+
+def test_backward_in_two_stages_needs_no_retain_graph():
+    def use(loop):
+        out, _, w = run(loop)
+        h = out["last"][0]
+        h.backward(torch.autograd.grad(h.sin().sum(), h))
+        return w.grad
+
+    assert_same_use(lstm_like, use)
+
+
+def test_hooks_may_change_the_gradients_at_the_last_states():
+    def use(loop):
+        out, _, w = run(loop)
+        for state in out["last"]:
+            state.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+        LOSSES["all steps"](out).backward()
+        return w.grad
+
+    assert_same_use(lstm_like, use)
+
+
+def test_a_hook_may_change_the_gradient_at_an_output_that_no_step_uses():
+    def use(loop):
+        out, _, w = run(loop)
+        out["ys"][4].register_hook(lambda gradient: 3 * gradient)
+        LOSSES["all steps"](out).backward()
+        return w.grad
+
+    assert_same_use(lstm_like, use)
+
+
+@pytest.mark.parametrize(
+    "hook", [lambda g: 2 * g, lambda g: g.mul_(2), lambda g: (g.mul_(2), None)[1]]
+)
+def test_a_hook_that_changes_the_gradient_at_a_middle_state_raises(hook):
+    out, _, _ = run(loopfuse.compile(lstm_like, strict=True))
+    out["hs"][4].register_hook(hook)
+    with pytest.raises(RuntimeError, match=r"loopfuse.*Register the hook inside the loop"):
+        out["hs"][-1].sum().backward()
+
+
+def test_a_state_that_was_edited_is_another_tensor():
+    def linear(xs, w):
+        h, hs = xs[0], []
+        for x in xs:
+            h = 0.5 * h.sin() + x * w[0]
+            hs.append(h + 0)
+            h = h + 0.1 * hs[-1]
+        return {"hs": hs}
+
+    def use(loop):
+        out, _, w = run(loop)
+        seen, h = [], out["hs"][4].mul_(2)
+        h.retain_grad()
+        h.register_hook(lambda gradient: seen.append(gradient) or 3 * gradient)
+        torch.stack(out["hs"]).sin().sum().backward()
+        return seen, h.grad, w.grad
+
+    assert_same_use(linear, use)
+
+
+def test_states_that_were_stacked_first():
+    def both(xs, w):
+        h, ys = xs[0], []
+        for x in xs:
+            h = torch.tanh(x + h @ w)
+            ys.append(h * 2)
+        return {"stack": [torch.stack(ys)], "ys": ys}
+
+    def use(loop):
+        out, _, _ = run(loop)
+        return torch.autograd.grad(out["stack"][0].sin().sum(), out["ys"])
+
+    assert_same_use(both, use)
+
+
+def test_the_graph_is_freed_without_the_garbage_collector():
+    compiled = loopfuse.compile(lstm_like, strict=True)
+    run(compiled)
+    gc.collect()
+    gc.disable()
+    try:
+        out, tensors, w = run(compiled)
+        out["hs"][3].register_hook(lambda gradient: None)
+        alive = [weakref.ref(tensor) for tensor in (*tensors, w)]
+        del out, tensors, w
+        assert not any(reference() is not None for reference in alive)
+    finally:
+        gc.enable()
