@@ -101,13 +101,20 @@ Reach::Reach(const Loop& forward, const NodeSet& active, std::vector<Condition> 
   }
   // By induction from the last step: assume that carries are steady, and drop those that are not.
   is_steady_ = has_final_;
-  for (std::vector<bool> assumed; assumed != is_steady_;) {
+  std::vector<bool> assumed;
+  do {
     assumed = is_steady_;
     Loop trial = backward;
     propagate(trial);
     for (int i = 0; i < count_of(forward.carries); ++i) {
       is_steady_[i] = is_steady_[i] && nodes_[forward.carries[i].state].is_always();
     }
+  } while (assumed != is_steady_);
+  // A next value that is always reached anyway may as well get a zero from the last step.
+  for (int i = 0; i < count_of(forward.carries); ++i) {
+    const Carry& carry = forward.carries[i];
+    is_steady_[i] =
+        is_steady_[i] || (nodes_[carry.state].is_always() && nodes_[carry.next].is_always());
   }
   propagate(backward);
 }
