@@ -46,7 +46,7 @@ test-large: extension .venv/has-test
 	$(BIN)/python -m pytest -m large
 
 fuzz: extension .venv/has-test
-	$(BIN)/python tests/fuzz.py $(ARGS)
+	$(BIN)/python tests/fuzz/fuzz.py $(ARGS)
 
 sanitize: .venv/has-test
 	$(BIN)/python tools/sanitize.py $(ARGS)
@@ -69,6 +69,8 @@ lint: .venv/has-lint $(CUDA_EXTRA)
 	$(BIN)/ruff format --check .
 	@$(BIN)/clang-format --dry-run --Werror $(CPP_FILES)
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/python tools/check_layers.py
 	@$(BIN)/python tools/tidy.py $(CPP_FILES)
 
 format: .venv/has-lint

@@ -6,7 +6,7 @@ foreach(header IN LISTS headers)
   string(REGEX REPLACE "#pragma once\n|#include \"[^\n]*\n" "" content "${content}")
   string(APPEND entries "  if (name == \"${header}\") return R\"embedded(${content})embedded\";\n")
 endforeach()
-file(WRITE "${OUTPUT}" "#include \"codegen/embedded.h\"
+file(WRITE "${OUTPUT}" "#include \"emit/embedded.h\"
 std::string_view loopfuse::kernel_header(std::string_view name) {
 ${entries}  return {};
 }

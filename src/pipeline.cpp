@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <iostream>
 
+#include "ir/text.h"
 #include "passes/shape_products.h"
 #include "passes/simplify.h"
 #include "passes/sink_slices.h"
@@ -12,7 +14,8 @@
 namespace loopfuse {
 namespace {
 
-Loop checked(Loop loop, [[maybe_unused]] std::string_view pass) {
+Loop after(std::string_view pass, Loop loop) {
+  dump(pass, [&] { return print(loop); });
 #ifdef LOOPFUSE_VERIFY_PASSES
   verify(loop, pass);
 #endif
@@ -31,22 +34,30 @@ bool is_skipped([[maybe_unused]] std::string_view pass) {
 }
 
 Loop run_optional(Loop (*pass)(const Loop&), std::string_view name, const Loop& loop) {
-  return is_skipped(name) ? loop : checked(pass(loop), name);
+  return is_skipped(name) ? loop : after(name, pass(loop));
 }
 
 Loop finished(const Loop& loop) {
-  return checked(widen_sums(checked(simplify(loop), "simplify")), "widen_sums");
+  return after("widen_sums", widen_sums(after("simplify", simplify(loop))));
 }
 
 }  // namespace
 
+void dump(std::string_view stage, const std::function<std::string()>& listing) {
+  const char* setting = std::getenv("LOOPFUSE_DUMP");
+  if (setting != nullptr && *setting != '\0' && std::string_view(setting) != "0") {
+    std::cerr << text("== after {}\n{}\n", stage, listing());
+  }
+}
+
 Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows) {
+  dump("lowering", [&] { return print(lowered); });
   verify(lowered, "lowering");
   // Before autodiff, because the gradient of a weight is a sum over rows.
   auto [loop, rows] = given_rows > 0 || is_skipped("split_rows")
                           ? RowSplit{remove_dead_nodes(lowered), std::max<int64_t>(given_rows, 1)}
                           : split_rows(remove_dead_nodes(lowered), wanted);
-  loop = checked(std::move(loop), "split_rows");
+  loop = after("split_rows", std::move(loop));
   // Before autodiff, so that gradients inherit the shapes.
   loop = run_optional(shape_products, "shape_products", loop);
   loop = run_optional(sink_slices, "sink_slices", loop);
@@ -64,7 +75,7 @@ Loop forward_loop(const Prepared& prepared) {
 
 Backward backward_loop(const Prepared& prepared, const Given& given) {
   Backward backward = differentiate(prepared.loop, prepared.wanted, given, prepared.tape);
-  backward.loop = checked(std::move(backward.loop), "differentiate");
+  backward.loop = after("differentiate", std::move(backward.loop));
   backward.loop = run_optional(shape_totals, "shape_totals", backward.loop);
   backward.loop = finished(backward.loop);
   return backward;

@@ -22,4 +22,7 @@ Loop forward_loop(const Prepared& prepared);
 /// Ready to schedule.
 Backward backward_loop(const Prepared& prepared, const Given& given);
 
+/// With LOOPFUSE_DUMP=1, prints what a stage has made to standard error.
+void dump(std::string_view stage, const std::function<std::string()>& listing);
+
 }  // namespace loopfuse

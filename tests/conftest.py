@@ -1,9 +1,33 @@
+import os
+from pathlib import Path
+
 import pytest
 
-from loopfuse._launch import reports
+from loopfuse import _reports
+from loopfuse._errors import InternalError
+
+# Apart from the user's, and kept between runs, since building kernels takes most of the time.
+os.environ["LOOPFUSE_CACHE"] = os.environ.get(
+    "LOOPFUSE_TEST_CACHE", str(Path(__file__).parents[1] / "build" / "test-cache")
+)
 
 
 @pytest.fixture(autouse=True)
 def warnings_start_afresh(monkeypatch):
     """A warning is given once, and must not be missed because another test has had it."""
-    monkeypatch.setattr(reports, "_warned", set())
+    monkeypatch.setattr(_reports, "_warned", set())
+
+
+@pytest.fixture(autouse=True)
+def internal_errors(monkeypatch):
+    """A bug that makes a loop fall back must not pass for a refusal that the test expects."""
+    found, describe = [], _reports.describe
+
+    def noting(place, refusal):
+        if isinstance(refusal, InternalError):
+            found.append(refusal.reason)
+        return describe(place, refusal)
+
+    monkeypatch.setattr(_reports, "describe", noting)
+    yield found
+    assert not found

@@ -1,7 +1,10 @@
 """The manual's Python samples run, and its links lead somewhere."""
 
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -43,3 +46,16 @@ def test_the_architecture_names_every_folder():
     folders = [*(ROOT / "src").iterdir(), *(ROOT / "python" / "loopfuse").iterdir()]
     names = {folder.name for folder in folders if folder.is_dir()} - {"__pycache__", "cpp"}
     assert {name for name in names if f"`{name}`" not in text} == set()
+
+
+def test_the_worked_example_shows_what_is_dumped_and_generated(tmp_path):
+    page = ROOT / "docs" / "architecture.md"
+    script = tmp_path / "sample.py"
+    script.write_text(samples(page)[0])
+    variables = os.environ | {"LOOPFUSE_DUMP": "1"}
+    ran = subprocess.run([sys.executable, script], env=variables, capture_output=True, text=True)
+    shown = [line.strip() for line in (ran.stdout + ran.stderr).splitlines()]
+    listings = re.findall(r"   ```(?:text|cpp)\n(.*?)\n   ```", page.read_text(), re.DOTALL)
+    assert len(listings) == 3
+    assert [line for line in "\n".join(listings).splitlines() if line.strip() not in shown] == []
+    assert {"== after lowering", "== after split_rows", "== after simplify"} <= set(shown)

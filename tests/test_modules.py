@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import loopfuse
 from oracle import assert_fuses, assert_same, outcome, randn
+from small_models import Stateful
 from workloads import GRU, LSTM, RecurrentLIF
 
 
@@ -47,36 +48,6 @@ class Cells(nn.Module):
             y, inner = self.layer(x[None], inner)
             ys.append(self.head(y[0]))
         return torch.stack(ys)
-
-
-class Stateful(nn.Module):
-    """Keeps its state and its count from call to call."""
-
-    def __init__(self):
-        super().__init__()
-        self.mix = nn.Linear(6, 6)
-        self.register_buffer("trace", torch.zeros(3, 6))
-        self.register_buffer("frozen", torch.tensor(False))
-        self.h, self.calls, self.__leak = None, 0, 0.5
-
-    def __setattr__(self, name, value):
-        super().__setattr__(name, value * 1.0 if name == "h" and value is not None else value)
-
-    @property
-    def leak(self):
-        return self.__leak
-
-    def simulate(self, xs):
-        self.h = None if self.h is None else self.h.detach()
-        for x in xs:
-            self.calls += 1
-            self.h = x if self.h is None else torch.tanh(self.mix(self.h) + x / self.calls)
-            if not self.frozen:
-                self.trace = self.leak * self.trace + self.h.detach()
-        return self.h, self.trace, self.calls
-
-    def forward(self, xs):
-        return self.simulate(xs)
 
 
 class Scripted(nn.Module):

@@ -14,7 +14,7 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu"
-TESTS = ["tests/test_cuda.py", "tests/test_ode_cuda.py", "tests/cuda/cuda_tensors.py"]
+TESTS = ["tests/cuda/test_cuda.py", "tests/cuda/test_ode_cuda.py", "tests/cuda/cuda_tensors.py"]
 
 
 def run(*command: str | Path) -> int:

@@ -20,7 +20,7 @@ FLAGS = {
     "address": "-fsanitize=address,undefined -fno-sanitize-recover=all -g1",
     "thread": "-fsanitize=thread -g1",
 }
-PYTHON_TESTS = ["scan", "workloads", "large_shapes", "fuzz", "ode", "events"]
+PYTHON_TESTS = ["test_scan.py", "schedule", "fuzz", "ode/test_ode.py", "events/test_events.py"]
 
 
 def run(*command: str | Path, **variables: str) -> None:
@@ -61,14 +61,15 @@ def library(name: str) -> str:
 def check(kind: str, cache: str) -> None:
     folder = build(kind)
     kernels = {"CXX": f"env -u LD_PRELOAD g++ {FLAGS[kind]}", "LOOPFUSE_CACHE": cache}
-    run(folder / "tests" / "cpp" / "loopfuse_tests", **kernels)
+    kernels["LOOPFUSE_TEST_CACHE"] = cache
+    run(folder / "tests" / "loopfuse_tests", **kernels)
     if kind != "address":
         return
     # A sanitizer ends the process, so its report must not wait in pytest's capture.
     pytest = [sys.executable, "-m", "pytest", "--capture=sys"]
     run(
         *pytest,
-        *(f"tests/test_{name}.py" for name in PYTHON_TESTS),
+        *(f"tests/{name}" for name in PYTHON_TESTS),
         **kernels,
         PYTHONPATH=str(stage_package(folder)),
         # Python is not built with the sanitizer, which must also find C++'s `throw` at start-up.

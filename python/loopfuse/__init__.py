@@ -4,11 +4,14 @@ from loopfuse import events
 from loopfuse._compile import compile
 from loopfuse._errors import CaptureError, FallbackWarning
 from loopfuse._ode.api import odeint, odeint_adjoint, odeint_event
+from loopfuse._run.threads import lend_torch_threads
 from loopfuse._scan import scan
 from loopfuse._session import stats
 from loopfuse._tools.explain import explain
 from loopfuse._tools.profile import profile
 from loopfuse._tools.verify import verify
+
+lend_torch_threads()
 
 __all__ = [
     "CaptureError",

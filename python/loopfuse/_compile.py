@@ -10,10 +10,10 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
-from loopfuse._entry import LoopSearch, compile_function
+from loopfuse._driver.entry import LoopSearch, compile_function
 from loopfuse._errors import FallbackWarning
-from loopfuse._rewrite.origins import MODULE_CALL, is_compiled_function, is_scripted, user_place
 from loopfuse._session import Options
+from loopfuse._source.origins import MODULE_CALL, is_compiled_function, is_scripted, user_place
 from loopfuse._twin import LinkedTwin, Twin, inherited_method
 
 _Model = TypeVar("_Model", bound=Callable[..., Any])

@@ -1,57 +1,71 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from loopfuse._launch.gpu import Queue
-
 class Unsupported(Exception):
     """Its arguments are the reason, and the position of the call or -1."""
 
 class BuildError(Exception): ...
 class Loop: ...
+class InternalError(RuntimeError): ...
+class Backend: ...
+
+class GpuBackend(Backend):
+    def __init__(self, driver: str, cublas: str, nvrtc: Nvrtc, ordinal: int, /) -> None: ...
 
 class Summary:
     rows: int
-    row_elements: int
     hoisted: list[str]
     saved: list[str]
 
-class Program:
-    def __init__(
-        self, loop: Loop, wanted: Sequence[bool], low_memory: bool, rows: int, /
-    ) -> None: ...
-    def build(self) -> None: ...
-    def build_backward(
-        self, given: Sequence[bool], partial: Sequence[bool], /
-    ) -> tuple[list[int], list[int]]: ...
-    def source(self) -> str: ...
-    def backward_source(self, given: Sequence[bool], /) -> str: ...
+# src/api documents these.
+_Trial = Callable[[int, int], list[tuple[float, float, bool, bool]]]
+_Tensors = Sequence[Tensor | None]
+
+class Variant:
+    wanted: list[bool]
+    rows: int
+    differentiable: list[bool]
+    needed: list[bool]
+    wastes_vectors: bool
     def summary(self) -> Summary: ...
-    def differentiable(self) -> list[bool]: ...
-    def needed_by_backward(self) -> list[bool]: ...
+    def source(self, is_backward: bool, as_cuda: bool, /) -> str: ...
     def tape_bytes(self, steps: int, /) -> int: ...
+    def prepare_forward(self, steps: int, trial: _Trial, /) -> None: ...
+    def prepare_backward(
+        self, given: Sequence[bool], partial: Sequence[bool], steps: int, trial: _Trial | None, /
+    ) -> tuple[list[int], list[int]]: ...
     def forward(
-        self,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-        tape: Tensor,
-        steps: int,
-        threads: int,
-        /,
+        self, inputs: _Tensors, results: _Tensors, tape: Tensor, steps: int, resources: Any, /
     ) -> None: ...
     def backward(
         self,
-        inputs: Sequence[Tensor | None],
-        output_gradients: Sequence[Tensor | None],
-        input_gradients: Sequence[Tensor],
+        inputs: _Tensors,
+        given: _Tensors,
+        found: _Tensors,
         tape: Tensor,
         steps: int,
-        threads: int,
+        resources: Any,
         /,
     ) -> None: ...
+
+class StepSplit:
+    ahead: list[int]
+    on: list[int]
+    behind: list[int]
+    inputs: list[tuple[int, int]]  # each tensor, and its role
+    outputs: list[int]
+
+class Executable:
+    split: StepSplit
+    loop: Loop
+    def __init__(self, step: Loop | tuple[Any, ...], backend: Backend, /) -> None: ...
+    def pays_for(self, steps: int, /) -> bool: ...
+    def rethrow_failure(self) -> None: ...
+    def variant(self, wanted: Sequence[bool], low_memory: bool, rows: int, /) -> Variant: ...
 
 class ode:
     """The submodule of solvers. src/ode documents the inputs and outputs of their loops."""
@@ -149,43 +163,7 @@ class Nvrtc:
     def __init__(self, path: str, /) -> None: ...
     def cubin(self, source: str, architecture: int, /) -> bytes: ...
 
-class DeviceLimits:
-    def __init__(self, shared_bytes: int, processors: int, /) -> None: ...
-
-class Device:
-    limits: DeviceLimits
-    def __init__(self, driver: str, cublas: str, nvrtc: Nvrtc, ordinal: int, /) -> None: ...
-
-class DeviceProgram:
-    def __init__(self, program: Program, device: Device, /) -> None: ...
-    def build(self) -> None: ...
-    def build_backward(
-        self, given: Sequence[bool], partial: Sequence[bool], /
-    ) -> tuple[list[int], list[int]]: ...
-    def forward(
-        self,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-        tape: Tensor,
-        steps: int,
-        queue: Queue,
-        /,
-    ) -> None: ...
-    def backward(
-        self,
-        inputs: Sequence[Tensor | None],
-        output_gradients: Sequence[Tensor | None],
-        input_gradients: Sequence[Tensor],
-        tape: Tensor,
-        steps: int,
-        queue: Queue,
-        /,
-    ) -> None: ...
-
-def cuda_source(program: Program, limits: DeviceLimits, /) -> str: ...
-def cuda_backward_source(
-    program: Program, given: Sequence[bool], limits: DeviceLimits, /
-) -> str: ...
+def cpu_backend() -> Backend: ...
 def lower(description: Any, /) -> Loop: ...
 def set_parallel_for(address: int, /) -> None: ...
 def cache_folder() -> Path: ...

@@ -1,6 +1,8 @@
 """What loopfuse raises and warns."""
 
 import re
+import traceback
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -37,7 +39,9 @@ class Refusal(BaseException):
 
     def copy(self) -> "Refusal":
         """One without a traceback, which would keep the frames' tensors alive."""
-        return type(self)(self.reason, self.advice, self.line, only_warns=self.only_warns)
+        fresh = type(self).__new__(type(self), *self.args)
+        vars(fresh).update(vars(self))
+        return fresh
 
     @property
     def cause(self) -> tuple[Line | None, str]:
@@ -65,5 +69,30 @@ class StepRaised(Refusal):
     """The step raised while it was recorded. If the model is at fault, PyTorch will say so."""
 
 
+class RecordingRaised(StepRaised):
+    """An exception that no code of the step handles. If PyTorch runs the step, it was our bug."""
+
+    origin = ""  # the last line of loopfuse that it passed through
+
+    def as_bug(self) -> "InternalError":
+        return InternalError(f"{self.reason}, at {self.origin}", self.line)
+
+
+class InternalError(Refusal):
+    """A bug in loopfuse, and no limit of it. The loop still runs, in PyTorch."""
+
+    def __init__(self, what: str, line: Line | None = None) -> None:
+        advice = "report this bug in loopfuse, with the loop's code"
+        super().__init__(f"internal error: {what}", advice, line)
+
+
 class LoopEnds(StepRaised):
     """There is no next step to record."""
+
+
+def origin_of(error: BaseException) -> str:
+    """The innermost of our own lines in its traceback."""
+    package = Path(__file__).parent
+    frames = traceback.extract_tb(error.__traceback__)
+    last = [frame for frame in frames if Path(frame.filename).is_relative_to(package)][-1]
+    return f"{Path(last.filename).relative_to(package.parent)}:{last.lineno}"

@@ -1,6 +1,5 @@
 """`loopfuse.scan`: a loop written as a function, fused by the same recorder as any other."""
 
-import ast
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -12,28 +11,31 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from loopfuse._capture.record import Offer
-from loopfuse._entry import is_disabled, run_compiled
-from loopfuse._errors import Line
-from loopfuse._launch.driver import OFFER, ForDriver
-from loopfuse._launch.outputs import Block
-from loopfuse._launch.pending import Pending, join
-from loopfuse._launch.streams import Column, Zip
-from loopfuse._rewrite.hooks import resolve
+from loopfuse._driver.entry import is_disabled, run_compiled
+from loopfuse._driver.loops import OFFER, ForDriver
+from loopfuse._driver.resolve import resolve
+from loopfuse._errors import Line, Place
+from loopfuse._plan.site import Site, Variables
+from loopfuse._plan.streams import Column, Zip
+from loopfuse._run.effects import LoopFrame
+from loopfuse._run.outputs import Block
+from loopfuse._run.pending import Pending, join
 from loopfuse._session import Options
-from loopfuse._site import Site
 
 _Carry = TypeVar("_Carry")
 
-_LOOP = "for x in xs:\n    carry, y = step(carry, x)\n    ys.append(y)"
+
+def _record_step(call: Callable[..., Any], variables: Variables, x: Any) -> None:
+    carry, y = call(tuple, call(variables.load("step"), variables.load("carry"), x))
+    variables.store("carry", carry)
+    variables.store("y", y)
+    call(list.append, variables.load("ys"), y)
 
 
 @functools.lru_cache(maxsize=1024)
-def _site(line: Line, function: str) -> Site:
-    loop: Any = ast.parse(_LOOP).body[0]
-    for node in ast.walk(loop):
-        node.lineno = line.number  # type: ignore[attr-defined]
-    names = frozenset({"x", "y", "ys", "carry", "step"})
-    return Site(loop, line, function, names, names - {"x", "y"}, trusts_hidden_code=True)
+def _site(place: Place) -> Site:
+    live = frozenset({"step", "carry", "ys"})
+    return Site(place, _record_step, live | {"y"}, live)
 
 
 @dataclass(frozen=True)
@@ -110,14 +112,15 @@ def _scan(site: Site, step: Any, init: Any, xs: Any, reverse: bool, length: int 
     for x in stream.rest(0) if is_disabled() else driver:
         if x is OFFER:
             offer = Offer(site, variables, {}, {}, stream, driver.position, driver.remaining())
-            variables.update(driver.consider(offer, pending, {id(variables["ys"])}))
+            frame = LoopFrame(variables, pending, {id(variables["ys"])})
+            variables.update(driver.consider(offer, frame))
         else:
             variables["carry"], y = _step_in_pytorch(step, variables["carry"], x)
             variables["ys"].append(y)
     ys = _stack(pending.parts(variables["ys"]))
-    return variables["carry"], pytree.tree_map_only(
-        Tensor, lambda y: y.flip(0), ys
-    ) if reverse else ys
+    if reverse:
+        ys = pytree.tree_map_only(Tensor, lambda y: y.flip(0), ys)
+    return variables["carry"], ys
 
 
 def scan(
@@ -149,7 +152,7 @@ def scan(
         ValueError: The lengths are missing or disagree.
     """
     caller = sys._getframe(1)
-    site = _site(Line(caller.f_code.co_filename, caller.f_lineno), caller.f_code.co_name)
+    site = _site(Place(Line(caller.f_code.co_filename, caller.f_lineno), caller.f_code.co_name))
     result: tuple[_Carry, Any] = run_compiled(
         Options(strict, memory), _scan, site, step, init, xs, reverse, length
     )

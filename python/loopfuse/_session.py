@@ -4,12 +4,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from loopfuse import _core
-
-if TYPE_CHECKING:
-    from loopfuse._tools.observer import Observer
+from loopfuse._errors import Place, Refusal
 
 
 @dataclass(frozen=True)
@@ -22,9 +20,34 @@ class Options:
             raise ValueError(f'memory must be "auto" or "low", not {self.memory!r}')
 
 
+class StepDescription(NamedTuple):
+    """What `explain` says of a step, beside what the core knows."""
+
+    place: Place
+    carried: list[str]
+    moved: list[str]  # the calls that run in PyTorch, ahead of the kernel or behind it
+
+
+class Observer:
+    """A tool. While one is active, a loop that does not fuse is reported to it, not to the user."""
+
+    wants_eager = False  # run the original code
+    forbids_fusion = False  # run the rewritten code, but every step in PyTorch
+    needs_eager_draws = False  # on a GPU too, where that takes a launch per step
+
+    def entered(self, place: Place, lifetime: object) -> None:
+        """The loop lasts as long as `lifetime` lives."""
+
+    def fell_back(self, place: Place, refusal: Refusal) -> None:
+        pass
+
+    def launched(self, step: StepDescription, variant: _core.Variant, steps: int) -> None:
+        pass
+
+
 class _Current(threading.local):
     options = Options()
-    observer: "Observer | None" = None  # of explain, verify or profile
+    observer: Observer | None = None  # of explain, verify or profile
     is_compiled = False  # whether compiled code is running
     time_loops = 0  # met so far, fused or not
     long_loops = 0  # time loops met so far: a loop around one is not itself over time
@@ -34,7 +57,7 @@ current = _Current()
 
 
 @contextmanager
-def observed_by(observer: "Observer") -> Iterator[None]:
+def observed_by(observer: Observer) -> Iterator[None]:
     previous, current.observer = current.observer, observer
     try:
         yield

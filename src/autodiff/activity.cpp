@@ -49,7 +49,7 @@ std::vector<Id> differentiable_operands(const Graph& graph, const Node& node) {
   if (node.op == Op::Custom) {
     const CustomParts parts(node);
     operands.assign(parts.inputs.begin(), parts.inputs.end());
-  } else if (info(node.op).vjp != nullptr) {
+  } else if (info(node.op).vjp != kNoDerivative) {
     operands = node.operands;
   }
   std::erase_if(operands, [&](Id operand) { return !is_float(graph[operand].dtype); });

@@ -360,11 +360,6 @@ class ReverseWalk {
   std::map<Id, Value> copies_;
 };
 
-bool cheap_to_recompute(const Node& node) {
-  return node.op != Op::State && node.op != Op::Matmul && node.op != Op::Sum &&
-         node.op != Op::Max && node.op != Op::Scatter;
-}
-
 /// The operands that computing the node's value reads.
 std::span<const Id> value_operands(const Node& node) {
   return node.op == Op::Custom ? std::span(node.operands).first(1) : std::span(node.operands);
@@ -394,7 +389,7 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted) {
     const Node& node = forward.graph[id];
     // The odd byte breaks a tie in favour of the array behind a view.
     problem.cost[id] = node.bytes() + (node.kind() == OpKind::View ? 1 : 0);
-    if (node.level == Level::Step && !cheap_to_recompute(node)) {
+    if (node.level == Level::Step && info(node.op).recompute == Recompute::Costly) {
       problem.sources.push_back(id);
       continue;
     }

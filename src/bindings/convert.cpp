@@ -8,7 +8,7 @@ namespace nb = nanobind;
 namespace loopfuse {
 namespace {
 
-Host::ParallelFor parallel_for = nullptr;
+Threads::ParallelFor parallel_for = nullptr;
 
 Argument to_argument(nb::handle value) {
   if (value.is_none()) {
@@ -42,13 +42,15 @@ Recording to_recording(nb::handle description) {
   Recording recording;
   for (const nb::handle tensor : description[0]) {
     recording.tensors.push_back({nb::cast<std::string>(tensor[0]), nb::cast<Shape>(tensor[1]),
-                                 nb::cast<std::string>(tensor[2])});
+                                 nb::cast<std::string>(tensor[2]), nb::cast<int>(tensor[3])});
   }
   for (const nb::handle call : description[1]) {
     recording.calls.push_back({.op = nb::cast<std::string>(call[0]),
                                .results = nb::cast<std::vector<int>>(call[2]),
                                .grad_enabled = nb::cast<bool>(call[3]),
-                               .line = nb::cast<int>(call[4])});
+                               .line = nb::cast<int>(call[4]),
+                               .target = nb::cast<int>(call[5]),
+                               .is_movable = nb::cast<bool>(call[6])});
     for (const nb::handle argument : call[1]) {
       recording.calls.back().arguments.emplace_back(nb::cast<std::string>(argument[0]),
                                                     to_argument(argument[1]));
@@ -60,23 +62,26 @@ Recording to_recording(nb::handle description) {
   }
   recording.outputs = nb::cast<std::vector<int>>(description[3]);
   recording.splits_ties = nb::cast<bool>(description[4]);
+  recording.may_split = true;
   return recording;
 }
 
-std::vector<Buffer> to_buffers(nb::handle tensors) {
-  std::vector<Buffer> buffers;
+void* to_pointer(nb::handle address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has only integers
+  return reinterpret_cast<void*>(nb::cast<uintptr_t>(address));
+}
+
+Buffers to_buffers(nb::handle tensors) {
+  Buffers buffers;
   for (const nb::handle tensor : tensors) {
-    buffers.emplace_back();
-    if (!tensor.is_none()) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): Python has only integers
-      buffers.back().data = reinterpret_cast<void*>(nb::cast<uintptr_t>(tensor.attr("data_ptr")()));
-      buffers.back().strides = nb::cast<Ints>(tensor.attr("stride")());
-    }
+    const bool is_absent = tensor.is_none();
+    buffers.push_back(
+        {data_of(tensor), is_absent ? Ints() : nb::cast<Ints>(tensor.attr("stride")())});
   }
   return buffers;
 }
 
-Host python_host(int64_t threads) {
+Threads python_threads(int64_t threads) {
   return {parallel_for, parallel_for != nullptr ? threads : 1, [] {
             const nb::gil_scoped_acquire gil;
             return PyErr_CheckSignals() != 0;
@@ -84,7 +89,8 @@ Host python_host(int64_t threads) {
 }
 
 void set_parallel_for(uintptr_t address) {
-  parallel_for = reinterpret_cast<Host::ParallelFor>(address);  // NOLINT(performance-no-int-to-ptr)
+  parallel_for =
+      reinterpret_cast<Threads::ParallelFor>(address);  // NOLINT(performance-no-int-to-ptr)
 }
 
 }  // namespace loopfuse

@@ -7,7 +7,7 @@
 #include "bindings/convert.h"
 #include "events/emit_neuron.h"
 #include "events/simulation.h"
-#include "runtime/cache.h"
+#include "toolchain/cache.h"
 
 namespace nb = nanobind;
 
@@ -20,8 +20,7 @@ std::span<T> elements_of(nb::handle tensor) {
   if (tensor.is_none()) {
     return {};
   }
-  return {static_cast<T*>(to_buffers(nb::make_tuple(tensor))[0].data),
-          nb::cast<size_t>(tensor.attr("numel")())};
+  return {data_of<T>(tensor), nb::cast<size_t>(tensor.attr("numel")())};
 }
 
 double* numbers_of(nb::handle tensor) { return elements_of<double>(tensor).data(); }
@@ -56,14 +55,14 @@ struct CompiledNeuron {
 void simulate(events::Simulation* self, nb::handle job, nb::handle arrays, nb::handle samples,
               bool keeps_tape, int64_t threads) {
   const auto& neuron = nb::cast<const CompiledNeuron&>(job.attr("neuron"));
-  const Host host = python_host(threads);
+  const Threads lent = python_threads(threads);
   const events::Connections connections{.inputs = nb::cast<int64_t>(job.attr("inputs")),
                                         .neurons = nb::cast<int64_t>(job.attr("neurons")),
                                         .weights = elements_of<double>(arrays.attr("weights")),
                                         .delays = elements_of<double>(arrays.attr("delays")),
                                         .positions = elements_of<int64_t>(job.attr("positions"))};
   events::Setup setup{.kernel = neuron.kernel,
-                      .network = {connections, host},
+                      .network = {connections, lent},
                       .states = neuron.states,
                       .parameters = copy_of(arrays.attr("parameters")),
                       .parameter_stride = stride_of(arrays.attr("parameters")),
@@ -81,7 +80,7 @@ void simulate(events::Simulation* self, nb::handle job, nb::handle arrays, nb::h
                                   .sources = elements_of<int64_t>(job.attr("sources")).data()};
   double* sampled = numbers_of(samples);
   const nb::gil_scoped_release release;
-  new (self) events::Simulation(std::move(setup), stimulus, sampled, host);
+  new (self) events::Simulation(std::move(setup), stimulus, sampled, lent);
 }
 
 void differentiate_simulation(const events::Simulation& self, nb::handle spikes, nb::handle samples,
@@ -95,7 +94,7 @@ void differentiate_simulation(const events::Simulation& self, nb::handle spikes,
                                     .initial = numbers_of(found.attr("initial")),
                                     .sample_times = numbers_of(found.attr("sample_times"))};
   const nb::gil_scoped_release release;
-  self.backward(gradients, python_host(threads));
+  self.backward(gradients, python_threads(threads));
 }
 
 }  // namespace

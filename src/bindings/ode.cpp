@@ -17,12 +17,6 @@ namespace {
 
 using namespace ode;
 
-/// The tensor must be contiguous, or None.
-template <class T = void>
-T* data_of(nb::handle tensor) {
-  return static_cast<T*>(to_buffers(nb::make_tuple(tensor))[0].data);
-}
-
 int64_t size_along(nb::handle tensor, int axis) {
   return nb::cast<int64_t>(tensor.attr("shape")[axis]);
 }

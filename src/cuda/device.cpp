@@ -2,8 +2,8 @@
 
 #include "ir/error.h"
 #include "ir/text.h"
-#include "runtime/cache.h"
-#include "runtime/sha256.h"
+#include "toolchain/cache.h"
+#include "toolchain/sha256.h"
 
 namespace loopfuse::cuda {
 

@@ -1,25 +1,14 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <mutex>
 
-#include "codegen/emit_device.h"
 #include "cuda/nvrtc.h"
+#include "runtime/resources.h"
+#include "schedule/device_schedule.h"
 
 namespace loopfuse::cuda {
-
-/// What a front end lends to a run.
-struct Queue {
-  Handle stream = nullptr;
-  /// A cuBLAS handle that is set to `stream`. Its math mode decides whether products use TF32.
-  Handle cublas = nullptr;
-  /// Device memory, which must stay valid for the work that the run puts on `stream`.
-  std::function<char*(int64_t bytes)> allocate;
-  int64_t chunk_bytes = 0;  // roughly how much of it the steps of one chunk may take
-  int64_t graph_steps = 1;  // in each replay of a CUDA graph
-};
 
 /// One GPU, in the primary context, which is PyTorch's too. Failures throw BuildError, so that
 /// front ends fall back.

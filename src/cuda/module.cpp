@@ -4,116 +4,131 @@
 #include <cstring>
 
 #include "cuda/gemm.h"
+#include "emit/emit_device.h"
 
 namespace loopfuse::cuda {
 namespace {
 
 constexpr const char* kCopyKernel = "strided_copy";
-constexpr int64_t kBlocksPerProcessor = 8;    // a larger grid gains nothing
+constexpr int64_t kBlocksPerProcessor = 8;    // 2,048 threads: all that a processor holds
 constexpr int64_t kMostCooperativeRows = 64;  // an estimate of where cuBLAS overtakes it
+
+int64_t size(lf::Range range) { return range.last - range.first; }
 
 }  // namespace
 
-Module::Module(const Loop& loop, const Device& device)
-    : schedule_(make_schedule(loop, Dialect::Cuda)),
-      device_(device),
-      code_(emit_device(schedule_, device.limits())) {
-  Handle module = device.module(code_.source);
-  const DriverApi& driver = device.driver();
+Module::Module(const DeviceSchedule& plan, const std::string& source, const Device& device)
+    : plan_(plan), device_(device), module_(device.module(source)) {
   const Device::Scope scope(device);
-  const auto find = [&](const std::string& name) {
-    device.check(driver.cuModuleGetFunction(&kernels_[name], module, name.c_str()),
-                 "find a kernel");
-  };
-  find(kCopyKernel);
-  for (const DeviceTask& task : code_.row_sums) {
-    find(task.name);
+  if (plan.recurrence == Recurrence::BlockResident) {
+    reserve_shared_memory(kResidentKernel);
   }
-  for (const std::vector<DeviceTask>& tasks : code_.tasks) {
-    for (const DeviceTask& task : tasks) {
-      if (!task.product) {
-        find(task.name);
-      }
-      if (is_resident(task)) {
-        reserve_shared_memory(task);
-      }
-    }
-  }
-  if (code_.cooperative && device.attribute(kHasCooperativeLaunch) != 0) {
-    find(code_.cooperative->name);
-    reserve_shared_memory(*code_.cooperative);
-    can_cooperate_ = fits_on_every_processor(*code_.cooperative);
+  if (!plan.divided.empty() && device.attribute(kHasCooperativeLaunch) != 0) {
+    reserve_shared_memory(kCooperativeKernel);
+    can_cooperate_ = fits_on_every_processor(kCooperativeKernel);
   }
 }
 
-void Module::reserve_shared_memory(const DeviceTask& task) {
-  device_.check(device_.driver().cuFuncSetAttribute(kernels_.at(task.name), kMostDynamicSharedBytes,
-                                                    code_.shared_bytes),
+Handle Module::kernel(const std::string& name) const {
+  const std::scoped_lock lock(mutex_);
+  Handle& found = kernels_[name];
+  if (found == nullptr) {
+    device_.check(device_.driver().cuModuleGetFunction(&found, module_, name.c_str()),
+                  "find a kernel");
+  }
+  return found;
+}
+
+void Module::reserve_shared_memory(const char* name) const {
+  device_.check(device_.driver().cuFuncSetAttribute(kernel(name), kMostDynamicSharedBytes,
+                                                    plan_.shared_bytes),
                 "reserve shared memory");
 }
 
-bool Module::fits_on_every_processor(const DeviceTask& task) const {
+bool Module::fits_on_every_processor(const char* name) const {
   int blocks = 0;
   device_.check(device_.driver().cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                    &blocks, kernels_.at(task.name), kBlockThreads, code_.shared_bytes),
+                    &blocks, kernel(name), kBlockThreads, plan_.shared_bytes),
                 "measure occupancy");
   return blocks > 0;
 }
 
-bool Module::cooperates(int64_t rows) const {
-  return can_cooperate_ && rows <= kMostCooperativeRows;
-}
-
-bool Module::is_resident(const DeviceTask& task) const {
-  return code_.recurrence == Recurrence::BlockResident && &task == code_.in(Phase::Step).data();
+bool Module::launches_each_step(int64_t rows) const {
+  const bool cooperates = can_cooperate_ && rows <= kMostCooperativeRows;
+  return plan_.recurrence == Recurrence::General && !cooperates;
 }
 
 Module::Grid Module::grid_for(int64_t threads) const {
   const int64_t block = std::clamp(round_up(threads, kWarpThreads), kWarpThreads, kBlockThreads);
-  return {std::clamp<int64_t>(ceil_div(threads, block), 1,
-                              kBlocksPerProcessor * device_.limits().processors),
-          block, 0};
+  const int64_t most_blocks = kBlocksPerProcessor * device_.limits().processors;
+  return {std::clamp<int64_t>(ceil_div(threads, block), 1, most_blocks), block, 0};
 }
 
-void Module::start(const std::string& kernel, Grid grid, void* parameter,
-                   const Queue& queue) const {
+/// The one parameter of a generated kernel.
+std::vector<char> Module::frame_of(const Arguments& arguments) const {
+  std::vector<char> frame(sizeof(lf::Launch) + plan_.slots.size() * sizeof(lf::Array));
+  std::memcpy(frame.data(), &arguments.header, sizeof(lf::Launch));
+  for (size_t i = 0; i < plan_.slots.size(); ++i) {
+    std::memcpy(&frame[sizeof(lf::Launch) + i * sizeof(lf::Array)],
+                &arguments.arrays[plan_.slots[i]], sizeof(lf::Array));
+  }
+  return frame;
+}
+
+void Module::start(const std::string& name, Grid grid, void* parameter,
+                   const GpuQueue& queue) const {
   device_.check(
-      device_.driver().cuLaunchKernel(kernels_.at(kernel), grid.blocks, 1, 1, grid.threads, 1, 1,
+      device_.driver().cuLaunchKernel(kernel(name), grid.blocks, 1, 1, grid.threads, 1, 1,
                                       grid.shared_bytes, queue.stream, &parameter, nullptr),
       "launch a kernel");
 }
 
-void Module::launch(const DeviceTask& task, const lf::Launch& launch,
-                    std::span<const lf::Array> arrays, const Queue& queue) const {
-  if (task.product) {
-    multiply(device_.cublas(), queue.cublas, *task.product, arrays, launch.part);
-    return;
+void Module::launch(const std::vector<DeviceTask>& tasks, const Arguments& arguments) const {
+  const lf::Part& part = arguments.header.part;
+  for (const DeviceTask& task : tasks) {
+    if (task.kind == DeviceTask::Kind::Cublas) {
+      multiply(device_.cublas(), arguments.queue.cublas, task.product, arguments.arrays, part);
+    } else {
+      const Grid grid = grid_for(task.map.threads(size(part.steps), size(part.rows)));
+      start(task.name, grid, frame_of(arguments).data(), arguments.queue);
+    }
   }
-  std::vector<char> frame(sizeof(launch) + code_.slots.size() * sizeof(lf::Array));
-  std::memcpy(frame.data(), &launch, sizeof(launch));
-  for (size_t i = 0; i < code_.slots.size(); ++i) {
-    std::memcpy(&frame[sizeof(launch) + i * sizeof(lf::Array)], &arrays[code_.slots[i]],
-                sizeof(lf::Array));
-  }
-  if (code_.cooperative && &task == &*code_.cooperative) {
-    void* parameter = frame.data();
-    device_.check(device_.driver().cuLaunchCooperativeKernel(
-                      kernels_.at(task.name), device_.limits().processors, 1, 1, kBlockThreads, 1,
-                      1, code_.shared_bytes, queue.stream, &parameter),
-                  "launch a cooperative kernel");
-    return;
-  }
-  const int64_t steps = launch.part.steps.last - launch.part.steps.first;
-  const int64_t rows = launch.part.rows.last - launch.part.rows.first;
-  Grid grid = grid_for(task.map.threads(steps, rows));
-  if (is_resident(task)) {
-    grid = {rows, code_.resident_threads, code_.shared_bytes};
-  }
-  start(task.name, grid, frame.data(), queue);
 }
 
-void Module::launch(lf::Copy copy, const Queue& queue) const {
+void Module::launch_recurrence(Arguments arguments) const {
+  const auto [steps, row_range] = arguments.header.part;
+  const int64_t rows = size(row_range);
+  const std::vector<DeviceTask>& step = plan_.in(Phase::Step);
+  if (launches_each_step(rows)) {
+    for (int64_t t = steps.first; t < steps.last; ++t) {
+      arguments.header.part.steps = {t, t + 1};
+      launch(step, arguments);
+    }
+    return;
+  }
+  std::vector<char> frame = frame_of(arguments);
+  void* parameter = frame.data();
+  if (plan_.recurrence == Recurrence::PerElement) {
+    start(kPerElementKernel, grid_for(step[0].map.threads(1, rows)), parameter, arguments.queue);
+  } else if (plan_.recurrence == Recurrence::BlockResident) {
+    start(kResidentKernel, {rows, plan_.resident_threads, plan_.shared_bytes}, parameter,
+          arguments.queue);
+  } else {
+    clear(arguments.header.arrivals, sizeof(*arguments.header.arrivals), arguments.queue);
+    device_.check(device_.driver().cuLaunchCooperativeKernel(
+                      kernel(kCooperativeKernel), device_.limits().processors, 1, 1, kBlockThreads,
+                      1, 1, plan_.shared_bytes, arguments.queue.stream, &parameter),
+                  "launch a cooperative kernel");
+  }
+}
+
+void Module::launch(lf::Copy copy, const GpuQueue& queue) const {
   start(kCopyKernel, grid_for(copy.elements), &copy, queue);
+}
+
+void Module::clear(void* data, int64_t bytes, const GpuQueue& queue) const {
+  device_.check(device_.driver().cuMemsetD8Async(address(data), 0, bytes, queue.stream),
+                "clear memory");
 }
 
 }  // namespace loopfuse::cuda

@@ -1,29 +1,31 @@
 #pragma once
 
-#include "codegen/emit_device.h"
 #include "cuda/device.h"
 #include "kernels/device_abi.h"
 
 namespace loopfuse::cuda {
 
-/// A loop, scheduled, built and loaded for one device.
+/// The arguments of a launch. `arrays` has an entry for each slot.
+struct Arguments {
+  lf::Launch header;
+  std::span<const lf::Array> arrays;
+  const GpuQueue& queue;
+};
+
+/// The kernels of one schedule, built and loaded for one device. Its methods queue work.
 class Module {
  public:
-  Module(const Loop& loop, const Device& device);
+  Module(const DeviceSchedule& plan, const std::string& source, const Device& device);
 
-  [[nodiscard]] const Schedule& schedule() const { return schedule_; }
+  [[nodiscard]] const DeviceSchedule& plan() const { return plan_; }
   [[nodiscard]] const Device& device() const { return device_; }
-  [[nodiscard]] const DeviceCode& code() const { return code_; }
-  /// Whether the recurrence of so many rows runs as `code().cooperative`.
-  [[nodiscard]] bool cooperates(int64_t rows) const;
-  [[nodiscard]] bool launches_each_step(int64_t rows) const {
-    return code_.recurrence == Recurrence::General && !cooperates(rows);
-  }
+  /// Whether the recurrence of so many rows takes launches for each step.
+  [[nodiscard]] bool launches_each_step(int64_t rows) const;
 
-  /// Queues a task. `arrays` has an entry for each slot.
-  void launch(const DeviceTask& task, const lf::Launch& launch, std::span<const lf::Array> arrays,
-              const Queue& queue) const;
-  void launch(lf::Copy copy, const Queue& queue) const;
+  void launch(const std::vector<DeviceTask>& tasks, const Arguments& arguments) const;
+  void launch_recurrence(Arguments arguments) const;
+  void launch(lf::Copy copy, const GpuQueue& queue) const;
+  void clear(void* data, int64_t bytes, const GpuQueue& queue) const;
 
  private:
   struct Grid {
@@ -32,17 +34,21 @@ class Module {
     int64_t shared_bytes;
   };
 
-  [[nodiscard]] bool is_resident(const DeviceTask& task) const;
-  void reserve_shared_memory(const DeviceTask& task);
-  [[nodiscard]] bool fits_on_every_processor(const DeviceTask& task) const;
+  [[nodiscard]] Handle kernel(const std::string& name) const;
+  void reserve_shared_memory(const char* name) const;
+  [[nodiscard]] bool fits_on_every_processor(const char* name) const;
   [[nodiscard]] Grid grid_for(int64_t threads) const;
-  void start(const std::string& kernel, Grid grid, void* parameter, const Queue& queue) const;
+  [[nodiscard]] std::vector<char> frame_of(const Arguments& arguments) const;
+  void start(const std::string& name, Grid grid, void* parameter, const GpuQueue& queue) const;
 
-  Schedule schedule_;
+  const DeviceSchedule& plan_;
   const Device& device_;
-  DeviceCode code_;
-  std::map<std::string, Handle> kernels_;
+  Handle module_;
   bool can_cooperate_ = false;
+  mutable std::mutex mutex_;
+  mutable std::map<std::string, Handle> kernels_;
 };
+
+inline Address address(const void* pointer) { return reinterpret_cast<Address>(pointer); }
 
 }  // namespace loopfuse::cuda

@@ -5,7 +5,7 @@
 
 #include "ir/error.h"
 #include "ir/text.h"
-#include "runtime/cache.h"
+#include "toolchain/cache.h"
 
 namespace loopfuse::cuda {
 

@@ -8,13 +8,13 @@ constexpr int64_t kCublasWorkspaceBytes = 32 << 20;
 
 }  // namespace
 
-bool Replay::is_possible(const Device& device, const Queue& queue) {
+bool Replay::is_possible(const Device& device, const GpuQueue& queue) {
   int state = kNotCapturing;
   device.check(device.driver().cuStreamIsCapturing(queue.stream, &state), "inspect a stream");
   return state == kNotCapturing;
 }
 
-Queue Replay::prepare_capture(char* workspace) const {
+GpuQueue Replay::prepare_capture(char* workspace) const {
   const CublasApi& cublas = device_.cublas();
   Device::Capture& capture = device_.capture_;
   if (capture.stream == nullptr) {
@@ -34,13 +34,13 @@ Queue Replay::prepare_capture(char* workspace) const {
   return {.stream = capture.stream, .cublas = capture.cublas};
 }
 
-Replay::Replay(const Device& device, const Queue& queue,
-               const std::function<void(const Queue&)>& work)
+Replay::Replay(const Device& device, const GpuQueue& queue,
+               const std::function<void(const GpuQueue&)>& work)
     : device_(device), queue_(queue), executable_(nullptr, device.driver().cuGraphExecDestroy) {
   const DriverApi& driver = device.driver();
   char* workspace = queue.allocate(kCublasWorkspaceBytes);
   const std::scoped_lock lock(device.capture_.mutex);
-  const Queue capturing = prepare_capture(workspace);
+  const GpuQueue capturing = prepare_capture(workspace);
   device.check(driver.cuStreamBeginCapture_v2(capturing.stream, kRelaxedCapture), "begin a graph");
   std::exception_ptr failure;
   try {

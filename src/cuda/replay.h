@@ -10,20 +10,21 @@ namespace loopfuse::cuda {
 class Replay {
  public:
   /// `work` must put everything on the queue that it is given. Nothing runs yet.
-  Replay(const Device& device, const Queue& queue, const std::function<void(const Queue&)>& work);
+  Replay(const Device& device, const GpuQueue& queue,
+         const std::function<void(const GpuQueue&)>& work);
 
   /// False if the front end is itself capturing the queue: one graph cannot launch another.
-  static bool is_possible(const Device& device, const Queue& queue);
+  static bool is_possible(const Device& device, const GpuQueue& queue);
 
   void launch() const;
 
  private:
   using Owner = std::unique_ptr<void, Status (*)(Handle)>;
 
-  [[nodiscard]] Queue prepare_capture(char* workspace) const;
+  [[nodiscard]] GpuQueue prepare_capture(char* workspace) const;
 
   const Device& device_;
-  const Queue& queue_;
+  const GpuQueue& queue_;
   Owner executable_;  // the driver frees it once it has run
 };
 

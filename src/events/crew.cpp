@@ -1,13 +1,13 @@
 #include "events/crew.h"
 
-#include "runtime/target.h"
+#include "toolchain/target.h"
 
 namespace loopfuse::events {
 
 using namespace std::chrono_literals;
 
 void Crew::run(int64_t workers, const std::function<void(int64_t)>& work) {
-  host_.for_each(workers, [&](int64_t worker) {
+  threads_.for_each(workers, [&](int64_t worker) {
     ++busy_;
     attempt([&] {
       const FlushDenormals flush;
@@ -33,7 +33,7 @@ void Crew::run(int64_t workers, const std::function<void(int64_t)>& work) {
 void Crew::check() {
   if (!stopped_ && std::this_thread::get_id() == caller_ && Clock::now() - last_asked_ > 20ms) {
     last_asked_ = Clock::now();
-    interrupted_ = host_.interrupted && host_.interrupted();
+    interrupted_ = threads_.interrupted && threads_.interrupted();
     if (interrupted_) {
       stopped_ = true;
     }

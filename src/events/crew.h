@@ -5,16 +5,17 @@
 #include <exception>
 #include <thread>
 
-#include "runtime/host.h"
+#include "runtime/resources.h"
 
 namespace loopfuse::events {
 
-/// Workers on the host's threads, which all stop when one of them throws or the user interrupts.
+/// Workers on the front end's threads, which all stop when one of them throws or the user
+/// interrupts.
 class Crew {
  public:
-  static constexpr int kEventsPerCheck = 4096;
+  static constexpr int kEventsPerCheck = 4096;  // well under a millisecond of work
 
-  explicit Crew(const Host& host) : host_(host) {}
+  explicit Crew(const Threads& threads) : threads_(threads) {}
 
   /// Calls `work(worker)` for each worker, and rethrows the first exception.
   void run(int64_t workers, const std::function<void(int64_t)>& work);
@@ -27,7 +28,7 @@ class Crew {
 
   void attempt(const std::function<void()>& work);
 
-  const Host& host_;
+  const Threads& threads_;
   const std::thread::id caller_ = std::this_thread::get_id();
   Clock::time_point last_asked_ = Clock::now();
   std::atomic<int64_t> busy_ = 0;

@@ -5,8 +5,8 @@
 #include <sstream>
 
 #include "autodiff/backward.h"
-#include "codegen/embedded.h"
-#include "codegen/writer.h"
+#include "emit/embedded.h"
+#include "emit/writer.h"
 #include "events/affine.h"
 #include "kernels/event_abi.h"
 
@@ -46,8 +46,9 @@ class NeuronEmitter {
     const auto conditions = affine_forms(graph_, model_.conditions, variables);
     const bool is_exact = system && conditions;
 
-    for (const char* header : {"abi.h", "vector.h", "math.h", "event_abi.h", "event_math.h",
-                               is_exact ? "event_exact.h" : "event_solver.h", "event_neuron.h"}) {
+    for (const char* header :
+         {"abi.h", "vector.h", "math.h", "event_abi.h", "event_math.h", "dormand_prince.h",
+          is_exact ? "event_exact.h" : "event_solver.h", "event_neuron.h"}) {
       out_.paste(kernel_header(header));
     }
     out_.line("");

@@ -9,7 +9,7 @@
 
 namespace loopfuse::events {
 
-Network::Network(const Connections& connections, const Host& host)
+Network::Network(const Connections& connections, const Threads& threads)
     : inputs(static_cast<int>(connections.inputs)),
       neurons(static_cast<int>(connections.neurons)),
       starts(inputs + neurons + 1) {
@@ -43,7 +43,7 @@ Network::Network(const Connections& connections, const Host& host)
   }
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   if (!connections.delays.empty()) {
-    host.for_each(inputs + neurons, [&](int64_t row) {
+    threads.for_each(inputs + neurons, [&](int64_t row) {
       std::sort(synapses.begin() + starts[row], synapses.begin() + starts[row + 1],
                 [](const Synapse& a, const Synapse& b) {
                   return a.delay < b.delay || (a.delay == b.delay && a.target < b.target);

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/host.h"
+#include "runtime/resources.h"
 
 namespace loopfuse::events {
 
@@ -26,7 +26,7 @@ struct Synapse {
 /// The synapses of each input and then each neuron, by delay and then by target.
 struct Network {
   /// Throws std::invalid_argument for a weight that is not finite, or a negative or NaN delay.
-  Network(const Connections& connections, const Host& host);
+  Network(const Connections& connections, const Threads& threads);
 
   int inputs;
   int neurons;

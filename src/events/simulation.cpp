@@ -43,14 +43,15 @@ void add_to(double* total, const std::vector<double>& part) {
 
 }  // namespace
 
-Simulation::Simulation(Setup setup, const Stimulus& stimulus, double* samples, const Host& host)
+Simulation::Simulation(Setup setup, const Stimulus& stimulus, double* samples,
+                       const Threads& threads)
     : setup_(std::move(setup)), width_(stimulus.width) {
   for (int64_t row = 0; row < stimulus.rows; ++row) {
     trials_.push_back({.row = row, .inputs = sorted_inputs(stimulus, row, setup_.network.inputs)});
   }
   std::atomic<int64_t> next = 0;
-  Crew crew(host);
-  crew.run(std::min(host.threads, stimulus.rows), [&](int64_t /*worker*/) {
+  Crew crew(threads);
+  crew.run(std::min(threads.count, stimulus.rows), [&](int64_t /*worker*/) {
     for (int64_t row = next++; row < stimulus.rows; row = next++) {
       // On this thread's stack, so that neighbouring trials share no cache line as they run.
       Trial trial = std::move(trials_[row]);
@@ -99,16 +100,16 @@ void Simulation::copy_spikes(double* times, int64_t* neurons) const {
   }
 }
 
-void Simulation::backward(const Gradients& gradients, const Host& host) const {
+void Simulation::backward(const Gradients& gradients, const Threads& threads) const {
   expect(setup_.keeps_tape, "a simulation kept no tape for its backward");
   const int64_t rows = std::ssize(trials_);
-  const int64_t workers = std::min(host.threads, rows);
+  const int64_t workers = std::min(threads.count, rows);
   const int64_t spikes = most_spikes();
   const auto row_of = [](const double* array, int64_t offset) {
     return array != nullptr ? array + offset : nullptr;
   };
   std::vector<std::optional<SetupGradients>> parts(workers);
-  Crew crew(host);
+  Crew crew(threads);
   crew.run(workers, [&](int64_t worker) {
     SetupGradients& sums = parts[worker].emplace(setup_);
     // Rows are dealt out in a fixed way, so that the sums are the same on every run.

@@ -28,7 +28,7 @@ struct Gradients {
 class Simulation {
  public:
   /// Fills in `samples`. Throws std::invalid_argument for a bad input time or source.
-  Simulation(Setup setup, const Stimulus& stimulus, double* samples, const Host& host);
+  Simulation(Setup setup, const Stimulus& stimulus, double* samples, const Threads& threads);
   Simulation(const Simulation&) = delete;
   Simulation& operator=(const Simulation&) = delete;
 
@@ -39,7 +39,7 @@ class Simulation {
   /// Fills two arrays of shape (rows, most spikes), padding them with infinity and -1.
   void copy_spikes(double* times, int64_t* neurons) const;
 
-  void backward(const Gradients& gradients, const Host& host) const;
+  void backward(const Gradients& gradients, const Threads& threads) const;
 
  private:
   [[nodiscard]] int64_t samples_per_trial() const;

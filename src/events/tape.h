@@ -40,7 +40,7 @@ class Tape {
   [[nodiscard]] int64_t bytes() const { return std::ssize(blocks_) * kBlockEvents * event_bytes_; }
 
  private:
-  static constexpr int64_t kBlockEvents = 1024;
+  static constexpr int64_t kBlockEvents = 1024;  // an estimate: allocating is then rare
 
   /// Kept out of line, so that `append` is inlined and builds the event in place.
   [[gnu::noinline]] void grow() {

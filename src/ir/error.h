@@ -25,6 +25,12 @@ class BuildError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// The compiler was stopped by Ctrl-C, so another try may well succeed.
+class BuildInterrupted : public BuildError {
+ public:
+  BuildInterrupted() : BuildError("the C++ compiler was interrupted") {}
+};
+
 /// A bug in loopfuse itself.
 class InternalError : public std::logic_error {
  public:

@@ -3,10 +3,10 @@
 
 #include "ir/ops.h"
 
-#include <array>
 #include <numbers>
 
-#include "ir/error.h"
+#include "ir/checks.h"
+#include "ir/row_rules.h"
 #include "ir/value.h"
 
 namespace loopfuse {
@@ -82,125 +82,146 @@ Grads gather_vjp(const Vjp& v) {
   return {scatter(v.grad, v.in[1], axis, v.in[0].size(axis), /*add=*/true), {}};
 }
 
-constexpr OpKind kLeaf = OpKind::Leaf;
-constexpr OpKind kView = OpKind::View;
-constexpr OpKind kStructured = OpKind::Structured;
+Grads broadcast_vjp(const Vjp& v) {
+  return {sum(v.grad, shrunk_axes(v.out.shape(), v.in[0].shape()))};
+}
+
+Grads matmul_vjp(const Vjp& v) {
+  return {matmul(v.grad, transpose(v.in[1])), matmul(transpose(v.in[0]), v.grad)};
+}
+
+using enum OpKind;
+using enum Recompute;
+
+constexpr std::string_view kSpelledByEmitter;  // its code depends on a dtype or an attribute
+
+/// The row of an op with no operands.
+constexpr OpInfo leaf(Op op, std::string_view name, RowRule rule, Recompute recompute) {
+  return {op, name, Leaf, 0, rule, recompute, checks::leaf, kNoDerivative};
+}
+
+/// The row of an op that computes each element from the operands' elements at the same position.
+constexpr OpInfo pointwise(Op op, std::string_view name, int arity, std::string_view spelling,
+                           Derivative vjp) {
+  return {op, name, Elementwise, arity, rows::kKeepsAll, Cheap, checks::elementwise, vjp, spelling};
+}
 
 // clang-format off
-constexpr auto kOps = std::to_array<OpInfo>({
-  {.op = Op::Input, .name = "input", .kind = kLeaf, .arity = 0},
-  {.op = Op::State, .name = "state", .kind = kLeaf, .arity = 0},
-  {.op = Op::Final, .name = "final", .kind = kLeaf, .arity = 0},
-  {.op = Op::Cotangent, .name = "cotangent", .kind = kLeaf, .arity = 0},
-  {.op = Op::Constant, .name = "constant", .kind = kLeaf, .arity = 0},
-  {.op = Op::Iota, .name = "iota", .kind = kLeaf, .arity = 0},
+constexpr OpInfo kOps[] = {
+  leaf(Op::Input, "input", rows::kKeepsAll, Cheap),
+  leaf(Op::State, "state", rows::kKeepsAll, Costly),
+  leaf(Op::Final, "final", rows::kKeepsAll, Cheap),
+  leaf(Op::Cotangent, "cotangent", rows::kKeepsAll, Cheap),
+  leaf(Op::Constant, "constant", rows::kKeepsAll, Cheap),
+  leaf(Op::Iota, "iota", rows::kMixesAll, Cheap),
 
-  {.op = Op::Add, .name = "add", .arity = 2, .spelling = "{0} + {1}",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad, v.grad}; }},
-  {.op = Op::Sub, .name = "sub", .arity = 2, .spelling = "{0} - {1}",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad, -v.grad}; }},
-  {.op = Op::Mul, .name = "mul", .arity = 2, .spelling = "{0} * {1}",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad * v.in[1], v.grad * v.in[0]}; }},
-  {.op = Op::Div, .name = "div", .arity = 2, .spelling = "lf::divide({0}, {1})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad / v.in[1], -v.grad * (v.out / v.in[1])}; }},
+  pointwise(Op::Add, "add", 2, "{0} + {1}",
+    [](const Vjp& v) -> Grads { return {v.grad, v.grad}; }),
+  pointwise(Op::Sub, "sub", 2, "{0} - {1}",
+    [](const Vjp& v) -> Grads { return {v.grad, -v.grad}; }),
+  pointwise(Op::Mul, "mul", 2, "{0} * {1}",
+    [](const Vjp& v) -> Grads { return {v.grad * v.in[1], v.grad * v.in[0]}; }),
+  pointwise(Op::Div, "div", 2, "lf::divide({0}, {1})",
+    [](const Vjp& v) -> Grads { return {v.grad / v.in[1], -v.grad * (v.out / v.in[1])}; }),
   // The remainder of division towards zero, as in C.
-  {.op = Op::Mod, .name = "mod", .arity = 2, .spelling = "lf::fmod({0}, {1})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad, -v.grad * trunc(v.in[0] / v.in[1])}; }},
-  {.op = Op::Pow, .name = "pow", .arity = 2, .spelling = "lf::pow({0}, {1})", .vjp = pow_vjp},
-  {.op = Op::Atan2, .name = "atan2", .arity = 2, .spelling = "lf::atan2({0}, {1})",
-   .vjp = atan2_vjp},
-  {.op = Op::Maximum, .name = "maximum", .arity = 2, .spelling = "lf::maximum({0}, {1})",
-   .vjp = [](const Vjp& v) { return contest(v, v.in[0] < v.in[1], v.in[1] < v.in[0]); }},
-  {.op = Op::Minimum, .name = "minimum", .arity = 2, .spelling = "lf::minimum({0}, {1})",
-   .vjp = [](const Vjp& v) { return contest(v, v.in[0] > v.in[1], v.in[1] > v.in[0]); }},
-  {.op = Op::Neg, .name = "neg", .spelling = "-{0}",
-   .vjp = [](const Vjp& v) -> Grads { return {-v.grad}; }},
-  {.op = Op::Abs, .name = "abs", .spelling = "lf::abs({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad * sign(v.in[0])}; }},
-  {.op = Op::Floor, .name = "floor", .spelling = "lf::floor({0})", .vjp = flat},
-  {.op = Op::Round, .name = "round", .spelling = "lf::round({0})", .vjp = flat},
-  {.op = Op::Sqrt, .name = "sqrt", .spelling = "lf::sqrt({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad / (2 * v.out)}; }},
-  {.op = Op::Exp, .name = "exp", .spelling = "lf::exp({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad * v.out}; }},
-  {.op = Op::Expm1, .name = "expm1", .spelling = "lf::expm1({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad * (v.out + 1)}; }},
-  {.op = Op::Log, .name = "log", .spelling = "lf::log({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad / v.in[0]}; }},
-  {.op = Op::Log2, .name = "log2", .spelling = "lf::log2({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad / (v.in[0] * std::numbers::ln2)}; }},
-  {.op = Op::Log10, .name = "log10", .spelling = "lf::log10({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad / (v.in[0] * std::numbers::ln10)}; }},
-  {.op = Op::Log1p, .name = "log1p", .spelling = "lf::log1p({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad / (v.in[0] + 1)}; }},
+  pointwise(Op::Mod, "mod", 2, "lf::fmod({0}, {1})",
+    [](const Vjp& v) -> Grads { return {v.grad, -v.grad * trunc(v.in[0] / v.in[1])}; }),
+  pointwise(Op::Pow, "pow", 2, "lf::pow({0}, {1})", pow_vjp),
+  pointwise(Op::Atan2, "atan2", 2, "lf::atan2({0}, {1})", atan2_vjp),
+  pointwise(Op::Maximum, "maximum", 2, "lf::maximum({0}, {1})",
+    [](const Vjp& v) { return contest(v, v.in[0] < v.in[1], v.in[1] < v.in[0]); }),
+  pointwise(Op::Minimum, "minimum", 2, "lf::minimum({0}, {1})",
+    [](const Vjp& v) { return contest(v, v.in[0] > v.in[1], v.in[1] > v.in[0]); }),
+  pointwise(Op::Neg, "neg", 1, "-{0}",
+    [](const Vjp& v) -> Grads { return {-v.grad}; }),
+  pointwise(Op::Abs, "abs", 1, "lf::abs({0})",
+    [](const Vjp& v) -> Grads { return {v.grad * sign(v.in[0])}; }),
+  pointwise(Op::Floor, "floor", 1, "lf::floor({0})", flat),
+  pointwise(Op::Round, "round", 1, "lf::round({0})", flat),
+  pointwise(Op::Sqrt, "sqrt", 1, "lf::sqrt({0})",
+    [](const Vjp& v) -> Grads { return {v.grad / (2 * v.out)}; }),
+  pointwise(Op::Exp, "exp", 1, "lf::exp({0})",
+    [](const Vjp& v) -> Grads { return {v.grad * v.out}; }),
+  pointwise(Op::Expm1, "expm1", 1, "lf::expm1({0})",
+    [](const Vjp& v) -> Grads { return {v.grad * (v.out + 1)}; }),
+  pointwise(Op::Log, "log", 1, "lf::log({0})",
+    [](const Vjp& v) -> Grads { return {v.grad / v.in[0]}; }),
+  pointwise(Op::Log2, "log2", 1, "lf::log2({0})",
+    [](const Vjp& v) -> Grads { return {v.grad / (v.in[0] * std::numbers::ln2)}; }),
+  pointwise(Op::Log10, "log10", 1, "lf::log10({0})",
+    [](const Vjp& v) -> Grads { return {v.grad / (v.in[0] * std::numbers::ln10)}; }),
+  pointwise(Op::Log1p, "log1p", 1, "lf::log1p({0})",
+    [](const Vjp& v) -> Grads { return {v.grad / (v.in[0] + 1)}; }),
   // These two are written in terms of the result, so the input need not be saved.
-  {.op = Op::Tanh, .name = "tanh", .spelling = "lf::tanh({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad * (1 - v.out * v.out)}; }},
-  {.op = Op::Sigmoid, .name = "sigmoid", .spelling = "lf::sigmoid({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad * ((1 - v.out) * v.out)}; }},
-  {.op = Op::Sin, .name = "sin", .spelling = "lf::sin({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad * cos(v.in[0])}; }},
-  {.op = Op::Cos, .name = "cos", .spelling = "lf::cos({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad * -sin(v.in[0])}; }},
-  {.op = Op::Erf, .name = "erf", .spelling = "lf::erf({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad * gaussian(v.in[0])}; }},
-  {.op = Op::Erfc, .name = "erfc", .spelling = "lf::erfc({0})",
-   .vjp = [](const Vjp& v) -> Grads { return {-v.grad * gaussian(v.in[0])}; }},
-  {.op = Op::Less, .name = "less", .arity = 2, .spelling = "V::mask({0} < {1})"},
-  {.op = Op::LessEqual, .name = "less_equal", .arity = 2, .spelling = "V::mask({0} <= {1})"},
-  {.op = Op::Equal, .name = "equal", .arity = 2, .spelling = "V::mask({0} == {1})"},
-  {.op = Op::And, .name = "and", .arity = 2, .spelling = "{0} & {1}"},
-  {.op = Op::Or, .name = "or", .arity = 2, .spelling = "{0} | {1}"},
-  {.op = Op::Not, .name = "not", .spelling = "lf::invert({0})"},
-  {.op = Op::Where, .name = "where", .arity = 3, .spelling = "lf::select({0}, {1}, {2})",
-   .vjp = [](const Vjp& v) -> Grads {
-     return {{}, where(v.in[0], v.grad, 0), where(v.in[0], 0, v.grad)};
-   }},
+  pointwise(Op::Tanh, "tanh", 1, "lf::tanh({0})",
+    [](const Vjp& v) -> Grads { return {v.grad * (1 - v.out * v.out)}; }),
+  pointwise(Op::Sigmoid, "sigmoid", 1, "lf::sigmoid({0})",
+    [](const Vjp& v) -> Grads { return {v.grad * ((1 - v.out) * v.out)}; }),
+  pointwise(Op::Sin, "sin", 1, "lf::sin({0})",
+    [](const Vjp& v) -> Grads { return {v.grad * cos(v.in[0])}; }),
+  pointwise(Op::Cos, "cos", 1, "lf::cos({0})",
+    [](const Vjp& v) -> Grads { return {v.grad * -sin(v.in[0])}; }),
+  pointwise(Op::Erf, "erf", 1, "lf::erf({0})",
+    [](const Vjp& v) -> Grads { return {v.grad * gaussian(v.in[0])}; }),
+  pointwise(Op::Erfc, "erfc", 1, "lf::erfc({0})",
+    [](const Vjp& v) -> Grads { return {-v.grad * gaussian(v.in[0])}; }),
+  pointwise(Op::Less, "less", 2, "V::mask({0} < {1})", kNoDerivative),
+  pointwise(Op::LessEqual, "less_equal", 2, "V::mask({0} <= {1})", kNoDerivative),
+  pointwise(Op::Equal, "equal", 2, "V::mask({0} == {1})", kNoDerivative),
+  pointwise(Op::And, "and", 2, "{0} & {1}", kNoDerivative),
+  pointwise(Op::Or, "or", 2, "{0} | {1}", kNoDerivative),
+  pointwise(Op::Not, "not", 1, "lf::invert({0})", kNoDerivative),
+  pointwise(Op::Where, "where", 3, "lf::select({0}, {1}, {2})",
+    [](const Vjp& v) -> Grads {
+      return {{}, where(v.in[0], v.grad, 0), where(v.in[0], 0, v.grad)};
+    }),
   // Autodiff passes each of these on only at the steps that take its side.
-  {.op = Op::Branch, .name = "branch", .arity = 3, .spelling = "lf::select({0}, {1}, {2})",
-   .vjp = [](const Vjp& v) -> Grads { return {{}, v.grad, v.grad}; }},
-  {.op = Op::Cast, .name = "cast",
-   .vjp = [](const Vjp& v) -> Grads { return {cast(v.grad, v.in[0].dtype())}; }},
-  {.op = Op::CheckIndex, .name = "check_index"},
-  {.op = Op::Detach, .name = "detach", .spelling = "{0}"},
+  pointwise(Op::Branch, "branch", 3, "lf::select({0}, {1}, {2})",
+    [](const Vjp& v) -> Grads { return {{}, v.grad, v.grad}; }),
+  pointwise(Op::Cast, "cast", 1, kSpelledByEmitter,
+    [](const Vjp& v) -> Grads { return {cast(v.grad, v.in[0].dtype())}; }),
+  pointwise(Op::CheckIndex, "check_index", 1, kSpelledByEmitter, kNoDerivative),
+  pointwise(Op::Detach, "detach", 1, "{0}", kNoDerivative),
 
-  {.op = Op::Reshape, .name = "reshape", .kind = kView,
+  {.op = Op::Reshape, .name = "reshape", .kind = View, .arity = 1,
+   .rows = rows::kReshape, .recompute = Cheap, .check = checks::same_count,
    .vjp = [](const Vjp& v) -> Grads { return {reshape(v.grad, v.in[0].shape())}; }},
-  {.op = Op::Permute, .name = "permute", .kind = kView,
+  {.op = Op::Permute, .name = "permute", .kind = View, .arity = 1,
+   .rows = rows::kPermute, .recompute = Cheap, .check = checks::same_count,
    .vjp = [](const Vjp& v) -> Grads { return {unpermute(v.grad, v.out.node().attributes)}; }},
-  {.op = Op::Broadcast, .name = "broadcast", .kind = kView,
-   .vjp = [](const Vjp& v) -> Grads {
-     return {sum(v.grad, shrunk_axes(v.out.shape(), v.in[0].shape()))};
-   }},
-  {.op = Op::Slice, .name = "slice", .kind = kView, .vjp = slice_vjp},
-  {.op = Op::Window, .name = "window", .kind = kView, .vjp = window_vjp<Op::Unwindow>},
+  {.op = Op::Broadcast, .name = "broadcast", .kind = View, .arity = 1,
+   .rows = rows::kBroadcast, .recompute = Cheap, .check = checks::broadcast, .vjp = broadcast_vjp},
+  {.op = Op::Slice, .name = "slice", .kind = View, .arity = 1,
+   .rows = rows::kMixesItsAxis, .recompute = Cheap, .check = checks::slice, .vjp = slice_vjp},
+  {.op = Op::Window, .name = "window", .kind = View, .arity = 1,
+   .rows = rows::kWindow, .recompute = Cheap, .check = checks::window,
+   .vjp = window_vjp<Op::Unwindow>},
 
-  {.op = Op::Concat, .name = "concat", .kind = kStructured, .arity = kVariadic, .vjp = concat_vjp},
-  {.op = Op::Sum, .name = "sum", .kind = kStructured,
+  {.op = Op::Concat, .name = "concat", .kind = Structured, .arity = kVariadic,
+   .rows = rows::kMixesItsAxis, .recompute = Cheap, .check = checks::concat, .vjp = concat_vjp},
+  {.op = Op::Sum, .name = "sum", .kind = Structured, .arity = 1,
+   .rows = rows::kReduction, .recompute = Costly, .check = checks::reduction,
    .vjp = [](const Vjp& v) -> Grads { return {broadcast(v.grad, v.in[0].shape())}; }},
-  {.op = Op::Max, .name = "max", .kind = kStructured, .vjp = max_vjp},
-  {.op = Op::Unwindow, .name = "unwindow", .kind = kStructured, .vjp = window_vjp<Op::Window>},
-  {.op = Op::Gather, .name = "gather", .kind = kStructured, .arity = 2, .vjp = gather_vjp},
-  {.op = Op::Scatter, .name = "scatter", .kind = kStructured, .arity = 2,
+  {.op = Op::Max, .name = "max", .kind = Structured, .arity = 1,
+   .rows = rows::kReduction, .recompute = Costly, .check = checks::reduction, .vjp = max_vjp},
+  {.op = Op::Unwindow, .name = "unwindow", .kind = Structured, .arity = 1,
+   .rows = rows::kUnwindow, .recompute = Cheap, .check = checks::unwindow,
+   .vjp = window_vjp<Op::Window>},
+  {.op = Op::Gather, .name = "gather", .kind = Structured, .arity = 2,
+   .rows = rows::kGather, .recompute = Cheap, .check = checks::indexing, .vjp = gather_vjp},
+  {.op = Op::Scatter, .name = "scatter", .kind = Structured, .arity = 2,
+   .rows = rows::kMixesItsAxis, .recompute = Costly, .check = checks::indexing,
    .vjp = [](const Vjp& v) -> Grads { return {gather(v.grad, v.in[1], v.out.node().axis()), {}}; }},
-  {.op = Op::Matmul, .name = "matmul", .kind = kStructured, .arity = 2,
-   .vjp = [](const Vjp& v) -> Grads {
-     return {matmul(v.grad, transpose(v.in[1])), matmul(transpose(v.in[0]), v.grad)};
-   }},
-  {.op = Op::Total, .name = "total", .kind = kStructured, .arity = kVariadic},
-  {.op = Op::Custom, .name = "custom", .kind = kStructured, .arity = kVariadic},
-});
+  {.op = Op::Matmul, .name = "matmul", .kind = Structured, .arity = 2,
+   .rows = rows::kMatmul, .recompute = Costly, .check = checks::matmul, .vjp = matmul_vjp},
+  {.op = Op::Total, .name = "total", .kind = Structured, .arity = kVariadic,
+   .rows = rows::kKeepsAll, .recompute = Cheap, .check = checks::total, .vjp = kNoDerivative},
+  // Its derivative is among its operands, which autodiff and `split_rows` take apart.
+  {.op = Op::Custom, .name = "custom", .kind = Structured, .arity = kVariadic,
+   .rows = rows::kKeepsAll, .recompute = Cheap, .check = checks::custom, .vjp = kNoDerivative},
+};
 // clang-format on
-
-constexpr bool rows_follow_the_enum() {
-  for (size_t i = 0; i < kOps.size(); ++i) {
-    if (static_cast<size_t>(kOps[i].op) != i) {
-      return false;
-    }
-  }
-  return kOps.back().op == Op::Custom;
-}
-static_assert(rows_follow_the_enum());
+static_assert(follows_enum(kOps, &OpInfo::op, Op::Custom));
 
 }  // namespace
 

@@ -4,6 +4,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/table.h"
+
 namespace loopfuse {
 
 /// The primitives. Each comment lists the op's attributes; ops.cpp holds its row of the table.
@@ -75,19 +77,52 @@ enum class Op : uint8_t {
 
 enum class OpKind : uint8_t { Leaf, Elementwise, View, Structured };
 
+class Graph;
 class Value;
+struct Node;
 struct Vjp;
 using Grads = std::vector<Value>;
 
 inline constexpr int kVariadic = -1;
 
+inline constexpr int kNoRowAxis = -1;  // the value is the same in every row
+inline constexpr int kMixesRows = -2;  // the op combines values from different rows
+
+/// One operand of a node, and the axis along which the operand or the result has its rows.
+struct RowQuestion {
+  const Node& node;
+  int position;  // among the operands
+  const std::vector<int64_t>& operand_shape;
+  int axis;
+  int64_t rows;
+};
+
+/// How rows pass through an op. Each answer is an axis, kNoRowAxis or kMixesRows.
+struct RowRule {
+  Required<int (*)(const RowQuestion&)> axis_of_result;
+  Required<int (*)(const RowQuestion&)> axis_of_operand;
+};
+
+/// Whether backward may compute a value again. A costly one comes from the tape.
+enum class Recompute : uint8_t { Cheap, Costly };
+
+/// The operands' gradients, given the result's.
+using Derivative = Grads (*)(const Vjp&);
+inline constexpr Derivative kNoDerivative = nullptr;
+
+/// Whether a node's operands fit its result and its attributes.
+using Check = bool (*)(const Graph&, const Node&);
+
 struct OpInfo {
   Op op;
   std::string_view name;
-  OpKind kind = OpKind::Elementwise;
-  int arity = 1;
+  Required<OpKind> kind;
+  Required<int> arity;
+  Required<RowRule> rows;
+  Required<Recompute> recompute;
+  Required<Check> check;
+  Required<Derivative> vjp;
   std::string_view spelling = {};  // in generated code, for elementwise ops
-  Grads (*vjp)(const Vjp&) = nullptr;
 };
 
 const OpInfo& info(Op op);

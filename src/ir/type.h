@@ -7,30 +7,40 @@
 #include <string_view>
 #include <vector>
 
+#include "ir/table.h"
+
 namespace loopfuse {
 
-/// Ordered as PyTorch promotes.
+/// Ordered as PyTorch promotes. Each has a row in `kDTypes`.
 enum class DType : uint8_t { Bool, Int64, Float32, Float64 };
+
+struct DTypeInfo {
+  DType dtype;
+  Required<std::string_view> name;      // PyTorch's
+  Required<std::string_view> spelling;  // in generated code
+  Required<int64_t> bytes;
+  Required<bool> is_float;
+};
+
+inline constexpr DTypeInfo kDTypes[] = {
+    {DType::Bool, "bool", "lf::Bool", 1, false},
+    {DType::Int64, "int64", "lf::Index", 8, false},
+    {DType::Float32, "float32", "float", 4, true},
+    {DType::Float64, "float64", "double", 8, true},
+};
+static_assert(follows_enum(kDTypes, &DTypeInfo::dtype, DType::Float64));
+
+constexpr const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<int>(dtype)]; }
+constexpr bool is_float(DType dtype) { return info(dtype).is_float; }
+constexpr int64_t size_of(DType dtype) { return info(dtype).bytes; }
+constexpr std::string_view name_of(DType dtype) { return info(dtype).name; }
+constexpr std::string_view c_type(DType dtype) { return info(dtype).spelling; }
 
 using Ints = std::vector<int64_t>;
 using Shape = Ints;
 
 /// How often a value changes: never, from one batch row to the next, or at every step.
 enum class Level : uint8_t { Shared, Row, Step };
-
-constexpr bool is_float(DType dtype) { return dtype >= DType::Float32; }
-
-constexpr int64_t size_of(DType dtype) {
-  if (dtype == DType::Bool) {
-    return 1;
-  }
-  return dtype == DType::Float32 ? 4 : 8;
-}
-
-constexpr std::string_view name_of(DType dtype) {
-  constexpr std::string_view names[] = {"bool", "int64", "float32", "float64"};
-  return names[static_cast<int>(dtype)];
-}
 
 constexpr std::string_view name_of(Level level) {
   constexpr std::string_view names[] = {"shared", "row", "step"};
@@ -60,7 +70,7 @@ constexpr int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, mul
 /// The most elements that a vector holds on any target.
 inline constexpr int64_t kVectorElements = 16;
 
-/// Whether a run of so many elements leaves few lanes idle.
+/// Whether so many elements leave at most a fifth of their vectors' lanes idle.
 constexpr bool fills_vectors(int64_t run) { return 4 * round_up(run, kVectorElements) <= 5 * run; }
 
 template <class Range>

@@ -11,9 +11,9 @@
 #define AT_PER_OPERATOR_HEADERS
 #endif
 
+#include "libtorch/compiled_trace.cpp"
 #include "libtorch/first_run.cpp"
 #include "libtorch/fused_loop.cpp"
-#include "libtorch/launch.cpp"
 #include "libtorch/plain_loop.cpp"
 #include "libtorch/purity.cpp"
 #include "libtorch/recorder.cpp"

@@ -1,17 +1,16 @@
 #pragma once
 
-#include "libtorch/launch.h"
+#include "libtorch/compiled_trace.h"
 
-// A GPU kernel is trusted once it has agreed with libtorch on a few steps of real inputs. The
-// checks look for a broken kernel, driver or library, so they allow for far more than rounding.
-// They throw BuildError, and do nothing on the CPU.
+// Builds kernels, and runs the trials that the core asks for (api/first_run.h). These throw
+// BuildError.
 
 namespace loopfuse::detail {
 
-void require_right_values(const Launch& launch, const Tensors& inputs);
+void prepare_forward(const CompiledTrace& compiled, const Tensors& inputs);
 
 /// For a gradient of just the `given` results.
-void require_right_gradients(const Launch& launch, const Tensors& inputs,
-                             const std::vector<bool>& given);
+void prepare_backward(const CompiledTrace& compiled, const Tensors& inputs,
+                      const std::vector<bool>& given);
 
 }  // namespace loopfuse::detail

@@ -22,7 +22,7 @@ Tensors flipped(Tensors sequences) {
 
 /// What backward needs, beside the tensors that autograd saves.
 struct Kept : torch::CustomClassHolder {
-  explicit Kept(Launch launch) : launch(std::move(launch)) {}
+  explicit Kept(CompiledTrace compiled) : compiled(std::move(compiled)) {}
 
   void require_unedited_spares() const {
     for (size_t i = 0; i < spares.size(); ++i) {
@@ -32,7 +32,7 @@ struct Kept : torch::CustomClassHolder {
     }
   }
 
-  Launch launch;
+  CompiledTrace compiled;
   // Only a second derivative reads these inputs, so editing them must not break the first.
   Tensors spares;
   std::vector<int64_t> spare_versions;
@@ -52,24 +52,25 @@ Tensors gradients_of(const Kept& kept, Tensors inputs, const at::Tensor& tape,
   };
   if (!c10::GradMode::is_enabled() && std::ranges::all_of(given, suits_kernel)) {
     try {
-      require_right_gradients(kept.launch, inputs, which_are_defined(given));
-      return kept.launch.backward(inputs, tape, given);
+      prepare_backward(kept.compiled, inputs, which_are_defined(given));
+      return kept.compiled.backward(inputs, tape, given);
     } catch (const BuildError& error) {
       TORCH_WARN_ONCE("the backward of loopfuse::scan was not fused: ", error.what());
     }
   }
   kept.require_unedited_spares();
-  return kept.launch.backward_by_replay(inputs, given);
+  return kept.compiled.backward_by_replay(inputs, given);
 }
 
 struct FusedScan : torch::autograd::Function<FusedScan> {
-  static Tensors forward(AutogradContext* context, at::TensorList given, const Launch& launch) {
+  static Tensors forward(AutogradContext* context, at::TensorList given,
+                         const CompiledTrace& compiled) {
     const Tensors inputs = given.vec();
-    require_right_values(launch, inputs);
-    const at::Tensor tape = launch.allocate_tape();
-    Tensors results = launch.forward(inputs, tape);
+    prepare_forward(compiled, inputs);
+    const at::Tensor tape = compiled.allocate_tape();
+    Tensors results = compiled.forward(inputs, tape);
 
-    const std::vector<bool> differentiable = launch.step.differentiable();
+    const Flags& differentiable = compiled.variant->differentiable();
     Tensors constants;
     for (size_t i = 0; i < results.size(); ++i) {
       if (!differentiable[i]) {
@@ -81,8 +82,8 @@ struct FusedScan : torch::autograd::Function<FusedScan> {
       return results;
     }
 
-    const std::vector<bool> needed = launch.step.needed_by_backward();
-    const auto kept = c10::make_intrusive<Kept>(launch);
+    const Flags& needed = compiled.variant->needed_by_backward();
+    const auto kept = c10::make_intrusive<Kept>(compiled);
     Tensors saved;
     for (size_t i = 0; i < inputs.size(); ++i) {
       saved.push_back(needed[i] ? inputs[i] : at::Tensor());
@@ -103,17 +104,18 @@ struct FusedScan : torch::autograd::Function<FusedScan> {
     const at::Tensor tape = saved.back();
     saved.pop_back();
     Tensors gradients = gradients_of(*kept, std::move(saved), tape, given);
-    gradients.emplace_back();  // for `launch`
+    gradients.emplace_back();  // for `compiled`
     return gradients;
   }
 };
 
 }  // namespace
 
-StepResult run_fused(const FusedLoop& loop, const Tensors& init, const Tensors& xs, bool reverse) {
+StepResult run_fused(const CapturedLoop& loop, const Tensors& init, const Tensors& xs,
+                     bool reverse) {
   // A copy of the first state, which a caller may well overwrite with the last before backward.
   const Tensors inputs = concatenated({copies_of(init), reverse ? flipped(xs) : xs, loop.captured});
-  const Tensors results = FusedScan::apply(at::TensorList(inputs), loop.launch);
+  const Tensors results = FusedScan::apply(at::TensorList(inputs), loop.compiled);
   const auto first_output = results.begin() + std::ssize(init);
   const Tensors ys(first_output, results.end());
   return {Tensors(results.begin(), first_output), reverse ? flipped(ys) : ys};

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "embedding/compiled_step.h"
+#include "api/fingerprint.h"
 #include "ir/error.h"
 #include "ir/text.h"
 #include "libtorch/plain_loop.h"
@@ -96,13 +96,13 @@ void require_faithful_trace(const Probe& probe) {
   }
 }
 
-void EscapeWatch::watch(const Probe& probe) {
+void EscapeDetector::track(const Probe& probe) {
   for (const at::Tensor& tensor : own_tensors(probe)) {
     tensors_.emplace_back(tensor.getIntrusivePtr());
   }
 }
 
-bool EscapeWatch::any_alive() const {
+bool EscapeDetector::any_alive() const {
   return std::ranges::any_of(tensors_, [](const auto& tensor) { return !tensor.expired(); });
 }
 

@@ -20,9 +20,9 @@ void require_plain_autograd(const Probe& probe);
 void require_faithful_trace(const Probe& probe);
 
 /// Finds out whether a step kept one of its tensors, by who is left once the loop lets go.
-class EscapeWatch {
+class EscapeDetector {
  public:
-  void watch(const Probe& probe);
+  void track(const Probe& probe);
   [[nodiscard]] bool any_alive() const;
 
  private:

@@ -7,6 +7,8 @@
 #include <mutex>
 #include <set>
 
+#include "api/torch_gpu.h"
+#include "cpu/backend.h"
 #include "ir/error.h"
 #include "ir/text.h"
 #include "libtorch/fused_loop.h"
@@ -100,18 +102,21 @@ at::Device device_of(const Probe& probe) {
   return device;
 }
 
-CompiledStep compile(const Trace& trace, const Tensors& inputs, at::Device device,
-                     bool low_memory) {
-  std::vector<bool> wanted;
+Flags wanted_gradients(const Tensors& inputs) {
+  Flags wanted;
   for (const at::Tensor& input : inputs) {
     if (input.numel() == 0) {
       throw Unsupported("a tensor has no elements");
     }
     wanted.push_back(c10::GradMode::is_enabled() && input.requires_grad());
   }
+  return wanted;
+}
+
+std::shared_ptr<const Executable> compile(const Trace& trace, at::Device device) {
   try {
-    const auto gpu = device.is_cuda() ? std::optional<int>(device.index()) : std::nullopt;
-    return {trace.recording, wanted, low_memory, gpu};
+    return Executable::find(trace.recording,
+                            device.is_cuda() ? torch_gpu(device.index()) : cpu_backend());
   } catch (const Unsupported& reason) {
     if (reason.call() < 0) {
       throw;
@@ -122,12 +127,12 @@ CompiledStep compile(const Trace& trace, const Tensors& inputs, at::Device devic
 }
 
 /// Advances `loop` by the probed steps, and compiles them. Throws Unsupported or BuildError.
-FusedLoop capture(const StepFunction& step, PlainLoop& loop, const Tensors& given, int64_t probed,
-                  bool low_memory, EscapeWatch& escapes) {
+CapturedLoop capture(const StepFunction& step, PlainLoop& loop, const Tensors& given,
+                     int64_t probed, const ScanOptions& options, EscapeDetector& escapes) {
   require_none(obstacle_in_modes());
   for (const at::Tensor& tensor : given) {
     require_none(obstacle_in(tensor));
-    if (tensor.is_cuda() && CompiledStep::is_capturing(tensor.get_device())) {
+    if (tensor.is_cuda() && is_capturing(tensor.get_device())) {
       throw Unsupported("a CUDA graph is being captured, and checking a step waits for the GPU");
     }
   }
@@ -137,7 +142,7 @@ FusedLoop capture(const StepFunction& step, PlainLoop& loop, const Tensors& give
         [&](const Tensors& state, const Tensors& x) { return record(step, state, x, probe); });
     require_none(probe.obstacle);
     require_plain_autograd(probe);
-    escapes.watch(probe);
+    escapes.track(probe);
   }
   Probe& last = probes.back();
   require_same_steps(probes.front(), last);
@@ -145,11 +150,18 @@ FusedLoop capture(const StepFunction& step, PlainLoop& loop, const Tensors& give
     throw Unsupported("the step has no state and no output");
   }
   const at::Device device = device_of(last);
-  CompiledStep compiled =
-      compile(last.trace, concatenated({given, last.captured}), device, low_memory);
+  const Flags wanted = wanted_gradients(concatenated({given, last.captured}));
+  std::shared_ptr<const Executable> executable = compile(last.trace, device);
+  const Variant& variant = executable->variant({wanted, options.low_memory});
+  if (variant.wastes_vectors() && !options.strict) {
+    throw Unsupported(
+        "it has so many narrow rows that libtorch is faster. Pad the batch to a multiple of 16 "
+        "rows");
+  }
   require_faithful_trace(last);
   auto trace = std::make_shared<const Trace>(std::move(last.trace));
-  return {{std::move(compiled), std::move(trace), device, loop.steps()}, std::move(last.captured)};
+  return {{std::move(executable), &variant, std::move(trace), device, loop.steps()},
+          std::move(last.captured)};
 }
 
 }  // namespace
@@ -173,10 +185,10 @@ StepResult scan(const StepFunction& step, bool step_is_const, const Tensors& ini
   }
 
   const int64_t probed = std::min(steps, kProbedSteps);
-  EscapeWatch escapes;
-  std::optional<FusedLoop> fused;
+  EscapeDetector escapes;
+  std::optional<CapturedLoop> fused;
   try {
-    fused = capture(step, loop, concatenated({init, xs}), probed, options.low_memory, escapes);
+    fused = capture(step, loop, concatenated({init, xs}), probed, options, escapes);
   } catch (const Unsupported& reason) {
     report(reason.what(), options, where);
   } catch (const BuildError& error) {
@@ -199,7 +211,7 @@ StepResult scan(const StepFunction& step, bool step_is_const, const Tensors& ini
   }
   // The step has had its effects for the probed steps, so the trace stands in for it there.
   for (int64_t i = 0; i < probed; ++i) {
-    loop.advance(fused->launch.trace->as_step(fused->captured));
+    loop.advance(fused->compiled.trace->as_step(fused->captured));
   }
   return loop.finish(step);
 }

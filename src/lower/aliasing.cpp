@@ -138,9 +138,9 @@ std::optional<DType> dtype_named(std::string_view name) {
   if (std::ranges::count(kNarrowIntegers, name, &NarrowInteger::name) > 0) {
     return DType::Int64;
   }
-  for (const DType dtype : {DType::Bool, DType::Int64, DType::Float32, DType::Float64}) {
-    if (name == name_of(dtype)) {
-      return dtype;
+  for (const DTypeInfo& row : kDTypes) {
+    if (name == name_of(row.dtype)) {
+      return row.dtype;
     }
   }
   return std::nullopt;

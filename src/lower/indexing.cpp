@@ -190,7 +190,7 @@ Value index_put(const Arguments& c) {
 
 /// Compares with every boundary, which is quicker than a search while there are few.
 Value search_sorted(const Arguments& c) {
-  constexpr int64_t kMostBoundaries = 4096;
+  constexpr int64_t kMostBoundaries = 4096;  // an estimate of where a search in PyTorch wins
   const Arguments::Name name = c.op() == "bucketize" ? "boundaries" : "sorted_sequence";
   const DType dtype = c.promoted({name, "self"});
   const Value boundaries = c.as(name, dtype);

@@ -24,6 +24,7 @@ struct RecordedTensor {
   std::string dtype;  // PyTorch's name, such as "float32"
   Shape shape;
   std::string name = {};  // the user's variable, if it has one
+  int root = -1;          // the tensor whose memory it views, or itself
 };
 
 /// One ATen call, with every argument of its schema, defaults included.
@@ -41,6 +42,8 @@ struct Call {
   std::vector<int> results;
   bool grad_enabled = true;
   int line = 0;
+  int target = -1;          // the tensor that it edits in place
+  bool is_movable = false;  // whether the front end can run it for all steps at once
 };
 
 enum class Role : uint8_t {
@@ -65,6 +68,19 @@ struct Recording {
   std::vector<int> outputs;  // written per step
   /// PyTorch 2.14 changed the gradients of `clamp`, `fmin` and `fmax` where their operands tie.
   bool splits_ties = false;
+  /// Whether the front end can run calls outside the kernel. It then gives every `root`, `target`
+  /// and `is_movable`, and only calls that a result depends on.
+  bool may_split = false;
+};
+
+/// Where the calls of a step run, as positions in its recording.
+struct StepSplit {
+  std::vector<int> ahead;   // in the front end, for all steps, before the kernel
+  std::vector<int> on;      // in the kernel
+  std::vector<int> behind;  // in the front end, for all steps, after the kernel
+  // Those of the kernel.
+  std::vector<RecordedInput> inputs;
+  std::vector<int> outputs;
 };
 
 }  // namespace loopfuse

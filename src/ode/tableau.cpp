@@ -2,21 +2,23 @@
 
 #include "ode/tableau.h"
 
+#include "kernels/dormand_prince.h"
+
 namespace loopfuse::ode {
 namespace {
 
 /// Dormand and Prince (1980), with the error estimate and midpoint of Shampine (1986).
 Tableau dopri5() {
-  const Weights solution{35. / 384, 0, 500. / 1113, 125. / 192, -2187. / 6784, 11. / 84};
+  using Pair = lf::DormandPrince;
+  std::vector<Weights> rows;
+  for (int stage = 1; stage < Pair::kStages; ++stage) {
+    rows.emplace_back(Pair::kRows[stage], Pair::kRows[stage] + stage);
+  }
+  const Weights solution = rows.back();
   return {.name = "dopri5",
           .order = 5,
-          .nodes = {1. / 5, 3. / 10, 4. / 5, 8. / 9, 1, 1},
-          .rows = {{1. / 5},
-                   {3. / 40, 9. / 40},
-                   {44. / 45, -56. / 15, 32. / 9},
-                   {19372. / 6561, -25360. / 2187, 64448. / 6561, -212. / 729},
-                   {9017. / 3168, -355. / 33, 46732. / 5247, 49. / 176, -5103. / 18656},
-                   solution},
+          .nodes = Weights(Pair::kNodes + 1, Pair::kNodes + Pair::kStages),
+          .rows = rows,
           .solution = solution,
           .error = {solution[0] - 1951. / 21600, 0, solution[2] - 22642. / 50085,
                     solution[3] - 451. / 720, solution[4] + 12231. / 42400,

@@ -22,7 +22,7 @@ Value slice_of_part(Value joined, const Node& node) {
 
 /// A few numbers that repeat through a small array, such as the bias of a group of narrow rows.
 bool is_short_pattern(const Graph& graph, const Node& node) {
-  constexpr int64_t kMostElements = 256;
+  constexpr int64_t kMostElements = 256;  // the most that a group of narrow rows has: 32 by 8
   return node.op == Op::Broadcast && node.level == Level::Shared &&
          graph[node.operands[0]].elements() > 1 && node.elements() <= kMostElements &&
          2 * squeezed(node.shape).back() < kVectorElements;

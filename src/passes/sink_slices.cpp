@@ -7,30 +7,30 @@
 namespace loopfuse {
 namespace {
 
-constexpr size_t kMostParts = 8;
+constexpr size_t kMostParts = 8;  // twice an LSTM's gates; each part repeats the code
 
-struct Part {
+struct Section {
   int axis;
   int64_t start;
   int64_t count;
 
-  auto operator<=>(const Part&) const = default;
+  auto operator<=>(const Section&) const = default;
 };
 
 /// How a value is used.
 struct Uses {
-  std::set<Part> parts;
+  std::set<Section> parts;
   bool whole = false;
 };
 
 /// Whether the parts make up the node with no overlap, and each fills its vectors well.
-bool divides_well(const Node& node, const std::set<Part>& parts) {
+bool divides_well(const Node& node, const std::set<Section>& parts) {
   if (parts.empty() || parts.size() > kMostParts) {
     return false;
   }
   const int axis = parts.begin()->axis;
   int64_t end = 0;
-  for (const Part& part : parts) {
+  for (const Section& part : parts) {
     const int64_t run = part.count * element_count(std::span(node.shape).subspan(axis + 1));
     if (part.axis != axis || part.start != end || !fills_vectors(run)) {
       return false;
@@ -72,7 +72,7 @@ NodeSet find_divisible(const Loop& loop) {
   return divisible;
 }
 
-Value part_of(Value whole, const Part& part) {
+Value part_of(Value whole, const Section& part) {
   if (whole.op() != Op::Broadcast) {
     return slice(whole, part.axis, part.start, part.count);
   }
@@ -87,7 +87,7 @@ class Divider {
   void allow(Id id) { divisible_.insert(id); }
   [[nodiscard]] bool allows(Id id) const { return divisible_.contains(id); }
 
-  Value divide(Value whole, const Part& part) {
+  Value divide(Value whole, const Section& part) {
     if (!allows(whole.id())) {
       return part_of(whole, part);
     }
@@ -105,7 +105,7 @@ class Divider {
 
  private:
   std::set<Id> divisible_;
-  std::map<std::pair<Id, Part>, Value> made_;
+  std::map<std::pair<Id, Section>, Value> made_;
 };
 
 }  // namespace
@@ -122,7 +122,7 @@ Loop sink_slices(const Loop& loop) {
     if (node.op != Op::Slice || !divisible[loop.graph[id].operands[0]]) {
       return Value();
     }
-    const Part part{node.axis(), node.attributes[1], node.shape[node.axis()]};
+    const Section part{node.axis(), node.attributes[1], node.shape[node.axis()]};
     const Value result = divider.divide({graph, node.operands[0]}, part);
     graph.rename(result.id(), node.origin.name);
     return result;

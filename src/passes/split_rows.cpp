@@ -8,21 +8,7 @@
 namespace loopfuse {
 namespace {
 
-constexpr int kNone = -1;   // the node has no row axis
-constexpr int kMixed = -2;  // the op mixes rows along this axis
-constexpr int64_t kManyRows = 1024;
-
-/// An axis stands for rows when they are its outermost factor, so `view(batch * heads, -1)` keeps
-/// them. Reshaping preserves that for the axis with as many elements before it.
-int reshaped_axis(const Shape& from, int axis, const Shape& to, int64_t rows) {
-  const int64_t before = element_count(std::span(from).first(axis));
-  for (int i = 0; i < count_of(to); ++i) {
-    if (to[i] % rows == 0 && element_count(std::span(to).first(i)) == before) {
-      return i;
-    }
-  }
-  return kMixed;
-}
+constexpr int64_t kManyRows = 1024;  // so that groups of up to 32 still leave 32 rows for threads
 
 /// Follows one axis of one node to every node that it is tied to.
 class AxisTracer {
@@ -30,7 +16,7 @@ class AxisTracer {
   AxisTracer(const Loop& loop, int64_t rows)
       : graph_(loop.graph),
         rows_(rows),
-        axes_(graph_.size(), kNone),
+        axes_(graph_.size(), kNoRowAxis),
         users_(graph_.size()),
         twins_(graph_.size()) {
     for (Id id = 0; id < graph_.size(); ++id) {
@@ -63,15 +49,19 @@ class AxisTracer {
       const Id id = pending_.back();
       pending_.pop_back();
       const Node& node = graph_[id];
-      consistent_ = node.op != Op::Iota;
+      const RowRule& rule = info(node.op).rows;
+      if (node.kind() == OpKind::Leaf) {
+        assign(id, rule.axis_of_result({node, 0, node.shape, axes_[id], rows_}));
+      }
       for (const Id twin : twins_[id]) {
         assign(twin, axes_[id]);
       }
       for (const auto& [user, position] : users_[id]) {
-        assign(user, axis_of_result(graph_[user], position, axes_[id]));
+        const Node& result = graph_[user];
+        assign(user, info(result.op).rows->axis_of_result(question(result, position, id)));
       }
       for (int i = 0; node.op != Op::Custom && i < count_of(node.operands); ++i) {
-        assign(node.operands[i], axis_of_operand(node, i, axes_[id]));
+        assign(node.operands[i], rule.axis_of_operand(question(node, i, id)));
       }
     }
     return consistent_ ? std::optional(std::move(axes_)) : std::nullopt;
@@ -84,10 +74,10 @@ class AxisTracer {
   }
 
   void assign(Id id, int axis) {
-    if (axis == kNone || axes_[id] == axis) {
+    if (axis == kNoRowAxis || axes_[id] == axis) {
       return;
     }
-    if (axis == kMixed || axes_[id] != kNone) {
+    if (axis == kMixesRows || axes_[id] != kNoRowAxis) {
       consistent_ = false;
       return;
     }
@@ -95,68 +85,9 @@ class AxisTracer {
     pending_.push_back(id);
   }
 
-  /// For ops that pass every axis through, except the one that they work along.
-  static int off_axis(const Node& node, int axis) { return axis == node.axis() ? kMixed : axis; }
-
-  static int into_windows(const Node& node, int axis) {
-    return axis > node.axis() ? axis + 1 : off_axis(node, axis);
-  }
-
-  static int out_of_windows(const Node& node, int axis) {
-    return off_axis(node, axis > node.axis() ? axis - 1 : axis);
-  }
-
-  [[nodiscard]] int axis_of_result(const Node& node, int position, int axis) const {
-    const Shape& operand = graph_[node.operands[position]].shape;
-    switch (node.op) {
-      case Op::Reshape:
-        return reshaped_axis(operand, axis, node.shape, rows_);
-      case Op::Permute:
-        return static_cast<int>(std::ranges::find(node.attributes, axis) - node.attributes.begin());
-      case Op::Sum:
-      case Op::Max:
-        return node.shape[axis] == 1 ? kMixed : axis;
-      case Op::Gather:
-        return position == 1 ? axis : off_axis(node, axis);
-      case Op::Slice:
-      case Op::Concat:
-      case Op::Scatter:
-        return off_axis(node, axis);
-      case Op::Window:
-        return into_windows(node, axis);
-      case Op::Unwindow:
-        return out_of_windows(node, axis);
-      case Op::Matmul:
-        return axis == node.rank() - 1 - position ? kMixed : axis;
-      default:
-        return axis;
-    }
-  }
-
-  [[nodiscard]] int axis_of_operand(const Node& node, int position, int axis) const {
-    const Shape& operand = graph_[node.operands[position]].shape;
-    switch (node.op) {
-      case Op::Reshape:
-        return reshaped_axis(node.shape, axis, operand, rows_);
-      case Op::Permute:
-        return static_cast<int>(node.attributes[axis]);
-      case Op::Broadcast:
-        return operand[axis] == 1 ? kNone : axis;
-      case Op::Gather:
-        return position == 0 && axis == node.axis() ? kNone : axis;
-      case Op::Slice:
-      case Op::Concat:
-      case Op::Scatter:
-        return off_axis(node, axis);
-      case Op::Window:
-        return out_of_windows(node, axis);
-      case Op::Unwindow:
-        return into_windows(node, axis);
-      case Op::Matmul:
-        return axis == node.rank() - 1 - position ? kNone : axis;
-      default:
-        return axis;
-    }
+  /// About an operand of `node`, given the row axis of `known`.
+  [[nodiscard]] RowQuestion question(const Node& node, int position, Id known) const {
+    return {node, position, graph_[node.operands[position]].shape, axes_[known], rows_};
   }
 
   const Graph& graph_;
@@ -200,7 +131,7 @@ bool worth_splitting(const Loop& loop, const std::vector<int>& axes, int64_t row
   int64_t widest_repeated = 0;
   for (Id id = 0; id < loop.graph.size(); ++id) {
     const Node& node = loop.graph[id];
-    if (node.level == Level::Step && axes[id] != kNone) {
+    if (node.level == Level::Step && axes[id] != kNoRowAxis) {
       widest_row = std::max(widest_row, node.elements() / rows);
     } else if (node.level == Level::Step) {
       if (active[id]) {
@@ -210,7 +141,7 @@ bool worth_splitting(const Loop& loop, const std::vector<int>& axes, int64_t row
     }
   }
   const bool repeats_gradient = std::ranges::any_of(loop.outputs, [&](const Port& port) {
-    return axes[port.node] == kNone && active[port.node];
+    return axes[port.node] == kNoRowAxis && active[port.node];
   });
   return widest_row >= kNarrowestRow && widest_repeated <= widest_row && !repeats_gradient;
 }
@@ -219,11 +150,11 @@ Loop one_row(Loop loop, const std::vector<int>& axes, int64_t rows) {
   for (auto* ports : {&loop.inputs, &loop.outputs}) {
     for (Port& port : *ports) {
       port.row_axis = axes[port.node];
-      port.level = port.row_axis == kNone ? port.level : std::max(port.level, Level::Row);
+      port.level = port.row_axis == kNoRowAxis ? port.level : std::max(port.level, Level::Row);
     }
   }
   return rewrite(loop, [&](Graph&, Node& node, Id id) {
-    if (axes[id] != kNone) {
+    if (axes[id] != kNoRowAxis) {
       node.shape[axes[id]] /= rows;
       node.level = node.op == Op::Input ? std::max(node.level, Level::Row) : node.level;
     }
@@ -277,6 +208,7 @@ RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
       continue;
     }
     // Rows of a few numbers would leave most lanes idle, so many of them go in groups.
+    // These sizes divide the usual batches: powers of two, and round decimal numbers.
     const bool is_narrow = 2 * widest_step_value(split->loop) < kVectorElements;
     for (const int64_t group : {32, 25, 20, 16}) {
       if (is_narrow && split->rows >= kManyRows && split->rows % group == 0) {
@@ -288,7 +220,8 @@ RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
   if (has_product || shape.empty()) {
     return {loop, 1};
   }
-  // Failing that, a long last axis gives rows that are still wide enough for vectors.
+  // Failing that, a long last axis gives rows that are still wide enough for vectors: at least
+  // four rows, of a width that divides the usual sizes.
   for (const int64_t width : {256, 200, 160, 128, 125, 100, 96, 64}) {
     if (shape.back() % width != 0 || shape.back() < 4 * width) {
       continue;

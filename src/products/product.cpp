@@ -46,7 +46,7 @@ class Multiplier {
   static constexpr Index kBlock = kScratchColumnBytes / sizeof(T);
   static_assert(kBlock <= FoldedColumns<T>::kMost && kDepth <= FoldedColumns<T>::kMost);
 
-  struct Part {
+  struct Portion {
     Index first_row, rows, first_column, last_column;
   };
 
@@ -60,7 +60,7 @@ class Multiplier {
   [[nodiscard]] Index stacked_rows() const { return (steps_.last - steps_.first) * frame_.rows; }
 
   /// Members take whole panels where there are enough, so that each keeps its own weights in cache.
-  [[nodiscard]] Part my_part(Index rows) const {
+  [[nodiscard]] Portion my_portion(Index rows) const {
     const Member member = share_.member;
     if (member.count == 1) {
       return {0, rows, 0, p_.n};
@@ -95,7 +95,7 @@ class Multiplier {
   }
 
   void pack_weights() {
-    const Part part = my_part(p_.k);
+    const Portion part = my_portion(p_.k);
     const Walk<T> b = stacked(p_.b, 0, 0, p_.k, p_.b.row);
     for (Index j = part.first_column; j < part.last_column; j += K::kPanel) {
       const Index columns = min(K::kPanel, p_.n - j);
@@ -105,7 +105,7 @@ class Multiplier {
   }
 
   void multiply_packed() {
-    const Part part = my_part(stacked_rows() * p_.m);
+    const Portion part = my_portion(stacked_rows() * p_.m);
     const Walk<T> a = stacked(p_.a, steps_.first, 0, p_.m, p_.a.row).skipping(part.first_row);
     const Walk<T> c = stacked(p_.c, steps_.first, 0, p_.m, p_.c.row).skipping(part.first_row);
     const Index panels = ceil_div(part.last_column - part.first_column, K::kPanel);
@@ -123,7 +123,7 @@ class Multiplier {
 
   /// A product whose `terms` may run on through later rows and steps.
   void multiply(Index t, Index row, Index terms) {
-    const Part part = my_part(p_.m);
+    const Portion part = my_portion(p_.m);
     const Index band = is_folded(p_.a) || is_folded(p_.c) ? kFoldedBand : kBand;
     // With one band, each panel is used at once, while it is in the nearest cache.
     const bool has_one_band = part.rows <= band;

@@ -5,7 +5,7 @@
 namespace lf {
 namespace {
 
-constexpr int kTileRows = 6;
+constexpr int kTileRows = 6;  // with the vectors below, as many sums as registers hold
 #if defined(__AVX512F__) || defined(__aarch64__)
 constexpr int kTileVectors = 4;  // of 32 registers, 24 accumulate
 #else

@@ -1,45 +1,9 @@
 #include "runtime/layout.h"
 
-#include <algorithm>
-#include <cstring>
-
 #include "ir/error.h"
 
 namespace loopfuse {
 namespace {
-
-struct CopyAxis {
-  int64_t extent;
-  int64_t to;
-  int64_t from;
-};
-
-template <class T>
-void copy_line(char* to, const char* from, const CopyAxis& axis) {
-  if (axis.to == sizeof(T) && axis.from == sizeof(T)) {
-    std::memcpy(to, from, axis.extent * sizeof(T));
-    return;
-  }
-  for (int64_t i = 0; i < axis.extent; ++i) {
-    std::memcpy(to + i * axis.to, from + i * axis.from, sizeof(T));
-  }
-}
-
-void copy_axes(char* to, const char* from, std::span<const CopyAxis> axes, int64_t element_bytes) {
-  if (axes.size() > 1) {
-    for (int64_t i = 0; i < axes[0].extent; ++i) {
-      copy_axes(to + i * axes[0].to, from + i * axes[0].from, axes.subspan(1), element_bytes);
-    }
-  } else if (element_bytes == 1) {
-    copy_line<uint8_t>(to, from, axes[0]);
-  } else if (element_bytes == 4) {
-    copy_line<uint32_t>(to, from, axes[0]);
-  } else {
-    copy_line<uint64_t>(to, from, axes[0]);
-  }
-}
-
-}  // namespace
 
 Layout layout_of(const Buffer& buffer, const Port& port, const Node& node) {
   if (buffer.data == nullptr) {
@@ -66,7 +30,9 @@ Layout layout_of(const Buffer& buffer, const Port& port, const Node& node) {
   return layout;
 }
 
-std::vector<Layout> layouts_of(const std::vector<Buffer>& buffers, const std::vector<Port>& ports,
+}  // namespace
+
+std::vector<Layout> layouts_of(const Buffers& buffers, const std::vector<Port>& ports,
                                const Graph& graph) {
   std::vector<Layout> layouts(ports.size());
   for (size_t i = 0; i < buffers.size(); ++i) {
@@ -75,19 +41,21 @@ std::vector<Layout> layouts_of(const std::vector<Buffer>& buffers, const std::ve
   return layouts;
 }
 
-void copy_rows(const lf::Array& to, const Ints& to_strides, const lf::Array& from,
-               const Ints& from_strides, const Node& node, int64_t steps, int64_t rows) {
+StridedCopy copy_of(const Layout& to, const Layout& from, const Node& node, int64_t steps,
+                    int64_t rows) {
   const int64_t size = size_of(node.dtype);
   const Ints contiguous = contiguous_strides(node.shape);
-  std::vector<CopyAxis> axes{{steps, to.step, from.step}, {rows, to.row, from.row}};
+  const auto stride = [&](const Layout& layout, int axis) {
+    return layout.strides.empty() ? contiguous[axis] * size : layout.strides[axis];
+  };
+  StridedCopy copy{
+      to.data, from.data, size, {{steps, to.step, from.step}, {rows, to.row, from.row}}};
   for (int axis = 0; axis < node.rank(); ++axis) {
     if (node.shape[axis] != 1) {
-      axes.push_back({node.shape[axis],
-                      to_strides.empty() ? contiguous[axis] * size : to_strides[axis],
-                      from_strides.empty() ? contiguous[axis] * size : from_strides[axis]});
+      copy.axes.push_back({node.shape[axis], stride(to, axis), stride(from, axis)});
     }
   }
-  copy_axes(to.data, from.data, axes, size);
+  return copy;
 }
 
 }  // namespace loopfuse

@@ -2,14 +2,11 @@
 
 #include "ir/loop.h"
 #include "kernels/abi.h"
+#include "runtime/resources.h"
 
 namespace loopfuse {
 
-/// A tensor of the front end. Strides are in elements. Null data stands for no tensor.
-struct Buffer {
-  void* data = nullptr;
-  Ints strides = {};
-};
+inline constexpr int64_t kCacheLine = 64;
 
 /// Where a port's elements are, for each step and row. Strides are in bytes.
 struct Layout {
@@ -20,19 +17,31 @@ struct Layout {
   int64_t first_step = 0;  // which step and row `data` points at
   int64_t first_row = 0;
 
-  [[nodiscard]] lf::Array from(int64_t t, int64_t r) const {
-    return {data + (t - first_step) * step + (r - first_row) * row, step, row};
+  [[nodiscard]] char* at(int64_t t, int64_t r) const {
+    return data + (t - first_step) * step + (r - first_row) * row;
   }
 };
 
-Layout layout_of(const Buffer& buffer, const Port& port, const Node& node);
-
 /// Layouts for `ports`, of which the first ones are `buffers` and the rest are left empty.
-std::vector<Layout> layouts_of(const std::vector<Buffer>& buffers, const std::vector<Port>& ports,
+std::vector<Layout> layouts_of(const Buffers& buffers, const std::vector<Port>& ports,
                                const Graph& graph);
 
-/// Copies some steps and rows of `node` between arrays; empty strides mean contiguous rows.
-void copy_rows(const lf::Array& to, const Ints& to_strides, const lf::Array& from,
-               const Ints& from_strides, const Node& node, int64_t steps, int64_t rows);
+/// A copy between two arrays of any strides.
+struct StridedCopy {
+  struct Axis {
+    int64_t extent;
+    int64_t to;  // strides, in bytes
+    int64_t from;
+  };
+
+  char* to;
+  const char* from;
+  int64_t element_bytes;
+  std::vector<Axis> axes;  // outermost first
+};
+
+/// The copy of some steps and rows of `node`. Each layout's `data` is its first element.
+StridedCopy copy_of(const Layout& to, const Layout& from, const Node& node, int64_t steps,
+                    int64_t rows);
 
 }  // namespace loopfuse

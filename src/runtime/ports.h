@@ -1,7 +1,7 @@
 #pragma once
 
-#include "codegen/schedule.h"
 #include "runtime/layout.h"
+#include "schedule/schedule.h"
 
 // How the slots of a schedule meet the tensors of a run, on any device.
 namespace loopfuse {
@@ -31,12 +31,9 @@ inline bool is_shared(const Loop& loop, const Slot& slot) {
                        : slot.storage == Storage::Shared;
 }
 
-/// A tensor goes through working memory if it is absent or strided, or if every row would write it.
-inline bool needs_staging(const Loop& loop, const Ports& ports, const Slot& slot, int64_t rows) {
-  const Layout& layout = layout_of(ports, slot);
-  const bool contested =
-      slot.storage == Storage::Output && layout.row == 0 && rows > 1 && !is_shared(loop, slot);
-  return layout.data == nullptr || !layout.strides.empty() || contested;
+inline bool is_per_step(const Loop& loop, const Slot& slot) {
+  return is_port(slot) ? port_of(loop, slot).level == Level::Step
+                       : slot.storage == Storage::Chunk || slot.storage == Storage::Carry;
 }
 
 }  // namespace loopfuse

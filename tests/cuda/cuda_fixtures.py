@@ -8,7 +8,8 @@ import torch
 
 import loopfuse
 from emulation import EmulatedGpu, build_library
-from loopfuse._launch import driver, gpu
+from loopfuse._driver import history
+from loopfuse._run import gpu
 from toolkit import NVCC
 
 
@@ -21,9 +22,8 @@ def emulated(tmp_path_factory):
 
 @pytest.fixture
 def emulator(emulated, monkeypatch, tmp_path):
-    # Plans are kept by loop, so those of other tests are hidden by a mode of this test's own.
-    modes, token = driver.current_modes, object()
-    monkeypatch.setattr(driver, "current_modes", lambda: (modes(), token))
+    # Plans are kept by loop, and to those of other tests the emulator's tensors look their own.
+    monkeypatch.setattr(history, "_histories", {})
     monkeypatch.setattr(gpu, "is_gpu", lambda device: True)
     monkeypatch.setattr(gpu, "open_gpu", lambda device: emulated)
     monkeypatch.setenv("LOOPFUSE_CACHE", str(tmp_path))

@@ -6,8 +6,8 @@ import subprocess
 from pathlib import Path
 
 from loopfuse import _core
-from loopfuse._launch import gpu
-from loopfuse._recording import CPU
+from loopfuse._plan.recording import CPU
+from loopfuse._run import gpu
 from toolkit import include_flags
 
 HERE = Path(__file__).parent
@@ -41,7 +41,7 @@ class GuardedQueue(gpu.Queue):
 class EmulatedGpu:
     def __init__(self, library, device=CPU):
         self.library, self.device = library, device
-        self.core = _core.Device(library, library, _core.Nvrtc(library), 0)
+        self.backend = _core.GpuBackend(library, library, _core.Nvrtc(library), 0)
         self.fake = ctypes.CDLL(library)
         self.fake.fake_stream.restype = ctypes.c_void_p
         self.stream, self.cublas = self.fake.fake_stream(), ctypes.c_void_p()

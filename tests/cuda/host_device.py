@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from emulation import COMPILER, HERE, EmulatedGpu, build_library
-from loopfuse._launch import gpu
+from loopfuse._run import gpu
 from toolkit import NVCC
 
 TORCH = Path(torch.__file__).parent

@@ -3,8 +3,12 @@
 #include <loopfuse/torch.h>
 #include <torch/torch.h>
 
-#undef CHECK  // libtorch has its own
-#include "../cpp/harness.h"
+// libtorch has a CHECK of its own, and a toString that doctest would take for the user's.
+#undef CHECK
+#define DOCTEST_CONFIG_DOUBLE_STRINGIFY
+#include <doctest/doctest.h>
+
+#include "../support/messages.h"
 
 namespace loopfuse::testing {
 
@@ -50,7 +54,7 @@ inline Tensors flat(Result result) {
 }
 
 inline void check_close(const Tensors& actual, const Tensors& expected) {
-  CHECK(actual.size() == expected.size());
+  REQUIRE(actual.size() == expected.size());
   for (size_t i = 0; i < actual.size(); ++i) {
     CHECK(actual[i].sizes() == expected[i].sizes());
     CHECK(actual[i].device() == expected[i].device());
@@ -75,7 +79,7 @@ inline Tensors gradients(const Tensors& results, const Tensors& leaves, bool cre
 }
 
 inline void check_same(const Result& actual, const Result& expected, const Tensors& leaves) {
-  CHECK(actual.first.size() == expected.first.size());
+  REQUIRE(actual.first.size() == expected.first.size());
   check_close(flat(actual), flat(expected));
   if (!leaves.empty()) {
     check_close(gradients(flat(actual), leaves), gradients(flat(expected), leaves));

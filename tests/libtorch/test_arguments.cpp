@@ -10,7 +10,7 @@ std::string complaint(const Step& step, const Tensors& init, const Tensors& xs,
   return thrown<std::invalid_argument>([&] { scan(step, init, xs, options); });
 }
 
-TEST(bad_arguments_are_named) {
+TEST_CASE("bad arguments are named") {
   const Tensors init{noise({2})};
   const Tensor xs = noise({5, 2});
   CHECK(mentions(complaint(running_sum, init, {xs, noise({4, 2})}), "xs[1] is [4, 2]"));
@@ -26,14 +26,14 @@ TEST(bad_arguments_are_named) {
   CHECK(mentions(complaint(forgetful, init, {xs}), "output is undefined"));
 }
 
-TEST(an_error_in_the_step_names_the_op_and_the_shapes) {
+TEST_CASE("an error in the step names the op and the shapes") {
   const std::string error =
       thrown<c10::Error>([] { scan(running_sum, {noise({2})}, {noise({5, 3})}); });
   CHECK(mentions(error, "aten::add(float64[2], float64[3])"));
   check_fused(running_sum, {noise({2})}, {noise({5, 2})}, {});  // the recorder is gone
 }
 
-TEST(a_bad_index_at_a_late_step) {
+TEST_CASE("a bad index at a late step") {
   const Tensor table = leaf({4, 2});
   const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
     return {{s[0] + torch::embedding(table, x[0])}, {}};
@@ -47,7 +47,7 @@ TEST(a_bad_index_at_a_late_step) {
   CHECK(mentions(error, "aten::embedding(float64[4, 2], int64[1])"));
 }
 
-TEST(no_steps) {
+TEST_CASE("no steps") {
   const Tensors init{noise({2})};
   const auto [state, ys] = scan(running_sum, init, {noise({0, 2})});
   check_close(state, init);

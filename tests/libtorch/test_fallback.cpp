@@ -19,7 +19,7 @@ void check_falls_back(
     return {{h}, {h}};
   };
   const std::string error = thrown<CaptureError>([&] { scan(step, init, xs, {.strict = true}); });
-  check(mentions(error, reason), "unexpected reason: " + error, where);
+  CHECK_MESSAGE(mentions(error, reason), "at line ", where.line(), ": ", error);
 
   Warnings warnings;
   for (int call = 0; call < 2; ++call) {
@@ -28,16 +28,16 @@ void check_falls_back(
     reset();
     check_same(scan(step, init, xs, {}, where), expected, {init[0], xs[0]});
   }
-  CHECK(warnings.messages.size() == 1);
+  REQUIRE(warnings.messages.size() == 1);
   CHECK(mentions(warnings.messages[0], "test_fallback.cpp:" + std::to_string(where.line())));
 }
 
-TEST(an_unknown_op) {
+TEST_CASE("an unknown op") {
   check_falls_back("aten::cummax(float64[3, 4])",
                    [](const Tensor& h) { return std::get<0>(h.cummax(1)); });
 }
 
-TEST(values_that_are_read) {
+TEST_CASE("values that are read") {
   check_falls_back("reads a value",
                    [](const Tensor& h) { return h.sum().item<double>() < 99 ? h : -h; });
   check_falls_back("reads a value", [](const Tensor& h) { return h.equal(-h) ? -h : h; });
@@ -45,7 +45,7 @@ TEST(values_that_are_read) {
                    [](const Tensor& h) { return h / h.index({h > -2}).size(0); });
 }
 
-TEST(random_numbers_keep_their_stream) {
+TEST_CASE("random numbers keep their stream") {
   const auto seed = [] { torch::manual_seed(1); };
   check_falls_back("dropout", [](const Tensor& h) { return torch::dropout(h, 0.5, true); }, seed);
   check_falls_back(
@@ -53,7 +53,7 @@ TEST(random_numbers_keep_their_stream) {
       seed);
 }
 
-TEST(a_counter_in_the_step) {
+TEST_CASE("a counter in the step") {
   int t = 0;
   check_falls_back("second step differs", [&](const Tensor& h) { return h / ++t; }, [&] { t = 0; });
   const Tensors weights = noise({8, 4}).unbind();
@@ -62,7 +62,7 @@ TEST(a_counter_in_the_step) {
       "another one", [&](const Tensor& h) { return h * weights.at(t++); }, [&] { t = 0; });
 }
 
-TEST(captured_tensors_that_are_edited) {
+TEST_CASE("captured tensors that are edited") {
   const Tensor total = torch::zeros({3, 4}, torch::kFloat64);
   check_falls_back(
       "edits a captured", [&](const Tensor& h) { return h + total.add_(h.detach()); },
@@ -79,7 +79,7 @@ TEST(captured_tensors_that_are_edited) {
   });
 }
 
-TEST(statistics_are_updated_even_if_the_result_is_unused) {
+TEST_CASE("statistics are updated even if the result is unused") {
   const Tensor mean = noise({4});
   const Tensor variance = noise({4}).exp();
   check_falls_back("running statistics", [&](const Tensor& h) {
@@ -88,17 +88,17 @@ TEST(statistics_are_updated_even_if_the_result_is_unused) {
   });
 }
 
-TEST(tensors_that_escape) {
+TEST_CASE("tensors that escape") {
   Tensors log;
   const Update logged = [&](const Tensor& h) {
     log.push_back(h);
     return h * 2;
   };
   check_falls_back("stores a tensor", logged, [&] { log.clear(); });
-  CHECK(log.size() == 8);
+  REQUIRE(log.size() == 8);
 }
 
-TEST(memory_that_is_reached_directly) {
+TEST_CASE("memory that is reached directly") {
   check_falls_back("through a pointer", [](const Tensor& h) {
     const Tensor mask = torch::ones({4}, torch::kFloat64);
     mask.data_ptr<double>()[1] = 0;
@@ -118,7 +118,7 @@ struct ReverseGradient : torch::autograd::Function<ReverseGradient> {
   }
 };
 
-TEST(custom_functions_and_hooks) {
+TEST_CASE("custom functions and hooks") {
   check_falls_back("custom autograd", [](const Tensor& h) { return ReverseGradient::apply(h); });
   check_falls_back("custom autograd",
                    [](const Tensor& h) { return ReverseGradient::apply(h).sin(); });
@@ -128,7 +128,7 @@ TEST(custom_functions_and_hooks) {
   });
 }
 
-TEST(a_custom_function_fuses_when_no_gradient_is_needed) {
+TEST_CASE("a custom function fuses when no gradient is needed") {
   const torch::NoGradGuard no_grad;
   const Step step = [](const Tensors& s, const Tensors& x) -> Result {
     return {{ReverseGradient::apply(s[0] + x[0])}, {}};
@@ -136,7 +136,7 @@ TEST(a_custom_function_fuses_when_no_gradient_is_needed) {
   check_fused(step, {leaf({4})}, {leaf({6, 4})}, {});
 }
 
-TEST(autocast) {
+TEST_CASE("autocast") {
   check_falls_back("autocast", [](const Tensor& h) {
     at::autocast::set_autocast_enabled(torch::kCPU, true);
     Tensor result = h.sin();
@@ -145,7 +145,7 @@ TEST(autocast) {
   });
 }
 
-TEST(a_mutable_step) {
+TEST_CASE("a mutable step") {
   const auto step = [t = 0](const Tensors& s, const Tensors& /*x*/) mutable -> Result {
     return {{++t == 5 ? -s[0] : s[0] * 1}, {}};
   };
@@ -153,10 +153,21 @@ TEST(a_mutable_step) {
   Warnings warnings;
   auto copy = step;
   check_close(scan(copy, {start}, {}, {.length = 6}).first, {-start});
-  CHECK(warnings.messages.size() == 1 && mentions(warnings.messages[0], "mutable"));
+  REQUIRE(warnings.messages.size() == 1);
+  CHECK(mentions(warnings.messages[0], "mutable"));
 }
 
-TEST(a_state_that_grows) {
+TEST_CASE("the cost model leaves many narrow rows to libtorch") {
+  const Step step = [](const Tensors& s, const Tensors& x) -> Result {
+    return {{(s[0] + x[0]).tanh()}, {}};
+  };
+  Warnings warnings;
+  scan(step, {noise({2003, 2})}, {noise({40, 2003, 2})});
+  REQUIRE(warnings.messages.size() == 1);
+  CHECK(mentions(warnings.messages[0], "narrow rows"));
+}
+
+TEST_CASE("a state that grows") {
   const Step step = [](const Tensors& s, const Tensors& x) -> Result {
     return {{torch::cat({s[0], x[0]})}, {s[0].sum()}};
   };
@@ -165,16 +176,18 @@ TEST(a_state_that_grows) {
   Warnings warnings;
   const ScanOptions backwards{.reverse = true};
   check_same(scan(step, init, xs, backwards), by_hand(step, init, xs, backwards), xs);
-  CHECK(warnings.messages.size() == 1);
+  REQUIRE(warnings.messages.size() == 1);
 }
 
-TEST(tensors_on_another_device) {
+TEST_CASE("tensors on another device") {
   const Step step = [](const Tensors& s, const Tensors& x) -> Result { return {{s[0] + x[0]}, s}; };
   const Tensor xs = torch::empty({5, 2}, torch::kMeta);
   Warnings warnings;
   const Tensor ys = scan(step, {xs[0]}, {xs}).second.at(0);
-  CHECK(ys.is_meta() && ys.sizes() == xs.sizes());
-  CHECK(warnings.messages.size() == 1 && mentions(warnings.messages[0], "only CPU and CUDA"));
+  CHECK(ys.is_meta());
+  CHECK(ys.sizes() == xs.sizes());
+  REQUIRE(warnings.messages.size() == 1);
+  CHECK(mentions(warnings.messages[0], "only CPU and CUDA"));
 }
 
 }  // namespace

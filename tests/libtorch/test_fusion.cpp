@@ -20,7 +20,7 @@ struct Rnn {
   };
 };
 
-TEST(an_lstm_made_of_modules) {
+TEST_CASE("an lstm made of modules") {
   torch::nn::Linear ih(4, 20);
   torch::nn::Linear hh(torch::nn::LinearOptions(5, 20).bias(false));
   ih->to(torch::kFloat64);
@@ -36,7 +36,7 @@ TEST(an_lstm_made_of_modules) {
   check_fused(step, {both, both}, {xs}, {both, xs, ih->weight, ih->bias, hh->weight});
 }
 
-TEST(an_image_shaped_state) {
+TEST_CASE("an image shaped state") {
   const Tensor kernel = leaf({3, 5, 3, 3});
   const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
     const Tensor gate = torch::conv2d(torch::cat({s[0], x[0]}, 1), kernel, {}, 1, 1).sigmoid();
@@ -48,13 +48,13 @@ TEST(an_image_shaped_state) {
   check_fused(step, {h}, {xs}, {h, xs, kernel});
 }
 
-TEST(reverse_and_low_memory) {
+TEST_CASE("reverse and low memory") {
   const Rnn rnn;
   check_fused(rnn.step, rnn.init, rnn.xs, rnn.leaves, {.reverse = true});
   check_fused(rnn.step, rnn.init, rnn.xs, rnn.leaves, {.low_memory = true});
 }
 
-TEST(the_kernel_runs_the_steps) {
+TEST_CASE("the kernel runs the steps") {
   const Rnn rnn;
   int calls = 0;
   const auto counted = [&](const Tensors& s, const Tensors& x) {
@@ -66,7 +66,7 @@ TEST(the_kernel_runs_the_steps) {
   CHECK(mentions(result.second[0].grad_fn()->name(), "FusedScan"));
 }
 
-TEST(short_sequences_and_strided_inputs) {
+TEST_CASE("short sequences and strided inputs") {
   const Rnn rnn;
   for (const int64_t steps : {1, 2, 3}) {
     check_fused(rnn.step, rnn.init, {rnn.xs[0].narrow(0, 1, steps)}, rnn.leaves);
@@ -76,7 +76,7 @@ TEST(short_sequences_and_strided_inputs) {
   check_fused(rnn.step, {row.expand({3, 4})}, {batch_first.permute({2, 0, 1})}, {row, batch_first});
 }
 
-TEST(captured_values_may_change_between_calls) {
+TEST_CASE("captured values may change between calls") {
   Rnn rnn;
   Tensor gain = torch::full({}, 0.5, torch::kFloat64);
   double leak = 0.25;
@@ -95,7 +95,7 @@ TEST(captured_values_may_change_between_calls) {
   check_now();
 }
 
-TEST(in_place_ops_leave_the_callers_tensors_alone) {
+TEST_CASE("in place ops leave the callers tensors alone") {
   const Tensor columns = torch::tensor({0, 2});
   const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
     Tensor h = s[0];
@@ -111,7 +111,7 @@ TEST(in_place_ops_leave_the_callers_tensors_alone) {
   check_close({rnn.init[0], rnn.xs[0]}, before);
 }
 
-TEST(regions_without_gradient) {
+TEST_CASE("regions without gradient") {
   const Rnn rnn;
   const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
     Tensor scale;
@@ -126,7 +126,7 @@ TEST(regions_without_gradient) {
   CHECK(!scan(step, rnn.init, rnn.xs, {.strict = true}).second[0].requires_grad());
 }
 
-TEST(tensors_that_are_wrapped_without_an_op) {
+TEST_CASE("tensors that are wrapped without an op") {
   const Rnn rnn;
   const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
     Tensor padded = torch::zeros({3, 6}, torch::kFloat64);
@@ -137,7 +137,7 @@ TEST(tensors_that_are_wrapped_without_an_op) {
   check_fused(step, rnn.init, rnn.xs, rnn.leaves);
 }
 
-TEST(common_layers) {
+TEST_CASE("common layers") {
   torch::nn::GRUCell gru(4, 4);
   torch::nn::LSTMCell lstm(4, 4);
   torch::nn::Sequential head(torch::nn::LayerNorm(torch::nn::LayerNormOptions({4})),
@@ -156,7 +156,7 @@ TEST(common_layers) {
               {rnn.xs[0], gru->weight_hh, lstm->bias_ih, head->parameters()[0]});
 }
 
-TEST(narrow_integers) {
+TEST_CASE("narrow integers") {
   const Tensor table = leaf({4, 2});
   const Tensor scales = torch::tensor({1, -2}, torch::kInt16);
   const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
@@ -167,7 +167,7 @@ TEST(narrow_integers) {
   check_fused(step, {noise({3, 2}), counts}, {torch::randint(4, {7, 3}, torch::kInt32)}, {table});
 }
 
-TEST(no_grad_and_inference_modes) {
+TEST_CASE("no grad and inference modes") {
   const Rnn rnn;
   {
     const torch::NoGradGuard no_grad;
@@ -177,7 +177,7 @@ TEST(no_grad_and_inference_modes) {
   check_fused(rnn.step, {noise({3, 4})}, {noise({11, 3, 4})}, {});
 }
 
-TEST(results_that_are_inputs) {
+TEST_CASE("results that are inputs") {
   const Rnn rnn;
   const Tensor other = leaf({3, 4});
   const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
@@ -186,7 +186,7 @@ TEST(results_that_are_inputs) {
   check_fused(step, {rnn.init[0], other}, rnn.xs, {rnn.w, rnn.init[0], rnn.xs[0], other});
 }
 
-TEST(a_length_instead_of_xs) {
+TEST_CASE("a length instead of xs") {
   const Step step = [](const Tensors& s, const Tensors& /*x*/) -> Result {
     const Tensor time = s[1].to(torch::kFloat64);
     return {{(s[0] + time).sin() * torch::tensor({1.0, 0.5}, torch::kFloat64), s[1] + 1}, {s[0]}};
@@ -195,7 +195,7 @@ TEST(a_length_instead_of_xs) {
   check_fused(step, {start, torch::zeros({}, torch::kInt64)}, {}, {start}, {.length = 9});
 }
 
-TEST(second_derivatives) {
+TEST_CASE("second derivatives") {
   Rnn rnn;
   rnn.init[0] = rnn.w.narrow(0, 0, 3).sin();  // one input depends on another
   const auto second = [&](const Result& result) {
@@ -205,14 +205,14 @@ TEST(second_derivatives) {
               second(by_hand(rnn.step, rnn.init, rnn.xs)));
 }
 
-TEST(editing_a_weight_before_backward_is_an_error) {
+TEST_CASE("editing a weight before backward is an error") {
   const Rnn rnn;
   const Result result = scan(rnn.step, rnn.init, rnn.xs, {.strict = true});
   rnn.w.detach().mul_(2);
   CHECK(mentions(thrown<c10::Error>([&] { gradients(flat(result), rnn.leaves); }), "inplace"));
 }
 
-TEST(a_scan_inside_a_step) {
+TEST_CASE("a scan inside a step") {
   const Rnn rnn;
   const Tensors xs{leaf({5, 3, 3, 4})};
   const Step outer = [&](const Tensors& s, const Tensors& x) {
@@ -223,7 +223,7 @@ TEST(a_scan_inside_a_step) {
              {rnn.w, xs[0]});
 }
 
-TEST(scans_on_two_threads) {
+TEST_CASE("scans on two threads") {
   const auto work = [](std::string& failure) {
     failure = thrown<std::exception>([] {
       const Rnn rnn;
@@ -237,7 +237,7 @@ TEST(scans_on_two_threads) {
   std::thread thread(work, std::ref(there));
   work(here);
   thread.join();
-  check(here.empty() && there.empty(), here + there);
+  CHECK(here + there == "");
 }
 
 }  // namespace

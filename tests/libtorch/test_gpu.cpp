@@ -25,7 +25,11 @@ struct GpuRnn {
   };
 };
 
-void agrees_with_the_plain_loop() {
+bool can_run(bool with_fault) {
+  return at::hasCUDA() && with_fault == (std::getenv("FAKE_CUDA_FAULT") != nullptr);
+}
+
+TEST_CASE("on a gpu it agrees with the plain loop" * doctest::skip(!can_run(false))) {
   Warnings warnings;  // a backward that failed its check would be right too
   const GpuRnn rnn;
   check_fused(rnn.step, rnn.init, rnn.xs, rnn.leaves);
@@ -33,7 +37,7 @@ void agrees_with_the_plain_loop() {
   CHECK(warnings.messages.empty());
 }
 
-void results_on_the_cpu_fall_back() {
+TEST_CASE("on a gpu results on the cpu fall back" * doctest::skip(!can_run(false))) {
   const GpuRnn rnn;
   const Step step = [](const Tensors& s, const Tensors& x) -> Result { return {s, {x[0].cpu()}}; };
   const std::string error =
@@ -42,23 +46,13 @@ void results_on_the_cpu_fall_back() {
 }
 
 /// Run with FAKE_CUDA_FAULT set. Prints the warning.
-void a_fault_falls_back() {
+TEST_CASE("on a gpu a fault falls back" * doctest::skip(!can_run(true))) {
   Warnings warnings;
   const GpuRnn rnn;
   check_same(scan(rnn.step, rnn.init, rnn.xs), by_hand(rnn.step, rnn.init, rnn.xs), rnn.leaves);
-  CHECK(warnings.messages.size() == 1);
+  REQUIRE(warnings.messages.size() == 1);
   std::cout << warnings.messages[0] << '\n';
 }
-
-bool add_gpu_tests() {
-  if (std::getenv("FAKE_CUDA_FAULT") != nullptr) {
-    return add_test("on_a_gpu_a_fault_falls_back", a_fault_falls_back);
-  }
-  add_test("on_a_gpu_results_on_the_cpu_fall_back", results_on_the_cpu_fall_back);
-  return add_test("on_a_gpu_it_agrees_with_the_plain_loop", agrees_with_the_plain_loop);
-}
-
-[[maybe_unused]] const bool kHasGpuTests = at::hasCUDA() && add_gpu_tests();
 
 }  // namespace
 }  // namespace loopfuse::testing

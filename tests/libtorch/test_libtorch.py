@@ -41,9 +41,11 @@ def test_an_outside_project(tmp_path):
         CMAKE_PREFIX_PATH=outside.TORCH_PREFIX,
     )
 
-    def run(*arguments, **variables):
-        command = [tmp_path / "scan_tests", *arguments]
-        return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    def run(name="", **variables):
+        command = [tmp_path / "scan_tests", f"--test-case=*{name.replace('_', ' ')}*"]
+        ran = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+        assert not re.search(r"test cases: +0 ", ran.stdout), f"no test is named {name}"
+        return ran
 
     result = run()
     assert result.returncode == 0, result.stdout + result.stderr

@@ -2,33 +2,34 @@
 
 import ast
 import contextlib
-import copy
+import functools
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CellType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from loopfuse._capture.draft import Draft
-from loopfuse._capture.guards import compile_guard
-from loopfuse._capture.interpreter import Interpreter
-from loopfuse._capture.planner import complete_plan
-from loopfuse._capture.recorder import Recorder
-from loopfuse._capture.scalars import Scalar, is_array
-from loopfuse._capture.scope import Scope
-from loopfuse._capture.watch import Watch
-from loopfuse._capture.world import Hints, RecordAgain, World
-from loopfuse._errors import LoopEnds, NotTimeLoop, Refusal, StepRaised
-from loopfuse._launch.launch import Launch
-from loopfuse._launch.plan import FIRST_HORIZON, Plan
-from loopfuse._launch.streams import Stream
-from loopfuse._rewrite.names import never_shared_in
-from loopfuse._site import Site
+from loopfuse._capture.interpreter.base import Interpreter
+from loopfuse._capture.interpreter.syntax import SyntaxWalker
+from loopfuse._capture.planning.draft import Draft
+from loopfuse._capture.planning.planner import make_plan
+from loopfuse._capture.planning.refused import refused_plan
+from loopfuse._capture.tracing.function_filter import FunctionFilter
+from loopfuse._capture.tracing.recorder import Recorder
+from loopfuse._capture.tracing.scope import Scope
+from loopfuse._capture.tracing.world import Hints, RecordAgain, World
+from loopfuse._errors import Line, LoopEnds, NotTimeLoop, RecordingRaised, Refusal, origin_of
+from loopfuse._plan.plan import Plan
+from loopfuse._plan.scalars import Scalar, is_array
+from loopfuse._plan.site import Site
+from loopfuse._plan.streams import Stream
+from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
+from loopfuse._source.names import never_shared_in
 
-MOST_ATTEMPTS = 12
+MOST_ATTEMPTS = 12  # each finds more counters or lists, and few steps need over three
 UNROLLED_IN_WHILE = 32  # inner steps, in a loop whose own length is unknown
 TOO_DEEP = Refusal(
     "its calls or expressions are nested too deeply",
@@ -59,8 +60,8 @@ class Offer:
         return [*(part for triple in parts for part in triple), *self.cells.values()]
 
 
-def _current_item(run: Interpreter, stream: Stream, items: list[Any]) -> Any:
-    world = run.world
+def _current_item(interpreter: Interpreter, stream: Stream, items: list[Any]) -> Any:
+    world = interpreter.world
     step = Scalar(0, True)
     step.next = Scalar(1, True, operator.add, (step, 1))
 
@@ -71,11 +72,11 @@ def _current_item(run: Interpreter, stream: Stream, items: list[Any]) -> Any:
             if source is None:
                 yield position
             elif isinstance(source, Tensor):
-                yield run.buffers.tensor_element(source, column.dim, position, None, False)
+                yield interpreter.buffers.tensor_element(source, column.dim, position, None, False)
             elif is_array(source):
-                yield run.buffers.look_up(source, position)
-            elif run.buffers.growing(source) is None:
-                yield run.buffers.list_element(source, position)
+                yield interpreter.buffers.look_up(source, position)
+            elif interpreter.buffers.growing(source) is None:
+                yield interpreter.buffers.list_element(source, position)
             else:
                 raise Refusal(
                     "the step appends to the list that the loop runs over",
@@ -85,130 +86,103 @@ def _current_item(run: Interpreter, stream: Stream, items: list[Any]) -> Any:
     return stream.assemble(values())
 
 
-def _run_step(run: Interpreter, offer: Offer, scope: Scope, items: list[Any]) -> None:
+def _run_step(interpreter: SyntaxWalker, offer: Offer, scope: Scope, items: list[Any]) -> None:
     loop = offer.site.loop
     for number, name in enumerate(offer.cells, start=len(items) - len(offer.cells)):
-        scope.cells[name] = run.world.read(items, number)
+        scope.cells[name] = interpreter.world.read(items, number)
+    if callable(loop):
+        item = offer.stream and _current_item(interpreter, offer.stream, items)
+        loop(functools.partial(_call_from, interpreter, offer.site.place.line), scope, item)
+        return
     if isinstance(loop, ast.While):
-        if not run.truth(run.evaluate(loop.test, scope)):
+        if not interpreter.truth(interpreter.evaluate(loop.test, scope)):
             raise LoopEnds("the loop has ended", "")
     elif offer.stream is not None:
-        run.assign(loop.target, _current_item(run, offer.stream, items), scope)
-    jump = run.run_block(loop.body, scope)
+        interpreter.assign(loop.target, _current_item(interpreter, offer.stream, items), scope)
+    jump = interpreter.run_block(loop.body, scope)
     if jump is not None and not isinstance(jump.statement, ast.Continue):
         raise LoopEnds("the step leaves the loop", "")
 
 
-def _attempt(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
+def _call_from(interpreter: Interpreter, line: Line, function: Any, /, *args: Any) -> Any:
+    result = interpreter.call(function, *args)
+    interpreter.recorder.line = line
+    return result
+
+
+def _refusal_for(error: BaseException, is_step_over: bool) -> Refusal:
+    if isinstance(error, Refusal):
+        return error.copy()
+    if isinstance(error, RecursionError):
+        return TOO_DEEP.copy()
+    advice = "mend that error; if the code runs in PyTorch, report it"
+    raised = RecordingRaised(f"recording the step raised {type(error).__name__}: {error}", advice)
+    raised.origin = origin_of(error)
+    return raised.as_bug() if is_step_over else raised
+
+
+def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
     site, items = offer.site, offer.items()
-    recorder = Recorder(site.line)
+    recorder = Recorder(site.place.line)
     recorder.device_types = ("cpu", "cuda")
     world = World(recorder, hints)
     world.root("variables", offer.variables)
     world.root("items", items)
-    run = Interpreter(
-        world,
-        offer.steps if offer.stream is not None else UNROLLED_IN_WHILE,
-        site.trusts_hidden_code,
-    )
-    scope = Scope(world, site.line.file, offer.module, offer.variables, site.local_names)
+    length = UNROLLED_IN_WHILE if offer.stream is None else offer.steps
+    interpreter = SyntaxWalker(world, length, trusts_hidden_code=site.is_function)
+    scope = Scope(world, site.place.line.file, offer.module, offer.variables, site.local_names)
     scope.live, scope.first = site.live, offer.first_argument
-    scope.unshared = site.local_names.difference(offer.cells) & never_shared_in(site.loop)
-    plan = Plan(modes, lambda variables, items: None, world.conditions, world.scalars)
+    if not callable(site.loop):
+        scope.unshared = site.local_names.difference(offer.cells) & never_shared_in(site.loop)
     draft = None
     try:
-        with torch._C._DisableFuncTorch(), Watch(), recorder:
-            _run_step(run, offer, scope, items)
+        with torch._C._DisableFuncTorch(), FunctionFilter(), recorder:
+            _run_step(interpreter, offer, scope, items)
             world.close_queues()
-        draft = Draft(run, scope, plan, offer.steps)
-        complete_plan(draft)
-    except Refusal as refusal:
-        plan.refusal = refusal.copy()
-        plan.refusal.line = refusal.line or (world.recorder.line if draft is None else None)
-    except RecursionError:
-        plan.refusal = TOO_DEEP.copy()
-    except Exception as error:
-        plan.refusal = StepRaised(
-            f"recording the step raised {type(error).__name__}: {error}",
-            "test for that case with `if`, if the step handles the exception; otherwise report it",
-            world.recorder.line,
-        )
-    plan.is_reusable = not run.ran_hidden_code and not isinstance(plan.refusal, StepRaised)
-    if plan.refusal is not None:
-        _reduce_to_refusal(plan, world, is_whole_step=draft is not None)
-        plan.loose_guard = compile_guard(world, [], is_loose=True)
-    plan.guard = compile_guard(world, draft.changed if draft and not plan.refusal else [])
-    return plan, world
-
-
-def _reduce_to_refusal(plan: Plan, world: World, is_whole_step: bool) -> None:
-    """Keep what tells whether a step would be refused again: the guard and the conditions."""
-    for read in world.reads:
-        if isinstance(read.seen, Scalar) and read.seen.varies:
-            read.seen.next = read.seen
-        elif is_whole_step and type(read.real) is int and read.path[0] != "items":
-            read.pinned = True  # it may be a lag, which a shorter one would mend
-    flags = [read.tensor for read in world.recorder.value_reads]
-    flags += [scalar.tensor or 0 for scalar, _ in world.extracted]
-    if not is_whole_step and not world.recorder.inputs.isdisjoint(flags):
-        plan.is_reusable = False  # no guard sees a tensor that switches the refused code on
-    plan.conditions = [c for c in plan.conditions if not _reads_tensor(c.scalar, plan)]
-    leaves = [leaf for condition in plan.conditions for leaf in _leaves(condition.scalar)]
-    plan.depends_on_numbers_only = all(
-        leaf.tensor is None and type(leaf.value) in (int, float) for leaf in leaves
-    )
-    plan.scalars, plan.bounds, plan.effects, plan.relations, plan.inputs = [], [], [], [], []
-
-
-def _leaves(scalar: Scalar) -> list[Scalar]:
-    found, seen = [scalar], {scalar}
-    for item in found:
-        operands = {operand for operand in item.operands if isinstance(operand, Scalar)} - seen
-        found += operands
-        seen |= operands
-    return [item for item in found if item.function is None]
-
-
-def _reads_tensor(scalar: Scalar, plan: Plan) -> bool:
-    tensors = (leaf.tensor for leaf in _leaves(scalar))
-    return any(tensor is not None and tensor not in plan.invariants for tensor in tensors)
+        draft = Draft(interpreter, scope, offer.steps)
+        return make_plan(draft), world
+    except (Refusal, Exception) as error:
+        refusal = _refusal_for(error, is_step_over=draft is not None)
+    if draft is not None:
+        return refused_plan(interpreter, refusal, draft.invariants, is_whole_step=True), world
+    refusal.line = refusal.line or recorder.line
+    return refused_plan(interpreter, refusal, {}, is_whole_step=False), world
 
 
 def _alternating_branches(plan: Plan, world: World, steps: int) -> set[Any]:
-    branches = set()
+    branches, values = set(), [read.real for read in world.reads]
     for scalar, _, branch in plan.conditions:
         if branch is not None and scalar.varies:
-            launch = Launch(
-                plan, {}, [read.real for read in world.reads], min(steps, FIRST_HORIZON)
-            )
-            values = launch.scalars.of(scalar)
-            if sum(map(operator.ne, values, values[1:])) > MOST_FLIPS:
+            taken = Stretch(plan.invariants, values, min(steps, FIRST_HORIZON)).scalars.of(scalar)
+            if sum(map(operator.ne, taken, taken[1:])) > MOST_FLIPS:
                 branches.add(branch)
     return branches
 
 
-def _settle(offer: Offer, modes: Any, hints: Hints) -> tuple[Plan, World]:
+def _settle(offer: Offer, hints: Hints) -> tuple[Plan, World]:
     for _ in range(MOST_ATTEMPTS):
         with contextlib.suppress(RecordAgain):
-            return _attempt(offer, modes, hints)
+            return _attempt(offer, hints)
     raise Refusal(
         "the step's use of its lists and counters does not settle",
         "append to each list in one place, and index it from its end",
     )
 
 
-def record(offer: Offer, modes: Any) -> Plan:
+def record(offer: Offer) -> Plan:
     hints = Hints()
-    plan, world = _settle(offer, modes, hints)
+    plan, world = _settle(offer, hints)
     # A step that computes nothing may be one at which an alternating branch is not taken.
     while plan.refusal is None or type(plan.refusal) is NotTimeLoop:
         if not (alternating := _alternating_branches(plan, world, offer.steps)):
             break
-        hints = copy.copy(hints)
-        hints.masked = hints.masked | alternating
-        masked, world = _settle(offer, modes, hints)
+        hints = replace(hints, masked=hints.masked | alternating)
+        masked, world = _settle(offer, hints)
+        if isinstance(masked.refusal, RecordingRaised):  # PyTorch would not run that side here
+            reason = f"a branch cannot run at the steps that skip it: {masked.refusal.reason}"
+            advice = "keep its indices and shapes valid at every step"
+            return replace(plan, short_runs=Refusal(reason, advice, masked.refusal.line))
         if masked.refusal is not None:
-            plan.short_runs = masked.refusal
-            break
+            return replace(plan, short_runs=masked.refusal)
         plan = masked
     return plan

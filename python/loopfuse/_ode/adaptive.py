@@ -9,14 +9,14 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._ode.arguments import Method
-from loopfuse._ode.dense import Steps, first_states
+from loopfuse._ode.dense import DenseOutput, first_states
 from loopfuse._ode.grid import Output, solve_over_spans
-from loopfuse._ode.kernel import needs_gradient
 from loopfuse._ode.search import Search
+from loopfuse._ode.solver_loop import needs_gradient
 from loopfuse._ode.system import System, padded
 
 
-def accepted_steps(batches: Sequence[Steps]) -> Tensor:
+def accepted_steps(batches: Sequence[DenseOutput]) -> Tensor:
     """The spans for `run_grid`."""
     table = _core.ode.accepted_steps([(batch.spans, batch.lanes) for batch in batches])
     return torch.frombuffer(table, dtype=torch.float64).view(-1, len(batches[0].lanes), 3)

@@ -13,9 +13,9 @@ from loopfuse._ode.arguments import Tolerance, has_entries, read_method, smalles
 from loopfuse._ode.fallback import solve_adjoint_unfused
 from loopfuse._ode.field import AdjointField
 from loopfuse._ode.grid import Output, even_grid, run_grid, spans_between
-from loopfuse._ode.kernel import needs_gradient, require_plain_backward
 from loopfuse._ode.problem import AdjointRequest, Problem, refuse_callbacks
 from loopfuse._ode.search import Search
+from loopfuse._ode.solver_loop import needs_gradient, require_plain_backward
 from loopfuse._ode.system import System
 
 

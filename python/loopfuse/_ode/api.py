@@ -8,16 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from loopfuse import _core
-from loopfuse._entry import is_disabled, run_compiled
+from loopfuse._driver.entry import is_disabled, run_compiled
 from loopfuse._errors import Refusal
-from loopfuse._launch.reports import ANOMALY_MODE, build_refusal
 from loopfuse._ode.adjoint import solve_with_adjoint
-from loopfuse._ode.capture import site_of
 from loopfuse._ode.events import follow_event
 from loopfuse._ode.fallback import can_solve_unfused, solve_unfused
 from loopfuse._ode.problem import AdjointRequest, Problem, Request
-from loopfuse._rewrite.origins import user_place
+from loopfuse._reports import ANOMALY_MODE, build_refusal
 from loopfuse._session import Options, current
+from loopfuse._source.origins import user_place
 
 State = Tensor | tuple[Tensor, ...]
 
@@ -43,7 +42,7 @@ def _solve(request: Request, adjoint: AdjointRequest | None) -> Any:
     observer = current.observer
     if observer is not None:
         lifetime = replace(request)  # a profile times the solve for as long as this lives
-        observer.entered(site_of(request.caller), lifetime)
+        observer.entered(request.caller, lifetime)
     if is_disabled() or (observer is not None and observer.forbids_fusion):
         return solve_unfused(request, adjoint, None)
     current.time_loops += 1

@@ -3,7 +3,6 @@
 The time and the states are that loop's carries, so the recorder treats them as changing.
 """
 
-import ast
 import functools
 import operator
 import weakref
@@ -12,74 +11,72 @@ from typing import Any
 
 from torch import Tensor
 
-from loopfuse._capture.record import Offer, record
-from loopfuse._capture.scalars import Scalar, varies
-from loopfuse._capture.world import get_place, set_place
+from loopfuse._capture.record import Offer
+from loopfuse._driver.history import MOST_PLANS, KnownPlan, history_of
 from loopfuse._errors import Place, Refusal
-from loopfuse._launch import effects
-from loopfuse._launch.kernel import Kernel
-from loopfuse._launch.launch import Launch
-from loopfuse._launch.modes import current_modes
-from loopfuse._launch.plan import Plan
-from loopfuse._launch.reach import Reach
-from loopfuse._launch.retries import MOST_PLANS
-from loopfuse._launch.sources import Variable
 from loopfuse._ode.field import Field, RecordedField
 from loopfuse._ode.system import System
-from loopfuse._recording import Role
-from loopfuse._site import Site
+from loopfuse._plan import effects
+from loopfuse._plan.places import get_place, set_place
+from loopfuse._plan.plan import Plan
+from loopfuse._plan.recording import Recording, Role
+from loopfuse._plan.scalars import Scalar, varies
+from loopfuse._plan.site import Site, Variables
+from loopfuse._plan.sources import Variable
+from loopfuse._plan.stretch import Stretch
+from loopfuse._run.core_loop import RecordedLoop
+from loopfuse._run.effects import Action, plain_value
+from loopfuse._run.inputs import fetch_inputs
+from loopfuse._run.reach import Reach
 
 PROBED_CALLS = 3  # enough to see a counter advance
 _KEEPS_STATE = "the function changes something outside itself, other than a count of its calls"
 _STATE_ADVICE = "make that value part of the state, or compute it after the solve"
 
 
-@functools.lru_cache(maxsize=1024)
-def site_of(caller: Place, count: int = 1, is_tuple: bool = False, is_event: bool = False) -> Site:
-    states = [f"y{i}" for i in range(count)]
-    slopes = [f"dy{i}" for i in range(count)]
-    call = f"func(t, ({', '.join(states)},))" if is_tuple else "func(t, y0)"
-    # Clones make every argument a carry, even where the function returns it unchanged.
+def _record_call(
+    names: list[str],
+    is_tuple: bool,
+    is_event: bool,
+    call: Callable[..., Any],
+    variables: Variables,
+    _: None,
+) -> None:
+    function, time, *states = map(variables.load, ["func", "t", *names])
+    result = call(function, time, tuple(states) if is_tuple else states[0])
     if is_event:
-        lines = [f"t = ({call} * signs).min().to(t.dtype).clone()"]
-        lines += [f"{y} = {y}.clone()" for y in states]
+        time = call(operator.mul, result, variables.load("signs")).min().to(time.dtype)
     else:
-        fit = "reshape" if is_tuple else "expand"
-        lines = [f"{', '.join(slopes)}{',' * is_tuple} = {call}", "t = t.clone()"]
-        lines += [f"y{i} = dy{i}.{fit}(y{i}.shape).clone()" for i in range(count)]
-    loop: Any = ast.parse("\n    ".join(["for _ in calls:", *lines])).body[0]
-    for node in ast.walk(loop):
-        node.lineno = caller.line.number  # type: ignore[attr-defined]
-    live = frozenset({"func", "signs", "t", *states})
-    names = live | {"_", *slopes}
-    return Site(loop, caller.line, caller.function, names, live, trusts_hidden_code=True)
+        slopes = call(tuple, result) if is_tuple else [result]
+        for name, slope in zip(names, slopes, strict=True):
+            variables.store(f"d{name}", slope)
+        fit = Tensor.reshape if is_tuple else Tensor.expand
+        states = [
+            call(fit, dy, call(getattr, y, "shape")) for dy, y in zip(slopes, states, strict=True)
+        ]
+    # Clones make every argument a carry, even where the function returns it unchanged.
+    for name, value in zip(["t", *names], [time, *states], strict=True):
+        variables.store(name, value.clone())
 
 
-def _find_launch(site: Site, variables: dict[str, Any]) -> Launch:
-    modes = current_modes()
+@functools.lru_cache(maxsize=1024)
+def _site(caller: Place, count: int, is_tuple: bool, is_event: bool) -> Site:
+    names = [f"y{i}" for i in range(count)]
+    live = frozenset({"func", "signs", "t", *names})
+    step = functools.partial(_record_call, names, is_tuple, is_event)
+    return Site(caller, step, live.union(f"d{name}" for name in names), live)
 
-    def match(plan: Plan) -> Launch | None:
-        if plan.modes != modes or (values := plan.guard(variables, [])) is None:
-            return None
-        launch = plan.measure(variables, values, 1 if plan.refusal else PROBED_CALLS)
-        return launch if launch.steps > 0 else None
 
-    launch = next(filter(None, map(match, tuple(site.plans))), None)
-    if launch is None:
-        plan = record(Offer(site, variables, {}, {}, None, 0, PROBED_CALLS), modes)
-    else:
-        plan = launch.plan
-    if launch is None and plan.is_reusable:
-        site.plans = [plan, *site.plans[: MOST_PLANS - 1]]
-    if plan.refusal is not None:
-        raise plan.refusal.copy()
-    launch = launch or match(plan)
-    if launch is None or launch.steps < PROBED_CALLS:
+def _find_plan(site: Site, variables: dict[str, Any]) -> tuple[KnownPlan, Stretch]:
+    known, stretch = history_of(site).find(Offer(site, variables, {}, {}, None, 0, PROBED_CALLS))
+    if known.refusal is not None:
+        raise known.refusal.copy()
+    if stretch is None or stretch.steps < PROBED_CALLS:
         raise Refusal(
             "consecutive calls of the function take different paths",
             "leave its count of calls out of its conditions",
         )
-    return launch
+    return known, stretch
 
 
 def _require_pure(plan: Plan, arguments: int) -> None:
@@ -118,47 +115,49 @@ def _is_count(result: Scalar) -> bool:
 class _Fields:
     """What is compiled from a recorded function."""
 
-    def __init__(self, kernel: Kernel, arguments: list[int], is_event: bool) -> None:
-        self._kernel, self._arguments = kernel, arguments
+    def __init__(self, loop: RecordedLoop, arguments: list[int], is_event: bool) -> None:
+        self._loop, self._arguments = loop, arguments
         self._results = arguments[:1] if is_event else arguments[1:]
         self._fields: dict[bool, Field] = {}
-        self.parameters = [i for i in range(len(kernel.inputs)) if i not in arguments]
+        self.parameters = [i for i in range(len(loop.inputs)) if i not in arguments]
 
     def get(self, per_row: bool) -> Field:
         if per_row not in self._fields:
-            field = RecordedField(self._kernel, self._arguments, self._results, per_row)
+            field = RecordedField(self._loop, self._arguments, self._results, per_row)
             self._fields[per_row] = field
         return self._fields[per_row]
 
 
-_by_plan: "weakref.WeakKeyDictionary[Plan, _Fields]" = weakref.WeakKeyDictionary()
+_by_plan: "weakref.WeakKeyDictionary[KnownPlan, _Fields]" = weakref.WeakKeyDictionary()
 _by_text: dict[Any, _Fields] = {}  # for functions without source text, which get a plan per call
 
 
-def _analyse(launch: Launch, place: Place, arguments: Sequence[Tensor], is_event: bool) -> _Fields:
-    plan = launch.plan
+def _analyse(
+    known: KnownPlan, stretch: Stretch, arguments: Sequence[Tensor], is_event: bool
+) -> _Fields:
+    plan = known.plan
     _require_pure(plan, len(arguments))
-    kernel = plan.lowered(place).kernel
-    if kernel.device != arguments[0].device:
+    loop = known.compiled().loop
+    if loop.device != arguments[0].device:
         raise Refusal(
             "the function computes on another device than that of y0",
             "move y0 and the function's tensors to one device",
         )
     # The carries are read in the function's order, so tell them apart by what they hold.
     carried = {
-        id(launch.values[source.read]): kernel.inputs.index(item)
+        id(stretch.values[source.read]): loop.inputs.index(item)
         for item, source in plan.inputs
         if item.role == Role.CARRY and isinstance(source, Variable)
     }
     positions = [carried[id(argument)] for argument in arguments]
-    fields = _Fields(kernel, positions, is_event)
+    fields = _Fields(loop, positions, is_event)
     # A custom function's Python is not in the text, though a replay calls it.
-    if plan.is_reusable or any(call.name == "loopfuse::custom" for call in kernel.calls):
+    if plan.is_reusable or any(call.name == "loopfuse::custom" for call in loop.calls):
         return fields
-    text = repr(plan.recording.for_core(kernel.calls, kernel.inputs, positions))
+    text = repr(Recording(plan.recording.tensors, loop.calls).for_core(loop.inputs, positions))
     if len(_by_text) > MOST_PLANS:
         _by_text.clear()
-    return _by_text.setdefault((text, place, kernel.device, is_event, repr(plan.modes)), fields)
+    return _by_text.setdefault((text, loop.place, loop.device, is_event, repr(known.modes)), fields)
 
 
 class Captured:
@@ -176,33 +175,36 @@ class Captured:
         """With `signs`, the field is the least of the function's results times their signs."""
         arguments = {"t": time} | {f"y{i}": state for i, state in enumerate(states)}
         is_event = signs is not None
-        site = site_of(caller, len(states), is_tuple, is_event)
-        launch = _find_launch(site, {"func": function, "signs": signs} | arguments)
-        plan = launch.plan
-        self.origin = site, plan
-        if (fields := _by_plan.get(plan)) is None:
-            fields = _by_plan[plan] = _analyse(launch, caller, [time, *states], is_event)
+        variables = {"func": function, "signs": signs} | arguments
+        known, stretch = _find_plan(_site(caller, len(states), is_tuple, is_event), variables)
+        if (fields := _by_plan.get(known)) is None:
+            fields = _by_plan[known] = _analyse(known, stretch, [time, *states], is_event)
+        plan, reach = known.plan, Reach(1)
+        self.origin = known.compiled()
         self._fields = fields
         self._counters: list[tuple[Any, Any, int]] = []
-        self._assignments: list[effects.Action] = []
+        self._assignments: list[Action] = []
         for effect in plan.effects:
-            self._sort_effect(effect, launch)
-        tensors = plan.lowered(caller).prepare(plan.fetch(launch), Reach(1))[1]
+            self._sort_effect(effect, stretch, variables)
+        tensors = self.origin.prepare(fetch_inputs(plan, stretch, {}, reach), reach)[1]
         self.parameters = [tensors[i] for i in fields.parameters]
 
-    def _sort_effect(self, effect: effects.Effect, launch: Launch) -> None:
+    def _sort_effect(
+        self, effect: effects.Effect, stretch: Stretch, variables: dict[str, Any]
+    ) -> None:
         if not isinstance(effect, effects.Assign):
             raise Refusal(_KEEPS_STATE, _STATE_ADVICE)
-        holder, value = launch.values[effect.holder], effect.value
-        if holder is launch.variables:
+        holder, value = stretch.values[effect.holder], effect.value
+        if holder is variables:
             return
         if isinstance(value, effects.Computed) and varies(value.scalar):
-            before, after = get_place(holder, effect.key), launch.scalars.of(value.scalar)[0]
+            before, after = get_place(holder, effect.key), stretch.scalars.of(value.scalar)[0]
             if type(after) is not int or type(before) is not int or not _is_count(value.scalar):
                 raise Refusal(_KEEPS_STATE, _STATE_ADVICE)
             self._counters.append((holder, effect.key, after - before))
         elif isinstance(value, effects.Computed | effects.Fixed | effects.Outside):
-            self._assignments.append(effect.prepare(launch))
+            last = plain_value(value, stretch)
+            self._assignments.append(functools.partial(set_place, holder, effect.key, last))
         else:
             raise Refusal(_KEEPS_STATE, _STATE_ADVICE)
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._launch import gpu
-from loopfuse._launch.kernel import is_plain_backward
 from loopfuse._ode.reference import polynomial_at
+from loopfuse._run import gpu
+from loopfuse._run.autograd_node import is_plain_backward
 
-BATCH_BYTES = 8 << 20
-LONGEST_BATCH = 4096
+BATCH_BYTES = 8 << 20  # an estimate of what stays in the last cache
+LONGEST_BATCH = 4096  # steps: by then, a launch's own cost is next to nothing
 
 
 def batch_limit(states: Sequence[Tensor]) -> int:
@@ -31,7 +31,7 @@ def first_states(times: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
 
 
 @dataclass
-class Steps:
+class DenseOutput:
     """Consecutive steps of some lanes. A lane is a row with its own steps, or the whole batch."""
 
     spans: Tensor  # (steps, lanes, columns), on the CPU: each step's start and end come first

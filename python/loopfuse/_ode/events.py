@@ -11,19 +11,19 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._ode.adaptive import accepted_steps, moving_with
 from loopfuse._ode.arguments import Method, smallest
-from loopfuse._ode.dense import Steps, first_states
+from loopfuse._ode.dense import DenseOutput, first_states
 from loopfuse._ode.field import Field
 from loopfuse._ode.grid import Output, solve_over_spans
-from loopfuse._ode.kernel import SolverKernel, needs_gradient, require_plain_backward
 from loopfuse._ode.reference import polynomial_at
 from loopfuse._ode.search import Search
+from loopfuse._ode.solver_loop import SolverLoop, needs_gradient, require_plain_backward
 from loopfuse._ode.system import System, float64
 
 MOST_FIXED_STEPS = 20_000  # torchdiffeq's limit
-MOST_HALVINGS = 64
+MOST_HALVINGS = 64  # more than the bits of a float64
 
 
-class BisectionKernel(SolverKernel):
+class BisectionLoop(SolverLoop):
     """src/ode/search.h lists its inputs and results."""
 
     def __init__(self, event: Field, terms: int, shapes: tuple[torch.Size, ...]) -> None:
@@ -47,7 +47,7 @@ class BisectionKernel(SolverKernel):
 
 
 def _locate(
-    event: System, states: Sequence[Tensor], attempts: Steps, tolerance: float
+    event: System, states: Sequence[Tensor], attempts: DenseOutput, tolerance: float
 ) -> tuple[Tensor, int]:
     """The time of the event within the last accepted step, and how many halvings found it."""
     last = int(attempts.spans[:, 0, 2].nonzero()[-1])
@@ -56,10 +56,10 @@ def _locate(
     halvings = max(math.ceil(-math.log2(finest)), 1)
     polynomials = [block[last, 0] for block in attempts.polynomials]
     shapes = tuple(state.shape for state in states)
-    kernel = event.field.cached(BisectionKernel, len(polynomials[0]), shapes)
+    loop = event.field.cached(BisectionLoop, len(polynomials[0]), shapes)
     inputs = [float64([event.direction, start, end]), *polynomials, *event.parameters]
     with torch.no_grad():
-        return kernel(event, inputs, halvings)[0].cpu(), halvings
+        return loop(event, inputs, halvings)[0].cpu(), halvings
 
 
 def solve_until_event(

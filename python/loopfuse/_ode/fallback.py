@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from loopfuse._errors import CaptureError, Line, Place, Refusal
-from loopfuse._launch.reports import backward_refusal, describe, report
+from loopfuse._errors import CaptureError, Line, Place, RecordingRaised, Refusal
 from loopfuse._ode.arguments import OWN_OPTIONS
 from loopfuse._ode.problem import AdjointRequest, Request
+from loopfuse._reports import backward_refusal, describe, report
 from loopfuse._session import current
 
 
@@ -41,6 +41,10 @@ def solve_unfused(request: Request, adjoint: AdjointRequest | None, refusal: Ref
     why = describe(request.caller, refusal) if refusal else "fusion is turned off."
     if feature := _missing_feature(request, adjoint):
         raise CaptureError(f"{why}\ntorchdiffeq cannot take over, since it has no {feature}.")
+    if isinstance(refusal, RecordingRaised):
+        solution = _call(_torchdiffeq(why), request, adjoint)  # raises, if the function is at fault
+        report(request.caller, refusal.as_bug())
+        return solution
     if refusal is not None:
         if not current.options.strict:
             _torchdiffeq(why)  # before a warning that promises results

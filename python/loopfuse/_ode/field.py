@@ -9,8 +9,8 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._errors import Refusal
-from loopfuse._launch.kernel import Kernel
-from loopfuse._recording import replay
+from loopfuse._plan.recording import replay
+from loopfuse._run.core_loop import RecordedLoop
 
 _Built = TypeVar("_Built")
 
@@ -18,7 +18,7 @@ _Built = TypeVar("_Built")
 class Field(abc.ABC):
     """Keeps the kernels that have been built around it."""
 
-    def __init__(self, core: "_core.ode.Field", recorded: Kernel, states: int) -> None:
+    def __init__(self, core: "_core.ode.Field", recorded: RecordedLoop, states: int) -> None:
         self.core, self.recorded, self.states = core, recorded, states
         self.row_axes = core.row_axes()  # of each parameter, or -1
         self._built: dict[Any, Any] = {}
@@ -39,11 +39,11 @@ class Field(abc.ABC):
 
 class RecordedField(Field):
     def __init__(
-        self, recorded: Kernel, arguments: list[int], results: list[int], per_row: bool
+        self, recorded: RecordedLoop, arguments: list[int], results: list[int], per_row: bool
     ) -> None:
         """`arguments` and `results` are positions among the recorded inputs, with time first."""
         try:
-            core = _core.ode.make_field(recorded.loop, arguments, results, per_row)
+            core = _core.ode.make_field(recorded.executable.loop, arguments, results, per_row)
         except _core.Unsupported as error:
             raise Refusal(error.args[0], "leave out the option per_sample") from None
         super().__init__(core, recorded, len(arguments) - 1)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._ode.arguments import Method
-from loopfuse._ode.dense import Steps, batch_limit, first_states
+from loopfuse._ode.dense import DenseOutput, batch_limit, first_states
 from loopfuse._ode.field import Field
-from loopfuse._ode.kernel import SolverKernel, needs_gradient
 from loopfuse._ode.reference import Scheme, Stepper
+from loopfuse._ode.solver_loop import SolverLoop, needs_gradient
 from loopfuse._ode.system import System, float64
-from loopfuse._recording import Role
+from loopfuse._plan.recording import Role
 
 Output = _core.ode.Output
 
@@ -21,7 +21,7 @@ with torch.inference_mode(False):  # backward saves them
     _DIRECTIONS = {direction: float64([direction])[0] for direction in (1.0, -1.0)}
 
 
-class GridKernel(SolverKernel):
+class GridLoop(SolverLoop):
     """src/ode/grid.h lists its inputs and results."""
 
     def __init__(
@@ -30,7 +30,7 @@ class GridKernel(SolverKernel):
         loop = _core.ode.grid_loop(
             field.core, scheme.tableau, output, scheme.cubic, scheme.perturb, has_single_times
         )
-        super().__init__(loop, field, has_single_times)
+        super().__init__(loop, field)
         self.roles = {1: Role.SEQUENCE} | dict.fromkeys(range(2, 2 + field.states), Role.CARRY)
         self._scheme, self._output = scheme, output
 
@@ -59,9 +59,9 @@ def run_grid(
     side that its search reported.
     """
     scheme = Scheme(method.tableau, method.cubic and output is Output.POLYNOMIALS, method.perturb)
-    kernel = system.field.cached(GridKernel, scheme, output, spans.dtype == torch.float32)
+    loop = system.field.cached(GridLoop, scheme, output, spans.dtype == torch.float32)
     inputs = [_DIRECTIONS[system.direction], spans, *states, *system.parameters]
-    results = kernel(system, inputs, spans.shape[0])
+    results = loop(system, inputs, spans.shape[0])
     return results[: len(states)], results[len(states) :]
 
 
@@ -90,7 +90,7 @@ def solve_over_spans(
 ) -> list[Tensor]:
     """Differentiable. The steps must cover the times."""
     polynomials = run_grid(system, method, states, spans, Output.POLYNOMIALS)[1]
-    return Steps(spans, polynomials, list(range(spans.shape[1]))).sample(times, states)
+    return DenseOutput(spans, polynomials, list(range(spans.shape[1]))).sample(times, states)
 
 
 def solve_between_knots(
@@ -102,5 +102,5 @@ def solve_between_knots(
     solution = first_states(times, states)
     for part in spans.split(batch_limit(states)):
         states, polynomials = run_grid(system, method, states, part, Output.POLYNOMIALS)
-        Steps(part, polynomials, [0]).fill(times, solution)
+        DenseOutput(part, polynomials, [0]).fill(times, solution)
     return solution

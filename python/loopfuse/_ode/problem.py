@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from loopfuse._errors import Place, Refusal
-from loopfuse._launch import gpu
 from loopfuse._ode.adaptive import solve_adaptive
 from loopfuse._ode.arguments import check_states, direction_of, read_method
 from loopfuse._ode.capture import Captured
 from loopfuse._ode.events import solve_until_event
 from loopfuse._ode.grid import even_grid, solve_at_knots, solve_between_knots
+from loopfuse._run import gpu
 
 CALLBACKS = ("callback_step", "callback_accept_step", "callback_reject_step")
 

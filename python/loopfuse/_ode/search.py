@@ -10,16 +10,16 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._ode.arguments import Method, smallest
-from loopfuse._ode.dense import LONGEST_BATCH, Steps, batch_limit
+from loopfuse._ode.dense import LONGEST_BATCH, DenseOutput, batch_limit
 from loopfuse._ode.field import Field
-from loopfuse._ode.kernel import SolverKernel
 from loopfuse._ode.reference import Scheme, Stepper, polynomial_at
+from loopfuse._ode.solver_loop import SolverLoop
 from loopfuse._ode.system import System, float64, padded
 
 Output, Status = _core.ode.Output, _core.ode.Status
 
-FIRST_BATCH = 8
-SHORTEST_TABLE = 4
+FIRST_BATCH = 8  # attempts in a first launch: few are wasted on a short solve
+SHORTEST_TABLE = 4  # lengths double from here, so that few of them need a kernel
 
 _FRESH, _FINISHED = Status.FRESH.value, Status.FINISHED.value
 _FAILURES = {
@@ -34,7 +34,7 @@ _FAILURES = {
 
 @functools.lru_cache(maxsize=16)
 def _marks(*tables: tuple[float, ...]) -> Tensor:
-    """Padded to a power of four, since their length is part of the kernel."""
+    """Padded to a power of four, since their length is part of the loop."""
     length = SHORTEST_TABLE
     while length < max(map(len, tables)):
         length *= 4
@@ -56,7 +56,7 @@ class _Options(NamedTuple):
     per_element: bool
 
 
-class SearchKernel(SolverKernel):
+class SearchLoop(SolverLoop):
     """src/ode/search.h lists its inputs and results."""
 
     def __init__(
@@ -134,13 +134,13 @@ class Search:
         )
         self._tolerances = [] if method.has_uniform_tolerances() else _per_element(method, states)
         self._kernel = system.field.cached(
-            SearchKernel,
+            SearchLoop,
             event and event.field,
             Scheme(method.tableau, method.cubic, method.perturb),
             _Options(output, measured or len(states), self._marks.shape[1], bool(self._tolerances)),
         )
 
-    def __iter__(self) -> Iterator[Steps]:
+    def __iter__(self) -> Iterator[DenseOutput]:
         # Attempts beyond the end are wasted, and a model in training needs about as many as before.
         steps = (0 if self.system.rows else self._kernel.usual_steps) or FIRST_BATCH
         launched = 0
@@ -156,7 +156,7 @@ class Search:
                 self._keep(list(remaining))
         self._kernel.usual_steps = self.evaluations // self.method.tableau.evaluations
 
-    def _launch(self, steps: int) -> Steps:
+    def _launch(self, steps: int) -> DenseOutput:
         count = len(self.states)
         inputs = [self._settings, self._marks, self._progress, *self.states, *self._slopes]
         inputs += [*self._tolerances, *self.system.parameters, *self._event_parameters]
@@ -164,7 +164,7 @@ class Search:
             self._progress, *results = self._kernel(self.system, inputs, steps)
         self.states, self._slopes = results[:count], results[count : 2 * count]
         spans, *polynomials = results[2 * count :]
-        return Steps(spans.cpu(), polynomials, self._lanes)
+        return DenseOutput(spans.cpu(), polynomials, self._lanes)
 
     def _review(self) -> dict[int, float]:
         """About how many more steps each unfinished lane needs, by its position."""

@@ -7,16 +7,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from loopfuse._launch.plan import Plan
 from loopfuse._ode.field import Field
-from loopfuse._site import Site
+from loopfuse._run.step import CompiledStep
 
 
 @dataclass
 class System:
     """Solvers only run forwards. Their clock is the user's times `direction`."""
 
-    origin: tuple[Site, Plan]  # what `explain` reports its kernels under
+    origin: CompiledStep  # what `explain` reports its kernels under
     field: Field
     parameters: list[Tensor]
     direction: float

@@ -11,10 +11,10 @@ from collections.abc import Iterable
 from types import CodeType
 from typing import Any, TypeVar
 
-from loopfuse._errors import Line
-from loopfuse._rewrite import names
-from loopfuse._rewrite.source import Definition, compile_quietly
-from loopfuse._site import Site
+from loopfuse._errors import Line, Place
+from loopfuse._plan.site import Site
+from loopfuse._source import names
+from loopfuse._source.definitions import Definition, compile_quietly
 
 HOOKS = "_lf_hooks"
 SITES = "_lf_sites"
@@ -209,10 +209,10 @@ class _Rewriter(ast.NodeTransformer):
         appends = [name for node in nodes if (name := _appended_name(node))]
         read = {n.id for n in nodes if isinstance(n, ast.Name) and n not in appends}
         live = names.live_between_steps(loop, self.after | self.jumps) | self.always_live
+        function = getattr(self.code, "co_qualname", self.code.co_name).rpartition("<locals>.")[2]
         site = Site(
+            Place(Line(self.code.co_filename, loop.lineno), function),
             copy.deepcopy(loop),
-            Line(self.code.co_filename, loop.lineno),
-            getattr(self.code, "co_qualname", self.code.co_name).rpartition("<locals>.")[2],
             frozenset(self.own | self.cells),
             frozenset(live),
             frozenset(self.lists & names.names_in([loop])),
@@ -222,8 +222,9 @@ class _Rewriter(ast.NodeTransformer):
         return len(self.sites) - 1
 
     def offer(self, number: int, offered: str) -> list[ast.stmt]:
-        site = self.sites[number]
-        assigned = sorted((names.assigned_in([site.loop]) & self.own) - self.cells)
+        loop = self.sites[number].loop
+        assert not callable(loop)
+        assigned = sorted((names.assigned_in([loop]) & self.own) - self.cells)
         source = _OFFER.format(
             offered=offered,
             driver=f"_lf_loop{number}",
@@ -233,7 +234,7 @@ class _Rewriter(ast.NodeTransformer):
                 f"if {n!r} in _lf_new: {n} = _lf_new.pop({n!r})" for n in assigned
             ),
         )
-        return _statements(source, site.loop)
+        return _statements(source, loop)
 
     def loop_blocks(self, node: ast.For | ast.While, site: Site) -> None:
         node.orelse = self.block(node.orelse, self.after)
@@ -274,7 +275,7 @@ class _Rewriter(ast.NodeTransformer):
             site = _statements(f"{SITES}[{self.add_site(loop)}]", node)[0].value
             self.generic_visit(node)
             first = node.generators[0]
-            first.iter = _call(f"{HOOKS}.watch_comprehension", site, first.iter)
+            first.iter = _call(f"{HOOKS}.comprehension_items", site, first.iter)
             return node
         return self.generic_visit(node)
 

@@ -9,9 +9,9 @@ from typing import Any
 from torch._library import custom_ops
 
 from loopfuse._errors import Line, Place, Refusal
-from loopfuse._rewrite import names
-from loopfuse._rewrite.origins import is_library_code
-from loopfuse._rewrite.source import definition_of
+from loopfuse._source import names
+from loopfuse._source.definitions import definition_of
+from loopfuse._source.origins import is_library_code
 
 NO_SOURCE = Refusal(
     "its source text is missing, or has changed since it was imported",

@@ -1,22 +1,13 @@
 """`loopfuse.explain`."""
 
 import textwrap
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
-
 from loopfuse import _core
 from loopfuse._errors import Line, Place, Refusal
-from loopfuse._launch.gpu import H100
-from loopfuse._launch.kernel import BaseKernel, Variant
-from loopfuse._launch.plan import Plan
-from loopfuse._launch.reach import Reach
-from loopfuse._launch.reports import backward_refusal, describe, visible_place
-from loopfuse._session import observed_by
-from loopfuse._site import Site
-from loopfuse._tools.observer import Observer
+from loopfuse._reports import backward_refusal, describe, visible_place
+from loopfuse._session import Observer, StepDescription, observed_by
 from loopfuse._tools.trial import compiled, untouched
 
 
@@ -57,16 +48,6 @@ class Explanation:
         return "\n\n".join(map(repr, self.loops)) or "The model ran no time loop."
 
 
-def _sources(variant: Variant, target: str) -> tuple[str, str | None]:
-    """Of the forward kernel, and of the backward one if there is any."""
-    program, given = variant.program, variant.differentiable
-    if target == "cpu" and variant.gpu is None:
-        return program.source(), program.backward_source(given) if variant.needed else None
-    limits = H100 if variant.gpu is None else variant.gpu.core.limits
-    backward = _core.cuda_backward_source(program, given, limits) if variant.needed else None
-    return _core.cuda_source(program, limits), backward
-
-
 class Collector(Observer):
     def __init__(self, target: str = "cpu") -> None:
         self.target = target
@@ -79,30 +60,24 @@ class Collector(Observer):
         report = self._report(place)
         report.fused, report.reason = False, describe(place, refusal).partition("\n")[2]
 
-    def watching(
-        self, site: Site, plan: Plan, kernel: BaseKernel
-    ) -> Callable[..., Sequence[Tensor]]:
-        def run(
-            variant: Variant, tensors: Sequence[Tensor], steps: int, reach: Reach | None = None
-        ) -> Sequence[Tensor]:
-            results = kernel.run(variant, tensors, steps, reach)
-            report, summary = self._report(visible_place(site.place)), variant.summary
-            report.fused, report.rows = report.reason is None, summary.rows
-            report.steps += steps
-            report.source, report.backward_source = _sources(variant, self.target)
-            moved = [] if plan.step is None else [*plan.step.before, *plan.step.after]
-            report.carried, report.saved = plan.carried_names(), summary.saved
-            report.hoisted = summary.hoisted + [
-                f"{c.name} at line {c.line.number}, in PyTorch" for c in moved
-            ]
-            if variant.needed:
-                try:
-                    variant.runner.build_backward(variant.differentiable, [])
-                except _core.BuildError as error:
-                    self.fell_back(visible_place(site.place), backward_refusal(error))
-            return results
-
-        return run
+    def launched(self, step: StepDescription, variant: _core.Variant, steps: int) -> None:
+        place, summary, as_cuda = (
+            visible_place(step.place),
+            variant.summary(),
+            self.target == "cuda",
+        )
+        report = self._report(place)
+        report.fused, report.rows = report.reason is None, summary.rows
+        report.steps += steps
+        report.carried, report.saved = step.carried, summary.saved
+        report.hoisted = summary.hoisted + step.moved
+        report.source, report.backward_source = variant.source(False, as_cuda), None
+        if variant.needed:
+            report.backward_source = variant.source(True, as_cuda)
+            try:
+                variant.prepare_backward(variant.differentiable, [], steps, None)
+            except _core.BuildError as error:
+                self.fell_back(place, backward_refusal(error))
 
 
 def explain(model: Any, /, *args: Any, target: str = "cpu", **kwargs: Any) -> Explanation:

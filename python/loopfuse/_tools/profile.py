@@ -12,13 +12,11 @@ from typing import Any
 
 import torch
 
-from loopfuse._errors import Line
-from loopfuse._launch.reports import visible_place
-from loopfuse._rewrite.origins import is_library_frame
-from loopfuse._session import observed_by
-from loopfuse._site import Site
+from loopfuse._errors import Line, Place
+from loopfuse._reports import visible_place
+from loopfuse._session import Observer, observed_by
+from loopfuse._source.origins import is_library_frame
 from loopfuse._tools.explain import Collector, LoopReport
-from loopfuse._tools.observer import Observer
 from loopfuse._tools.trial import (
     autograd_nodes,
     compiled,
@@ -107,10 +105,10 @@ class _Clock(Observer):
         self._owners: dict[int, list[Line]] = collections.defaultdict(list)
         self._since: tuple[float, list[Line]] = 0.0, []
 
-    def entered(self, site: Site, driver: Any) -> None:
-        line = visible_place(site.place).line
+    def entered(self, place: Place, lifetime: object) -> None:
+        line = visible_place(place).line
         self.running.append(line)
-        weakref.finalize(driver, self._left, line, torch.autograd._get_sequence_nr(), _now())
+        weakref.finalize(lifetime, self._left, line, torch.autograd._get_sequence_nr(), _now())
 
     def _left(self, line: Line, first_node: int, start: float) -> None:
         self.times[line].forward += _now() - start

@@ -16,12 +16,12 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
-from loopfuse._capture.scalars import is_array
-from loopfuse._capture.snapshot import contents_of, names_in_code, put_back, refill
-from loopfuse._capture.world import get_place
+from loopfuse._capture.tracing.snapshot import contents_of, names_in_code, put_back, refill
 from loopfuse._compile import compile, uncompiled
-from loopfuse._launch.edits import has_same_values
-from loopfuse._rewrite.origins import is_library_code
+from loopfuse._plan.places import get_place
+from loopfuse._plan.scalars import is_array
+from loopfuse._run.edits import has_same_values
+from loopfuse._source.origins import is_library_code
 
 
 def compiled(model: Any) -> Any:

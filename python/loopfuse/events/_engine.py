@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-import loopfuse._launch.kernel  # noqa: F401 (importing it lends PyTorch's threads to the core)
 from loopfuse import _core
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._recording import Call, Input, Recording, Ref, Role, TensorInfo
+from loopfuse._plan.recording import Call, Input, Recording, Ref, Role, TensorInfo
 
 # The arguments for which these ops take a tensor as readily as a number.
 _TAKE_TENSORS = {
@@ -21,7 +21,7 @@ _TAKE_TENSORS = {
     "remainder": ("other",),
     "pow": ("self", "exponent"),
 }
-_MOST_REMEMBERED = 256
+_MOST_REMEMBERED = 256  # recordings: far more than a program has kinds of neuron
 
 _kernels: dict[str, _core.CompiledNeuron] = {}
 # For each recording without its floats: their first values, or None for those that have changed.
@@ -81,7 +81,7 @@ def find_kernel(
         port, value = _make_input(recording, call, name)
         inputs.insert(signature.states + 1 + len(numbers), port)
         numbers[f"number {len(numbers)}, on line {call.line.number},"] = value
-    description = recording.for_core(recording.calls, inputs, outputs)
+    description = recording.for_core(inputs, outputs)
     key = repr((description, signature))
     kernel = _kernels.get(key)
     if kernel is None:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._capture.recorder import Recorder
-from loopfuse._capture.watch import Watch
+from loopfuse._capture.tracing.function_filter import FunctionFilter
+from loopfuse._capture.tracing.recorder import Recorder
 from loopfuse._errors import CaptureError, Line, Refusal
-from loopfuse._recording import Input, Role
+from loopfuse._plan.recording import Input, Role
 from loopfuse.events._kernels import Signature, find_kernel
 from loopfuse.events._neuron import Neuron
 
@@ -109,7 +109,7 @@ class _Methods:
         function = getattr(self.neuron, method)
         self.recorder.file = function.__code__.co_filename if hasattr(function, "__code__") else ""
         x = SimpleNamespace(**self.states)
-        with Watch(), self.recorder:
+        with FunctionFilter(), self.recorder:
             result = function(x, *arguments)
         if self.recorder.edited_inputs() or any(
             vars(x)[k] is not v for k, v in self.states.items()
@@ -119,7 +119,7 @@ class _Methods:
 
     def _index(self, method: str, value: Any) -> int:
         if isinstance(value, int | float):
-            with Watch(), self.recorder:
+            with FunctionFilter(), self.recorder:
                 value = torch.full((), value, dtype=torch.float64, device="cpu")
         if not isinstance(value, Tensor):
             raise TypeError(

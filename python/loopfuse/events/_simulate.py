@@ -14,6 +14,7 @@ from loopfuse.events._record import check_per_neuron, record
 from loopfuse.events._synapses import list_synapses
 
 # The default budget keeps a runaway's tape to a few gigabytes.
+# The default budget, which is meant to end a runaway network within seconds.
 _MOST_SPIKES = 1_000_000
 _MOST_ARRIVALS = 50_000_000
 

@@ -1,0 +1,1 @@
+"""Runs a step's Python without letting any of it take effect."""

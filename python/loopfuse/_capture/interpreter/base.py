@@ -1,0 +1,41 @@
+"""What each part of the interpreter may ask of the whole, which `syntax.py` puts together."""
+
+import abc
+import ast
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from loopfuse._capture.tracing.buffers import Buffers
+from loopfuse._capture.tracing.scope import Scope
+from loopfuse._capture.tracing.world import World
+
+
+class Interpreter(abc.ABC):
+    def __init__(self, world: World, trusts_hidden_code: bool) -> None:
+        self.world, self.recorder = world, world.recorder
+        self.buffers = Buffers(world)
+        self.trusts_hidden_code = trusts_hidden_code  # whether code without source may just run
+        self.ran_hidden_code = False
+        self.data_of: dict[int, Tensor] = {}  # for each result of `.data`, the tensor itself
+
+    @abc.abstractmethod
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def evaluate(self, node: ast.expr | None, scope: Scope) -> Any: ...
+
+    @abc.abstractmethod
+    def run_body(self, body: Sequence[ast.stmt], scope: Scope) -> Any:
+        """Run the statements of a function, and return what it returns."""
+
+    @abc.abstractmethod
+    def truth(self, value: Any, branch: Any = None) -> bool:
+        """`bool(value)`. The recording then holds only for steps at which that is the same."""
+
+    def effects(self) -> tuple[int, ...]:
+        """A value that changes whenever the step does something that outlasts an expression."""
+        written = sum(self.world.is_outside(write.holder) for write in self.world.journal)
+        entries = sum(e.written for b in self.buffers.all.values() for e in b.entries.values())
+        return written, entries, len(self.recorder.edited_inputs())

@@ -1,0 +1,345 @@
+"""Decides, for each thing that a step calls, whether to run it, interpret it or refuse it."""
+
+import ast
+import contextlib
+import functools
+import inspect
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    MethodDescriptorType,
+    MethodType,
+    WrapperDescriptorType,
+)
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loopfuse._capture.interpreter import (
+    containers,
+    custom_function,
+    library,
+    objects,
+    tensors,
+    torchscript,
+)
+from loopfuse._capture.interpreter.base import Interpreter
+from loopfuse._capture.interpreter.iteration import items_of, iterate, plain, printable
+from loopfuse._capture.interpreter.members import special_method
+from loopfuse._capture.interpreter.values import Bound, Partial
+from loopfuse._capture.tracing.scope import Closure, Scope
+from loopfuse._capture.tracing.snapshot import Snapshot
+from loopfuse._errors import Refusal
+from loopfuse._plan.places import MISSING, is_constant
+from loopfuse._source import names
+from loopfuse._source.definitions import Definition, definition_of
+from loopfuse._source.origins import (
+    MODULE_CALL,
+    SUSPENDS,
+    has_hooks,
+    is_compiled_function,
+    is_library_code,
+    is_scripted,
+)
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+_GRAD_MODES = (torch.no_grad, torch.enable_grad)
+_NO_EFFECT = (contextlib.nullcontext, torch.profiler.record_function)
+
+
+def call(
+    interpreter: Interpreter, function: Any, args: Args, kwargs: Kwargs, node: Any = None
+) -> Any:
+    if isinstance(function, Bound):
+        if isinstance(function.function, str):
+            return _call_builtin_method(
+                interpreter, function.receiver, function.function, args, kwargs, node
+            )
+        return call(interpreter, function.function, (function.receiver, *args), kwargs, node)
+    if isinstance(function, Closure):
+        scope = function.scope
+        inner = Scope(interpreter.world, scope.file, scope.module, parent=scope)
+        return _run(
+            interpreter,
+            function.definition,
+            inner,
+            function.defaults,
+            function.keyword_defaults,
+            args,
+            kwargs,
+        )
+    if (handler := library.handler_for(function)) is not None:
+        interpreter.world.pin(function)
+        return handler(interpreter, *args, **kwargs)
+    if isinstance(function, FunctionType):
+        return _call_function(interpreter, function, args, kwargs, node)
+    if isinstance(function, type):
+        return _construct(interpreter, function, args, kwargs)
+    if library.is_torch_operator(function):
+        return tensors.call_torch(
+            interpreter, function, function.__name__.partition(".")[0], args, kwargs, node
+        )
+    if isinstance(function, MethodType):
+        if function.__func__ is getattr(torch.autograd.Function.apply, "__func__", None):
+            return call(
+                interpreter,
+                Bound("apply", interpreter.world.read(function, "__self__")),
+                args,
+                kwargs,
+            )
+        inner, receiver = (
+            interpreter.world.read(function, name) for name in ("__func__", "__self__")
+        )
+        return call(interpreter, inner, (receiver, *args), kwargs, node)
+    if isinstance(function, BuiltinFunctionType) and not is_constant(function):
+        name = interpreter.world.read(function, "__name__")
+        return _call_builtin_method(
+            interpreter, interpreter.world.read(function, "__self__"), name, args, kwargs, node
+        )
+    if isinstance(function, MethodDescriptorType | WrapperDescriptorType) and args:
+        return _call_builtin_method(interpreter, args[0], function.__name__, args[1:], kwargs, node)
+    if isinstance(function, functools.partial | Partial):
+        inner, first, keywords = (
+            interpreter.world.read(function, n) for n in ("func", "args", "keywords")
+        )
+        merged = dict(items_of(interpreter, keywords)) | kwargs
+        return call(interpreter, inner, (*iterate(interpreter, first), *args), merged, node)
+    if is_scripted(function) and not isinstance(function, nn.Module):
+        return torchscript.call(interpreter, function, args, kwargs)
+    method = MISSING if is_constant(function) else special_method(interpreter, function, "__call__")
+    if method is MISSING or isinstance(method.function, str):
+        raise containers.unknown_call(getattr(function, "__name__", type(function).__name__))
+    return call(interpreter, method, args, kwargs, node)
+
+
+def _call_builtin_method(
+    interpreter: Interpreter, receiver: Any, name: str, args: Args, kwargs: Kwargs, node: Any
+) -> Any:
+    if isinstance(receiver, Tensor):
+        return tensors.call_torch(
+            interpreter, getattr(Tensor, name), name, (receiver, *args), kwargs, node
+        )
+    if isinstance(receiver, type) and issubclass(receiver, torch.autograd.Function) and not kwargs:
+        return custom_function.apply(interpreter, receiver, args)
+    if isinstance(receiver, custom_function.FunctionContext) and name != "__setattr__":
+        return receiver.perform(name, args)
+    if name == "__setattr__":
+        return objects.set_directly(interpreter, receiver, *args)
+    if (
+        name == "__init__"
+        and not args
+        and not kwargs
+        and not interpreter.world.is_outside(receiver)
+    ):
+        return None
+    if isinstance(receiver, str | int | float | torch.Size | range | frozenset):
+        arguments = [printable(interpreter, tuple(a) if isinstance(a, list) else a) for a in args]
+        return getattr(receiver, name)(*arguments, **plain(interpreter, kwargs))
+    return containers.call_method(interpreter, receiver, name, args, kwargs)
+
+
+def _call_function(
+    interpreter: Interpreter, function: FunctionType, args: Args, kwargs: Kwargs, node: Any
+) -> Any:
+    world = interpreter.world
+    if function is MODULE_CALL:
+        world.pin(function)
+        if world.test(args[0], has_hooks):
+            raise Refusal(
+                f"a hook is registered on the {type(args[0]).__name__} module",
+                "remove the hook, and append what it needs to a list",
+            )
+        if is_scripted(args[0]) and is_scripted(args[0].forward):
+            return torchscript.call(interpreter, args[0], args[1:], kwargs)
+        return call(
+            interpreter, objects.attribute(interpreter, args[0], "forward"), args[1:], kwargs
+        )
+    if library.is_torch_function(interpreter, function, args):
+        world.pin(function)
+        with interpreter.recorder.setting(
+            checking=True
+        ):  # the library reads values only to validate them
+            return tensors.call_torch(interpreter, function, function.__name__, args, kwargs, node)
+    if not world.is_outside(function):
+        world.root("{key}", function)
+    world.test(function, _code_of)
+    closure = world.read(function, "__closure__")
+    free = function.__code__.co_freevars
+    cells = {name: world.read(closure, position) for position, name in enumerate(free)}
+    if is_compiled_function(function):
+        return call(interpreter, world.read(cells["function"], "cell_contents"), args, kwargs)
+    if is_library_code(function) and (manager := _decorating_manager(function, cells)) is not None:
+        world.pin(function)
+        with manager:
+            return call(interpreter, world.read(cells["func"], "cell_contents"), args, kwargs)
+    is_library = is_library_code(function)
+    definition = None if function.__code__.co_flags & SUSPENDS else definition_of(function)
+    if definition is None or (is_library and not library.is_interpreted(function)):
+        if interpreter.trusts_hidden_code and definition is None and not is_library:
+            return _call_hidden(interpreter, function, args, kwargs)
+        raise containers.unknown_call(function.__qualname__)
+    file = "" if is_library else function.__code__.co_filename
+    scope = Scope(world, file, function.__globals__, cells=cells)
+    defaults = world.read(function, "__defaults__") or ()
+    keywords = (
+        world.read(function, "__kwdefaults__") if function.__code__.co_kwonlyargcount else None
+    )
+    return _run(interpreter, definition, scope, defaults, keywords or {}, args, kwargs)
+
+
+def _decorating_manager(function: FunctionType, cells: dict[str, Any]) -> Any:
+    """What to enter for a function that a harmless context manager has decorated, or None."""
+    if function.__code__.co_name == "decorate_context":
+        manager: Any = getattr(cells["ctx_factory"].cell_contents, "__self__", None)
+        return manager.clone() if type(manager) in _GRAD_MODES else None
+    is_from_contextlib = function.__globals__ is vars(contextlib) and "self" in cells
+    if is_from_contextlib and type(cells["self"].cell_contents) in _NO_EFFECT:
+        return contextlib.nullcontext()
+    return None
+
+
+def _code_of(function: FunctionType) -> tuple[int, int]:
+    return id(function.__code__), id(function.__globals__)
+
+
+def _call_hidden(interpreter: Interpreter, function: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Run a function without source for real, and undo what it is seen to change."""
+    interpreter.ran_hidden_code = True
+    values, keywords = library.exposed(interpreter, (args, kwargs))
+    snapshot = Snapshot((function, *filter(interpreter.world.is_outside, values)))
+    try:
+        with (
+            interpreter.recorder.setting(captures_unknown=True),
+            custom_function.intercepted(interpreter),
+        ):
+            result = function(*values, **keywords)
+            torch.utils._pytree.tree_map_only(Tensor, interpreter.recorder.index, result)
+    finally:
+        has_effects = snapshot.restore()
+    if has_effects:
+        raise Refusal(
+            "the function has no source text, and changes something outside itself",
+            "define it in a file, or remove its counters and logs",
+        )
+    return result
+
+
+@functools.lru_cache(maxsize=4096)
+def _own_names(definition: Definition) -> frozenset[str]:
+    body = definition.body if isinstance(definition.body, list) else [definition.body]
+    parameters = {node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)}
+    if any(
+        isinstance(n, ast.Yield | ast.YieldFrom) for part in body for n in names.walk_scope(part)
+    ):
+        raise Refusal("the step calls a generator", "have that function return a list")
+    outer = names.declared(body, ast.Global) | names.declared(body, ast.Nonlocal)
+    return frozenset((parameters | names.assigned_in(body)) - outer)
+
+
+def _bind(
+    interpreter: Interpreter,
+    spec: ast.arguments,
+    defaults: Any,
+    keyword_defaults: Any,
+    args: Args,
+    kwargs: Kwargs,
+) -> dict[str, Any]:
+    positional = [parameter.arg for parameter in (*spec.posonlyargs, *spec.args)]
+    bound, kwargs = dict(zip(positional, args, strict=False)), dict(kwargs)
+    for position, name in list(enumerate(positional))[len(args) :]:
+        if name in kwargs and position >= len(spec.posonlyargs):
+            bound[name] = kwargs.pop(name)
+        else:
+            bound[name] = containers.get_item(interpreter, defaults, position - len(positional))
+    for parameter in spec.kwonlyargs:
+        name = parameter.arg
+        bound[name] = (
+            kwargs.pop(name)
+            if name in kwargs
+            else containers.get_item(interpreter, keyword_defaults, name)
+        )
+    has_extra = (len(args) > len(positional) and not spec.vararg) or (kwargs and not spec.kwarg)
+    if has_extra or any(parameter.arg in kwargs for parameter in spec.args):
+        raise TypeError("the arguments do not fit the function")
+    if spec.vararg:
+        bound[spec.vararg.arg] = args[len(positional) :]
+    if spec.kwarg:
+        bound[spec.kwarg.arg] = kwargs
+    return bound
+
+
+def _run(
+    interpreter: Interpreter,
+    definition: Definition,
+    scope: Scope,
+    defaults: Any,
+    keyword_defaults: Any,
+    args: Args,
+    kwargs: Kwargs,
+) -> Any:
+    scope.own = _own_names(definition)
+    scope.variables = _bind(interpreter, definition.args, defaults, keyword_defaults, args, kwargs)
+    scope.first = next(iter(scope.variables), "")
+    if isinstance(definition, ast.Lambda):
+        result = interpreter.evaluate(definition.body, scope)
+    else:
+        result = interpreter.run_body(definition.body, scope)
+    interpreter.world.finished_frames[id(scope.variables)] = scope.variables
+    return result
+
+
+def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs) -> Any:
+    if kind in _GRAD_MODES or kind in _NO_EFFECT:
+        return _Manager(kind, plain(interpreter, args), {})
+    if kind is torch.autocast and kwargs.get("enabled") is False:
+        return _Manager(kind, plain(interpreter, args), plain(interpreter, kwargs))
+    if library.is_torch_value_class(kind):
+        with interpreter.recorder.setting(checking=True):
+            return tensors.call_native(interpreter, kind, args, kwargs)
+    if issubclass(kind, BaseException) and kind.__module__ == "builtins":
+        return kind()
+    new = inspect.getattr_static(kind, "__new__")
+    maker = next(base for base in kind.__mro__ if "__new__" in vars(base))
+    has_init = any("__init__" in vars(base) for base in kind.__mro__[:-1])
+    if issubclass(kind, tuple) and "_fields" in vars(maker) and not has_init:
+        return kind(*args, **kwargs)
+    is_plain = new is object.__dict__["__new__"] and not issubclass(kind, nn.Module)
+    if not is_plain or hasattr(kind, "__del__") or type(kind).__call__ is not type.__call__:
+        raise containers.unknown_call(kind.__name__)
+    instance: Any = object.__new__(kind)
+    initialiser = special_method(interpreter, instance, "__init__")
+    if library.is_generated_init(initialiser.function):
+        library.initialise_dataclass(interpreter, instance, args, kwargs)
+    else:
+        call(interpreter, initialiser, args, kwargs)
+    return instance
+
+
+@dataclass
+class _Manager:
+    """A context manager that is known to be harmless."""
+
+    kind: type
+    args: Args
+    kwargs: Kwargs
+
+
+@contextlib.contextmanager
+def entered(interpreter: Interpreter, managers: list[Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for manager in managers:
+            if not isinstance(manager, _Manager):
+                raise Refusal(
+                    f"`with {type(manager).__name__}` may have side effects",
+                    "put the `with` around the loop",
+                )
+            if manager.kind not in _NO_EFFECT:
+                stack.enter_context(manager.kind(*manager.args, **manager.kwargs))
+                if torch.is_grad_enabled() and not interpreter.recorder.tracks_grad:
+                    raise Refusal("the step turns gradients on", "turn them on around the loop")
+        yield

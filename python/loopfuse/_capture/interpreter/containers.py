@@ -1,0 +1,249 @@
+"""Lists, tuples and dicts: indexing, iteration and their methods."""
+
+import collections
+import operator
+from typing import Any
+
+from torch import Tensor
+
+from loopfuse._capture.interpreter import indexing
+from loopfuse._capture.interpreter.base import Interpreter
+from loopfuse._capture.interpreter.iteration import (
+    elements_of,
+    items_of,
+    iterate,
+    keys_of,
+    plain,
+    printable,
+    slice_parts,
+)
+from loopfuse._capture.interpreter.members import special_method
+from loopfuse._capture.interpreter.values import DictView, require_number
+from loopfuse._capture.tracing.world import RecordAgain
+from loopfuse._errors import Refusal
+from loopfuse._plan.places import CONTAINERS, MISSING, is_constant
+from loopfuse._plan.scalars import Scalar, is_array, varies
+
+_DEFAULT_FACTORY = operator.attrgetter("default_factory")
+
+
+def _is_container(value: Any) -> bool:
+    return isinstance(value, CONTAINERS) and not is_constant(value)
+
+
+def _position(interpreter: Interpreter, sequence: Any, key: Any) -> int:
+    position = operator.index(interpreter.world.fix_key(key))
+    if interpreter.buffers.growing(sequence) is not None and 0 <= position < len(sequence):
+        return position
+    return range(interpreter.world.test(sequence, len))[position]
+
+
+def get_item(interpreter: Interpreter, holder: Any, key: Any, node: Any = None) -> Any:
+    if isinstance(holder, Tensor):
+        return indexing.get_item(interpreter, holder, key, node)
+    key = interpreter.buffers.as_number(key) or key if isinstance(key, Tensor) else key
+    if is_array(holder) and interpreter.world.is_outside(holder) and isinstance(key, Scalar | int):
+        return interpreter.buffers.look_up(holder, key)
+    if isinstance(holder, range) and varies(key):
+        return interpreter.world.compute(operator.getitem, holder, key)
+    if is_constant(holder):
+        return holder[
+            interpreter.world.fix_key(key) if isinstance(key, Scalar) else plain(interpreter, key)
+        ]
+    return interpreter.call(_method(interpreter, holder, "__getitem__"), key)
+
+
+def set_item(interpreter: Interpreter, holder: Any, key: Any, value: Any, node: Any = None) -> None:
+    if isinstance(holder, Tensor):
+        indexing.set_item(interpreter, holder, key, value, node)
+    else:
+        interpreter.call(_method(interpreter, holder, "__setitem__"), key, value)
+
+
+def delete_item(interpreter: Interpreter, holder: Any, key: Any) -> None:
+    if type(holder) not in (list, dict) or isinstance(key, slice):
+        raise Refusal(
+            f"the step deletes part of a {type(holder).__name__}",
+            "assign None to that place instead",
+        )
+    call_method(interpreter, holder, "pop", (key,), {})
+
+
+def contains(interpreter: Interpreter, holder: Any, item: Any) -> Any:
+    if isinstance(holder, DictView):
+        holder = list(iterate(interpreter, holder))
+    if is_constant(holder) or (isinstance(holder, list | tuple) and varies(item)):
+        return interpreter.world.compute(
+            operator.contains,
+            plain(interpreter, holder),
+            require_number(item) if varies(item) else plain(interpreter, item),
+        )
+    return interpreter.call(_method(interpreter, holder, "__contains__"), item)
+
+
+def length(interpreter: Interpreter, holder: Any) -> Any:
+    if isinstance(holder, DictView):
+        return len(keys_of(interpreter, holder.mapping))
+    if isinstance(holder, Tensor) or is_constant(holder):
+        interpreter.world.measured.add(id(holder))
+        return len(holder)
+    if is_array(holder):
+        return interpreter.world.test(holder, len)
+    return interpreter.call(_method(interpreter, holder, "__len__"))
+
+
+def _method(interpreter: Interpreter, holder: Any, name: str) -> Any:
+    if (method := special_method(interpreter, holder, name)) is MISSING:
+        raise TypeError(f"{type(holder).__name__} has no {name}")
+    return method
+
+
+def _sequence_method(
+    interpreter: Interpreter, sequence: Any, name: str, args: tuple[Any, ...]
+) -> Any:
+    world, buffers = interpreter.world, interpreter.buffers
+    match name, args:
+        case "__getitem__", [slice() as part]:
+            growing, (start, stop, step) = buffers.growing(sequence), slice_parts(interpreter, part)
+            if growing is not None and stop is None and step is None and world.fix(start or 0) < 0:
+                return [buffers.list_element(sequence, i) for i in range(world.fix(start), 0)]
+            kind = list if isinstance(sequence, list) else tuple
+            return kind(
+                world.read(sequence, i)
+                for i in keys_of(interpreter, sequence)[plain(interpreter, part)]
+            )
+        case "__getitem__", [key]:
+            if buffers.moves(sequence, key):
+                return buffers.list_element(sequence, key)
+            return world.read(sequence, _position(interpreter, sequence, key))
+        case "__setitem__", [key, value] if not isinstance(key, slice):
+            if buffers.moves(sequence, key):
+                return buffers.set_list_element(sequence, key, value)
+            return world.write(sequence, _position(interpreter, sequence, key), value)
+        case "__len__", []:
+            growing = buffers.growing(sequence)
+            world.measured.add(id(sequence))
+            return world.test(sequence, len) if growing is None else growing.length
+        case "__iter__", []:
+            return elements_of(interpreter, sequence)
+        case "append", [value] if world.is_outside(sequence):
+            return buffers.append(sequence, value)
+        case "insert", [0, value] if world.is_outside(sequence) and not buffers.is_touched(
+            sequence
+        ):
+            return buffers.append(sequence, value, in_front=True)
+        case "extend", [values]:
+            for value in list(iterate(interpreter, values)):
+                _sequence_method(interpreter, sequence, "append", (value,))
+            return None
+        case "copy", []:
+            return list(elements_of(interpreter, sequence))
+        case "__contains__" | "index" | "count", _:
+            return getattr(printable(interpreter, tuple(elements_of(interpreter, sequence))), name)(
+                *plain(interpreter, args)
+            )
+        case "append" | "insert" | "pop" | "reverse" | "clear", _:
+            if not world.is_outside(sequence) and (buffers.mask is None):
+                position = [world.fix(args[0])] if name in ("insert", "pop") and args else args[:1]
+                return getattr(sequence, name)(*position, *args[1:])
+            if name in ("insert", "pop") and buffers.mask is None:
+                world.hints.queues.add(world.outside[id(sequence)].path)
+                raise RecordAgain
+    raise Refusal(f"the step changes a list with `{name}`", "append to it, and index from its end")
+
+
+def _deque_method(interpreter: Interpreter, queue: Any, name: str, args: tuple[Any, ...]) -> Any:
+    """The step works on its own copy of a deque, so the real methods can run."""
+    if type(queue) is collections.deque:
+        match name, args:
+            case "__len__" | "__iter__" | "__getitem__", _:
+                return getattr(queue, name)(*map(interpreter.world.fix, args))
+            case "append" | "appendleft" | "pop" | "popleft", _ if interpreter.buffers.mask is None:
+                return getattr(queue, name)(*args)
+            case "rotate" | "__setitem__", [number, *value] if interpreter.buffers.mask is None:
+                return getattr(queue, name)(interpreter.world.fix(number), *value)
+    raise Refusal(
+        f"`{name}` of a {type(queue).__name__} cannot be followed here",
+        "use a plain deque's `append`, `pop` and indexing, outside any branch",
+    )
+
+
+def _dict_method(
+    interpreter: Interpreter, mapping: Any, name: str, args: tuple[Any, ...], kwargs: Any
+) -> Any:
+    world = interpreter.world
+    if args and varies(args[0]) and type(mapping.get(args[0].value)) is Tensor:
+        raise Refusal("the step keeps tensors in a dict by their index", "use a list")
+    match name, args:
+        case "__getitem__", [key]:
+            if (value := world.read(mapping, printable(interpreter, key))) is not MISSING:
+                return value
+            if isinstance(mapping, collections.defaultdict):
+                factory = world.test(mapping, _DEFAULT_FACTORY)
+                if not isinstance(factory, type):
+                    raise Refusal(
+                        "the step reads a missing key of a defaultdict",
+                        "add the key before the loop",
+                    )
+                return _dict_method(
+                    interpreter, mapping, "setdefault", (key, interpreter.call(factory)), {}
+                )
+            if hasattr(mapping, "__missing__"):
+                raise Refusal(
+                    f"the step reads a missing key of a {type(mapping).__name__}",
+                    "add the key before the loop",
+                )
+            raise KeyError(key)
+        case "get" | "setdefault", [key, *default]:
+            if (value := world.read(mapping, printable(interpreter, key))) is not MISSING:
+                return value
+            value = default[0] if default else None
+            if name == "setdefault":
+                world.write(mapping, printable(interpreter, key), value)
+            return value
+        case "__setitem__", [key, value]:
+            if varies(key):
+                raise Refusal("the step adds a key to a dict for each index", "append to a list")
+            return world.write(mapping, printable(interpreter, key), value)
+        case "__contains__", [key]:
+            return world.holds(mapping, printable(interpreter, key))
+        case "__len__", []:
+            return len(keys_of(interpreter, mapping))
+        case "__iter__", []:
+            return iter(keys_of(interpreter, mapping))
+        case "keys" | "values" | "items", []:
+            return DictView(mapping, name)
+        case "copy", [] if type(mapping) is dict:
+            return dict(items_of(interpreter, mapping))
+        case "update", _:
+            for key, value in [*(items_of(interpreter, args[0]) if args else []), *kwargs.items()]:
+                world.write(mapping, key, value)
+            return None
+        case "pop", [key, *default] if (
+            not world.is_outside(mapping) and interpreter.buffers.mask is None
+        ):
+            return mapping.pop(printable(interpreter, key), *default)
+    raise Refusal(f"the step changes a dict with `{name}`", "assign to its keys instead")
+
+
+def unknown_call(name: str) -> Refusal:
+    owner = name.partition(".")[0]
+    if owner in ("print", "Logger", "tqdm", "SummaryWriter", "TextIOWrapper"):
+        advice = "append the values to a list, and log them after the loop"
+    elif owner in ("Random", "RandomState", "Generator"):
+        advice = "draw the numbers with `torch.rand`, or into a list before the loop"
+    else:
+        advice = "move that call out of the loop"
+    return Refusal(f"the step calls `{name}`, which may have side effects", advice)
+
+
+def call_method(
+    interpreter: Interpreter, holder: Any, name: str, args: tuple[Any, ...], kwargs: Any
+) -> Any:
+    if isinstance(holder, dict):
+        return _dict_method(interpreter, holder, name, args, kwargs)
+    if isinstance(holder, collections.deque) and not kwargs:
+        return _deque_method(interpreter, holder, name, args)
+    if _is_container(holder) and not kwargs:
+        return _sequence_method(interpreter, holder, name, args)
+    raise unknown_call(f"{type(holder).__name__}.{name}")

@@ -1,0 +1,125 @@
+"""Goes through containers by guarded reads, and makes plain values of them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._capture.interpreter.base import Interpreter
+from loopfuse._capture.interpreter.members import special_method
+from loopfuse._capture.interpreter.values import DictView
+from loopfuse._errors import Refusal
+from loopfuse._plan.places import MISSING, is_constant
+from loopfuse._plan.scalars import Scalar
+
+LONGEST_CONTAINER = 512  # each element is one more line of the guard, on every call
+
+
+def keys_of(interpreter: Interpreter, holder: Any) -> list[Any]:
+    if interpreter.buffers.growing(holder) is not None:
+        raise Refusal(
+            "each step goes through the whole of a list that grows",
+            "keep a running total, or use only the last few elements",
+        )
+    if len(holder) > LONGEST_CONTAINER:
+        raise Refusal(
+            "each step goes through a long list", "stack the list into a tensor before the loop"
+        )
+    return interpreter.world.keys(holder)
+
+
+def items_of(interpreter: Interpreter, mapping: Any) -> list[tuple[Any, Any]]:
+    if not isinstance(mapping, dict):
+        pairs = (iterate(interpreter, pair) for pair in iterate(interpreter, mapping))
+        return [(printable(interpreter, key), value) for key, value in pairs]
+    return [(key, interpreter.world.read(mapping, key)) for key in keys_of(interpreter, mapping)]
+
+
+def _view_items(interpreter: Interpreter, view: DictView) -> Iterator[Any]:
+    for key in keys_of(interpreter, view.mapping):
+        if view.kind == "keys":
+            yield key
+        else:
+            value = interpreter.world.read(view.mapping, key)
+            yield value if view.kind == "values" else (key, value)
+
+
+def elements_of(interpreter: Interpreter, sequence: Any) -> Iterator[Any]:
+    position = 0
+    while position < len(keys_of(interpreter, sequence)):
+        yield interpreter.world.read(sequence, position)
+        position += 1
+
+
+def iterate(interpreter: Interpreter, iterable: Any) -> Iterator[Any]:
+    if isinstance(iterable, Tensor):
+        interpreter.world.measured.add(id(iterable))
+        return iter(iterable)
+    if is_constant(iterable):
+        return iter(iterable)
+    if isinstance(iterable, DictView):
+        return _view_items(interpreter, iterable)
+    if isinstance(iterable, Iterator):
+        if interpreter.world.is_outside(iterable):
+            raise Refusal(
+                "the step advances an iterator from outside", "loop over it, or index a tensor"
+            )
+        return iterable
+    method = special_method(interpreter, iterable, "__iter__")
+    if method is MISSING:
+        raise Refusal(
+            f"iterating over a {type(iterable).__name__} cannot be followed",
+            "make a list of it before the loop",
+        )
+    return iterate(interpreter, interpreter.call(method))
+
+
+def group_starred(values: list[Any], is_starred: list[bool]) -> None:
+    """Gather into one list the values that the starred one of several targets takes."""
+    if any(is_starred) and len(values) >= len(is_starred) - 1:
+        start = is_starred.index(True)
+        end = start + len(values) - len(is_starred) + 1
+        values[start:end] = [values[start:end]]
+
+
+def plain(interpreter: Interpreter, value: Any) -> Any:
+    """The value in a form that is safe to hand to code that is not interpreted."""
+    if isinstance(value, Tensor) or is_constant(value):
+        return value
+    if isinstance(value, Scalar):
+        return interpreter.world.fix(value)
+    if isinstance(value, slice):
+        return slice(*(plain(interpreter, part) for part in slice_parts(interpreter, value)))
+    if isinstance(value, dict):
+        return {key: plain(interpreter, item) for key, item in items_of(interpreter, value)}
+    if isinstance(value, list | tuple):
+        parts = [plain(interpreter, part) for part in elements_of(interpreter, value)]
+        return parts if isinstance(value, list) else tuple(parts)
+    if isinstance(value, torch.Generator) and interpreter.world.is_outside(value):
+        interpreter.world.pin(value)
+        return value
+    if isinstance(value, torch.distributions.Distribution) and not interpreter.world.is_outside(
+        value
+    ):
+        return value
+    raise Refusal(
+        f"a {type(value).__name__} is passed to code that cannot be followed",
+        "convert it to a tensor or a number before the loop",
+    )
+
+
+def slice_parts(interpreter: Interpreter, value: slice) -> list[Any]:
+    return [interpreter.world.read(value, name) for name in ("start", "stop", "step")]
+
+
+def printable(interpreter: Interpreter, value: Any) -> Any:
+    """A constant to make text of. Text made from the index names one layer of several."""
+    if isinstance(value, tuple) and not is_constant(value):
+        return tuple(printable(interpreter, part) for part in elements_of(interpreter, value))
+    if not is_constant(value := interpreter.world.fix_key(value)):
+        raise Refusal(
+            f"the step makes text of a {type(value).__name__}",
+            "collect the values in a list, and format them after the loop",
+        )
+    return value

@@ -1,0 +1,90 @@
+"""Finds and binds what a class defines, in a way that guards see."""
+
+import inspect
+from dataclasses import dataclass
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
+from typing import Any
+
+import torch
+
+from loopfuse._capture.interpreter.base import Interpreter
+from loopfuse._capture.interpreter.values import Bound
+from loopfuse._errors import Refusal
+from loopfuse._plan.places import MISSING, Attribute
+
+
+def _find(classes: tuple[type, ...], name: str) -> Any:
+    for kind in classes:
+        if name in kind.__dict__:
+            return kind.__dict__[name]
+    return MISSING
+
+
+@dataclass(frozen=True, eq=False)
+class _StillFinds:
+    """A test for a guard. It keeps the member alive, so that no other can take its identity."""
+
+    classes: tuple[type, ...]
+    name: str
+    member: Any
+
+    def __call__(self, _: type) -> bool:
+        return _find(self.classes, self.name) is self.member
+
+    def __eq__(self, other: object) -> bool:
+        is_same_kind = isinstance(other, _StillFinds)
+        return is_same_kind and (self.classes, self.name) == (other.classes, other.name)  # type: ignore[attr-defined]
+
+
+def look_up(interpreter: Interpreter, classes: tuple[type, ...], name: str) -> Any:
+    """What the first class that defines `name` defines, or MISSING."""
+    world, member = interpreter.world, _find(classes, name)
+    is_plain = member is not MISSING and not hasattr(type(member), "__get__")
+    if is_plain or isinstance(member, FunctionType):
+        # Read through the most derived class, so that a later override shows too.
+        owner = next(kind for kind in classes if name in vars(kind))
+        return world.read(classes[0] if classes[0].__mro__ == classes else owner, name)
+    if classes[0].__module__ != "builtins":
+        world.root("{key}", classes[0])
+        world.test(classes[0], _StillFinds(classes, name, member))
+    return member
+
+
+def bind(interpreter: Interpreter, member: Any, receiver: Any, name: str) -> Any:
+    if isinstance(member, FunctionType):
+        return Bound(member, receiver)
+    if isinstance(member, staticmethod):
+        return inner_function(interpreter, member, "__func__")
+    if isinstance(member, classmethod):
+        return Bound(inner_function(interpreter, member, "__func__"), type(receiver))
+    if isinstance(member, property) and type(member).__get__ is property.__get__:
+        return interpreter.call(inner_function(interpreter, member, "fget"), receiver)
+    if isinstance(member, MemberDescriptorType | GetSetDescriptorType):
+        if (value := interpreter.world.read(receiver, Attribute(name))) is MISSING:
+            raise AttributeError(name)
+        return value
+    if type(member).__name__ == "_tuplegetter":
+        return interpreter.world.read(receiver, type(receiver)._fields.index(name))
+    if isinstance(
+        member, torch.distributions.utils.lazy_property
+    ) and not interpreter.world.is_outside(receiver):
+        return getattr(receiver, name)
+    if inspect.ismethoddescriptor(member) and callable(member):
+        return Bound(name, receiver)
+    if hasattr(type(member), "__get__"):
+        raise Refusal(
+            f"`{name}` is a {type(member).__name__}, which cannot be followed",
+            "read it into a variable before the loop",
+        )
+    return member
+
+
+def inner_function(interpreter: Interpreter, descriptor: Any, name: str) -> Any:
+    interpreter.world.root("{key}", descriptor)
+    return interpreter.world.read(descriptor, name)
+
+
+def special_method(interpreter: Interpreter, owner: Any, name: str) -> Any:
+    """The method that Python's syntax would call, or MISSING."""
+    member = look_up(interpreter, type(owner).__mro__, name)
+    return MISSING if member is MISSING else bind(interpreter, member, owner, name)

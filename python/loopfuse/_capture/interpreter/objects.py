@@ -1,0 +1,179 @@
+"""Attribute access, taken apart into reads and writes of places."""
+
+import enum
+import inspect
+from types import (
+    BuiltinMethodType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loopfuse._capture.interpreter import tensors
+from loopfuse._capture.interpreter.base import Interpreter
+from loopfuse._capture.interpreter.members import bind, inner_function, look_up, special_method
+from loopfuse._capture.interpreter.values import Bound, Super
+from loopfuse._errors import Refusal
+from loopfuse._plan.places import MISSING, Attribute, is_constant
+from loopfuse._plan.scalars import Scalar
+from loopfuse._twin import Twin
+
+
+def _instance_dict(interpreter: Interpreter, owner: Any) -> Any:
+    has_dict = type(owner).__dictoffset__ != 0 and not isinstance(owner, type)
+    return interpreter.world.read(owner, Attribute("__dict__")) if has_dict else None
+
+
+def _module_member(interpreter: Interpreter, module: nn.Module, name: str) -> Any:
+    """What nn.Module.__getattr__ does."""
+    for table in ("_parameters", "_buffers", "_modules"):
+        entries = interpreter.world.read(_instance_dict(interpreter, module), table)
+        if (
+            entries is not MISSING
+            and (value := interpreter.world.read(entries, name)) is not MISSING
+        ):
+            return value
+    raise AttributeError(name)
+
+
+def _class_attribute(
+    interpreter: Interpreter, kind: type, classes: tuple[type, ...], name: str
+) -> Any:
+    member = look_up(interpreter, classes, name)
+    if member is vars(torch.autograd.Function)["apply"]:
+        return Bound(name, kind)
+    if isinstance(member, classmethod):
+        return Bound(inner_function(interpreter, member, "__func__"), kind)
+    if classes != kind.__mro__:
+        return bind(interpreter, member, kind, name) if isinstance(member, staticmethod) else member
+    if (value := interpreter.world.read(kind, name)) is MISSING:
+        raise AttributeError(name)
+    return value
+
+
+def attribute(interpreter: Interpreter, owner: Any, name: str) -> Any:
+    world = interpreter.world
+    if isinstance(owner, Tensor):
+        return tensors.tensor_attribute(interpreter, owner, name)
+    if isinstance(owner, Super) and isinstance(owner.receiver, type):
+        classes = owner.receiver.__mro__
+        return _class_attribute(
+            interpreter, owner.receiver, classes[classes.index(owner.start) + 1 :], name
+        )
+    if isinstance(owner, Super):
+        classes = type(owner.receiver).__mro__
+        member = look_up(interpreter, classes[classes.index(owner.start) + 1 :], name)
+        if member is MISSING:
+            raise AttributeError(name)
+        return bind(interpreter, member, owner.receiver, name)
+    if isinstance(owner, type):
+        return _class_attribute(interpreter, owner, owner.__mro__, name)
+    if isinstance(owner, ModuleType):
+        if (value := world.read(owner, name)) is MISSING:
+            raise AttributeError(name)
+        return value
+    if isinstance(owner, enum.Enum) and name not in ("name", "value"):
+        world.root("{key}", owner)  # a member can have attributes and methods, as any object
+    elif isinstance(owner, Scalar) or is_constant(owner):
+        value = getattr(world.fix(owner), name)
+        is_method = isinstance(value, BuiltinMethodType | MethodType)
+        if not is_method and not is_constant(value):
+            raise Refusal(
+                f"`{name}` of a constant cannot be followed",
+                "read it into a variable before the loop",
+            )
+        return Bound(name, world.fix(owner)) if is_method else value
+    if isinstance(owner, Bound | Super) or type(owner).__module__.startswith("loopfuse._capture"):
+        if not hasattr(owner, "answer"):
+            raise Refusal(
+                f"the step inspects `{name}` of a function",
+                "read it into a variable before the loop",
+            )
+        return owner.answer(name)
+    if name == "__class__":
+        return owner.__class__
+    if isinstance(inspect.getattr_static(type(owner), "__getattribute__"), FunctionType):
+        raise Refusal(
+            f"{type(owner).__name__} overrides __getattribute__",
+            "read its attributes into variables before the loop",
+        )
+    member = look_up(interpreter, type(owner).__mro__, name)
+    own = None if hasattr(type(member), "__set__") else _instance_dict(interpreter, owner)
+    if own is not None and (value := world.read(own, name)) is not MISSING:
+        return value
+    if member is not MISSING:
+        return bind(interpreter, member, owner, name)
+    fallback = special_method(interpreter, owner, "__getattr__")
+    if fallback is MISSING:
+        raise AttributeError(name)
+    return interpreter.call(fallback, name)
+
+
+def set_attribute(interpreter: Interpreter, owner: Any, name: str, value: Any) -> None:
+    if (
+        name == "data"
+        and isinstance(owner, Tensor)
+        and tensors.owner_of_data(interpreter, value) is owner
+    ):
+        return  # the end of `w.data += change`
+    if isinstance(owner, Tensor | Scalar):
+        raise Refusal(
+            f"the step sets `{name}` on a {type(owner).__name__}",
+            "keep that value in a variable of its own",
+        )
+    if isinstance(owner, type | ModuleType):
+        interpreter.world.write(owner, name, value)
+    else:
+        interpreter.call(special_method(interpreter, owner, "__setattr__"), name, value)
+
+
+def set_directly(interpreter: Interpreter, owner: Any, name: str, value: Any) -> None:
+    """What object.__setattr__ does."""
+    member = look_up(interpreter, type(owner).__mro__, name)
+    if isinstance(member, property):
+        interpreter.call(inner_function(interpreter, member, "fset"), owner, value)
+    elif isinstance(member, MemberDescriptorType):
+        interpreter.world.write(owner, name, value)
+    elif hasattr(type(member), "__set__") or (own := _instance_dict(interpreter, owner)) is None:
+        raise Refusal(
+            f"setting `{name}` on a {type(owner).__name__} cannot be followed",
+            "keep the value in a variable, and set it after the loop",
+        )
+    else:
+        interpreter.world.write(own, name, value)
+
+
+def _set_on_module(interpreter: Interpreter, module: nn.Module, name: str, value: Any) -> None:
+    """What nn.Module.__setattr__ does."""
+    world, own = interpreter.world, _instance_dict(interpreter, module)
+    read = world.outside.get(id(value))
+    registers = isinstance(read.real if read else value, nn.Parameter | nn.Module)
+    tables = {table: world.read(own, table) for table in ("_parameters", "_modules", "_buffers")}
+    if registers or any(world.holds(tables[table], name) for table in ("_parameters", "_modules")):
+        raise Refusal(
+            f"the step replaces the parameter or submodule `{name}`",
+            "keep the changing tensor in a plain attribute or a buffer",
+        )
+    if not world.holds(tables["_buffers"], name):
+        set_directly(interpreter, module, name, value)
+    elif value is None or isinstance(value, Tensor):
+        world.write(tables["_buffers"], name, value)
+    else:
+        raise TypeError(f"the buffer {name} must be a tensor")
+
+
+def _twin_member(interpreter: Interpreter, twin: Twin, name: str) -> Any:
+    return interpreter.call(attribute(interpreter, Super(Twin, twin), "__getattr__"), name)
+
+
+# Methods of nn.Module that are quicker to restate than to interpret.
+MODULE_METHODS: dict[Any, Any] = {
+    nn.Module.__getattr__: _module_member,
+    nn.Module.__setattr__: _set_on_module,
+    Twin.__getattr__: _twin_member,
+}

@@ -1,0 +1,131 @@
+"""Python's operators, on tensors, symbolic numbers, containers and objects."""
+
+import ast
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from loopfuse._capture.interpreter import containers, tensors
+from loopfuse._capture.interpreter.base import Interpreter
+from loopfuse._capture.interpreter.iteration import iterate, printable
+from loopfuse._capture.interpreter.members import special_method
+from loopfuse._capture.interpreter.values import DictView, is_number
+from loopfuse._errors import Refusal
+from loopfuse._plan.places import CONTAINERS, MISSING, is_constant
+from loopfuse._plan.scalars import Scalar, value_of
+
+BINARY = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "truediv",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.MatMult: "matmul",
+    ast.BitAnd: "and",
+    ast.BitOr: "or",
+    ast.BitXor: "xor",
+    ast.LShift: "lshift",
+    ast.RShift: "rshift",
+}
+
+
+def both(a: Any, b: Any) -> Any:
+    return a and b
+
+
+def either(a: Any, b: Any) -> Any:
+    return a or b
+
+
+def is_index_arithmetic(node: ast.expr) -> bool:
+    """Whether evaluating a comparison needlessly is harmless, so `and` need not stop early."""
+    simple = (ast.Compare, ast.BinOp, ast.Name, ast.Attribute, ast.Constant)
+    parts = [part for part in ast.walk(node) if isinstance(part, ast.expr)]
+    return isinstance(node, ast.Compare) and all(isinstance(part, simple) for part in parts)
+
+
+def condition(interpreter: Interpreter, value: Any) -> Any:
+    """`bool(value)`, as a Scalar if it depends on one."""
+    if isinstance(value, Scalar):
+        return value if type(value.value) is bool else interpreter.world.compute(bool, value)
+    if isinstance(value, Tensor) and (element := interpreter.buffers.as_number(value)) is not None:
+        return condition(interpreter, element)
+    if isinstance(value, Tensor) or is_constant(value):
+        return bool(value)
+    if isinstance(value, DictView):
+        return bool(containers.length(interpreter, value))
+    for name in ("__bool__", "__len__"):
+        if (method := special_method(interpreter, value, name)) is not MISSING:
+            return condition(interpreter, interpreter.call(method))
+    return True
+
+
+def identical(interpreter: Interpreter, left: Any, right: Any) -> bool:
+    if left is right or left is None or right is None:
+        return left is right
+    if any(type(value_of(side)) is bool for side in (left, right)):
+        return interpreter.world.assume(left) is interpreter.world.assume(right)
+    if (is_constant(left) or is_constant(right)) and not (is_number(left) and is_number(right)):
+        return False
+    if not any(
+        interpreter.world.is_outside(side) or isinstance(side, Scalar) for side in (left, right)
+    ):
+        return False
+    if any(
+        isinstance(side, Tensor) and interpreter.recorder.is_new(side) for side in (left, right)
+    ):
+        return False
+    raise Refusal(
+        "the step asks whether two objects are the same one", "make that test before the loop"
+    )
+
+
+def compare(
+    interpreter: Interpreter, function: Callable[[Any, Any], Any], left: Any, right: Any
+) -> Any:
+    if is_number(left) and is_number(right):
+        return interpreter.world.compute(function, left, right)
+    if (left is None or right is None) and function in (operator.eq, operator.ne):
+        kind: Any = type(right if left is None else left)
+        if issubclass(kind, (Tensor, Scalar, *CONTAINERS)) or kind.__eq__ is object.__eq__:
+            return function(left is None, right is None)
+    return tensors.call_native(interpreter, function, (left, right), {}, takes_numbers=True)
+
+
+def binary(
+    interpreter: Interpreter, name: str, left: Any, right: Any, in_place: bool = False
+) -> Any:
+    function = getattr(operator, f"__{name}__")
+    if is_number(left) and is_number(right):
+        return interpreter.world.compute(function, left, right)
+    if isinstance(left, str):
+        return function(left, printable(interpreter, right))
+    if type(left) is frozenset and in_place:  # it may stand for a set that the step made
+        raise Refusal("the step changes a set", "append to a list, and make the set after the loop")
+    if type(left) is list and in_place:
+        if name != "add":
+            raise Refusal("the step repeats a list in place", "write `items = items * n`")
+        containers.call_method(interpreter, left, "extend", (right,), {})
+        return left
+    if type(left) in (list, tuple) and type(right) in (list, tuple) and name == "add":
+        return type(left)(iterate(interpreter, left)) + type(right)(iterate(interpreter, right))
+    if type(left) in (list, tuple) and name == "mul":
+        return type(left)(iterate(interpreter, left)) * interpreter.world.fix(right)
+    attempts = [(left, f"__i{name}__", right)] if in_place else []
+    for owner, method_name, other in [
+        *attempts,
+        (left, f"__{name}__", right),
+        (right, f"__r{name}__", left),
+    ]:
+        is_object = not (isinstance(owner, (Tensor, Scalar, *CONTAINERS)) or is_constant(owner))
+        if is_object and (method := special_method(interpreter, owner, method_name)) is not MISSING:
+            return interpreter.call(method, other)
+    if in_place:
+        function = getattr(operator, f"__i{name}__")
+    return tensors.call_native(
+        interpreter, function, (left, right), {}, takes_numbers=name != "pow"
+    )

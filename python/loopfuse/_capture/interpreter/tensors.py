@@ -1,0 +1,230 @@
+"""Runs PyTorch's own functions under the recorder."""
+
+import operator
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._capture.interpreter import indexing
+from loopfuse._capture.interpreter.base import Interpreter
+from loopfuse._capture.interpreter.iteration import plain
+from loopfuse._capture.interpreter.scalar_tensors import as_tensor, number_in, numbers_to_tensors
+from loopfuse._capture.interpreter.values import Bound
+from loopfuse._capture.tracing.function_filter import advice_on_unrecorded
+from loopfuse._errors import Refusal
+from loopfuse._plan.recording import SPLITS_TIES, tensors_in
+from loopfuse._plan.scalars import Scalar, value_of, varies
+from loopfuse._source.origins import is_library_code
+
+# These see or change something that the ATen calls do not show.
+UNRECORDED = {
+    "backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad",
+    "requires_grad_", "detach_", "tolist", "numpy", "data_ptr", "storage", "untyped_storage",
+    "storage_offset", "stride", "is_contiguous", "is_set_to", "set_", "resize_", "resize_as_",
+    "apply_", "map_", "map2_", "share_memory_", "is_shared", "is_inference", "as_subclass",
+    "pin_memory", "record_stream", "rename_", "refine_names", "from_numpy", "frombuffer",
+    "from_file", "as_strided", "as_strided_", "dim_order", "equal", "allclose",
+}  # fmt: skip
+_METADATA = {
+    "shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_sparse", "is_meta",
+    "is_nested", "is_quantized", "T", "mT", "real",
+}  # fmt: skip
+# Functions that accept a 0-d tensor wherever they accept a number after their first argument.
+_TAKE_NUMBERS = {
+    "add", "sub", "mul", "div", "true_divide", "multiply", "divide", "subtract", "clamp", "clip",
+    "clamp_min", "clamp_max", "lerp", "masked_fill", "fill", "lt", "le", "gt", "ge", "eq", "ne",
+    "where", "heaviside",
+}  # fmt: skip
+# Whether these give a view or a copy depends on strides.
+_COPY_IF_STRIDED = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
+_DATA_EDITS = {
+    "masked_fill_", "clamp_", "clamp_min_", "clamp_max_", "clip_", "fill_", "zero_", "add_", "sub_",
+    "mul_", "div_", "round_", "floor_", "sign_",
+}  # fmt: skip
+_IGNORE_SHAPES = (Tensor.to, Tensor.type_as, Tensor.dim)
+_FILLED = {
+    "full": 1,
+    "full_like": 1,
+    "new_full": 2,
+    "tensor": 0,
+    "as_tensor": 0,
+    "new_tensor": 1,
+    "scalar_tensor": 0,
+}
+
+
+def call_native(
+    interpreter: Interpreter,
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    takes_numbers: bool = False,
+) -> Any:
+    """Call code that is known to touch nothing but its arguments."""
+    values = [*args, *kwargs.values()]
+    if takes_numbers or (
+        any(map(varies, values))
+        and function in (operator.pow, operator.ipow, torch.pow, Tensor.pow)
+    ):
+        values = numbers_to_tensors(interpreter, values)
+    values = plain(interpreter, values)
+    result = function(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+    if function not in _IGNORE_SHAPES:  # `y.expand_as(xs)` leaves no call that shows `xs`
+        interpreter.world.measured.update(
+            id(value) for value in values if isinstance(value, Tensor)
+        )
+    return result
+
+
+def _fill(
+    interpreter: Interpreter, function: Any, args: tuple[Any, ...], kwargs: Any, position: int
+) -> Any:
+    """`torch.full(shape, t)` and its kin, for a number that is an input."""
+    in_list = isinstance(args[position], list)
+    number = args[position][0] if in_list else args[position]
+    sample = [number.value] if in_list else number.value
+    shaped = call_native(
+        interpreter, function, (*args[:position], sample, *args[position + 1 :]), kwargs
+    )
+    interpreter.world.assume_type(number)
+    is_exact = shaped.is_floating_point() or type(value_of(number)) is not float
+    dtype = shaped.dtype if is_exact else torch.float64
+    value = as_tensor(interpreter, number, dtype).to(shaped.device, shaped.dtype)
+    return value.expand(shaped.shape).clone()
+
+
+def owner_of_data(interpreter: Interpreter, value: Any) -> Tensor | None:
+    """The tensor whose `.data` the value is, if any."""
+    return (
+        interpreter.data_of.get(interpreter.recorder.index(value))
+        if isinstance(value, Tensor)
+        else None
+    )
+
+
+def call_torch(
+    interpreter: Interpreter,
+    function: Any,
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    node: Any,
+) -> Any:
+    """Call a function of PyTorch, or a method of the tensor `args[0]`."""
+    if name in UNRECORDED or (name.startswith("__") and name not in ("__init__", "__call__")):
+        raise Refusal(
+            f"`{name}` reads or changes a tensor in a way that cannot be recorded",
+            advice_on_unrecorded(name),
+        )
+    if kwargs.get("requires_grad"):
+        raise Refusal(
+            "the step makes a tensor that requires a gradient",
+            "leave out `requires_grad`, or make the tensor before the loop",
+        )
+    if name in _DATA_EDITS and (owner := owner_of_data(interpreter, args[0])) is not None:
+        others = tensors_in([*args[1:], *kwargs.values()])
+        if interpreter.recorder.is_unsaved(owner) and not any(
+            t.is_floating_point() for t in others
+        ):
+            with torch.no_grad():  # then `x.data.clamp_(...)` is no different from this
+                call_torch(interpreter, function, name, (owner, *args[1:]), kwargs, node)
+            return args[0]
+    if name == "item":
+        return number_in(interpreter, args[0])
+    if (
+        name == "one_hot"
+        and (classes := interpreter.world.fix((*args, kwargs.get("num_classes", -1))[1])) > 0
+    ):
+        # Whole, because its parts read the largest index to check it.
+        return interpreter.recorder.record(torch.ops.aten.one_hot.default, args[0], classes)
+    if name in _FILLED and len(args) > _FILLED[name]:
+        number = args[_FILLED[name]]
+        if isinstance(number, Scalar) or (
+            type(number) is list and len(number) == 1 and varies(number[0])
+        ):
+            return _fill(interpreter, function, args, kwargs, _FILLED[name])
+    if name in ("select", "narrow") and len(args) > 2 and varies(args[2]) and not kwargs:
+        dim = interpreter.world.fix(args[1]) % args[0].dim()
+        end = [interpreter.world.compute(operator.add, args[2], size) for size in args[3:]]
+        return indexing.get_item(
+            interpreter,
+            args[0],
+            (slice(None),) * dim + (slice(args[2], *end) if end else args[2],),
+            node,
+        )
+    takes_numbers = name.removesuffix("_") in _TAKE_NUMBERS and kwargs.keys() <= {
+        "other",
+        "min",
+        "max",
+    }
+    if takes_numbers and name.startswith(("clamp", "clip")):
+        # The tensor overloads take no mix of numbers and tensors, and split gradients differently.
+        if any(map(varies, (*args, *kwargs.values()))):
+            return _clamp_by_step(interpreter, function, name, args, kwargs)
+        takes_numbers = False
+    result = call_native(interpreter, function, args, kwargs, takes_numbers)
+    if name in _COPY_IF_STRIDED or "memory_format" in kwargs:
+        involved = tensors_in([*args, result])
+        interpreter.recorder.layout_dependent.update(map(interpreter.recorder.index, involved))
+    return result
+
+
+def _clamp_by_step(
+    interpreter: Interpreter,
+    function: Any,
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """`clamp` with a number that changes from step to step, and so has to be a tensor."""
+    x = args[0]
+    bounds = [_bound(interpreter, x, arg) for arg in args[1:]]
+    named = {key: _bound(interpreter, x, arg) for key, arg in kwargs.items()}
+    if SPLITS_TIES and name.endswith("_"):
+        raise Refusal(f"a bound of `{name}` changes from step to step", f"use `{name[:-1]}`")
+    result = call_native(interpreter, function, (x, *bounds), named)
+    # A value on a bound gets half of the gradient if the bound is a tensor, but none if a number.
+    for bound in tensors_in([*bounds, *named.values()]) if SPLITS_TIES else []:
+        result = torch.where(result == bound, result.detach(), result)
+    return result
+
+
+def _bound(interpreter: Interpreter, tensor: Tensor, bound: Any) -> Any:
+    if not isinstance(bound, Scalar | int | float):
+        return bound
+    return as_tensor(interpreter, bound, tensor.dtype).to(tensor.device)
+
+
+def tensor_attribute(interpreter: Interpreter, tensor: Tensor, name: str) -> Any:
+    if name == "data":
+        # With gradients off there is nothing to cut, and the core follows edits through an alias.
+        data = tensor.detach() if interpreter.recorder.tracks_grad else tensor.view_as(tensor)
+        interpreter.data_of[interpreter.recorder.index(data)] = tensor
+        return data
+    if name in _METADATA:
+        if name == "shape":
+            interpreter.world.measured.add(id(tensor))
+        return getattr(tensor, name)
+    read = interpreter.world.outside.get(id(tensor))
+    is_own = read is not None and name in vars(read.real)
+    if callable(getattr(Tensor, name, None)) and not is_own:
+        method = interpreter.world.read(Tensor, name)
+        if isinstance(method, FunctionType) and not is_library_code(method):
+            return Bound(method, tensor)  # the user has added it to the class
+        interpreter.world.pin(method)
+        return Bound(name, tensor)
+    if read is not None and not hasattr(Tensor, name):
+        interpreter.world.tests.append(
+            (read, lambda real: hasattr(real, name), hasattr(read.real, name))
+        )
+        if not hasattr(read.real, name):
+            raise AttributeError(name)
+    elif not hasattr(tensor, name) and not interpreter.recorder.is_input(tensor):
+        raise AttributeError(name)
+    raise Refusal(
+        f"the step reads `{name}` of a tensor",
+        "read it before the loop, or use the tensor without it",
+    )

@@ -1,0 +1,54 @@
+"""Stand-ins for the objects that Python makes for a step, and which values count as numbers."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from loopfuse._errors import Refusal
+from loopfuse._plan.places import is_constant
+from loopfuse._plan.scalars import Scalar
+
+
+@dataclass
+class Bound:
+    """A method with its receiver. A name stands for a method that is written in C."""
+
+    function: Any
+    receiver: Any
+
+
+@dataclass
+class Partial:
+    """A functools.partial that the step made, whose function may be one of these classes."""
+
+    func: Any
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
+@dataclass
+class Super:
+    start: type
+    receiver: Any
+
+
+@dataclass
+class DictView:
+    """What `keys`, `values` or `items` gives: it shows later changes to the dict."""
+
+    mapping: dict[Any, Any]
+    kind: str
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Scalar | int | float) or (
+        type(value).__module__ == "numpy" and is_constant(value)
+    )
+
+
+def require_number(value: Any) -> Any:
+    if not is_number(value):
+        raise Refusal(
+            "a condition on the index is combined with one on other values",
+            "test the index in an `if` of its own",
+        )
+    return value

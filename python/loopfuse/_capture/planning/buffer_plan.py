@@ -1,0 +1,223 @@
+"""Turns the elements that a step used into per-step inputs, outputs and lagged carries."""
+
+import ast
+import itertools
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from loopfuse._capture.planning import templates
+from loopfuse._capture.planning.draft import Draft, describe_value
+from loopfuse._capture.tracing.buffers import Buffer, Entry
+from loopfuse._capture.tracing.world import RecordAgain
+from loopfuse._errors import Refusal, StepsDiffer
+from loopfuse._plan import effects, sources
+from loopfuse._plan.plan import Relation
+from loopfuse._plan.recording import Role
+from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
+
+LONGEST_LAG = 32  # each step of a lag is a carry, which the kernel copies at every step
+
+
+def plan_buffer(draft: Draft, buffer: Buffer) -> None:
+    entries, is_tensor = list(buffer.entries.values()), isinstance(buffer.base, Tensor)
+    edited = draft.recording.edited_roots()
+    for entry in entries:
+        if is_tensor:
+            entry.written = draft.recording.root(draft.index(entry.value)) in edited
+        elif any(
+            draft.index(leaf) in edited
+            for leaf in pytree.tree_leaves(entry.found)
+            if leaf is not None
+        ):
+            raise Refusal(
+                "the step edits an element of a list in place",
+                "write `items[t] = items[t] + y` for `items[t] += y`",
+            )
+    written = [entry for entry in entries if entry.written]
+    if buffer.is_table and written:
+        raise Refusal(
+            "the step takes Python numbers from a list or tensor that it also writes",
+            "take the numbers from a copy that the loop leaves alone",
+        )
+    base = _base_of(draft, buffer, written)
+    for entry in entries:
+        writer, lag = _find_writer(draft, buffer, base, entry, written)
+        if writer is not None:
+            _carry_through(draft, base, entry, writer, lag)
+        elif entry.found is not None:
+            like = None if is_tensor else sources.signature(entry.found)
+            for number, leaf in enumerate(pytree.tree_leaves(entry.found)):
+                source = sources.Elements(
+                    base, entry.position, entry.mask, like, number, None, bool(written)
+                )
+                draft.sources[draft.index(leaf)] = Role.SEQUENCE, source
+                draft.bounds.append(source)
+    values = [(_template_for_each_step(draft, entry.value, is_tensor), entry) for entry in written]
+    if appended := [(value, entry.mask) for value, entry in values if entry.appended]:
+        assert base.read is not None
+        draft.effects.append(effects.Append(base.read, appended, *_growth(draft, buffer)))
+    for value, entry in values:
+        if not entry.appended:
+            draft.effects.append(effects.Store(base, entry.position, entry.mask, value))
+
+
+def guard_lasting_views(draft: Draft, buffer: Buffer) -> None:
+    """An element that outlasts its step is a view in eager, so no later step may write to it."""
+    leaving = (*draft.carried, *draft.stored)
+    lasting = {memory for index in leaving for memory in draft.recorder.memories(index)}
+    for view, writer in itertools.product(buffer.entries.values(), repeat=2):
+        is_kept = draft.recording.root(draft.index(view.value)) in lasting
+        if is_kept and writer.written and _relate(draft, draft.bases[buffer], writer, view) != 0:
+            reason = "the step keeps a view of an element that a later step overwrites"
+            raise Refusal(reason, "keep a clone")
+
+
+def _relate(draft: Draft, base: sources.Base, later: Entry, earlier: Entry) -> int | None:
+    """How many steps after `earlier` the other entry reaches an element. Launches check it."""
+    first = later.position, later.mask
+    relation = Relation(
+        base, first, first if later is earlier else (earlier.position, earlier.mask)
+    )
+    values = [read.real for read in draft.world.reads]
+    steps = min(max(draft.steps, 2), FIRST_HORIZON)
+    lag = Stretch(draft.invariants, values, steps).lag(relation)
+    draft.relations.append(relation._replace(lag=lag))
+    return lag
+
+
+def _growth(draft: Draft, buffer: Buffer) -> tuple[bool, str]:
+    (in_front, copied_to), *others = buffer.growth
+    read = draft.world.outside[id(buffer.base)]
+    is_read = buffer.is_indexed or draft.interpreter.buffers.is_touched(buffer.base)
+    has_twin = any(other.same_as is read for other in draft.world.reads)
+    if others or (in_front and is_read) or (copied_to and has_twin):
+        raise Refusal(f"`{read.label}` grows in a way that cannot be followed", "append to it")
+    return in_front, copied_to
+
+
+def gather_instead(draft: Draft, buffer: Buffer, reason: str, advice: str) -> BaseException:
+    """Index the buffer at run time, as a value of the step, if that has not been tried."""
+    subscripts = {node for node in buffer.subscripts if isinstance(node, ast.expr)}
+    if not subscripts or subscripts <= draft.world.hints.gathered:
+        return Refusal(reason, advice)
+    draft.world.hints.gathered |= subscripts
+    return RecordAgain()
+
+
+def _base_of(draft: Draft, buffer: Buffer, written: list[Entry]) -> sources.Base:
+    read = draft.world.outside.get(id(buffer.base))
+    if not isinstance(buffer.base, Tensor):
+        assert read is not None
+        constant_places = [key for held, key in draft.world.places if held == id(buffer.base)]
+        is_set = any(held == id(buffer.base) for held, _ in draft.world.writes)
+        if is_set or (constant_places and not all(entry.appended for entry in written)):
+            raise Refusal(
+                f"`{read.label}` is used both at fixed and at moving positions",
+                "put the fixed elements into variables before the loop",
+            )
+        if written:
+            draft.changed.append(read)
+        if any(entry.found is not None for entry in buffer.entries.values()):
+            draft.indexed_lists.append(read.index)
+        return sources.Base(read.index, None, 0)
+    index = draft.index(buffer.base)
+    if not draft.is_invariant(index):
+        if buffer.is_table:
+            raise Refusal(
+                "the step takes Python numbers from a tensor that it also changes",
+                "take the numbers from a clone that the loop leaves alone",
+            )
+        raise gather_instead(
+            draft,
+            buffer,
+            "a tensor that changes is indexed by the step",
+            "index it by a tensor, with `index_select`",
+        )
+    if written:
+        root = draft.recording.root(index)
+        peers = [
+            b
+            for b in draft.interpreter.buffers.all.values()
+            if isinstance(b.base, Tensor) and b is not buffer
+        ]
+        if root not in draft.recorder.inputs or any(
+            draft.recording.root(draft.index(b.base)) == root for b in peers
+        ):
+            raise gather_instead(
+                draft,
+                buffer,
+                "a tensor is written through several views",
+                "index the tensor itself at each write",
+            )
+    if read is not None and id(buffer.base) not in draft.world.measured:
+        read.free_axes.add(buffer.dim)
+    draft.bases[buffer] = sources.Base(None if read is None else read.index, index, buffer.dim)
+    return draft.bases[buffer]
+
+
+def _find_writer(
+    draft: Draft, buffer: Buffer, base: sources.Base, entry: Entry, written: list[Entry]
+) -> tuple[Entry | None, int]:
+    """The entry whose earlier write this one reads, and how many steps earlier."""
+    found: tuple[Entry | None, int] = None, 0
+    for other in written:
+        if (entry.appended and other.appended) or (other is entry and entry.found is None):
+            continue
+        lag = _relate(draft, base, entry, other)
+        if lag is None or (lag > 0 and entry.written):
+            reason = "the step reads back what it wrote in an irregular pattern"
+            raise gather_instead(
+                draft, buffer, reason, "keep the values in a tensor, and index that"
+            )
+        if lag > LONGEST_LAG:
+            reason = f"the step reads what it wrote more than {LONGEST_LAG} steps before"
+            advice = "keep the last values in a tensor `ring`, and use `ring[t % lag]`"
+            raise gather_instead(draft, buffer, reason, advice)
+        found = (other, lag) if lag > 0 else found
+    return found
+
+
+def _carry_through(draft: Draft, base: sources.Base, entry: Entry, writer: Entry, lag: int) -> None:
+    """Pass a written element along a chain of carries to the step that reads it."""
+    found, value = entry.found, writer.value
+    like = sources.signature(found)
+    if (draft.world.is_outside(value) and not isinstance(value, Tensor)) or sources.signature(
+        value
+    ) != like:
+        raise StepsDiffer(
+            "the elements of a list change in type or shape",
+            "start the list with elements of the shape and dtype that the step adds",
+        )
+    pairs = zip(pytree.tree_leaves(found), pytree.tree_leaves(value), strict=True)
+    for number, (leaf, newest) in enumerate(pairs):
+        newer = draft.index(newest)
+        for age in range(1, lag + 1):
+            index = draft.index(leaf if age == lag else draft.recorder.add_input(leaf))
+            is_list = base.tensor is None
+            source = sources.Elements(
+                base, writer.position, None, like if is_list else None, number, age
+            )
+            draft.sources[index], draft.nexts[index] = (Role.CARRY, source), newer
+            draft.bounds.append(source)
+            newer = index
+
+
+def _template_for_each_step(draft: Draft, value: Any, is_copied: bool) -> effects.Template:
+    template = draft.templates.of(value)
+    if template is None:
+        raise Refusal(
+            f"the step stores {describe_value(value)}, which cannot be rebuilt for every step",
+            "store its tensors instead, and build it after the loop",
+        )
+    indices = templates.results_in(template)
+    if any(index in draft.grown for index in indices):
+        raise Refusal(
+            "the step stores a tensor that grows",
+            "store only the new piece, and join the pieces after the loop",
+        )
+    draft.uses.update(indices)
+    draft.stored += [] if is_copied else indices
+    draft.stored_values.append(value)
+    return template

@@ -1,0 +1,126 @@
+"""Finds what a loop carries, and refuses a step that the next one would not repeat.
+
+The next step does the same if every place that this one both read and wrote holds the same kind
+of value afterwards. The tensors and numbers in those places are the carries.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from loopfuse._capture.planning import templates
+from loopfuse._capture.planning.draft import Draft, describe_value
+from loopfuse._capture.tracing.world import Read, RecordAgain
+from loopfuse._errors import Refusal, StepsDiffer
+from loopfuse._plan import effects, sources
+from loopfuse._plan.places import MISSING, is_constant
+from loopfuse._plan.recording import Ref, Role
+from loopfuse._plan.scalars import Scalar, value_of
+
+
+def find_carries(draft: Draft) -> list[tuple[Any, Any, Any, bool]]:
+    """Each write that matters: its holder, key and value, and whether it is carried."""
+    world, kept, counters = draft.world, [], len(draft.world.hints.counters)
+    for place, (holder, key, value) in list(world.writes.items()):
+        read = world.places.get(place)
+        is_new = isinstance(holder, dict) and (key not in holder or value is MISSING)
+        if is_new and (id(holder) in world.measured or place in world.asked):
+            raise Refusal(f"the step adds the key {key!r} to a dict", "add the key before the loop")
+        if holder is not draft.scope.variables:
+            draft.changed.append(world.outside[id(holder)])
+        if read is not None:
+            _match(draft, read, value)
+        if read is not None or not draft.scope.is_temporary(holder, key):
+            kept.append((holder, key, value, read is not None))
+    for buffer in draft.interpreter.buffers.all.values():
+        if buffer.first_length is not None:
+            buffer.first_length.next = buffer.length
+    for read in world.reads:
+        if isinstance(read.seen, Scalar) and read.seen.varies and read.seen.next is None:
+            read.seen.next = read.seen
+    if len(world.hints.counters) > counters:
+        raise RecordAgain
+    for index in draft.edited & draft.sources.keys():
+        if index not in draft.nexts:
+            draft.nexts[index] = index
+        if draft.nexts[index] == index:
+            source = draft.sources[index][1]
+            assert isinstance(source, sources.Variable)
+            draft.effects.append(effects.Overwrite(source.read, index))
+    return kept
+
+
+def _match(draft: Draft, read: Read, new: Any) -> None:
+    """Require the value that a place now holds to be like the one that it was read as."""
+    old = read.seen
+    if old is new:
+        return
+    if isinstance(old, Tensor) and isinstance(new, Tensor):
+        if (old.shape, old.dtype) == (new.shape, new.dtype):
+            draft.nexts[draft.index(old)] = draft.index(new)
+            draft.carried.append(draft.index(new))
+            return
+        if _match_growing_cat(draft, read, new):
+            return
+    elif isinstance(old, Scalar) and type(value_of(new)) is type(old.value):
+        draft.world.hints.counters.add(read.path)
+        old.next = new
+        return
+    elif is_constant(old):
+        if type(old) is type(value_of(new)) and old == draft.world.assume(new):
+            return
+    elif (
+        type(old) is type(new)
+        and not draft.world.is_outside(new)
+        and _match_parts(draft, read, new)
+    ):
+        return
+    raise StepsDiffer(
+        f"`{read.label}` changes from {describe_value(old)} to {describe_value(new)}, but a value "
+        "that is carried between steps must keep its type and shape",
+        "keep its shape fixed, or append to a list and join it after the loop",
+    )
+
+
+def _match_parts(draft: Draft, read: Read, new: Any) -> bool:
+    world, old = draft.world, read.real
+    if not isinstance(old, tuple):
+        draft.changed.append(read)
+    has_twin = any(other.same_as is world.outside[id(old)] for other in world.reads)
+    before, after = templates.places_of(world, old), templates.places_of(world, new)
+    if (
+        has_twin
+        or before is None
+        or after is None
+        or [k for _, k in before] != [k for _, k in after]
+    ):
+        return False
+    for (old_holder, key), (new_holder, _) in zip(before, after, strict=True):
+        if (id(old_holder), key) in world.writes:
+            draft.needs_first_step = True
+        part = world.first_read(old_holder, key)
+        if isinstance(part.seen, Tensor):
+            index = draft.index(part.seen)
+            draft.sources[index] = (
+                Role.INVARIANT,
+                sources.Variable(part.index, index in draft.edited),
+            )
+        _match(draft, part, world.read(new_holder, key))
+    return True
+
+
+def _match_growing_cat(draft: Draft, read: Read, new: Tensor) -> bool:
+    old, result = draft.index(read.seen), draft.index(new)
+    users = [call for call in draft.recording.calls if {old, result} & set(call.operands())]
+    if len(users) != 1 or users[0].name != "aten::cat" or users[0].results != [result]:
+        return False
+    parts, dim = users[0].arguments["tensors"], users[0].arguments["dim"] % new.dim()
+    is_measured = {id(read.seen), id(new)} & draft.world.measured
+    if len(parts) != 2 or parts[0] != Ref(old) or parts[1] == Ref(old) or is_measured:
+        return False
+    if read.seen.dim() != new.dim() or read.seen.dtype != new.dtype or not users[0].grad_enabled:
+        return False
+    read.free_axes.add(dim)
+    draft.grown[result] = effects.Grown(read.index, parts[1].index, dim)
+    draft.uses[parts[1].index] += 1
+    return True

@@ -1,0 +1,253 @@
+"""Turns a recorded step into a plan: its inputs, its checks and its effects."""
+
+import operator
+from typing import Any
+
+from torch import Tensor
+
+from loopfuse._capture.planning import templates
+from loopfuse._capture.planning.buffer_plan import gather_instead, guard_lasting_views, plan_buffer
+from loopfuse._capture.planning.carries import find_carries
+from loopfuse._capture.planning.draft import Draft, describe_value
+from loopfuse._capture.planning.guards import compile_guard
+from loopfuse._capture.planning.link_plan import plan_links
+from loopfuse._errors import DependsOnValues, NotTimeLoop, Refusal
+from loopfuse._plan import effects, sources
+from loopfuse._plan.places import MISSING
+from loopfuse._plan.plan import Check, Plan
+from loopfuse._plan.recording import Input, Role, operands_of
+from loopfuse._plan.scalars import Scalar
+
+
+def make_plan(draft: Draft) -> Plan:
+    _find_sources(draft)
+    kept = find_carries(draft)
+    _sort_value_reads(draft)
+    for buffer in draft.interpreter.buffers.all.values():
+        plan_buffer(draft, buffer)
+    for buffer in draft.bases:
+        guard_lasting_views(draft, buffer)
+    finals = _plan_places(draft, kept)
+    links = plan_links(draft, finals)
+    _choose_inputs(draft)
+    _guard_strides(draft)
+    _guard_axis_order(draft)
+    world = draft.world
+    return Plan(
+        guard=compile_guard(world, draft.changed),
+        conditions=tuple(world.conditions),
+        invariants=draft.invariants,
+        is_reusable=not draft.interpreter.ran_hidden_code,
+        scalars=tuple(world.scalars),
+        bounds=tuple(draft.bounds),
+        relations=tuple(draft.relations),
+        recording=draft.recording,
+        inputs=tuple(draft.inputs),
+        uses=draft.uses,
+        draws=draft.recorder.draws,
+        links=links,
+        checks=tuple(draft.checks),
+        effects=tuple(draft.effects),
+        constants=tuple(draft.recorder.constants.values()),
+        backward_reads=tuple(world.backward_reads),
+        indexed_lists=tuple(draft.indexed_lists),
+        needs_first_step=draft.needs_first_step,
+        needs_last_step=draft.needs_last_step,
+    )
+
+
+def _find_sources(draft: Draft) -> None:
+    for read in draft.world.reads:
+        if isinstance(read.seen, Tensor):
+            index = draft.index(read.seen)
+            draft.sources[index] = (
+                Role.INVARIANT,
+                sources.Variable(read.index, index in draft.edited),
+            )
+    for index, tensor in draft.recorder.constants.items():
+        if index in draft.edited:
+            raise Refusal(
+                "a step without source text edits a captured tensor in place",
+                "make that tensor part of the carry",
+            )
+        draft.sources[index] = Role.INVARIANT, sources.Constant(tensor)
+    for index, scalar in draft.recorder.numbers.items():
+        number = sources.Number(scalar, draft.recording.tensors[index].dtype)
+        draft.sources[index] = Role.SEQUENCE if scalar.varies else Role.INVARIANT, number
+        draft.bounds.append(number)
+    for index in draft.recorder.draws:
+        draft.sources[index] = Role.SEQUENCE, sources.Noise(index)
+
+
+def _sort_value_reads(draft: Draft) -> None:
+    advice = "express the choice with torch.where, or keep the number as a tensor"
+    reason = "the step branches on, or takes a Python number from, a tensor that changes"
+    for scalar, line in draft.world.extracted:
+        if not draft.is_invariant(scalar.tensor or 0):
+            raise DependsOnValues(reason, advice, line)
+    producers = {result: call for call in draft.recording.calls for result in call.results}
+    for read in draft.recorder.value_reads:
+        if draft.is_invariant(read.tensor):
+            draft.world.assume(Scalar(read.value, False, tensor=read.tensor))
+            continue
+        if (
+            not read.is_check
+            or read.is_masked
+            or draft.recording.root(read.tensor) in draft.recording.edited_roots()
+        ):
+            raise DependsOnValues(reason, advice, read.line)
+        # Reducing over the batch inside the kernel would tie its rows together.
+        tensor, call = read.tensor, producers.get(read.tensor)
+        reductions = (
+            ("aten::all", "aten::_is_all_true")
+            if read.value
+            else ("aten::any", "aten::_is_any_true")
+        )
+        if call is not None and call.name in reductions:
+            operand = call.arguments["self"].index
+            tensor = (
+                operand if not draft.recording.tensors[operand].dtype.is_floating_point else tensor
+            )
+        draft.checks.append(Check(tensor, read.value, read.line))
+        draft.uses[tensor] += 1
+
+
+def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> list[int]:
+    """Returns the final values that are left in places."""
+    assigned_finals: list[int] = []
+    root = draft.recording.root
+    finals = set(draft.nexts.values())
+    held: list[int] = []
+    for holder, key, value, is_carried in kept:
+        template = draft.templates.of(value)
+        indices = [] if template is None else templates.results_in(template)
+        held += indices
+        if is_carried and template is None:
+            raise Refusal(
+                f"`{key}` holds {describe_value(value)}, which cannot be rebuilt after the loop",
+                "carry its tensors instead, in variables or a tuple",
+            )
+        if template is None or not finals.issuperset(indices) or value is MISSING:
+            draft.needs_last_step = True
+        else:
+            stays = (
+                isinstance(template, effects.Result) and draft.nexts.get(indices[0]) == indices[0]
+            )
+            source = draft.world.outside.get(id(value)) if stays else None
+            assigned = effects.Outside(source.index) if source else template
+            assigned_finals += templates.results_in(assigned)
+            draft.effects.append(
+                effects.Assign(draft.world.outside[id(holder)].index, key, assigned)
+            )
+    # The kernel returns separate tensors, so it cannot leave views of others, or of its inputs.
+    roots = [root(index) for index in set(held)]
+    lasting = draft.recorder.inputs - draft.nexts.keys()
+    draft.needs_last_step |= len(set(roots)) < len(roots) or not lasting.isdisjoint(roots)
+    owners = [
+        memory for index in (*held, *draft.stored) for memory in draft.recorder.memories(index)
+    ]
+    for carry in draft.edited & draft.nexts.keys():
+        moves_on = draft.nexts[carry] != carry
+        if owners.count(root(draft.nexts[carry])) > (1 if moves_on or carry in held else 0):
+            raise Refusal(
+                f"`{draft.recording.tensors[carry].name}` is edited in place while "
+                "something else holds it",
+                "write `x = x + y` for `x += y`, or store a clone",
+            )
+        if moves_on and root(draft.nexts[carry]) in draft.recorder.inputs:
+            raise Refusal("tensors that the step edits in place change places", "compute new ones")
+        draft.needs_first_step |= moves_on
+    carried = [value for _, _, value, is_carried in kept if is_carried]
+    if draft.templates.shares_mutable_objects(
+        carried + draft.stored_values * draft.needs_first_step
+    ):
+        raise Refusal(
+            "two variables hold the same list or object, which the step makes anew",
+            "give one of them a copy",
+        )
+    return assigned_finals
+
+
+def _axis_order(tensor: Tensor) -> list[int]:
+    """Its axes in the order of memory. Empty if that is the usual one."""
+    if tensor.is_contiguous():
+        return []
+    strides = tensor.stride()
+    axes = [axis for axis, size in enumerate(tensor.shape) if size > 1 and strides[axis] > 0]
+    order = sorted(axes, key=lambda axis: -strides[axis])
+    return [] if order == axes else order
+
+
+def _guard_axis_order(draft: Draft) -> None:
+    """Random numbers fill a tensor in the order of its memory, which follows that of the inputs."""
+    recorder = draft.recorder
+    behind = recorder.filled | operands_of(draft.recording.calls_behind(recorder.filled))
+    for old in behind & draft.nexts.keys():
+        if _axis_order(recorder.sample(old)) != _axis_order(recorder.sample(draft.nexts[old])):
+            reason = "the step draws random numbers while the state changes its layout"
+            raise Refusal(reason, "make the state `contiguous()` at each step", only_warns=True)
+    for read in draft.world.reads if behind else []:
+        if isinstance(read.real, Tensor) and read.real.dim() > 1:
+            draft.world.tests.append((read, _axis_order, _axis_order(read.real)))
+
+
+def _guard_strides(draft: Draft) -> None:
+    """An edit of what `reshape` gave reaches its source only under some strides."""
+    recorder, recording = draft.recorder, draft.recording
+    if recording.edited_roots().isdisjoint(map(recording.root, recorder.layout_dependent)):
+        return
+    if any(recorder.strides(old) != recorder.strides(new) for old, new in draft.nexts.items()):
+        raise Refusal(
+            "the step edits a reshaped tensor in place while the state changes its layout",
+            "compute a new tensor, in the place of the edit",
+        )
+    for read in draft.world.reads:
+        if isinstance(read.real, Tensor):
+            draft.world.tests.append((read, Tensor.stride, read.real.stride()))
+
+
+def _is_detached(draft: Draft, index: int) -> bool:
+    """Whether it is a statistic, which steps edit only with gradients off."""
+    source, root = draft.sources[index][1], draft.recording.root
+    edits = [c for c in draft.recording.calls if c.target is not None and root(c.target) == index]
+    if draft.nexts.get(index) != index or not edits or any(call.grad_enabled for call in edits):
+        return False
+    assert isinstance(source, sources.Variable)
+    read = draft.world.reads[source.read]
+    draft.world.tests.append((read, operator.attrgetter("requires_grad"), read.real.requires_grad))
+    return not read.real.requires_grad
+
+
+def _choose_inputs(draft: Draft) -> None:
+    wanted = [*draft.nexts.values(), *draft.uses]
+    calls = draft.recording.calls_behind(wanted)
+    if not calls and not draft.interpreter.trusts_hidden_code:
+        raise NotTimeLoop("the step computes no tensor", "loop over tensors")
+    used = {operand for call in calls for operand in call.operands()}.union(wanted, draft.nexts)
+    for index in sorted(used & draft.recorder.inputs):
+        role, source = draft.sources[index]
+        role = Role.CARRY if index in draft.nexts else role
+        is_detached = _is_detached(draft, index)
+        item = Input(index, role, draft.nexts.get(index, -1), is_detached, sources.is_users(source))
+        draft.inputs.append((item, source))
+    # A buffer may have any length only if nothing but indexing uses it. Calls whose results are
+    # dropped count too, since the step may have looked at their shapes.
+    operands = {operand for call in draft.recording.calls for operand in call.operands()}
+    for buffer, base in draft.bases.items():
+        assert base.tensor is not None
+        if draft.recording.root(base.tensor) in used and any(
+            e.written for e in buffer.entries.values()
+        ):
+            raise gather_instead(
+                draft,
+                buffer,
+                "a tensor is used whole while it is being filled",
+                "keep a running total in its place",
+            )
+        if base.read is not None and base.tensor in used | operands:
+            draft.world.reads[base.read].free_axes.clear()
+    for buffer in draft.bases:
+        if sum(other.base is buffer.base for other in draft.bases) > 1 and draft.world.is_outside(
+            buffer.base
+        ):
+            draft.world.outside[id(buffer.base)].free_axes.clear()

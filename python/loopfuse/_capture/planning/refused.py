@@ -1,0 +1,49 @@
+"""The plan of a refused step: just what tells whether another step would be refused too."""
+
+from loopfuse._capture.interpreter.base import Interpreter
+from loopfuse._capture.planning.guards import compile_guard
+from loopfuse._errors import Refusal, StepRaised
+from loopfuse._plan.plan import Invariants, Plan
+from loopfuse._plan.scalars import Scalar
+
+
+def refused_plan(
+    interpreter: Interpreter, refusal: Refusal, invariants: Invariants, is_whole_step: bool
+) -> Plan:
+    world = interpreter.world
+    for read in world.reads:
+        if isinstance(read.seen, Scalar) and read.seen.varies:
+            read.seen.next = read.seen
+        elif is_whole_step and type(read.real) is int and read.path[0] != "items":
+            read.pinned = True  # it may be a lag, which a shorter one would mend
+    flags = [read.tensor for read in world.recorder.value_reads]
+    flags += [scalar.tensor or 0 for scalar, _ in world.extracted]
+    # No guard sees the values of a tensor, which may be what switches the refused code on.
+    depends_on_flags = not is_whole_step and not world.recorder.inputs.isdisjoint(flags)
+    is_unguarded = interpreter.ran_hidden_code or isinstance(refusal, StepRaised)
+    conditions = [c for c in world.conditions if _can_evaluate(c.scalar, invariants)]
+    leaves = [leaf for condition in conditions for leaf in _leaves(condition.scalar)]
+    return Plan(
+        guard=compile_guard(world, []),
+        conditions=conditions,
+        invariants=invariants,
+        is_reusable=not (depends_on_flags or is_unguarded),
+        refusal=refusal,
+        loose_guard=compile_guard(world, [], is_loose=True),
+        depends_on_numbers_only=all(
+            leaf.tensor is None and type(leaf.value) in (int, float) for leaf in leaves
+        ),
+    )
+
+
+def _leaves(scalar: Scalar) -> list[Scalar]:
+    found, seen = [scalar], {scalar}
+    for item in found:
+        operands = {operand for operand in item.operands if isinstance(operand, Scalar)} - seen
+        found += operands
+        seen |= operands
+    return [item for item in found if item.function is None]
+
+
+def _can_evaluate(scalar: Scalar, invariants: Invariants) -> bool:
+    return all(leaf.tensor is None or leaf.tensor in invariants for leaf in _leaves(scalar))

@@ -1,0 +1,198 @@
+"""Tensors and lists that a step reads or writes at a moving position: `xs[t]`, `ys.append(h)`."""
+
+import numbers
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from loopfuse._capture.tracing.world import RecordAgain, World
+from loopfuse._errors import PicksObject, Refusal
+from loopfuse._plan.scalars import Scalar, choose, is_integer, value_of, varies
+
+
+@dataclass(eq=False)
+class Entry:
+    """The element of a buffer at one moving position."""
+
+    position: Any
+    mask: Any  # the condition under which the step uses it, or None for always
+    found: Any = None  # the tensors that were there, if the step reads them
+    value: Any = None  # what the step leaves there
+    written: bool = False
+    appended: bool = False
+
+
+@dataclass(eq=False)
+class Buffer:
+    base: Any  # a tensor of the recording, or a list or tuple from outside
+    dim: int = 0
+    entries: dict[int, Entry] = field(default_factory=dict)  # by position in the recorded step
+    subscripts: set[Any] = field(default_factory=set)  # the expressions that reach it
+    length: Any = None  # of a growing list, so far in the step
+    first_length: Scalar | None = None
+    # How it grows: whether at the front, and into a copy under which name, if not in place.
+    growth: set[tuple[bool, str]] = field(default_factory=set)
+    is_indexed: bool = False
+    is_table: bool = False  # whether Python numbers are read from it, before any step runs
+
+
+class Buffers:
+    def __init__(self, world: World) -> None:
+        self.world, self.recorder = world, world.recorder
+        self.all: dict[tuple[int, int], Buffer] = {}
+        self.mask: Any = None
+
+    def _buffer(self, base: Any, dim: int = 0) -> Buffer:
+        return self.all.setdefault((id(base), dim), Buffer(base, dim))
+
+    def _entry(self, buffer: Buffer, position: Any, size: int) -> tuple[Entry, int]:
+        world, index = self.world, operator.index(value_of(position))
+        if self.mask is not None and size > 0:
+            index = max(-size, min(index, size - 1))  # the branch may not be taken at this step
+        elif not -size <= index < size:
+            raise IndexError(index)
+        else:
+            world.assume(world.compute(operator.lt, position, 0))
+        entry = buffer.entries.setdefault(index % size, Entry(position, self.mask))
+        if entry.position is not position and not world.assume(
+            world.compute(operator.eq, entry.position, position)
+        ):
+            raise Refusal(
+                "two indices reach the same element at this step only",
+                "start the loop after that step",
+            )
+        if entry.mask is not self.mask and (
+            entry.mask is not None or not isinstance(buffer.base, Tensor)
+        ):
+            raise Refusal(
+                "an element is used both inside and outside a branch",
+                "read it into a variable before the `if`",
+            )
+        return entry, index
+
+    def tensor_element(
+        self, base: Tensor, dim: int, position: Any, node: Any, overwrites: bool
+    ) -> Tensor:
+        """`base.select(dim, position)`, as a tensor that the step may edit in place."""
+        buffer = self._buffer(base, dim)
+        buffer.subscripts.add(node)
+        entry, index = self._entry(buffer, position, base.size(dim))
+        if entry.value is None:
+            with self.recorder.paused():
+                element = base.select(dim, index)
+            if overwrites:
+                entry.value = torch.zeros(element.shape, dtype=element.dtype, device=element.device)
+            else:
+                entry.value = entry.found = self.recorder.add_input(element)
+        result: Tensor = entry.value
+        return result
+
+    def growing(self, items: Any) -> Buffer | None:
+        """The list's buffer, if steps append to it."""
+        read = self.world.outside.get(id(items))
+        if read is None or read.path not in self.world.hints.growing:
+            return None
+        buffer = self._buffer(items)
+        if buffer.first_length is None:
+            length = self.world.add_read(read, "len({parent})", "len", len(items))
+            length.seen = buffer.length = buffer.first_length = Scalar(
+                len(items), True, read=length.index
+            )
+        return buffer
+
+    def is_touched(self, items: Any) -> bool:
+        return id(items) in self.world.measured or any(
+            held == id(items) for held, _ in self.world.places
+        )
+
+    def append(self, items: Any, value: Any, in_front: bool = False, copied_to: str = "") -> None:
+        world = self.world
+        if (path := world.outside[id(items)].path) not in world.hints.growing:
+            world.hints.growing.add(path)
+            if self.is_touched(items) or (id(items), 0) in self.all:
+                raise RecordAgain
+        buffer = self.growing(items)
+        assert buffer is not None
+        buffer.growth.add((in_front, copied_to))
+        # Under a mask the length may stand still, so the key counts the appends instead.
+        key = len(items) + sum(entry.appended for entry in buffer.entries.values())
+        buffer.entries[key] = Entry(
+            buffer.length, self.mask, value=value, written=True, appended=True
+        )
+        added = 1 if self.mask is None else world.compute(choose, self.mask, 1, 0)
+        buffer.length = world.compute(operator.add, buffer.length, added)
+
+    def _list_entry(self, items: Any, position: Any) -> tuple[Entry, int]:
+        buffer = self.growing(items) or self._buffer(items)
+        buffer.is_indexed = True
+        if buffer.length is None:
+            return self._entry(buffer, position, len(items))
+        if self.world.assume(self.world.compute(operator.lt, position, 0)):
+            position = self.world.compute(operator.add, buffer.length, position)
+        return self._entry(buffer, position, value_of(buffer.length))
+
+    def moves(self, items: Any, position: Any) -> bool:
+        """Whether `items[position]` is a different element at each step."""
+        if not is_integer(value_of(position)) or not self.world.is_outside(items):
+            return False
+        return varies(position) or (self.growing(items) is not None and value_of(position) < 0)
+
+    def look_up(self, table: Any, position: Any) -> Any:
+        """A number from a list or an array that the steps leave alone."""
+        kind = type(table[value_of(position)])
+        if not issubclass(kind, numbers.Real) and kind.__name__ != "bool":
+            raise Refusal(
+                "the step takes a part of a NumPy array", "convert it to a tensor before the loop"
+            )
+        whole = Scalar(table, False, read=self.world.outside[id(table)].index)
+        return self.world.compute(_same_kind, whole, position, kind)
+
+    def as_number(self, tensor: Tensor) -> Scalar | None:
+        """The value of an element of a 1-D tensor from outside, for every step."""
+        for buffer in self.all.values():
+            read = self.world.outside.get(id(buffer.base))
+            if read is None or not isinstance(buffer.base, Tensor) or buffer.base.dim() != 1:
+                continue
+            for entry in buffer.entries.values():
+                if entry.found is tensor:
+                    buffer.is_table = True
+                    with self.recorder.paused():
+                        values = buffer.base.tolist()
+                    table = Scalar(
+                        values, False, Tensor.tolist, (Scalar(None, False, read=read.index),)
+                    )
+                    number: Scalar = self.world.compute(operator.getitem, table, entry.position)
+                    return number
+        return None
+
+    def list_element(self, items: Any, position: Any) -> Any:
+        sample = (
+            items[value_of(position)] if -len(items) <= value_of(position) < len(items) else None
+        )
+        if isinstance(sample, numbers.Real) and self.growing(items) is None:
+            self._buffer(items).is_table = True
+            return self.look_up(items, position)
+        entry, index = self._list_entry(items, position)
+        if entry.value is None and not entry.written:
+            leaves = pytree.tree_leaves(items[index])
+            if any(type(leaf) is not Tensor for leaf in leaves):
+                raise PicksObject(
+                    "each step picks a different object from a list",
+                    "stack the objects' tensors before the loop, and index the stack",
+                )
+            entry.value = entry.found = pytree.tree_map(self.recorder.add_input, items[index])
+        return entry.value
+
+    def set_list_element(self, items: list[Any], position: Any, value: Any) -> None:
+        entry, _ = self._list_entry(items, position)
+        entry.value, entry.written = value, True
+
+
+def _same_kind(items: Any, position: int, kind: type) -> Any:
+    if type(items[position]) is not kind:
+        raise TypeError("the elements differ in type")
+    return items[position]

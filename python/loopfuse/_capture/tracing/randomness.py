@@ -1,0 +1,119 @@
+"""Turns the random calls of a step into inputs of it."""
+
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from loopfuse._errors import Refusal
+from loopfuse._plan.draws import Draw
+
+_FILLS = {
+    "bernoulli_",
+    "normal_",
+    "uniform_",
+    "exponential_",
+    "cauchy_",
+    "log_normal_",
+    "geometric_",
+}
+_FACTORIES = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
+
+
+class _Recorder(Protocol):
+    """What a draw needs of the recorder that calls it."""
+
+    draws: dict[int, Draw]
+    filled: set[int]
+    mask: Any
+
+    def add_input(self, real: Tensor, /) -> Tensor: ...
+    def index(self, tensor: Tensor, /) -> int: ...
+    def paused(self) -> AbstractContextManager[None]: ...
+    def setting(self, **values: Any) -> AbstractContextManager[None]: ...
+
+
+def record_draw(recorder: _Recorder, op: Any, arguments: dict[str, Any]) -> Any:
+    """Express a random call as a plain draw and arithmetic on it."""
+    name = op._schema.name.removeprefix("aten::")
+    like, generator = arguments.get("self"), arguments.pop("generator", None)
+    if "out" in arguments:
+        raise Refusal(
+            f"aten::{name} has an output of its own", "assign its result, in the place of `out=`"
+        )
+    tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
+    device = arguments.get("device") or (tensors[0].device if tensors else torch.device("cpu"))
+
+    def draw(method: str, layout: Any, dtype: torch.dtype, *parameters: Any) -> Tensor:
+        """`layout` is a shape, or the tensor that is filled."""
+        with recorder.paused():  # on a generator of its own, so the user's stream does not move
+            if isinstance(layout, Tensor):
+                sample = torch.empty_strided(
+                    layout.shape, layout.stride(), dtype=dtype, device=device
+                )
+            else:
+                sample = torch.empty(layout, dtype=dtype, device=device)
+            sampler = "bernoulli_" if method == "native_dropout" else method
+            getattr(sample, sampler)(*parameters, generator=torch.Generator(device))
+        stand_in = recorder.add_input(sample)
+        recorder.draws[recorder.index(stand_in)] = Draw(
+            method, parameters, generator, sample, recorder.mask
+        )
+        return stand_in.clone()
+
+    def layout_of(tensor: Tensor, memory_format: Any = torch.preserve_format) -> Tensor:
+        """Of a new tensor like this one."""
+        recorder.filled.add(recorder.index(tensor))
+        with recorder.paused():
+            return torch.empty_like(tensor, memory_format=memory_format or torch.preserve_format)
+
+    if name.removesuffix("_like") in _FACTORIES and len(tensors) == (like is not None):
+        is_integer = name.startswith("randint")
+        default = torch.int64 if is_integer else torch.get_default_dtype()
+        dtype = arguments["dtype"]
+        if not isinstance(dtype, torch.dtype):  # the schema has its default as a number
+            dtype = default if like is None else like.dtype
+        bounds = (arguments.get("low", 0), arguments["high"]) if is_integer else ()
+        layout = arguments["size"] if like is None else layout_of(like, arguments["memory_format"])
+        return draw(_FACTORIES[name.removesuffix("_like")], layout, dtype, *bounds)
+    if name.endswith("_"):
+        recorder.filled.add(recorder.index(tensors[0]))
+    if name in _FILLS and len(tensors) == 1:
+        target, parameters = tensors[0], list(arguments.values())[1:]
+        return target.copy_(draw(name, target, target.dtype, *parameters))
+    if name in ("bernoulli", "bernoulli_"):
+        target, chance = tensors[0], arguments.get("p", tensors[0])
+        if not isinstance(chance, Tensor):
+            return draw("bernoulli_", target.shape, target.dtype, chance)
+        with recorder.setting(checking=True):
+            bool(((chance >= 0) & (chance <= 1)).all())
+        dtype = torch.promote_types(chance.dtype, torch.float32)
+        hits = draw("uniform_", target if name == "bernoulli_" else target.shape, dtype) < chance
+        return target.copy_(hits) if name == "bernoulli_" else hits.to(target.dtype)
+    if name == "native_dropout" and arguments["train"] is not False:  # dropout, on a GPU
+        kept = 1 - arguments["p"]
+        mask = draw(name, tensors[0].shape, tensors[0].dtype, arguments["p"]) != 0
+        return tensors[0] * mask * (1 / kept if kept else 0.0), mask
+    if name == "normal" and not tensors:
+        dtype = arguments["dtype"] or torch.get_default_dtype()
+        return draw("normal_", arguments["size"], dtype, arguments["mean"], arguments["std"])
+    if name == "normal":
+        mean, spread = (
+            v.detach() if isinstance(v, Tensor) else v
+            for v in (arguments["mean"], arguments["std"])
+        )
+        if isinstance(spread, Tensor):
+            with recorder.setting(checking=True):
+                bool((spread >= 0).all())
+        shape = torch.broadcast_shapes(*(t.shape for t in tensors))
+        sample: Tensor = mean + spread * draw("normal_", shape, tensors[0].dtype)
+        return sample
+    if name == "multinomial" and arguments["num_samples"] == 1:
+        weights = tensors[0].detach()
+        with recorder.setting(checking=True):
+            bool((weights >= 0).all())
+        return (weights / draw("exponential_", layout_of(weights), weights.dtype)).argmax(
+            -1, keepdim=True
+        )
+    raise Refusal(f"random numbers from aten::{name} are not fused", "draw them before the loop")

@@ -1,0 +1,393 @@
+"""Notes the ATen calls of a step, while keeping it from changing any tensor that it was given."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from loopfuse._capture.tracing import randomness
+from loopfuse._errors import DependsOnValues, Line, Refusal
+from loopfuse._plan.draws import Draw
+from loopfuse._plan.recording import (
+    BRANCH,
+    Call,
+    Recording,
+    Ref,
+    TensorInfo,
+    map_nested,
+    tensors_in,
+)
+
+aten = torch.ops.aten
+
+MAX_CALLS = 1500  # build time grows faster than the step, and is about half a minute here
+_MULTILINEAR = {"mul", "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolution"}
+_LINEAR = {"add", "sub", "rsub", "neg", "cat", "stack", "clone", "copy_", "where"}
+# The backward of these does not read their result.
+_KEEP_NO_RESULT = _MULTILINEAR | _LINEAR | {"div", "sum", "mean"}
+
+
+class ShapeFromValues(DependsOnValues):
+    """As in indexing by a mask."""
+
+
+@dataclass
+class ValueRead:
+    """The step turned a tensor into a Python number."""
+
+    tensor: int
+    value: Any
+    is_check: bool  # any other value would only have raised an error
+    is_masked: bool
+    line: Line
+
+
+def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    parameters = op._schema.arguments
+    given = {parameter.name: arg for parameter, arg in zip(parameters, args, strict=False)} | kwargs
+    return {p.name: given.get(p.name, p.default_value) for p in parameters}
+
+
+def _by_name(op: Any, given: int, keywords: tuple[str, ...], /, **arguments: Any) -> Any:
+    positional = list(arguments.values())[:given]
+    return op(*positional, **{name: arguments[name] for name in keywords})
+
+
+class Recorder(TorchDispatchMode):
+    device_types: tuple[str, ...] = ("cpu",)  # that the user of the recording can run on
+
+    def __init__(self, line: Line) -> None:
+        super().__init__()
+        self.recording = Recording()
+        self.line = line
+        self.tracks_grad = torch.is_grad_enabled()
+        self.inputs: set[int] = set()
+        self.constants: dict[int, Tensor] = {}
+        self.numbers: dict[int, Any] = {}  # inputs that hold a Python number
+        self.frozen: set[int] = set()  # copies that stand for views: an edit would be lost
+        self.draws: dict[int, Draw] = {}
+        self.value_reads: list[ValueRead] = []
+        self.filled: set[int] = set()  # tensors in whose layout random numbers are drawn
+        self.mask: Any = None  # whether the current branch is taken, if only sometimes
+        self.mask_start = 0  # the first tensor made in that branch
+        self.checking = False  # whether a value that is read now only decides about an error
+        self.replayable = True
+        self.captures_unknown = False
+        self.layout_dependent: set[int] = set()  # views that other strides would make copies
+        self.stale: set[int] = set()  # copies whose source has been edited since
+        self._copies: list[tuple[int, int]] = []
+        self.is_paused = False
+        self._indices: dict[int, int] = {}
+        self._strides: list[tuple[int, ...]] = []
+        self._samples: list[Tensor] = []
+        self._alive: list[Tensor] = []
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports Dynamo, which takes a second
+
+    @contextmanager
+    def setting(self, **changes: Any) -> Iterator[None]:
+        previous = {name: getattr(self, name) for name in changes}
+        vars(self).update(changes)
+        try:
+            yield
+        finally:
+            vars(self).update(previous)
+
+    def paused(self) -> Any:
+        return self.setting(is_paused=True)
+
+    def register(self, tensor: Tensor, root: int | None = None) -> int:
+        index = self._indices[id(tensor)] = len(self.recording.tensors)
+        self._samples.append(tensor)
+        self._strides.append(tensor.stride())
+        root = index if root is None else root
+        info = TensorInfo(tensor.dtype, tuple(tensor.shape), root, device=tensor.device)
+        self.recording.tensors.append(info)
+        return index
+
+    def add_input(self, tensor: Tensor) -> Tensor:
+        """A stand-in for a tensor from outside, with its values but none of its history."""
+        with self.paused():
+            while torch._C._functorch.is_gradtrackingtensor(tensor):
+                tensor = torch._C._functorch.get_unwrapped(tensor)
+            if type(tensor) not in (Tensor, torch.nn.Parameter):
+                raise Refusal(
+                    f"tensors of the subclass {type(tensor).__name__} are not fused",
+                    "convert it with `as_subclass(torch.Tensor)` before the loop",
+                )
+            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+                raise Refusal(
+                    "only dense tensors are fused", "convert it with `to_dense()` before the loop"
+                )
+            if tensor.device.type not in self.device_types:
+                raise Refusal(
+                    f"tensors on the device {tensor.device.type} are not fused",
+                    "move the model to the CPU or to a CUDA device",
+                )
+            stand_in = tensor.data
+        self.inputs.add(self.register(stand_in))
+        return stand_in
+
+    def alias(self, real: Tensor, stand_in: Tensor) -> None:
+        """For code that cannot be handed the stand-in."""
+        self._indices[id(real)] = self.index(stand_in)
+        self._alive.append(real)
+
+    def index(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._indices:
+            if not self.captures_unknown:
+                raise Refusal(
+                    "the step uses a tensor by a route that cannot be followed",
+                    "read that tensor into a variable before the loop",
+                )
+            self.alias(tensor, self.add_input(tensor))
+            self.constants[self._indices[id(tensor)]] = tensor
+        if self.recording.root(self._indices[id(tensor)]) in self.stale:
+            raise Refusal(
+                "an element is used after the tensor that it came from was edited",
+                "take a clone of the element",
+            )
+        return self._indices[id(tensor)]
+
+    def name(self, tensor: Tensor, name: str) -> None:
+        if id(tensor) in self._indices:
+            info = self.recording.tensors[self._indices[id(tensor)]]
+            info.name = info.name or name.encode(errors="replace").decode()  # the core takes UTF-8
+
+    def freeze(self, tensor: Tensor) -> None:
+        self.frozen.add(self.recording.root(self.index(tensor)))
+
+    def is_frozen(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and self.recording.root(self.index(value)) in self.frozen
+
+    def is_unsaved(self, tensor: Tensor) -> bool:
+        """Whether autograd has surely kept no reference to its memory for backward, so far."""
+        root = self.recording.root
+        memory = root(self.index(tensor))
+        for call in self.recording.calls:
+            is_view = call.results and all(root(result) != result for result in call.results)
+            if memory in call.results:
+                if call.name.removeprefix("aten::") not in _KEEP_NO_RESULT:
+                    return False
+            elif memory in map(root, call.operands()) and not is_view:
+                return False
+        return memory not in self.inputs
+
+    def is_new(self, tensor: Tensor) -> bool:
+        """Whether eager would make this tensor object anew at every step."""
+        index = self.index(tensor)
+        return index not in self.inputs | self.layout_dependent and not self.is_frozen(tensor)
+
+    def is_input(self, tensor: Tensor) -> bool:
+        return self.recording.root(self.index(tensor)) in self.inputs
+
+    def sample(self, index: int) -> Tensor:
+        """The tensor itself, as the recorded step had it."""
+        return self._samples[index]
+
+    def strides(self, index: int) -> tuple[int, ...]:
+        return self._strides[index]
+
+    def edited_inputs(self) -> set[int]:
+        return self.inputs & self.recording.edited_roots()
+
+    def note_copy(self, copy: Tensor, source: Tensor) -> None:
+        """`copy` stands for a view of `source`, and would miss a later edit of it."""
+        root = self.recording.root
+        self.freeze(copy)
+        self._copies.append((root(self.index(copy)), root(self.index(source))))
+
+    def memories(self, index: int) -> set[int]:
+        """The tensor's root, and those that it stands for a view of."""
+        roots = {self.recording.root(index)}
+        for copy, source in reversed(self._copies):
+            if copy in roots:
+                roots.add(source)
+        return roots
+
+    def refs(self, value: Any) -> Any:
+        return map_nested(lambda x: Ref(self.index(x)) if isinstance(x, Tensor) else x, value)
+
+    def add_call(
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        results: list[int],
+        function: Callable[..., Any] | None,
+        target: int | None = None,
+    ) -> None:
+        if len(self.recording.calls) >= MAX_CALLS:
+            raise Refusal(
+                f"one step has more than {MAX_CALLS} operations",
+                "write its inner loops as operations on whole tensors, or split it into two loops",
+            )
+        grad_enabled = torch.is_grad_enabled() or not self.tracks_grad
+        function = function if self.replayable else None
+        self.recording.calls.append(
+            Call(name, arguments, results, function, self.line, grad_enabled, target)
+        )
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return (
+            op(*args, **(kwargs or {}))
+            if self.is_paused
+            else self.record(op, *args, **(kwargs or {}))
+        )
+
+    def record(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if op.namespace != "aten":
+            raise Refusal(
+                f"{op.name()} is a custom operator, and may have side effects",
+                "call the operator's Python function directly",
+            )
+        if self.captures_unknown and self.tracks_grad and not torch._C._is_fwd_grad_enabled():
+            raise Refusal(
+                "code without source text calls a custom autograd.Function by a stored `apply`",
+                "write `Function.apply(...)` in the step, or define the step in a file",
+            )
+        has_parts = torch._C._dispatch_has_kernel_for_dispatch_key(
+            op.name(), "CompositeImplicitAutograd"
+        )
+        if has_parts and not (op is aten.one_hot.default and len(args) > 1):
+            with self:  # inference_mode delivers these whole
+                return op.decompose(*args, **kwargs)
+        arguments = named_arguments(op, args, kwargs)
+        if op is aten._local_scalar_dense.default:
+            value = op(*args)
+            self.value_reads.append(
+                ValueRead(
+                    self.index(args[0]), value, self.checking, self.mask is not None, self.line
+                )
+            )
+            return value
+        if op is aten.lift_fresh.default:
+            return self._literal(args[0])
+        _refuse_impure(op, arguments)
+        if torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0:
+            with self:
+                return randomness.record_draw(self, op, arguments)
+        if torch.Tag.inplace_view in op.tags:
+            return self._reshape_in_place(op, args, kwargs)
+        described = {name: self.refs(value) for name, value in arguments.items()}
+        function = functools.partial(_by_name, op, len(args), tuple(kwargs))
+        name = op._schema.name
+        if op._schema.is_mutable:
+            target = self._edit(op, arguments, function)
+            self.add_call(name, described, [], function, self.index(target))
+            return target
+        with self.paused():
+            result = op(*args, **kwargs)
+        if not tensors_in(result):
+            raise DependsOnValues(
+                f"{name} turns tensors into a Python value",
+                "compare elementwise, and use the result as a tensor",
+            )
+        aliases = op.is_view or name.startswith(("aten::_unsafe_view", "aten::unsafe_"))
+        root = self.recording.root(self.index(args[0])) if aliases else None
+        self.add_call(
+            name, described, [self.register(t, root) for t in tensors_in(result)], function
+        )
+        return result
+
+    def _literal(self, tensor: Tensor) -> Any:
+        """A tensor written out in the step, such as `torch.tensor(0.5)`."""
+        if tensor.numel() == 1:
+            shape, value = list(tensor.shape), tensor.item()
+            return self.record(
+                aten.full.default, shape, value, dtype=tensor.dtype, device=tensor.device
+            )
+        stand_in = self.add_input(tensor)
+        self.constants[self.index(stand_in)] = stand_in
+        return self.record(aten.clone.default, stand_in)
+
+    def _predates_branch(self, index: int) -> bool:
+        return self.mask is not None and index < self.mask_start
+
+    def _edit(self, op: Any, arguments: dict[str, Any], function: Callable[..., Any]) -> Tensor:
+        written = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
+        target = arguments[written[0]]
+        if written not in (["self"], ["out"]) or not isinstance(target, Tensor):
+            raise Refusal(
+                f"{op._schema.name} edits several tensors in place",
+                "call the form that returns its results",
+            )
+        root = self.recording.root(self.index(target))
+        if root in self.frozen or self._predates_branch(root):
+            raise Refusal(
+                "which tensor an in-place edit reaches depends on the step", "write `x = x + y`"
+            )
+        self.stale.update(copy for copy, source in self._copies if source == root)
+        shape = target.shape
+        # The call still runs, on a copy, so that it raises whatever it would raise.
+        victim = target.clone() if self.is_input(target) else target
+        function(**arguments | {written[0]: victim})
+        if victim.shape != shape:
+            raise Refusal(
+                f"{op._schema.name} resizes its output", "assign its result, in the place of `out=`"
+            )
+        return target
+
+    def _reshape_in_place(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
+        """`x.unsqueeze_(0)` makes the same object stand for a view of what it was."""
+        tensor: Tensor = args[0]
+        name = op._schema.name.removeprefix("aten::").removesuffix("_")
+        index = self.index(tensor)
+        if index in self.inputs or name not in ("squeeze", "unsqueeze", "t", "transpose"):
+            raise Refusal(
+                f"aten::{name}_ changes a tensor from outside the step in place",
+                "assign the result of the method without the underscore",
+            )
+        if self._predates_branch(index):
+            raise Refusal(
+                f"aten::{name}_ changes the shape of a tensor at some steps only",
+                "assign the result of the method without the underscore",
+            )
+        view = self.record(getattr(getattr(aten, name), op._overloadname), *args, **kwargs)
+        op(*args, **kwargs)
+        self.alias(tensor, view)
+        return tensor
+
+    def branch(self, condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+        """The result of whichever of two alternating branches is taken."""
+        arguments = {"condition": condition, "yes": yes, "no": no}
+        described = {name: self.refs(value) for name, value in arguments.items()}
+        with self.paused():
+            result = torch.where(condition, yes, no)
+        self.add_call(BRANCH, described, [self.register(result)], _take_branch)
+        return result
+
+
+def _take_branch(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    if torch._C._functorch.is_batchedtensor(condition):
+        return torch.where(condition, yes, no)
+    return yes if condition else no
+
+
+def _refuse_impure(op: Any, arguments: dict[str, Any]) -> None:
+    name = op._schema.name
+    if (
+        "batch_norm" in name
+        and arguments.get("training")
+        and arguments.get("running_mean") is not None
+    ):
+        raise Refusal(
+            "a training BatchNorm updates its statistics at every step",
+            "use LayerNorm, or track_running_stats=False",
+        )
+    indices = arguments.get("indices") if name == "aten::index" else None
+    selects = indices is None or any(
+        i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices
+    )
+    if torch.Tag.dynamic_output_shape in op.tags and selects and name != "aten::one_hot":
+        raise ShapeFromValues(
+            f"the shape of {name} depends on the values of a tensor", "use torch.where"
+        )

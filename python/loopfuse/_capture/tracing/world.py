@@ -1,0 +1,305 @@
+"""The Python objects around a step. Every read of one becomes a guard; no write reaches one.
+
+Objects that the step creates are its own, and are read and written directly.
+"""
+
+import functools
+import numbers
+import operator
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import (
+    CellType,
+    FunctionType,
+    ModuleType,
+)
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from loopfuse._capture.tracing.recorder import Recorder
+from loopfuse._errors import Line, PicksObject, Refusal, StepsDiffer
+from loopfuse._plan.places import CONTAINERS, MISSING, Attribute, get_place, is_constant, set_place
+from loopfuse._plan.scalars import Condition, Scalar, value_of, varies
+
+LONGEST_QUEUE = 64  # each element is a carry, which the kernel copies at every step
+_MAXLEN = operator.attrgetter("maxlen")
+
+
+@functools.lru_cache(maxsize=1024)
+def _membership(key: Any) -> Callable[[Any], Any]:
+    return operator.methodcaller("__contains__", key)
+
+
+@dataclass(eq=False)
+class Read:
+    """How a value from outside is reached, and what it must be for the recording to hold."""
+
+    index: int
+    path: tuple[Any, ...]  # the same in every recording of a step
+    access: str  # an expression in `{parent}` and `{key}`
+    parent: "Read | None"
+    key: Any
+    real: Any
+    seen: Any = None  # what the step was given for it
+    same_as: "Read | None" = None
+    pinned: bool = False  # a number that must stay equal, or an object that must stay itself
+    free_axes: set[int] = field(default_factory=set)  # of a tensor, that may have any extent
+
+    @property
+    def label(self) -> str:
+        hidden = ("__dict__", "_modules", "_buffers", "_parameters", "cell_contents")
+        parts = [
+            f".{k}" if isinstance(k, str) else f"[{k}]" for k in self.path[1:] if k not in hidden
+        ]
+        return "".join(parts).lstrip(".")
+
+
+class Write(NamedTuple):
+    holder: Any
+    key: Any
+    value: Any
+
+
+@dataclass
+class Hints:
+    """What an earlier recording of this step found out too late."""
+
+    counters: set[tuple[Any, ...]] = field(default_factory=set)  # paths of numbers that change
+    growing: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that grow
+    queues: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that shift
+    gathered: set[Any] = field(default_factory=set)  # subscripts that index at run time
+    masked: set[Any] = field(default_factory=set)  # branches that alternate
+
+
+class StillFilling(Refusal):
+    """A deque is not full yet. Its steps will be alike once it is."""
+
+
+def _is_filling(queue: deque[Any]) -> bool:
+    return queue.maxlen is not None and len(queue) < queue.maxlen <= LONGEST_QUEUE
+
+
+class RecordAgain(BaseException):
+    """The hints have changed."""
+
+
+class World:
+    def __init__(self, recorder: Recorder, hints: Hints) -> None:
+        self.recorder, self.hints = recorder, hints
+        self.reads: list[Read] = []
+        self.tests: list[tuple[Read, Callable[[Any], Any], Any]] = []  # test(value) == expected
+        self.scalars: list[Scalar] = []
+        self.extracted: list[tuple[Scalar, Line]] = []  # numbers taken out of tensors
+        self.conditions: list[Condition] = []
+        self.outside: dict[int, Read] = {}  # objects by identity, and tensors by their stand-in's
+        self.places: dict[tuple[int, Any], Read] = {}
+        self.writes: dict[tuple[int, Any], Write] = {}
+        self.journal: list[Write] = []  # what each write replaced, to take back a branch
+        self.finished_frames: dict[int, Any] = {}  # variables of calls that have returned
+        self.queues: dict[int, Any] = {}  # the copy that the step edits, by the real one
+        self.asked: set[tuple[int, Any]] = set()  # places whose existence the step tested
+        self.is_in_backward = False  # of a custom Function
+        self.backward_reads: list[tuple[int, Any]] = []  # the read of each holder, and the key
+        self.measured: set[int] = set()  # objects whose length, keys or shape the step looked at
+
+    def add_read(self, parent: Read | None, access: str, key: Any, real: Any) -> Read:
+        step = key if isinstance(key, str | int) else id(key)
+        path = (*parent.path, step) if parent else (step,)
+        self.reads.append(Read(len(self.reads), path, access, parent, key, real))
+        return self.reads[-1]
+
+    def root(self, access: str, holder: Any) -> None:
+        """Make `holder` known: as an argument of the guard, or with "{key}" as itself."""
+        if id(holder) not in self.outside:
+            read = self.add_read(None, access, holder if access == "{key}" else access, holder)
+            read.seen = holder
+            self.outside[id(holder)] = read
+
+    def is_outside(self, value: Any) -> bool:
+        return id(value) in self.outside
+
+    def read(self, holder: Any, key: Any) -> Any:
+        if isinstance(holder, type | ModuleType):
+            self.root("{key}", holder)
+        if not self.is_outside(holder):
+            return get_place(holder, key)
+        if (id(holder), key) in self.writes:
+            return self.writes[id(holder), key].value
+        read = self.first_read(holder, key)
+        if self.is_in_backward and isinstance(read.real, int | float | str | Tensor | None):
+            self.backward_reads.append((self.outside[id(holder)].index, key))
+        return read.seen
+
+    def first_read(self, holder: Any, key: Any) -> Read:
+        """The place as the step found it."""
+        if (id(holder), key) not in self.places:
+            access = "get_place({parent}, {key})"
+            if key == "__dict__" and isinstance(key, Attribute):
+                access = "{parent}.__dict__"
+            elif type(holder) in CONTAINERS:
+                access = (
+                    "{parent}.get({key}, MISSING)"
+                    if isinstance(holder, dict)
+                    else "{parent}[{key}]"
+                )
+            read = self.add_read(self.outside[id(holder)], access, key, get_place(holder, key))
+            self.places[id(holder), key] = read
+            read.seen = self._present(read)
+        return self.places[id(holder), key]
+
+    def _present(self, read: Read) -> Any:
+        real = read.real
+        if isinstance(real, Tensor):
+            stand_in = self.recorder.add_input(real)
+            self.recorder.name(stand_in, read.label)
+            self.outside[id(stand_in)] = read
+            return stand_in
+        if type(real) is int or isinstance(real, float):
+            return Scalar(real, read.path in self.hints.counters, read=read.index)
+        if not is_constant(real):
+            read.same_as = self.outside.get(id(real))
+            self.outside.setdefault(id(real), read)
+            is_queue = type(real) is deque or read.path in self.hints.queues
+            if is_queue and id(real) not in self.queues:
+                self.queues[id(real)] = self._copy_queue(read)
+        return self.queues.get(id(real), real)
+
+    def _copy_queue(self, read: Read) -> Any:
+        if type(read.real) is deque and self.test(read.real, _is_filling):
+            raise StillFilling(f"`{read.label}` is not full", "fill it before the loop")
+        keys = self.keys(read.real)
+        if len(keys) > LONGEST_QUEUE:
+            raise Refusal(
+                f"the queue `{read.label}` has more than {LONGEST_QUEUE} elements",
+                "keep it in a tensor, and index that by `t % length`",
+            )
+        elements = [self.read(read.real, key) for key in keys]
+        if type(read.real) is deque:
+            return deque(elements, self.test(read.real, _MAXLEN))
+        return elements
+
+    def close_queues(self) -> None:
+        """Write what the step left in its copy of each queue to the places of the real one."""
+        for identity, copy in self.queues.items():
+            read = self.outside[identity]
+            if len(copy) != len(read.real):
+                raise Refusal(
+                    f"the queue `{read.label}` changes its length", "fill it before the loop"
+                )
+            for position, value in enumerate(copy):
+                self.write(read.real, position, value)
+            self.outside[id(copy)] = read
+
+    def test(self, holder: Any, function: Callable[[Any], Any]) -> Any:
+        """`function(holder)`, which must stay the same if the holder is from outside."""
+        result = function(holder)
+        if self.is_outside(holder):
+            entry = self.outside[id(holder)], function, result
+            if entry not in self.tests:
+                self.tests.append(entry)
+        return result
+
+    def pin(self, value: Any) -> None:
+        """The recording holds only for this very object."""
+        if self.is_outside(value):
+            self.outside[id(value)].pinned = True
+
+    def holds(self, holder: dict[Any, Any], key: Any) -> bool:
+        """`key in holder`, without reading the value."""
+        if (id(holder), key) in self.writes:
+            return self.writes[id(holder), key].value is not MISSING
+        self.asked.add((id(holder), key))
+        return bool(self.test(holder, _membership(key)))
+
+    def keys(self, holder: Any) -> list[Any]:
+        """The keys of a dict, or the positions of a list or tuple."""
+        self.measured.add(id(holder))
+        if not isinstance(holder, dict):
+            return list(range(self.test(holder, len)))
+        if isinstance(type(holder).__iter__, FunctionType):
+            raise Refusal(
+                f"{type(holder).__name__} overrides how a dict is looked through",
+                "copy it into a plain dict before the loop",
+            )
+        if not all(map(is_constant, holder)):
+            raise Refusal(
+                "the step looks through a dict whose keys are objects",
+                "make a list of its values before the loop",
+            )
+        return list(self.test(holder, tuple))
+
+    def write(self, holder: Any, key: Any, value: Any) -> None:
+        if isinstance(holder, type | ModuleType):
+            raise Refusal(
+                f"the step sets {key} on the class or module {holder.__name__}",
+                "keep that value on an instance, or in a variable",
+            )
+        if self.is_outside(holder):
+            previous = self.writes.get((id(holder), key))
+            self.journal.append(Write(holder, key, previous))
+            self.writes[id(holder), key] = Write(holder, key, value)
+        else:
+            self.journal.append(Write(holder, key, get_place(holder, key)))
+            set_place(holder, key, value)
+
+    def take_back(self, mark: int) -> dict[tuple[int, Any], Write]:
+        """Undo the writes since the journal had length `mark`, and return them."""
+        undone: dict[tuple[int, Any], Write] = {}
+        while len(self.journal) > mark:
+            holder, key, previous = self.journal.pop()
+            undone.setdefault((id(holder), key), Write(holder, key, self.read(holder, key)))
+            if not self.is_outside(holder):
+                if previous is MISSING and isinstance(holder, CellType):
+                    del holder.cell_contents
+                else:
+                    set_place(holder, key, previous)
+            elif previous is None:
+                del self.writes[id(holder), key]
+            else:
+                self.writes[id(holder), key] = previous
+        return undone
+
+    def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
+        """Apply a pure function of numbers, keeping the expression if an operand has one."""
+        value = function(*map(value_of, operands))
+        if not any(isinstance(operand, Scalar) for operand in operands):
+            return value
+        if not isinstance(value, numbers.Real) and type(value).__name__ != "bool":
+            return function(*map(self.fix, operands))
+        self.scalars.append(Scalar(value, any(map(varies, operands)), function, operands))
+        return self.scalars[-1]
+
+    def assume(self, item: Any, branch: Any = None) -> Any:
+        """The item's value. The recording then holds only for steps where it is the same."""
+        if not isinstance(item, Scalar):
+            return item
+        if item.read is not None and not item.varies:
+            self.reads[item.read].pinned = True
+        else:
+            self.conditions.append(Condition(item, item.value, branch))
+        return item.value
+
+    def assume_type(self, item: Scalar) -> type:
+        """`max(0, t - 0.5)` is an int at some steps and a float at others."""
+        self.assume(Scalar(type(item.value), item.varies, type, (item,)))
+        return type(item.value)
+
+    def fix(self, item: Any) -> Any:
+        """The value of a number that is used where only a constant will do."""
+        if varies(item) and not isinstance(item.value, bool):
+            raise StepsDiffer(
+                "a number that changes with the step is used where only a constant can be fused",
+                "use it in arithmetic, a comparison or an index",
+            )
+        return self.assume(item)
+
+    def fix_key(self, item: Any) -> Any:
+        """The value of a number that picks one of several objects."""
+        if varies(item) and not isinstance(item.value, bool):
+            raise PicksObject(
+                "each step picks a different object by its index",
+                "stack the objects' tensors before the loop, and index the stack",
+            )
+        return self.assume(item)

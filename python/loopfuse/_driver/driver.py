@@ -1,0 +1,149 @@
+"""Takes a loop through its steps: fused where a plan holds, in PyTorch where none does."""
+
+import enum
+from types import FrameType
+from typing import Any
+
+from loopfuse import _core
+from loopfuse._capture.record import TOO_DEEP, Offer
+from loopfuse._driver.account import MOST_UNLIKE_LAYERS, Account
+from loopfuse._driver.history import KnownPlan, history_of
+from loopfuse._driver.modes import refuse_anomaly_mode
+from loopfuse._driver.policy import NEVER, Policy
+from loopfuse._errors import InternalError, Refusal, StepRaised, StepsDiffer
+from loopfuse._plan.plan import Plan
+from loopfuse._plan.site import Site
+from loopfuse._plan.streams import Stream
+from loopfuse._plan.stretch import Stretch
+from loopfuse._reports import build_refusal
+from loopfuse._run.effects import LoopFrame
+from loopfuse._run.launch import launch
+from loopfuse._session import current
+
+ENDLESS = 1 << 20  # steps of a `while` per launch: it bounds the lists of their numbers
+
+_UNLIKE_STEPS = StepsDiffer(
+    "consecutive steps take different paths, or work on different shapes",
+    "pad the items to one shape, and write a choice between paths with torch.where",
+)
+
+
+class State(enum.Enum):
+    OFFERING = enum.auto()  # the next step is offered for fusing
+    WAITING = enum.auto()  # PyTorch runs the steps up to the next offer
+    GIVEN_UP = enum.auto()  # PyTorch runs all the rest
+
+
+class Driver:
+    """Each offer ends in a launch, a refusal or a wait, and the policy then sets the next one."""
+
+    def __init__(self, site: Site, stream: Stream | None) -> None:
+        self.site, self.stream, self._history = site, stream, history_of(site)
+        length = None if stream is None else len(stream)
+        self.account = Account(site, self._history, length)
+        self.policy = Policy(site, self._history, length)
+        self.position = self.next_offer = 0
+        self._primed: Plan | None = None  # the plan whose first step PyTorch has just run
+        if (observer := current.observer) is not None:
+            observer.entered(site.place, self)
+            self.next_offer = NEVER if observer.forbids_fusion else 0
+
+    @property
+    def state(self) -> State:
+        if self.position >= self.next_offer:
+            return State.OFFERING
+        return State.GIVEN_UP if self.next_offer == NEVER else State.WAITING
+
+    def remaining(self) -> int:
+        return ENDLESS if self.stream is None else len(self.stream) - self.position
+
+    def consider(self, offer: Offer, frame: LoopFrame) -> dict[str, Any]:
+        """Fuse as many steps as possible from here on. Returns the variables to assign."""
+        if self.account.refusal is not None and self.account.holds_time_loop():
+            self.next_offer = NEVER
+            return {}
+        known = None
+        try:
+            known, stretch = self._find_plan(offer)
+            self.next_offer = self._take(known, stretch, frame)
+        except Refusal as refusal:
+            refuser = known if known is not None and known.refusal is not None else None
+            self.account.note_refusal(refusal)
+            self.next_offer = self.policy.after_refusal(refusal, refuser, self.position)
+            self.account.only_warns |= self.policy.has_waited
+        return frame.assigned
+
+    def _find_plan(self, offer: Offer) -> tuple[KnownPlan, Stretch | None]:
+        refuse_anomaly_mode()
+        try:
+            return self._history.find(offer, self.policy.is_paused)
+        except RecursionError:
+            raise TOO_DEEP.copy() from None
+
+    def _take(self, known: KnownPlan, stretch: Stretch | None, frame: LoopFrame) -> int:
+        """Launch the steps or leave them to PyTorch. Returns the position of the next offer."""
+        plan = known.plan
+        if known.refusal is not None:
+            raise known.refusal.copy()
+        if stretch is None or stretch.steps - plan.needs_last_step < self.policy.fewest_steps:
+            raise self._why_so_few_steps(plan, stretch)
+        if plan.needs_first_step and self._primed is not plan:
+            self._primed = plan
+            return self.position + 1
+        self._primed = None
+        stretch.scalars.end_at(stretch.steps - plan.needs_last_step)
+        try:
+            step = known.compiled()
+        except (_core.BuildError, _core.InternalError) as error:
+            return self._give_up(error)
+        if not self.policy.wants_launch(step, stretch.steps):
+            return self._pass_over(plan, stretch.steps)
+        try:
+            launch(plan, step, stretch, frame)
+        except (Refusal, _core.BuildError, RuntimeError, IndexError) as error:
+            return self._give_up(error)
+        self.position += stretch.steps
+        self.account.note_launch(stretch.steps, self.position)
+        return self.policy.after_launch(plan, self.position)
+
+    def _why_so_few_steps(self, plan: Plan, stretch: Stretch | None) -> Refusal:
+        refusal = ((stretch and stretch.obstacle) or plan.short_runs or _UNLIKE_STEPS).copy()
+        is_short = self.stream is not None and len(self.stream) <= MOST_UNLIKE_LAYERS
+        refusal.only_warns |= is_short and refusal.reason == _UNLIKE_STEPS.reason
+        return refusal
+
+    def _pass_over(self, plan: Plan, steps: int) -> int:
+        next_offer = self.policy.after_short_stretch(self.position + steps)
+        if self.policy.has_many_short_stretches:
+            self.account.note_refusal(plan.short_runs or _UNLIKE_STEPS)
+        else:
+            self.account.note_short()
+        return next_offer
+
+    def _give_up(self, error: BaseException) -> int:
+        """Nothing has been applied, so PyTorch can run the steps, and raise at the user's line."""
+        if isinstance(error, Refusal):
+            refusal = error
+        elif isinstance(error, _core.BuildError):
+            refusal = build_refusal(error)
+        elif isinstance(error, _core.InternalError):
+            refusal = InternalError(str(error))
+        else:
+            advice = "keep every index and divisor valid, at steps whose result is not used too"
+            refusal = StepRaised(f"the fused steps raised: {error}", advice)
+        self.account.note_failed_launch(refusal)
+        return NEVER
+
+    def after_eager_step(self, frame: FrameType) -> None:
+        """`frame` is the loop's."""
+        if self.state is State.GIVEN_UP:
+            self.account.examine(frame, self.position)
+            self.account.report_early(self.position)
+        self.account.count(self.position)
+
+    def finish(self) -> None:
+        account = self.account
+        has_given_up = self.state is State.GIVEN_UP and self.stream is not None
+        account.only_warns |= not has_given_up and (account.fused > 0 or self.stream is None)
+        account.report(self.position)
+        account.count(self.position)

@@ -1,0 +1,98 @@
+"""What has been learnt about a loop in earlier runs: above all, its plans."""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+from loopfuse._capture.record import Offer, record
+from loopfuse._driver.modes import current_modes
+from loopfuse._errors import Place, Refusal
+from loopfuse._plan.plan import Plan
+from loopfuse._plan.site import Site
+from loopfuse._plan.stretch import Stretch
+from loopfuse._run.measure import measure
+from loopfuse._run.step import CompiledStep
+
+MOST_PLANS = 24  # per loop: each launch tries their guards in turn
+MOST_REFUSALS = 4  # as many as one run can meet before it gives up
+
+
+class KnownPlan:
+    """A plan, and what using it has shown."""
+
+    def __init__(self, plan: Plan, modes: Any, place: Place) -> None:
+        self.plan, self.modes, self._place = plan, modes, place
+        self.refusal = plan.refusal  # the core may add one, when it first sees the step
+        self.futile_length = 0  # of a loop that began with this refusal, and met no other
+        self._step: CompiledStep | None = None
+        self._refused_numbers: list[Any] | None = None  # the last that the refusal held for
+
+    def compiled(self) -> CompiledStep:
+        if self._step is None:
+            plan, inputs = self.plan, [item for item, _ in self.plan.inputs]
+            try:
+                self._step = CompiledStep(plan.recording, inputs, list(plan.uses), self._place)
+            except Refusal as refusal:
+                self.refusal = refusal.copy()
+                raise
+        return self._step
+
+    def match(self, offer: Offer, items: list[Any]) -> Stretch | None:
+        """The offered steps that it holds for, if any."""
+        if (values := self.plan.guard(offer.variables, items)) is None:
+            return None
+        if self.refusal is None:
+            stretch = measure(self.plan, values, offer.steps)
+            return stretch if stretch.steps > 0 or stretch.obstacle else None
+        return Stretch({}, values, 0) if self._still_refuses(values) else None
+
+    def _still_refuses(self, values: list[Any]) -> bool:
+        """A loop over layers asks on every call, so the answer is kept."""
+        numbers = [value for value in values if type(value) in (int, float)]
+        if self.plan.depends_on_numbers_only and numbers == self._refused_numbers:
+            return True
+        stretch = measure(self.plan, values, 1)
+        holds = stretch.steps > 0 or stretch.obstacle is not None
+        self._refused_numbers = numbers if holds else None
+        return holds
+
+
+@dataclass
+class History:
+    plans: list[KnownPlan] = field(default_factory=list)  # newest first
+    refusals: list[KnownPlan] = field(default_factory=list)  # the latest, reusable or not
+    recordings: int = 0
+    wasted_runs: int = 0  # in a row, that recorded a step and fused none
+    unrecorded_runs: int = 0  # that are to pass before it is worth recording again
+    findings: dict[Any, Any] = field(default_factory=dict)  # about its state, by cause
+
+    def find(self, offer: Offer, is_paused: bool = False) -> tuple[KnownPlan, Stretch | None]:
+        """The plan of the offered step, recorded now if need be, and the steps that it holds for.
+
+        While recording `is_paused`, a refusal of a step of other sizes will do.
+        """
+        items = offer.items()
+        modes = current_modes(), offer.stream and offer.stream.structure()
+        # A refusal's guard covers only the part of the step before it, so those are tried last.
+        for known in sorted(self.plans, key=lambda known: known.refusal is not None):
+            if known.modes == modes and (stretch := known.match(offer, items)) is not None:
+                return known, stretch
+        for known in self.refusals if is_paused else []:
+            guard = known.plan.loose_guard
+            if known.modes == modes and guard and guard(offer.variables, items) is not None:
+                return known, None
+        known = KnownPlan(record(offer), modes, offer.site.place)
+        self.recordings += 1
+        if known.plan.is_reusable:
+            self.plans = [known, *self.plans[: MOST_PLANS - 1]]
+        if known.refusal is None:
+            return known, known.match(offer, items)
+        self.refusals = [known, *self.refusals[: MOST_REFUSALS - 1]]
+        return known, None
+
+
+_histories: "weakref.WeakKeyDictionary[Site, History]" = weakref.WeakKeyDictionary()
+
+
+def history_of(site: Site) -> History:
+    return _histories.get(site) or _histories.setdefault(site, History())

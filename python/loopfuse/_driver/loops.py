@@ -1,0 +1,141 @@
+"""Joins the driver to a rewritten `for` or `while`."""
+
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping, MappingView, Set
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from loopfuse._capture.record import Offer
+from loopfuse._driver.account import SHORTEST_TIME_LOOP, Account, is_over_time, variables_of
+from loopfuse._driver.driver import Driver, State
+from loopfuse._driver.history import history_of
+from loopfuse._errors import Refusal
+from loopfuse._plan.site import Site
+from loopfuse._plan.streams import Stream, stream_of
+from loopfuse._run.effects import LoopFrame
+from loopfuse._run.pending import Pending
+from loopfuse._session import current
+
+OFFER = object()  # given to a loop in the place of an item
+RAISING_ITEM = 17  # of an iterator: under `strict=True`, a shorter loop only warns
+
+
+class _FrameDriver(Driver):
+    def offer(self, pending: Pending | None, cells: Callable[[], Any]) -> dict[str, Any]:
+        """Called by the rewritten loop. `cells` closes over the frame's cells."""
+        frame = sys._getframe(1)
+        variables = variables_of(frame)
+        site, private = self.site, set()
+        if pending is not None:
+            # The frame also holds a list that nothing else can, to count references against.
+            lonely = sys.getrefcount(variables["_lf_lonely"])
+            for name in site.lists.intersection(variables):
+                if name not in site.only_appended:
+                    pending.settle(variables[name])
+                holders = sys.getrefcount(variables[name]) - (variables[name] in pending)
+                if holders == lonely and type(variables[name]) is list:
+                    private.add(id(variables[name]))
+        own_cells = dict(zip(cells.__code__.co_freevars, cells.__closure__ or (), strict=True))
+        first = frame.f_code.co_varnames[0] if frame.f_code.co_argcount else ""
+        offer = Offer(
+            site,
+            variables,
+            frame.f_globals,
+            own_cells,
+            self.stream,
+            self.position,
+            self.remaining(),
+            first,
+        )
+        return self.consider(offer, LoopFrame(variables, pending, private))
+
+
+class ForDriver(_FrameDriver):
+    stream: Stream
+
+    def __iter__(self) -> Iterator[Any]:
+        stream = self.stream
+        while stream.has(self.position):
+            if self.state is State.OFFERING and self.remaining() >= self.policy.fewest_steps:
+                yield OFFER
+            elif self.next_offer - self.position <= 1:
+                self.position += 1
+                yield stream.item(self.position - 1)
+                self.account.count(self.position)
+            else:
+                yield from self._eager_items(sys._getframe(1))
+        self.finish()
+
+    def _eager_items(self, frame: FrameType) -> Iterator[Any]:
+        items = itertools.islice(self.stream.rest(self.position), self.next_offer - self.position)
+        for item in items:
+            self.position += 1
+            yield item
+            self.after_eager_step(frame)
+            if self.state is State.GIVEN_UP and self.account.is_time_loop is not None:
+                self.account.count(len(self.stream))
+                yield from items  # at Python's own speed
+                self.position = len(self.stream)
+
+
+class WhileDriver(_FrameDriver):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site, None)
+        self._is_offering = True
+
+    def wants(self) -> bool:
+        if not self._is_offering:
+            self.after_eager_step(sys._getframe(1))
+        self._is_offering = self.state is State.OFFERING
+        return self._is_offering
+
+    def offering(self) -> bool:
+        self.position += not self._is_offering
+        return self._is_offering
+
+
+def _is_data(item: Any) -> bool:
+    return all(type(leaf) in (Tensor, int) for leaf in (item if type(item) is tuple else [item]))
+
+
+def _accounted_items(site: Site, items: Iterator[Any], refusal: Refusal) -> Iterator[Any]:
+    account, position = Account(site, history_of(site), None), 0
+    account.note_refusal(refusal)
+    if current.observer is not None:
+        current.observer.entered(site.place, account)
+    for position, item in enumerate(items, start=1):
+        account.only_warns |= position < RAISING_ITEM and not _is_data(item)
+        if position >= RAISING_ITEM or not current.options.strict:
+            account.report(position)
+        yield item
+        account.examine(sys._getframe(1), position)
+        account.count(position)
+    account.only_warns = True
+    account.report(position)
+
+
+def unfused_items(site: Site, iterable: Any, refusal: Refusal) -> Any:
+    """The items of a loop that cannot be fused. It is reported if it turns out to be over time."""
+    findings = history_of(site).findings.get(refusal.cause)
+    is_harmless = findings is not None and not is_over_time(findings, refusal, None)
+    if is_harmless or isinstance(iterable, nn.Module | str):
+        return iterable
+    return _accounted_items(site, iter(iterable), refusal)
+
+
+def enter_for(site: Site, iterable: Any) -> Any:
+    """What a rewritten `for` iterates over."""
+    stream = stream_of(iterable)
+    if stream is None:
+        refusal = Refusal(
+            f"it runs over a {type(iterable).__name__}, which gives its items one at a time",
+            "loop over a range, a tensor or a list",
+            only_warns=isinstance(iterable, Mapping | MappingView | Set),
+        )
+        return unfused_items(site, iterable, refusal)
+    if len(stream) >= (2 if current.options.strict else SHORTEST_TIME_LOOP):
+        return ForDriver(site, stream)
+    return iterable.rest(0) if stream is iterable else iterable

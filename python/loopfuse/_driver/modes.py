@@ -1,0 +1,46 @@
+"""The global state of PyTorch that a recording depends on."""
+
+from typing import Any
+
+import torch
+from torch._C import _functorch
+from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+
+from loopfuse._errors import Refusal
+from loopfuse._reports import ANOMALY_MODE
+
+
+def refuse_anomaly_mode() -> None:
+    if torch.is_anomaly_enabled() and torch.is_grad_enabled():
+        raise ANOMALY_MODE.copy()
+
+
+def current_modes() -> tuple[Any, ...]:
+    """A key for plans. Refuses states in which something else must see every operation."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+        raise Refusal(
+            "a tracer or a dispatch mode is active", "call the model outside the tracer or the mode"
+        )
+    transforms = _functorch.get_interpreter_stack() or ()
+    if forward_ad._current_level >= 0 or any(
+        t.key() != _functorch.TransformType.Grad for t in transforms
+    ):
+        raise Refusal(
+            "vmap and forward-mode differentiation are not fused",
+            "put the mapped axis into the batch, and use `backward` or torch.func.grad",
+        )
+    devices = []
+    for mode in _get_current_function_mode_stack():
+        if not isinstance(mode, DeviceContext):
+            raise Refusal(
+                f"the function mode {type(mode).__name__} is active",
+                "call the model outside that mode",
+            )
+        devices.append(mode.device)
+    autocast = [
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        for kind in ("cpu", "cuda")
+    ]
+    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, devices

@@ -1,0 +1,289 @@
+"""Finds the rewritten twin of each thing that compiled code calls. It runs before every call."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+from torch._library.custom_ops import CustomOpDef
+from torch.autograd.function import FunctionMeta
+from torch.utils.checkpoint import checkpoint
+from torch.utils.weak import WeakIdKeyDictionary
+
+from loopfuse._capture.record import TOO_DEEP
+from loopfuse._driver import hooks
+from loopfuse._driver.loops import OFFER, WhileDriver, enter_for
+from loopfuse._errors import Line, Place, Refusal
+from loopfuse._plan.places import get_place
+from loopfuse._reports import note_detour, report
+from loopfuse._rewrite import unreachable
+from loopfuse._rewrite.functional import WRITTEN_OUT
+from loopfuse._rewrite.transform import HOOKS, SITES, can_rewrite, reads_own_variables, rewrite_code
+from loopfuse._run.pending import Pending
+from loopfuse._session import Options, current
+from loopfuse._source.definitions import definition_of
+from loopfuse._source.origins import (
+    MODULE_CALL,
+    has_hooks,
+    is_compiled_function,
+    is_library_code,
+    user_place,
+)
+
+Function = Callable[..., Any]
+
+# The parts of libraries that stand between a call and the user's code.
+_GO_BETWEENS = {
+    "loopfuse._twin": {"inherited"},
+    "torch.nn.modules.container": {"forward"},
+    "torch.nn.modules.module": {"_wrapped_call_impl", "_call_impl", "inner"},
+    "torch.nn.parallel.distributed": {"forward", "_run_ddp_forward"},
+    "torch.utils._contextlib": {"decorate_context"},
+}
+_DETOURS = {  # likewise; see `note_detour`
+    "loopfuse._rewrite.functional": {"reduce", "_fold", "accumulate"},
+    "torch._functorch.functional_call": {"functional_call"},
+    "torch.nn.parallel.data_parallel": {"forward"},
+    "torch.nn.utils.stateless": {"_functional_call"},
+}
+_CALL_THEIR_FIRST_ARGUMENT = (
+    torch.func.jvp,
+    torch.func.vjp,
+    *(
+        getattr(torch.autograd.functional, name)
+        for name in ("hessian", "hvp", "jacobian", "jvp", "vhp", "vjp")
+    ),
+)
+_ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def _unchanged(function: Function) -> Function:
+    return function
+
+
+def _reporting(place: Place | None, refusal: Refusal) -> Callable[[Function], Function]:
+    """For code that cannot be rewritten: a loop in it is reported when it is called."""
+    if place is None:
+        return _unchanged
+
+    def convert(function: Function) -> Function:
+        report(place, refusal)
+        return function
+
+    return convert
+
+
+def _not_rewritten(code: CodeType, refusal: Refusal) -> Callable[[Function], Function]:
+    place, refusal = (
+        Place(Line(code.co_filename, code.co_firstlineno), code.co_name),
+        refusal.copy(),
+    )
+    refusal.only_warns = bool(code.co_flags & inspect.CO_GENERATOR) or not unreachable.has_for(code)
+    return _reporting(place if unreachable.has_loop(code) else None, refusal)
+
+
+def _resolving(function: Function) -> Function:
+    """For library code to call in the place of `function`."""
+
+    def detour(*args: Any, **kwargs: Any) -> Any:
+        return resolve(function)(*args, **kwargs)
+
+    note_detour(detour.__code__)
+    return functools.update_wrapper(detour, function, updated=())
+
+
+def _with_closure(code: CodeType, original: Any, closure: Any) -> Function:
+    twin = FunctionType(code, original.__globals__, None, original.__defaults__, closure)
+    twin.__kwdefaults__ = original.__kwdefaults__
+    return twin
+
+
+def _see_through(function: Any) -> Function:
+    """A version of a library's function that fuses the loops in the user's code that it calls."""
+    if function is checkpoint:
+        return _checkpoint
+    if function in _CALL_THEIR_FIRST_ARGUMENT:
+        return lambda func, *args, **kwargs: function(_resolving(func), *args, **kwargs)
+    wrapped = vars(function).get("__wrapped__")
+    innermost = None if wrapped is None else inspect.unwrap(wrapped)
+    if wrapped is None or (isinstance(innermost, FunctionType) and is_library_code(innermost)):
+        return function
+    # It comes from a decorator, such as a context manager.
+    closure = tuple(
+        CellType(_resolving(wrapped)) if get_place(cell, "cell_contents") is wrapped else cell
+        for cell in function.__closure__ or ()
+    )
+    return _with_closure(function.__code__, function, closure)
+
+
+def _converter(function: FunctionType) -> Callable[[Any], Function]:
+    """What turns a function with this code into its rewritten twin."""
+    code, module = function.__code__, function.__globals__.get("__name__", "")
+    is_detour = code.co_name in _DETOURS.get(module, ())
+    is_go_between = is_detour or code.co_name in _GO_BETWEENS.get(module, ())
+    if code.co_flags & _ASYNCHRONOUS or is_compiled_function(function):
+        return _unchanged
+    if is_library_code(function) and not is_go_between:
+        may_call_user = code.co_freevars or function in (checkpoint, *_CALL_THEIR_FIRST_ARGUMENT)
+        return _see_through if may_call_user else _unchanged
+    try:
+        if (definition := definition_of(function)) is None:
+            return _unchanged if is_go_between else _not_rewritten(code, unreachable.NO_SOURCE)
+        if not can_rewrite(definition):
+            return _reporting(unreachable.recurrence_in(function), unreachable.EDITS_VARIABLES)
+        result = rewrite_code(code, definition)
+    except RecursionError:
+        return _not_rewritten(code, TOO_DEEP)
+    if result is None:
+        return _unchanged
+    rewritten, sites = result
+    if is_detour or code.co_flags & inspect.CO_GENERATOR or reads_own_variables(definition):
+        note_detour(rewritten)
+    ours = {HOOKS: CellType(_HOOKS), SITES: CellType(sites)}
+    cells = [ours.get(name) or code.co_freevars.index(name) for name in rewritten.co_freevars]
+    fixed = None if any(isinstance(cell, int) for cell in cells) else tuple(cells)
+
+    def convert(original: Any) -> Function:
+        closure: Any = fixed
+        if closure is None:
+            closure = tuple(original.__closure__[c] if isinstance(c, int) else c for c in cells)
+        return _with_closure(rewritten, original, closure)
+
+    return convert
+
+
+_converters: dict[int, tuple[CodeType, Callable[[Any], Function]]] = {}
+
+
+def _resolve_function(function: FunctionType) -> Function:
+    entry = _converters.get(id(function.__code__))
+    if entry is None:
+        entry = _converters[id(function.__code__)] = function.__code__, _converter(function)
+    return entry[1](function)
+
+
+_custom_functions: Any = WeakIdKeyDictionary()  # a converter for each `forward`
+_scripted: Any = WeakIdKeyDictionary()  # whether each module or function has a recurrence
+
+
+def _report_custom_function(kind: Any) -> None:
+    if (convert := _custom_functions.get(forward := kind.forward)) is None:
+        place = unreachable.recurrence_in(forward)
+        convert = _custom_functions[forward] = _reporting(place, unreachable.IN_CUSTOM_FUNCTION)
+    convert(forward)
+
+
+def _resolve_method(method: MethodType) -> Function:
+    if type(method.__self__) is FunctionMeta and method.__name__ == "apply":
+        _report_custom_function(method.__self__)
+    function = resolve(method.__func__)
+    return method if function is method.__func__ else MethodType(function, method.__self__)
+
+
+def _resolve_builtin(function: BuiltinFunctionType) -> Function:
+    if type(function.__self__) is FunctionMeta:  # from PyTorch 2.14, `apply` is native
+        _report_custom_function(function.__self__)
+    return resolve(WRITTEN_OUT[function]) if function is functools.reduce else function
+
+
+def _resolve_class(kind: type) -> Function:
+    return resolve(WRITTEN_OUT[kind]) if kind in WRITTEN_OUT else kind
+
+
+def _resolve_object(callee: Any) -> Function:
+    return resolve(callee.__call__)
+
+
+def _resolve_module(module: nn.Module) -> Function:
+    is_plain = type(module).__call__ is MODULE_CALL and module._compiled_call_impl is None
+    if not is_plain or has_hooks(module) or torch._C._get_tracing_state():
+        return _resolve_object(module)
+    return resolve(module.forward)
+
+
+def _resolve_partial(partial: functools.partial[Any]) -> Function:
+    return functools.partial(resolve(partial.func), *partial.args, **partial.keywords)
+
+
+def _resolve_scripted(function: Any) -> Function:
+    if function not in _scripted:
+        _scripted[function] = unreachable.has_scripted_recurrence(function)
+    if _scripted[function]:
+        report(user_place(), unreachable.IN_TORCHSCRIPT)
+    return function
+
+
+@functools.cache
+def _operator_converter(name: str) -> Callable[[Function], Function]:
+    return _reporting(unreachable.recurrence_in_operator(name), unreachable.IN_OPERATOR)
+
+
+_resolvers: dict[type, Callable[[Any], Function] | None] = {
+    FunctionType: _resolve_function,
+    MethodType: _resolve_method,
+    BuiltinFunctionType: _resolve_builtin,
+    type: _resolve_class,
+    functools.partial: _resolve_partial,
+    torch.jit.ScriptFunction: _resolve_scripted,
+    torch.ScriptMethod: _resolve_scripted,
+    CustomOpDef: lambda op: _operator_converter(op._qualname)(op),
+    torch._ops.OpOverload: lambda op: _operator_converter(op._schema.name)(op),
+    torch._ops.OpOverloadPacket: lambda op: _operator_converter(op._qualified_op_name)(op),
+}
+
+
+def _resolver_for(kind: type) -> Callable[[Any], Function] | None:
+    if issubclass(kind, nn.Module):
+        forward = inspect.getattr_static(kind, "forward")
+        is_layer = (
+            kind.__module__.startswith("torch.nn.modules.")
+            and kind.__module__ not in _GO_BETWEENS
+            and isinstance(forward, FunctionType)
+            and is_library_code(forward)
+        )
+        return None if is_layer else _resolve_module
+    call = inspect.getattr_static(kind, "__call__", None)
+    return (
+        _resolve_object if isinstance(call, FunctionType) and not issubclass(kind, type) else None
+    )
+
+
+def resolve(callee: Any) -> Any:
+    """The callee, or a twin of it that fuses its loops."""
+    try:
+        resolver = _resolvers[type(callee)]
+    except KeyError:
+        resolver = _resolvers[type(callee)] = _resolver_for(type(callee))
+    return callee if resolver is None else resolver(callee)
+
+
+def call_with_options(options: Options, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    previous = current.options, current.is_compiled
+    current.options, current.is_compiled = options, True
+    try:
+        return resolve(function)(*args, **kwargs)
+    finally:
+        current.options, current.is_compiled = previous
+
+
+def _checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
+    # Backward calls the function again, outside any compiled call.
+    return checkpoint(
+        functools.partial(call_with_options, current.options, function), *args, **kwargs
+    )
+
+
+# All that rewritten code calls.
+_HOOKS = SimpleNamespace(
+    OFFER=OFFER,
+    Pending=Pending,
+    WhileDriver=WhileDriver,
+    enter_for=enter_for,
+    lazily=functools.partial(hooks.lazily, resolve),
+    resolve=resolve,
+    comprehension_items=hooks.comprehension_items,
+    without_our_names=hooks.without_our_names,
+)

@@ -1,1 +1,0 @@
-"""Runs plans: gathers tensors, calls the core, and applies the results."""

@@ -1,0 +1,62 @@
+"""What the loops that the core builds around a field have in common."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from loopfuse import _core
+from loopfuse._ode.field import Field
+from loopfuse._ode.system import System
+from loopfuse._plan.recording import CPU, Role
+from loopfuse._run import gpu
+from loopfuse._run.autograd_node import is_plain_backward, run_loop
+from loopfuse._run.core_loop import CoreLoop
+from loopfuse._session import StepCounts, current
+
+
+def require_plain_backward(what: str, *gradients: Tensor | None) -> None:
+    if not is_plain_backward(*gradients):
+        raise RuntimeError(
+            f"{what} cannot be differentiated twice (create_graph=True) or with batched gradients"
+        )
+
+
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+class SolverLoop(CoreLoop):
+    def __init__(self, loop: _core.Loop, field: Field) -> None:
+        place, device = field.recorded.place, field.recorded.device
+        super().__init__(_core.Executable(loop, gpu.backend_of(device)), place, device)
+        self.field = field
+        self._types = [
+            (getattr(torch, dtype), shape, per_step)
+            for dtype, shape, per_step in _core.ode.output_types(loop)
+        ]
+
+    def empty_results(self, steps: int, rows: int) -> list[Tensor]:
+        results = []
+        for dtype, shape, per_step in self._types:
+            whole = [rows, *shape[1:]] if rows else shape
+            sizes = [steps, *whole] if per_step else whole
+            results.append(torch.empty(sizes, dtype=dtype, device=self.device))
+        return results
+
+    def __call__(self, system: System, tensors: Sequence[Tensor], steps: int) -> Sequence[Tensor]:
+        """Times and settings may be on the CPU, and are sent over."""
+        if self.device != CPU:
+            tensors = [tensor.to(self.device) for tensor in tensors]
+        variant = self.variant(tensors, current.options.memory == "low", system.rows)
+        if variant.needed:  # a user may edit a first state afterwards, but a replay would need it
+            roles = map(self.roles.get, range(len(tensors)))
+            tensors = [
+                t.clone() if role is Role.CARRY else t
+                for t, role in zip(tensors, roles, strict=True)
+            ]
+        results = run_loop(self, variant, tensors, steps)
+        if current.observer is not None:
+            current.observer.launched(system.origin.describe(), variant, steps)
+        StepCounts.fused += steps
+        return results

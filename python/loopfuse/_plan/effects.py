@@ -1,0 +1,86 @@
+"""What a step does to Python objects and to the user's tensors, and the values that it leaves."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from loopfuse._plan.scalars import Scalar
+from loopfuse._plan.sources import Base
+
+
+@dataclass(frozen=True, eq=False)
+class Fixed:
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Outside:
+    """An object that the guard read."""
+
+    read: int
+
+
+@dataclass(frozen=True, eq=False)
+class Computed:
+    scalar: Scalar
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    tensor: int
+
+
+@dataclass(frozen=True, eq=False)
+class Built:
+    """A container or a plain object that the step made."""
+
+    build: Callable[[Sequence[Any]], Any]
+    parts: Sequence["Template"]
+
+
+@dataclass(frozen=True, eq=False)
+class Grown:
+    """`out = torch.cat([out, piece], dim)`."""
+
+    read: int
+    piece: int
+    dim: int
+
+
+Template = Fixed | Outside | Computed | Result | Built | Grown  # how to make a value again
+
+
+@dataclass(frozen=True)
+class Assign:
+    holder: int
+    key: Any
+    value: Template
+
+
+@dataclass(frozen=True)
+class Overwrite:
+    """A tensor that every step edits in place."""
+
+    read: int
+    tensor: int
+
+
+@dataclass(frozen=True)
+class Store:
+    """`out[t] = h`, for a tensor or a list."""
+
+    base: Base
+    position: Any
+    mask: Any
+    value: Template
+
+
+@dataclass(frozen=True)
+class Append:
+    read: int
+    values: Sequence[tuple[Template, Any]]  # each with its mask
+    in_front: bool
+    copied_to: str  # the variable that gets a longer copy, if the list itself is to stay
+
+
+Effect = Assign | Overwrite | Store | Append

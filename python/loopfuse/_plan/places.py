@@ -1,0 +1,81 @@
+"""A place is an entry of a dict, list or tuple, or an attribute that lives in no dict."""
+
+import enum
+import numbers
+from collections import OrderedDict, deque
+from types import BuiltinFunctionType, GenericAlias, MethodDescriptorType, ModuleType, UnionType
+from typing import Any
+
+import torch
+
+
+class _Missing(enum.Enum):
+    MISSING = enum.auto()
+
+
+MISSING = _Missing.MISSING
+_BY_VALUE = (
+    GenericAlias,
+    UnionType,
+    str,
+    bytes,
+    numbers.Number,
+    torch.Size,
+    torch.device,
+    range,
+    frozenset,
+)
+_BY_IDENTITY = (
+    type(None), type(...), bool, type, enum.Enum, ModuleType, MethodDescriptorType,
+    torch.dtype, torch.layout, torch.memory_format,
+    torch._ops.OpOverload, torch._ops.OpOverloadPacket,
+)  # fmt: skip
+CONTAINERS = (dict, list, tuple, deque)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether the value is immutable, or compared by identity and never edited."""
+    if isinstance(value, BuiltinFunctionType):
+        return (
+            value.__self__ is None
+            or isinstance(value.__self__, ModuleType | type)
+            or (type(value.__self__).__name__ == "PyCapsule")
+        )
+    return (
+        isinstance(value, _BY_VALUE + _BY_IDENTITY)
+        or type(value).__name__ == "ufunc"
+        or type(value).__module__ == "typing"
+    )
+
+
+class Attribute(str):
+    """A key that names an attribute, even of a holder that has entries too."""
+
+    __slots__ = ()
+
+
+def _is_entry(holder: Any, key: Any) -> bool:
+    return isinstance(holder, CONTAINERS) and not isinstance(key, Attribute)
+
+
+def get_place(holder: Any, key: Any) -> Any:
+    if _is_entry(holder, key):
+        if isinstance(holder, dict):
+            return dict.get(holder, key, MISSING)
+        base: Any = next(kind for kind in CONTAINERS if isinstance(holder, kind))
+        return base.__getitem__(holder, key)
+    try:
+        return getattr(holder, key, MISSING)
+    except ValueError:  # an empty cell
+        return MISSING
+
+
+def set_place(holder: Any, key: Any, value: Any) -> None:
+    if not _is_entry(holder, key):
+        object.__setattr__(holder, key, value)
+        return
+    base: Any = next(kind for kind in (OrderedDict, *CONTAINERS) if isinstance(holder, kind))
+    if value is MISSING:
+        base.__delitem__(holder, key)
+    else:
+        base.__setitem__(holder, key, value)

@@ -1,0 +1,70 @@
+"""What one recording of a step says about all the steps that are like it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from loopfuse._errors import Line, Refusal
+from loopfuse._plan.draws import Draw
+from loopfuse._plan.effects import Effect
+from loopfuse._plan.links import Links
+from loopfuse._plan.recording import Call, Input, Recording
+from loopfuse._plan.scalars import Condition, Scalar
+from loopfuse._plan.sources import Base, Source
+
+# Takes the frame's variables and the loop's items. Gives each value read, or None on a mismatch.
+Guard = Callable[[dict[str, Any], list[Any]], list[Any] | None]
+# For each tensor that PyTorch computes once, before the steps: the calls, and their inputs.
+Invariants = Mapping[int, tuple[list[Call], dict[int, Source]]]
+
+
+class Relation(NamedTuple):
+    """How two positions in one buffer must stay related. Each comes with its mask."""
+
+    base: Base
+    later: tuple[Any, Any]
+    earlier: tuple[Any, Any]
+    lag: int | None = None
+
+
+class Check(NamedTuple):
+    """A tensor that the step asserts something about. All its elements must be `expected`."""
+
+    tensor: int
+    expected: Any
+    line: Line
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    # Which steps it holds for.
+    guard: Guard
+    conditions: Sequence[Condition]
+    invariants: Invariants
+    is_reusable: bool  # whether the guard sees all that the step depends on
+
+    # If such steps are refused, only these follow.
+    refusal: Refusal | None = None
+    loose_guard: Guard | None = None  # passes if only sizes and numbers differ
+    depends_on_numbers_only: bool = False  # whether the conditions read no table
+
+    short_runs: Refusal | None = None  # why a branch that alternates is no mask
+    scalars: Sequence[Scalar] = ()
+    bounds: Sequence[Source] = ()  # read by the step, used or not
+    relations: Sequence[Relation] = ()
+    recording: Recording = field(default_factory=Recording)
+    inputs: Sequence[tuple[Input, Source]] = ()
+    uses: Mapping[int, int] = field(default_factory=dict)  # of each tensor that every step leaves
+    draws: Mapping[int, Draw] = field(default_factory=dict)
+    links: Links = field(default_factory=Links)
+    checks: Sequence[Check] = ()
+    effects: Sequence[Effect] = ()
+    constants: Sequence[Tensor] = ()
+    backward_reads: Sequence[tuple[int, Any]] = ()  # by custom backwards
+    indexed_lists: Sequence[int] = ()
+    # PyTorch runs one step first if steps edit the state that they are given and then drop it,
+    # and one step last if that leaves values behind which the kernel does not produce.
+    needs_first_step: bool = False
+    needs_last_step: bool = False

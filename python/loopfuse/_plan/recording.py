@@ -1,0 +1,183 @@
+"""One step of a loop as a list of ATen calls: what the core compiles, and PyTorch can replay."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from loopfuse._errors import Line
+
+CPU = torch.device("cpu")
+HALVES = (torch.float16, torch.bfloat16)
+BRANCH = "loopfuse::branch"  # the call that picks between the results of two alternating branches
+SPLITS_TIES = torch.__version__ >= "2.14.0.dev0"  # see src/lower/recording.h
+
+
+@dataclass(frozen=True)
+class Ref:
+    """A tensor of a recording."""
+
+    index: int
+
+
+@dataclass
+class TensorInfo:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    root: int  # the tensor whose memory it views, or itself
+    name: str = ""
+    device: torch.device = CPU
+
+    @property
+    def kernel_dtype(self) -> torch.dtype:
+        """Kernels hold every integer as int64, and those that take halves hold them as float32."""
+        if self.dtype in HALVES:
+            return torch.float32
+        is_narrow = self.dtype in (torch.uint8, torch.int8, torch.int16, torch.int32)
+        return torch.int64 if is_narrow else self.dtype
+
+
+def refs_in(value: Any) -> Iterator[int]:
+    if isinstance(value, Ref):
+        yield value.index
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from refs_in(item)
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [map_nested(function, item) for item in value]
+    return function(value)
+
+
+@dataclass
+class Call:
+    name: str  # such as "aten::addmm"
+    arguments: dict[str, Any]  # every one of the schema, with a Ref for each tensor
+    results: list[int]
+    function: Callable[..., Any] | None  # takes the arguments by name; None if only the core can
+    line: Line
+    grad_enabled: bool = True
+    target: int | None = None  # the tensor that it edits in place
+
+    def operands(self) -> Iterator[int]:
+        return refs_in(list(self.arguments.values()))
+
+    def is_movable(self) -> bool:
+        """Whether PyTorch can run it apart from the rest of the step."""
+        is_custom = self.name.startswith("loopfuse::") and self.name != BRANCH
+        return self.function is not None and not is_custom
+
+
+def operands_of(calls: Iterable[Call]) -> set[int]:
+    return {tensor for call in calls for tensor in call.operands()}
+
+
+def results_of(calls: Iterable[Call]) -> set[int]:
+    return {tensor for call in calls for tensor in call.results}
+
+
+class Role(IntEnum):
+    INVARIANT = 0
+    SEQUENCE = 1
+    CARRY = 2
+
+
+class Input(NamedTuple):
+    tensor: int
+    role: Role
+    next: int = -1
+    detached: bool = False  # it never has a gradient
+    is_users: bool = False  # its memory is the user's
+
+
+def _for_core(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        return float(value)
+    if isinstance(value, complex):
+        return "a complex number"
+    return value if isinstance(value, Ref | int | float | str) else None
+
+
+@dataclass
+class Recording:
+    tensors: list[TensorInfo] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+
+    def root(self, tensor: int) -> int:
+        return self.tensors[tensor].root
+
+    def edited_roots(self) -> set[int]:
+        return {self.root(call.target) for call in self.calls if call.target is not None}
+
+    def calls_behind(self, tensors: Iterable[int], given: Iterable[int] = ()) -> list[Call]:
+        """The calls that the final values of `tensors` depend on, not looking behind `given`."""
+        known = set(given)
+        needed = set(tensors) - known
+        roots = {self.root(tensor) for tensor in needed}
+        calls = []
+        for call in reversed(self.calls):
+            edits = call.target is not None and self.root(call.target) in roots
+            if edits or needed.intersection(call.results):
+                calls.append(call)
+                needed.update(set(call.operands()) - known)
+                roots.update(self.root(tensor) for tensor in call.operands())
+        return calls[::-1]
+
+    def dependents(self, sources: Iterable[int]) -> set[int]:
+        """The tensors that `sources` can influence within the step."""
+        roots = {self.root(tensor) for tensor in sources}
+        for call in self.calls:
+            if any(self.root(tensor) in roots for tensor in call.operands()):
+                changed = call.results if call.target is None else [call.target]
+                roots.update(self.root(tensor) for tensor in changed)
+        return {index for index, info in enumerate(self.tensors) if info.root in roots}
+
+    def for_core(self, inputs: Sequence[Input], outputs: Sequence[int]) -> tuple[Any, ...]:
+        """As src/bindings/convert.cpp reads it."""
+        tensors = [(_for_core(i.dtype), i.shape, i.name, i.root) for i in self.tensors]
+        described = [
+            (
+                call.name,
+                [(name, map_nested(_for_core, value)) for name, value in call.arguments.items()],
+                call.results,
+                call.grad_enabled,
+                call.line.number,
+                -1 if call.target is None else call.target,
+                call.is_movable(),
+            )
+            for call in self.calls
+        ]
+        return (
+            tensors,
+            described,
+            [(i.tensor, int(i.role), i.next, i.detached) for i in inputs],
+            outputs,
+            SPLITS_TIES,
+        )
+
+
+def tensors_in(result: Any) -> list[Tensor]:
+    items = result if isinstance(result, list | tuple) else [result]
+    return [item for item in items if isinstance(item, Tensor)]
+
+
+def replay(calls: list[Call], values: dict[int, Tensor]) -> dict[int, Tensor]:
+    """Run the calls in PyTorch, adding their results to `values`."""
+
+    def look_up(value: Any) -> Any:
+        return values.get(value.index) if isinstance(value, Ref) else value
+
+    for call in calls:
+        if call.function is not None:
+            arguments = {name: map_nested(look_up, value) for name, value in call.arguments.items()}
+            with torch.set_grad_enabled(call.grad_enabled and torch.is_grad_enabled()):
+                result = call.function(**arguments)
+            values.update(zip(call.results, tensors_in(result), strict=False))
+    return values

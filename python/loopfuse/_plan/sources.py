@@ -1,0 +1,69 @@
+"""Where each input of a step comes from. A `read` is a position among what the guard reads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from loopfuse._plan.scalars import Scalar
+
+
+@dataclass(frozen=True)
+class Variable:
+    read: int
+    is_edited: bool = False  # then the kernel gets a copy, since the original is overwritten
+
+
+@dataclass(frozen=True)
+class Constant:
+    tensor: Tensor
+
+
+@dataclass(frozen=True)
+class Number:
+    scalar: Scalar
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Noise:
+    tensor: int
+
+
+@dataclass(frozen=True, eq=False)
+class Base:
+    """A tensor or list that is indexed by the step: read by the guard, or computed from such."""
+
+    read: int | None
+    tensor: int | None
+    dim: int
+
+
+@dataclass(frozen=True)
+class Elements:
+    """One entry of a base per step, or only the entry `lag` steps before the first."""
+
+    base: Base
+    position: Any
+    mask: Any
+    like: tuple[Any, ...] | None = None  # of list elements: their structure, shapes and dtypes
+    leaf: int = 0
+    lag: int | None = None
+    is_edited: bool = False
+
+
+Source = Variable | Constant | Number | Noise | Elements
+
+
+def is_users(source: Source) -> bool:
+    """Whether the user holds its tensors."""
+    return not isinstance(source, Number | Noise)
+
+
+def signature(element: Any) -> tuple[Any, ...]:
+    if type(element) is Tensor:
+        return element.shape, element.dtype, element.device, element.layout
+    leaves, structure = pytree.tree_flatten(element)
+    return structure, *(signature(leaf) if type(leaf) is Tensor else None for leaf in leaves)

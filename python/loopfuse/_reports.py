@@ -1,0 +1,82 @@
+"""Tells the user of a loop that was not fused: by a warning, by an error, or through a tool."""
+
+import linecache
+import sys
+import warnings
+from types import CodeType, FrameType
+from typing import Any
+
+from loopfuse._errors import CaptureError, FallbackWarning, Place, Refusal
+from loopfuse._session import current
+from loopfuse._source.origins import is_library_file, user_place
+
+ANOMALY_MODE = Refusal(
+    "anomaly detection is on, and can name a line only if PyTorch runs it",
+    "call the model outside `detect_anomaly`",
+    only_warns=True,
+)
+
+_warned: set[tuple[Place, Any]] = set()
+_detours: dict[int, CodeType] = {}
+
+
+def build_refusal(error: Exception | str) -> Refusal:
+    return Refusal(str(error), "run `python -m loopfuse doctor`, and mend what it finds")
+
+
+def backward_refusal(error: Exception | str) -> Refusal:
+    refusal = build_refusal(f"its backward runs in PyTorch: {error}")
+    refusal.only_warns = True
+    return refusal
+
+
+def note_detour(code: CodeType) -> None:
+    """Even with `strict=True`, a loop that is reached through this code only warns.
+
+    The first release did not look into such code, and so ran its loops without raising.
+    """
+    _detours[id(code)] = code
+
+
+def _is_behind_detour() -> bool:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code.co_name != "call_with_options":
+        if id(frame.f_code) in _detours:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def visible_place(place: Place) -> Place:
+    """A loop in a library is reported at the user's call."""
+    return user_place() if is_library_file(place.line.file) else place
+
+
+def describe(place: Place, refusal: Refusal) -> str:
+    """Where, why, and what to do."""
+    line = place.line
+    cause = line if refusal.line is None or is_library_file(refusal.line.file) else refusal.line
+    lines = [f"the loop in {place.function} ({line.file}:{line.number}) was not fused."]
+    if cause != line:
+        lines.append(f"At {cause.file}:{cause.number}:")
+    if text := linecache.getline(*cause).strip():
+        lines.append(f"    {text}")
+    reason = refusal.reason.rstrip()
+    lines.append(f"Cause: {reason}" if reason.endswith((".", "?")) else f"Cause: {reason}.")
+    lines.append(f"To fuse it, {refusal.advice}.")
+    return "\n".join(lines)
+
+
+def report(place: Place, refusal: Refusal) -> None:
+    """A warning is given once for each loop and cause."""
+    place = visible_place(place)
+    current.time_loops += 1
+    if current.observer is not None:
+        current.observer.fell_back(place, refusal)
+    elif current.options.strict and not refusal.only_warns and not _is_behind_detour():
+        raise CaptureError(describe(place, refusal))
+    elif (place, refusal.cause) not in _warned:
+        outcome = "The loop runs in ordinary PyTorch: same results, no speed-up."
+        message = f"{describe(place, refusal)}\n{outcome}"
+        warnings.warn_explicit(message, FallbackWarning, *place.line)
+        _warned.add((place, refusal.cause))

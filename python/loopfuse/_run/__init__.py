@@ -1,0 +1,1 @@
+"""Runs a plan's steps in the core, and applies their effects."""

@@ -1,0 +1,131 @@
+"""An executable of the core, with what it needs of PyTorch: results, threads and a replay."""
+
+import abc
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse import _core
+from loopfuse._errors import Place
+from loopfuse._plan.recording import BRANCH, Input, Recording, Role, replay
+from loopfuse._run import gpu
+from loopfuse._run.placement import without_halves
+
+
+class CoreLoop(abc.ABC):
+    """A subclass describes the results, and how PyTorch gets them."""
+
+    def __init__(self, executable: _core.Executable, place: Place, device: torch.device) -> None:
+        self.executable, self.place, self.device = executable, place, device
+        self.gpu = gpu.gpu_of(device)
+        self.has_branches = False
+        self.roles: dict[int, Role] = {}  # by position; an input that is not listed is invariant
+
+    @abc.abstractmethod
+    def empty_results(self, steps: int, rows: int) -> list[Tensor]: ...
+
+    @abc.abstractmethod
+    def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
+        """The same results from PyTorch, step by step."""
+
+    def replay_reached(
+        self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None]
+    ) -> list[Tensor]:
+        """As `replay`, for a backward that has gradients only at the steps in `presence`."""
+        return self.replay(tensors, steps)
+
+    def beside_pytorch(
+        self, tensors: Sequence[Tensor], results: Sequence[Tensor], steps: int
+    ) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        """What to compare in a check of `results`: ours, then PyTorch's."""
+        return results, self.replay(tensors, steps)
+
+    def variant(self, tensors: Sequence[Tensor], low_memory: bool, rows: int = 0) -> _core.Variant:
+        """With `rows`, the loop already describes one of that many batch rows."""
+        tracks = torch.is_grad_enabled()
+        wanted = [tracks and tensor.requires_grad for tensor in tensors]
+        return self.executable.variant(wanted, low_memory, rows)
+
+    def resources(self, graph_steps: int | None = None) -> int | gpu.Queue:
+        """What a run borrows from PyTorch: threads, or a place in a GPU's queue."""
+        if self.gpu is None:
+            return torch.get_num_threads()
+        return dataclasses.replace(self.gpu.queue(), graph_steps=graph_steps)
+
+    def forward(
+        self, variant: _core.Variant, tensors: Sequence[Tensor], steps: int, resources: Any
+    ) -> tuple[Tensor, ...]:
+        """The results, then the tape."""
+        results = self.empty_results(steps, variant.rows)
+        tape = torch.empty(variant.tape_bytes(steps), dtype=torch.uint8, device=self.device)
+        variant.forward(tensors, results, tape, steps, resources)
+        return *results, tape
+
+
+class RecordedLoop(CoreLoop):
+    """Repeats what the core takes of a step. Its results are the last carries, then the outputs."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        inputs: Sequence[Input],
+        outputs: Sequence[int],
+        place: Place,
+        device: torch.device,
+    ) -> None:
+        if gpu.is_gpu(device):
+            recording = without_halves(recording)
+        description = recording.for_core(inputs, outputs)
+        super().__init__(_core.Executable(description, gpu.backend_of(device)), place, device)
+        split, given = self.executable.split, {item.tensor: item for item in inputs}
+        self.calls = [recording.calls[position] for position in split.on]
+        self.inputs = [
+            given.get(tensor, Input(tensor, Role(role))) for tensor, role in split.inputs
+        ]
+        self.outputs = split.outputs
+        self.has_branches = any(call.name == BRANCH for call in self.calls)
+        self.roles = {position: item.role for position, item in enumerate(self.inputs)}
+        self.carries = [item for item in self.inputs if item.role == Role.CARRY]
+        self._finals = [recording.tensors[carry.tensor] for carry in self.carries]
+        self._blocks = [recording.tensors[output] for output in self.outputs]
+        self.time_axes: dict[int, int] = {}  # where `stack` wanted time in an output, last call
+
+    def empty_results(self, steps: int, rows: int) -> list[Tensor]:
+        device = self.device
+        results = [torch.empty(i.shape, dtype=i.kernel_dtype, device=device) for i in self._finals]
+        for output, info in zip(self.outputs, self._blocks, strict=True):
+            axis = self.time_axes.get(output, 0)
+            order = [*range(1, axis + 1), 0, *range(axis + 1, len(info.shape) + 1)]
+            shape = (steps, *info.shape)
+            results.append(
+                torch.empty_permuted(shape, order, dtype=info.kernel_dtype, device=device)
+            )
+        return results
+
+    def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
+        return self.replay_reached(tensors, steps, [])
+
+    def replay_reached(
+        self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None]
+    ) -> list[Tensor]:
+        given = dict(zip(self.inputs, tensors, strict=True))
+        columns = {i: t.unbind() for i, t in given.items() if i.role == Role.SEQUENCE}
+        history = []
+        for step in range(steps):
+            given.update({i: column[step] for i, column in columns.items()})
+            # Copies, because the step may edit what it is given.
+            values = {
+                i.tensor: t if i.role == Role.INVARIANT else t.clone() for i, t in given.items()
+            }
+            replay(self.calls, values)
+            given.update({carry: values[carry.next] for carry in self.carries})
+            history.append([values[output] for output in self.outputs])
+        columns_out = [list(column) for column in zip(*history, strict=True)]
+        for column, flags in zip(columns_out, presence[len(self.carries) :], strict=False):
+            for step in [] if flags is None else (~flags).nonzero().flatten().tolist():
+                column[step] = column[step].detach()
+        blocks = [torch.stack(column) for column in columns_out]
+        return [given[carry] for carry in self.carries] + blocks

@@ -1,0 +1,175 @@
+"""Works out what a launch's steps would have done to Python objects and to the user's tensors."""
+
+import functools
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._plan.effects import (
+    Append,
+    Assign,
+    Built,
+    Computed,
+    Effect,
+    Fixed,
+    Grown,
+    Outside,
+    Overwrite,
+    Result,
+    Store,
+    Template,
+)
+from loopfuse._plan.places import set_place
+from loopfuse._plan.plan import Plan
+from loopfuse._plan.stretch import Stretch
+from loopfuse._run.inputs import take
+from loopfuse._run.outputs import Outputs
+from loopfuse._run.pending import Pending
+
+Action = Callable[[], object]
+
+
+@dataclass
+class LoopFrame:
+    """The function that holds a loop, as a launch may change it."""
+
+    variables: dict[str, Any]
+    pending: Pending | None = None
+    private_lists: Container[int] = ()  # that only one variable holds, by identity
+    assigned: dict[str, Any] = field(default_factory=dict)  # new values of the variables
+
+
+def plain_value(template: Fixed | Outside | Computed, stretch: Stretch) -> Any:
+    """After the last step."""
+    if isinstance(template, Computed):
+        return stretch.scalars.last(template.scalar)
+    return template.value if isinstance(template, Fixed) else stretch.values[template.read]
+
+
+def _is_tree_of_tensors(template: Template) -> bool:
+    if isinstance(template, Built):
+        return all(map(_is_tree_of_tensors, template.parts))
+    return isinstance(template, Result) or (isinstance(template, Fixed) and template.value is None)
+
+
+@dataclass
+class Effects:
+    plan: Plan
+    stretch: Stretch
+    outputs: Outputs
+    frame: LoopFrame
+    time_axes: dict[int, int]  # where the next launch should put time, in each output
+    _built: dict[Built, Any] = field(default_factory=dict)  # at the last step
+
+    def prepare(self, effect: Effect) -> Action:
+        """Compute the effect without applying it, so that a failure leaves no trace."""
+        values = self.stretch.values
+        match effect:
+            case Assign(holder, key, value):
+                is_variable = values[holder] is self.frame.variables
+                target = self.frame.assigned if is_variable else values[holder]
+                return functools.partial(set_place, target, key, self._last(value))
+            case Overwrite(read, tensor):
+                return functools.partial(values[read].copy_, self.outputs.finals[tensor])
+            case Store():
+                return self._store(effect)
+            case Append():
+                return self._append_block(effect) or self._append_each(effect)
+
+    def _last(self, template: Template) -> Any:
+        """The value after the last step."""
+        match template:
+            case Result(tensor):
+                return self.outputs.finals[tensor]
+            case Built(build, parts):
+                if template not in self._built:
+                    self._built[template] = build([self._last(part) for part in parts])
+                return self._built[template]
+            case Grown(read, piece, dim):
+                self.time_axes[piece] = dim
+                pieces = self.outputs.blocks[piece].movedim(0, dim).flatten(dim, dim + 1)
+                return torch.cat([self.stretch.values[read], pieces], dim)
+            case _:
+                return plain_value(template, self.stretch)
+
+    def _each(self, template: Template) -> Sequence[Any]:
+        """The value after every step."""
+        steps = range(self.stretch.steps)
+        match template:
+            case Computed(scalar):
+                return self.stretch.scalars.per_step(scalar)
+            case Result(tensor):
+                return self.outputs.elements(tensor, steps)
+            case Built(build, parts):
+                columns = [self._each(part) for part in parts]
+                values = [build([column[step] for column in columns]) for step in steps]
+                values[-1] = self._built.setdefault(template, values[-1])
+                return values
+            case _:
+                return [self._last(template)] * len(steps)
+
+    def _blocks(self, template: Template, steps: list[int] | None) -> Any:
+        """A tree of tensors with a Block for each, over some steps or all."""
+        if isinstance(template, Built):
+            return template.build([self._blocks(part, steps) for part in template.parts])
+        if not isinstance(template, Result):
+            return None
+        axes = self.time_axes if steps is None else {}
+        prefer = functools.partial(axes.__setitem__, template.tensor)
+        return self.outputs.block(template.tensor, steps, prefer, self.plan.uses[template.tensor])
+
+    def _taken_steps(self, mask: Any) -> list[int] | None:
+        """None stands for all."""
+        if mask is None:
+            return None
+        return [step for step, taken in enumerate(self.stretch.scalars.per_step(mask)) if taken]
+
+    def _store(self, store: Store) -> Action:
+        base, dim = self.stretch.base(store.base), store.base.dim
+        positions = self.stretch.positions(store.base, store.position, store.mask)
+        taken = self._taken_steps(store.mask)
+        steps = range(self.stretch.steps) if taken is None else taken
+        if not isinstance(base, Tensor):
+            values = self._each(store.value)
+            return lambda: [base.__setitem__(positions[step], values[step]) for step in steps]
+        assert isinstance(store.value, Result)
+        tensor = store.value.tensor
+        block, self.time_axes[tensor] = self.outputs.blocks[tensor], dim
+        if taken is None and isinstance(positions, range):
+            if positions.step < 0:
+                positions, block = positions[::-1], block.flip(0)
+            return lambda: take(base, dim, positions).copy_(block)
+        last_writer = {positions[step]: step for step in steps}
+        places = torch.tensor([*last_writer], dtype=torch.int64, device=base.device)
+        written = self.outputs.part(tensor, [*last_writer.values()])
+        return functools.partial(base.movedim(dim, 0).index_copy_, 0, places, written)
+
+    def _append_block(self, append: Append) -> Action | None:
+        """Where nobody can see the list, its new elements stay one tensor."""
+        items, pending = self.stretch.values[append.read], self.frame.pending
+        (template, mask), *others = append.values
+        is_plain_append = not (others or append.in_front or append.copied_to)
+        if pending is None or id(items) not in self.frame.private_lists or not is_plain_append:
+            return None
+        is_tree = pending.takes_trees and _is_tree_of_tensors(template)
+        steps = self._taken_steps(mask)
+        if steps == [] or not (is_tree or isinstance(template, Result)):
+            return None
+        return functools.partial(pending.append, items, self._blocks(template, steps))
+
+    def _append_each(self, append: Append) -> Action:
+        items, per_step = self.stretch.values[append.read], self.stretch.scalars.per_step
+        columns = [
+            zip(self._each(template), per_step(True if mask is None else mask), strict=True)
+            for template, mask in append.values
+        ]
+        added = [value for row in zip(*columns, strict=True) for value, taken in row if taken]
+        if append.copied_to:
+            longer = type(items)([*added[::-1], *items] if append.in_front else [*items, *added])
+            return functools.partial(set_place, self.frame.assigned, append.copied_to, longer)
+        if append.in_front:
+            return functools.partial(items.__setitem__, slice(0, 0), added[::-1])
+        return functools.partial(items.extend, added)

@@ -1,0 +1,120 @@
+"""Finds the tensors for a step's inputs, over a stretch of steps."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from loopfuse._plan import sources
+from loopfuse._plan.plan import Plan
+from loopfuse._plan.sources import Elements, Source
+from loopfuse._plan.stretch import Stretch
+from loopfuse._run.reach import Reach
+
+
+@dataclass
+class Originals:
+    """The user's own tensors that an input of the step stands for."""
+
+    at: Callable[[int], Tensor]  # takes a step
+    held: list[Tensor]  # whose memory they are
+    are_views: bool = False  # that `at` makes
+
+
+def take(base: Tensor, dim: int, positions: Sequence[int]) -> Tensor:
+    """The entries at `positions`, with time first: a view if they ascend evenly."""
+    if dim != 0:
+        base = base.movedim(dim, 0)
+    if not isinstance(positions, range):
+        return base.index_select(0, torch.tensor(positions, device=base.device))
+    if positions.step < 0:
+        return take(base, 0, positions[::-1]).flip(0)
+    return (
+        base
+        if len(positions) == base.size(0)
+        else base[positions.start : positions.stop : positions.step]
+    )
+
+
+def lagged_position(source: Elements, stretch: Stretch) -> int:
+    """Negative if the positions are not evenly spaced."""
+    positions = stretch.scalars.of(source.position)
+    if not isinstance(positions, range):
+        return -1
+    first = positions.start + (stretch.size(source.base) if positions.start < 0 else 0)
+    return first - (source.lag or 0) * positions.step
+
+
+def _positions(source: Elements, stretch: Stretch) -> Sequence[int]:
+    if source.lag is None:
+        return stretch.positions(source.base, source.position, source.mask)
+    return [lagged_position(source, stretch)]
+
+
+def _list_leaves(source: Elements, items: Any, positions: Sequence[int]) -> list[Tensor]:
+    elements = (items[position] for position in positions)
+    return [e if isinstance(e, Tensor) else pytree.tree_leaves(e)[source.leaf] for e in elements]
+
+
+def _drop_unreached(
+    reach: Reach, tensor: int, at_elements: Sequence[Any], at_stack: Sequence[Any]
+) -> tuple[Tensor | None, ...] | None:
+    """A hook for the stack of a list's elements. What made an element is then not visited."""
+    if at_stack[0] is None or (flags := reach.flags(tensor, at_stack[0])) is None:
+        return None
+    pairs = zip(at_elements, flags.tolist(), strict=True)
+    return tuple(gradient if is_reached else None for gradient, is_reached in pairs)
+
+
+def _fetch_elements(source: Elements, tensor: int, stretch: Stretch, reach: Reach) -> Tensor:
+    base, positions = stretch.base(source.base), _positions(source, stretch)
+    if isinstance(base, Tensor):
+        if source.lag is not None:
+            return base.select(source.base.dim, positions[0]).clone()
+        elements = take(base, source.base.dim, positions)
+        return elements.clone() if source.is_edited else elements
+    leaves = _list_leaves(source, base, positions)
+    if source.lag is not None:
+        return leaves[0]
+    stacked = torch.stack(leaves)
+    if stacked.grad_fn is not None:
+        stacked.grad_fn.register_hook(functools.partial(_drop_unreached, reach, tensor))
+    return stacked
+
+
+def _fetch_numbers(source: sources.Number, stretch: Stretch) -> Tensor:
+    values = stretch.scalars.per_step(source.scalar)
+    if isinstance(values, range):
+        return torch.arange(values.start, values.stop, values.step).to(source.dtype)
+    return torch.tensor(values, dtype=source.dtype)
+
+
+def fetch_inputs(
+    plan: Plan, stretch: Stretch, noise: dict[int, Tensor], reach: Reach
+) -> list[Tensor]:
+    tensors = []
+    for item, source in plan.inputs:
+        if isinstance(source, Elements):
+            tensors.append(_fetch_elements(source, item.tensor, stretch, reach))
+        elif isinstance(source, sources.Noise):
+            tensors.append(noise[source.tensor])
+        elif isinstance(source, sources.Number) and source.scalar.varies:
+            tensors.append(_fetch_numbers(source, stretch))
+        else:
+            tensors.append(stretch.fixed(source))
+    return tensors
+
+
+def originals_of(source: Source, stretch: Stretch) -> Originals:
+    if not isinstance(source, Elements):
+        tensor = stretch.fixed(source)
+        return Originals(lambda step: tensor, [tensor])
+    base, dim, positions = stretch.base(source.base), source.base.dim, _positions(source, stretch)
+    if isinstance(base, Tensor):
+        return Originals(lambda step: base.select(dim, positions[step]), [base], are_views=True)
+    leaves = _list_leaves(source, base, positions)
+    return Originals(leaves.__getitem__, leaves)

@@ -1,0 +1,110 @@
+"""Finds how many of a loop's next steps are like the one that a plan was recorded from."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from loopfuse._plan import sources
+from loopfuse._plan.effects import Overwrite, Store
+from loopfuse._plan.plan import Plan
+from loopfuse._plan.sources import Source, signature
+from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
+from loopfuse._run.edits import is_lent
+from loopfuse._run.inputs import lagged_position
+
+HORIZON_GROWTH = 16  # so that all the shorter looks cost a fifteenth of the last
+
+
+def measure(plan: Plan, values: list[Any], most_steps: int) -> Stretch:
+    """`values` are what the plan's guard read."""
+    horizon = min(most_steps, FIRST_HORIZON)
+    while True:
+        stretch = Stretch(plan.invariants, values, horizon)
+        _limit(plan, stretch)
+        if stretch.steps < horizon or horizon == most_steps:
+            return stretch
+        horizon = min(most_steps, horizon * HORIZON_GROWTH)
+
+
+def _limit(plan: Plan, stretch: Stretch) -> None:
+    scalars = stretch.scalars
+    for scalar, expected, _ in plan.conditions:
+        scalars.require(scalar, expected)
+        if scalars.steps == 0:
+            return
+    for scalar in plan.scalars:
+        scalars.of(scalar)  # the steps end where it raises
+    for source in plan.bounds:
+        if scalars.steps > 0:
+            _limit_by_source(source, stretch)
+    _limit_by_edits(plan, stretch)
+    lags = [(stretch.lag(each), each.lag) for each in plan.relations if scalars.steps > 0]
+    changed = [now for now, recorded in lags if now != recorded]
+    if None in changed:
+        stretch.refuse(
+            "the step reads and writes a buffer in a pattern that changes",
+            "read the buffer a fixed number of steps behind where it is written",
+        )
+    elif changed:
+        scalars.end_at(0)  # another lag needs another plan
+
+
+def _limit_by_source(source: Source, stretch: Stretch) -> None:
+    scalars = stretch.scalars
+    match source:
+        case sources.Number(scalar, dtype):
+            values = scalars.of(scalar)
+            if scalar.varies and not dtype.is_floating_point and not isinstance(values, range):
+                floats = (step for step, value in enumerate(values) if isinstance(value, float))
+                scalars.end_at(next(floats, len(values)))
+        case sources.Elements(base, position, mask, like, leaf, lag=None):
+            positions, items = stretch.positions(base, position, mask), stretch.base(base)
+            if like is not None and leaf == 0:
+                odd = (step for step, at in enumerate(positions) if signature(items[at]) != like)
+                scalars.end_at(next(odd, len(positions)))
+        case sources.Elements(base, like=like):
+            at, items = lagged_position(source, stretch), stretch.base(base)
+            exists = 0 <= at < stretch.size(base)
+            if not exists or (like is not None and signature(items[at]) != like):
+                scalars.end_at(0)
+
+
+def _limit_by_edits(plan: Plan, stretch: Stretch) -> None:
+    """Leave to PyTorch an edit that it would reject, or that another input would see."""
+    edited = []
+    for effect in plan.effects:
+        if isinstance(effect, Overwrite):
+            edited.append(stretch.values[effect.read])
+        elif isinstance(effect, Store) and stretch.steps > 0:
+            stretch.positions(effect.base, effect.position, effect.mask)
+            edited.append(stretch.base(effect.base))
+    edited = [tensor for tensor in edited if isinstance(tensor, Tensor)]
+    if not edited or stretch.steps == 0:
+        return
+    lists = [stretch.values[read] for read in plan.indexed_lists]
+    in_reach = [*pytree.tree_leaves(lists), *stretch.values, *plan.constants]
+    memories = [_memory_of(value) for value in in_reach if isinstance(value, Tensor)]
+    for tensor in edited:
+        may_have_alias = is_lent(tensor) and sum(map(is_lent, stretch.values)) > 1
+        if not _is_writable(tensor) or may_have_alias or memories.count(_memory_of(tensor)) > 1:
+            stretch.refuse(
+                "a tensor that the step edits in place shares its memory, or cannot be edited",
+                "clone it before the loop, or write `x = x + y` for `x += y`",
+            )
+
+
+def _is_writable(tensor: Tensor) -> bool:
+    base = tensor if tensor._base is None else tensor._base
+    is_trained_leaf = torch.is_grad_enabled() and base.is_leaf and base.requires_grad
+    axes = zip(tensor.stride(), tensor.shape, strict=True)
+    overlaps = any(stride == 0 and size > 1 for stride, size in axes)
+    is_sealed = tensor.is_inference() and not torch.is_inference_mode_enabled()
+    return not (is_trained_leaf or overlaps or is_sealed)
+
+
+def _memory_of(tensor: Tensor) -> int:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,114 @@
+"""Calls that the core does not know, run in PyTorch for all steps at once."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._plan.recording import BRANCH, Call, operands_of, replay, results_of
+from loopfuse._quiet import quietly
+from loopfuse._run.reach import Reach
+
+
+def _counts_rows(call: Call) -> bool:
+    """Whether its gradient would take the other steps for rows of its own."""
+    return bool(call.arguments.get("scale_grad_by_freq") or call.arguments.get("sparse"))
+
+
+def run_moved(
+    calls: list[Call], values: dict[int, Tensor], stacked: set[int], wanted: set[int], reach: Reach
+) -> dict[int, Tensor]:
+    """The `wanted` results, with a time axis. Of the `values`, those in `stacked` have one."""
+    sources = sorted(operands_of(calls) - results_of(calls))
+    made = sorted(results_of(calls) & wanted)
+    tensors = [values[source] for source in sources]
+    group = _Group(calls, sources, [source in stacked for source in sources], made, reach)
+    tracks = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if not tracks or torch._C._are_functorch_transforms_active():
+        return dict(zip(made, group.run(tensors), strict=True))
+    results = [result.view_as(result) for result in group.run(_Entry.apply(group, *tensors))]
+    for tensor, result in zip(made, results, strict=True):
+        if result.grad_fn is not None:
+            result.grad_fn.register_prehook(functools.partial(group.gradients.__setitem__, tensor))
+    return dict(zip(made, results, strict=True))
+
+
+class _Group:
+    def __init__(
+        self,
+        calls: list[Call],
+        sources: list[int],
+        per_step: list[bool],
+        made: list[int],
+        reach: Reach,
+    ) -> None:
+        self._calls, self._sources, self._per_step = calls, sources, per_step
+        self._made, self._reach = made, reach
+        self.gradients: dict[int, Sequence[Tensor | None]] = {}  # of the results, in this backward
+
+    def _one_step(self, *tensors: Tensor) -> list[Tensor]:
+        values = replay(self._calls, dict(zip(self._sources, tensors, strict=True)))
+        return [values[tensor] for tensor in self._made]
+
+    def _columns(self, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        pairs = zip(tensors, self._per_step, strict=True)
+        return [t.unbind() if per_step else [t] * self._reach.steps for t, per_step in pairs]
+
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if any(map(_counts_rows, self._calls)):
+            history = map(self._one_step, *self._columns(tensors))
+            return [torch.stack(column) for column in zip(*history, strict=True)]
+        axes = tuple(0 if per_step else None for per_step in self._per_step)
+        with quietly():  # vmap warns of each op that it has to take step by step
+            return torch.vmap(self._one_step, axes, randomness="different")(*tensors)
+
+    def mend(self, ctx: Any, found: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """The gradients of the sources, without any NaN from steps that were not reached."""
+        given = {tensor: g for tensor, (g,) in self.gradients.items() if g is not None}
+        self.gradients.clear()
+        flags = {tensor: self._reach.flags(tensor, gradient) for tensor, gradient in given.items()}
+        partial = [each for each in flags.values() if each is not None]
+        if torch.is_grad_enabled() or not (partial or any(c.name == BRANCH for c in self._calls)):
+            return found
+        if all(g is None or g.is_sparse or g.isfinite().all() for g in found):
+            is_everywhere = len(partial) < len(flags)
+            for source in [] if is_everywhere or not partial else self._sources:
+                self._reach.note(source, torch.stack(partial).any(0).cpu())
+            return found
+        return self._step_by_step(ctx.saved_tensors, given, flags)
+
+    def _step_by_step(
+        self, tensors: Sequence[Tensor], given: dict[int, Tensor], flags: dict[int, Tensor | None]
+    ) -> list[Tensor | None]:
+        leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+        results, gradients = [], []
+        with torch.enable_grad():
+            columns = self._columns(leaves)
+            for step, made in enumerate(map(self._one_step, *columns)):
+                for tensor, result in zip(self._made, made, strict=True):
+                    is_reached = tensor in given and ((f := flags[tensor]) is None or f[step])
+                    if is_reached and result.requires_grad:
+                        results.append(result)
+                        gradients.append(given[tensor][step])
+        for source in self._sources:
+            self._reach.note_steps(source, [])  # the gradients show which steps they have
+        torch.autograd.backward(results, gradients)
+        return [leaf.grad for leaf in leaves]
+
+
+class _Entry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, group: _Group, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.group = group
+        ctx.save_for_backward(*(t.clone() if t.is_inference() else t for t in tensors))
+        results = tuple(tensor.detach() for tensor in tensors)
+        pairs = zip(results, tensors, strict=True)
+        ctx.mark_non_differentiable(*(result for result, t in pairs if not t.requires_grad))
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.group.mend(ctx, gradients)

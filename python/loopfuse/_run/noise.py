@@ -1,0 +1,110 @@
+"""Draws the random numbers of a launch's steps before it runs."""
+
+import functools
+import itertools
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._plan.draws import Draw
+from loopfuse._plan.scalars import Evaluation
+from loopfuse._session import current
+
+MOST_TRIED_LENGTHS = 8  # a trial takes as long as the draws of three launches
+
+
+# For the first draw of a step, by the number of steps; see `_spacing_for_one_call`.
+_spacings: "weakref.WeakKeyDictionary[Draw, dict[int, int]]" = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def drawn(draws: Mapping[int, Draw], scalars: Evaluation) -> Iterator[dict[int, Tensor]]:
+    """Gives each input's noise. After an error, PyTorch finds the CPU's generators as they were."""
+    on_cpu = [draw for draw in draws.values() if draw.sample.is_cpu]
+    generators = {draw.generator or torch.default_generator for draw in on_cpu}
+    states = {generator: generator.get_state() for generator in generators}
+    try:
+        yield _draw(draws, scalars) if draws else {}
+    except BaseException:
+        for generator, state in states.items():
+            generator.set_state(state)
+        raise
+
+
+def _draw(draws: Mapping[int, Draw], scalars: Evaluation) -> dict[int, Tensor]:
+    noise = {}
+    needs_eager_draws = current.observer is not None and current.observer.needs_eager_draws
+    in_order = {i: draw for i, draw in draws.items() if draw.sample.is_cpu or needs_eager_draws}
+    for index in draws.keys() - in_order.keys():  # on a GPU, step by step would take a launch each
+        sample = draws[index].sample
+        noise[index] = draws[index].fill(sample.new_empty((scalars.steps, *sample.shape)))
+    if in_order:
+        ordered = list(in_order.values())
+        spacing = _spacing_for_one_call(ordered, scalars.steps)
+        taken = [scalars.per_step(True if draw.mask is None else draw.mask) for draw in ordered]
+        blocks = (
+            _in_one_call(ordered, scalars.steps, spacing) if spacing else _in_turn(ordered, taken)
+        )
+        noise.update(zip(in_order, blocks, strict=True))
+    return noise
+
+
+def _in_turn(draws: list[Draw], taken: Sequence[Sequence[bool]]) -> list[Tensor]:
+    """Makes eager's very calls, in its order."""
+    blocks, columns = [], []
+    for draw, is_taken in zip(draws, taken, strict=True):
+        sample = draw.sample
+        blocks.append(sample.new_empty((len(is_taken), *sample.shape)))
+        if draw.mask is not None:
+            blocks[-1].copy_(sample)  # valid numbers, for the steps that draw none
+        fill = draw.fill if sample.is_contiguous() else functools.partial(_fill_strided, draw)
+        columns.append(zip(itertools.repeat(fill), blocks[-1].unbind(), is_taken))
+    for step in zip(*columns, strict=True):
+        for fill, element, is_drawn in step:
+            if is_drawn:
+                fill(element)
+    return blocks
+
+
+def _fill_strided(draw: Draw, element: Tensor) -> Tensor:
+    sample = draw.sample
+    return element.copy_(draw.fill(sample.new_empty_strided(sample.shape, sample.stride())))
+
+
+def _in_one_call(draws: list[Draw], steps: int, spacing: int) -> list[Tensor]:
+    sizes = [draw.sample.numel() for draw in draws]
+    numbers = draws[0].sample.new_empty((steps, sum(sizes), spacing))[:, :, 0]
+    parts = draws[0].fill(numbers).split(sizes, 1)
+    return [part.view(steps, *draw.sample.shape) for part, draw in zip(parts, draws, strict=True)]
+
+
+def _spacing_for_one_call(draws: list[Draw], steps: int) -> int:
+    """How far apart to draw the numbers so that one call gives those of many, or 0 if none does.
+
+    That depends on how PyTorch fills a tensor of each size, so it is tried out.
+    """
+    known = _spacings.setdefault(draws[0], {})
+    kinds = {(draw.method, draw.parameters, draw.generator, draw.sample.dtype) for draw in draws}
+    is_simple = all(d.mask is None and d.sample.is_cpu and d.sample.is_contiguous() for d in draws)
+    if len(kinds) > 1 or not is_simple:
+        return 0
+    if steps not in known and len(known) < MOST_TRIED_LENGTHS:
+        trials = [replace(draw, generator=torch.Generator()) for draw in draws[:1]]
+        trials += [replace(draw, generator=trials[0].generator) for draw in draws[1:]]
+
+        def outcome(spacing: int) -> list[Tensor]:
+            generator: Any = trials[0].generator
+            generator.manual_seed(0)
+            always = [[True] * steps] * len(trials)
+            blocks = _in_one_call(trials, steps, spacing) if spacing else _in_turn(trials, always)
+            return [*blocks, generator.get_state()]
+
+        wanted = outcome(0)
+        fitting = (spacing for spacing in (1, 2) if all(map(torch.equal, outcome(spacing), wanted)))
+        known[steps] = next(fitting, 0)
+    return known.get(steps, 0)

@@ -1,0 +1,62 @@
+"""A step on a GPU may also use numbers and small tensors on the CPU. All of it runs on the GPU."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._errors import Refusal
+from loopfuse._plan.recording import CPU, HALVES, Recording
+from loopfuse._run import gpu
+
+
+def device_for(recording: Recording, tensors: Iterable[int]) -> torch.device:
+    devices = {recording.tensors[tensor].device for tensor in tensors}
+    gpus = set(filter(gpu.is_gpu, devices))
+    if len(gpus) > 1:
+        raise Refusal("the step uses more than one GPU", "move its tensors to one GPU")
+    return gpus.pop() if gpus else CPU
+
+
+def _with_values(recording: Recording, change: Callable[[str, Any], Any]) -> Recording:
+    """`change` sees the name and value of each argument, and of each tensor's dtype and device."""
+    tensors = [
+        replace(info, dtype=change("dtype", info.dtype), device=change("device", info.device))
+        for info in recording.tensors
+    ]
+    calls = [
+        replace(call, arguments={name: change(name, x) for name, x in call.arguments.items()})
+        for call in recording.calls
+    ]
+    return Recording(tensors, calls)
+
+
+def moved_to(device: torch.device, recording: Recording) -> Recording:
+    """The step as it would have been recorded with nothing on the CPU."""
+
+    def moved(name: str, value: Any) -> Any:
+        return device if isinstance(value, torch.device) and value.type == "cpu" else value
+
+    return recording if device == CPU else _with_values(recording, moved)
+
+
+def _widened(name: str, value: Any) -> Any:
+    if name == "half_to_float":  # of softmax, which refuses it for float32
+        return False
+    return torch.float32 if isinstance(value, torch.dtype) and value in HALVES else value
+
+
+def without_halves(recording: Recording) -> Recording:
+    """A GPU kernel computes a step of halves in float32, and only its results are rounded."""
+    return _with_values(recording, _widened)
+
+
+def converted(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if tensor.dtype is dtype and tensor.device == device:
+        return tensor
+    if tensor.is_cpu and device != CPU and tensor.dim() == 0 and not tensor.requires_grad:
+        # A copy would wait for the GPU, and could not be part of the user's CUDA graph.
+        return torch.full((), tensor.item(), dtype=dtype, device=device)
+    return tensor.to(device, dtype)

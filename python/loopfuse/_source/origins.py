@@ -1,0 +1,79 @@
+"""Tells the user's functions and modules from those that need special treatment."""
+
+import inspect
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+from loopfuse._errors import Line, Place
+
+SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+MODULE_CALL = nn.Module._wrapped_call_impl  # what `__call__` is, unless someone replaces it
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_LIBRARY_FOLDERS = (
+    str(Path(torch.__file__).parent) + os.sep,
+    str(Path(__file__).parents[1]) + os.sep,
+)
+_LIBRARIES = {"torch", "numpy", "loopfuse", "scipy", "matplotlib", "tqdm", "typing_extensions"}
+
+
+def _is_library(code: CodeType, namespace: dict[str, Any]) -> bool:
+    module, file = namespace.get("__name__") or "", code.co_filename
+    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages" not in file
+    return is_standard or module.partition(".")[0] in _LIBRARIES
+
+
+def is_library_code(function: FunctionType) -> bool:
+    return _is_library(function.__code__, function.__globals__)
+
+
+def is_library_file(file: str) -> bool:
+    return file.startswith(_LIBRARY_FOLDERS)
+
+
+def is_library_frame(frame: FrameType) -> bool:
+    return _is_library(frame.f_code, frame.f_globals)
+
+
+def user_place() -> Place:
+    """Where the user's code has called the libraries that are now running."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and is_library_frame(frame):
+        frame = frame.f_back
+    return Place(Line(frame.f_code.co_filename, frame.f_lineno), frame.f_code.co_name)
+
+
+def is_scripted(callee: Any) -> bool:
+    """Whether TorchScript runs it. With PYTORCH_JIT=0, a ScriptModule is an ordinary module."""
+    if isinstance(callee, torch.jit.ScriptModule):
+        return hasattr(callee, "_c")
+    return isinstance(callee, torch.jit.ScriptFunction | torch.ScriptMethod)
+
+
+def is_compiled_function(function: Any) -> bool:
+    """Whether `loopfuse.compile` made it."""
+    return (
+        isinstance(function, FunctionType)
+        and function.__code__.co_name == "compiled"
+        and function.__globals__.get("__name__") == "loopfuse._driver.entry"
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )

@@ -1,0 +1,155 @@
+#include "api/executable.h"
+
+#include <algorithm>
+#include <atomic>
+#include <list>
+
+#include "api/fingerprint.h"
+#include "ir/error.h"
+#include "ir/text.h"
+#include "lower/split_step.h"
+#include "runtime/driver.h"
+#include "schedule/payoff.h"
+#include "toolchain/compiler.h"
+
+namespace loopfuse {
+
+void FailureMemo::rethrow() const {
+  const std::scoped_lock lock(mutex_);
+  if (!reason_.empty() && toolchain_ == toolchain_settings()) {
+    throw BuildError(reason_);
+  }
+}
+
+void FailureMemo::attempt(const std::function<void()>& action) {
+  rethrow();
+  try {
+    action();  // without the lock: a check runs autograd, whose threads may come here too
+  } catch (const BuildInterrupted&) {
+    throw;
+  } catch (const BuildError& error) {
+    const std::scoped_lock lock(mutex_);
+    reason_ = error.what();
+    toolchain_ = toolchain_settings();
+    throw;
+  }
+}
+
+/// What is known about the kernels for one choice of results that have a gradient.
+struct Variant::State {
+  std::atomic<bool> is_trusted = false;
+  FailureMemo failure;
+};
+
+Variant::Variant(const Backend& backend, const Loop& loop, VariantKey key,
+                 FailureMemo& forward_failure)
+    : key_(std::move(key)),
+      program_(std::make_unique<Program>(backend, loop, key_.wanted, key_.low_memory, key_.rows)),
+      wastes_vectors_(!backend.is_gpu() &&
+                      has_many_narrow_rows(program_->prepared().loop, program_->prepared().rows)),
+      forward_failure_(forward_failure) {
+  if (std::ranges::count(differentiable(), true) > 0) {
+    needed_ = program_->needed_by_backward();
+  }
+}
+
+Variant::~Variant() = default;
+
+const Flags& Variant::differentiable() const { return program_->differentiable(); }
+
+int64_t Variant::tape_bytes(int64_t steps) const { return program_->tape(steps).bytes(); }
+
+Variant::State& Variant::state_of(const Flags& given) const {
+  const std::scoped_lock lock(mutex_);
+  std::unique_ptr<State>& state = states_[given];
+  if (!state) {
+    state = std::make_unique<State>();
+  }
+  return *state;
+}
+
+void Variant::check_once(const Flags& given, int64_t steps, const Trial& trial) const {
+  if (program_->backend().is_gpu() && trial && !state_of(given).is_trusted) {
+    check_first_run(program_->prepared().loop, given.empty() ? "values" : "gradients", steps,
+                    trial);
+    state_of(given).is_trusted = true;
+  }
+}
+
+void Variant::prepare_forward(int64_t steps, const Trial& trial) const {
+  forward_failure_.attempt([&] {
+    program_->kernel().build();
+    check_once({}, steps, trial);
+  });
+}
+
+Differentiated Variant::prepare_backward(const Flags& given, const Flags& partial, int64_t steps,
+                                         const Trial& trial) const {
+  const Program::Gradient& gradient = program_->gradient({given, partial});
+  state_of(given).failure.attempt([&] {
+    gradient.kernel->build();
+    check_once(given, steps, trial);
+  });
+  return {gradient.differentiated, gradient.flagged};
+}
+
+void Variant::forward(const Buffers& inputs, const Buffers& results, void* tape, int64_t steps,
+                      const Resources& resources) const {
+  forward_failure_.attempt(
+      [&] { run_forward(*program_, inputs, results, static_cast<char*>(tape), steps, resources); });
+}
+
+void Variant::backward(const Buffers& inputs, const Buffers& result_gradients,
+                       const Buffers& input_gradients, void* tape, int64_t steps,
+                       const Resources& resources) const {
+  Flags given(differentiable().size());
+  for (size_t i = 0; i < given.size(); ++i) {
+    given[i] = result_gradients.at(i).data != nullptr;
+  }
+  state_of(given).failure.attempt([&] {
+    run_backward(*program_, inputs, result_gradients, input_gradients, static_cast<char*>(tape),
+                 steps, resources);
+  });
+}
+
+Executable::Executable(const Recording& recording, const Backend& backend) : backend_(backend) {
+  auto [split, loop] = split_and_lower(recording);
+  split_ = std::move(split);
+  loop_ = std::make_unique<Loop>(std::move(loop));
+}
+
+Executable::Executable(const Loop& loop, const Backend& backend)
+    : backend_(backend), loop_(std::make_unique<Loop>(loop)) {}
+
+Executable::~Executable() = default;
+
+std::shared_ptr<const Executable> Executable::find(const Recording& recording,
+                                                   const Backend& backend) {
+  // Bounded, because a number that changes from call to call makes a new recording each time.
+  constexpr size_t kMostKept = 256;
+  using Key = std::pair<std::string, const Backend*>;
+  using Entry = std::pair<Key, std::shared_ptr<const Executable>>;
+  static std::mutex mutex;
+  static std::list<Entry> recent;  // the latest first
+
+  Key key(fingerprint(recording), &backend);
+  const std::scoped_lock lock(mutex);
+  if (const auto found = std::ranges::find(recent, key, &Entry::first); found != recent.end()) {
+    recent.splice(recent.begin(), recent, found);
+  } else {
+    recent.emplace_front(std::move(key), std::make_shared<Executable>(recording, backend));
+    recent.resize(std::min(recent.size(), kMostKept));
+  }
+  return recent.front().second;
+}
+
+bool Executable::pays_for(int64_t steps) const {
+  return replaces_enough_calls(steps * count_of(split_.on));
+}
+
+const Variant& Executable::variant(const VariantKey& key) const {
+  const std::scoped_lock lock(mutex_);
+  return variants_.try_emplace(key, backend_, *loop_, key, failure_).first->second;
+}
+
+}  // namespace loopfuse

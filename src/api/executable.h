@@ -1,0 +1,127 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "api/first_run.h"
+#include "lower/recording.h"
+#include "runtime/resources.h"
+
+// All that a front end needs of the core. It is installed for the libtorch adapter, so it shows
+// none of the IR. Methods may be called from several threads at once.
+namespace loopfuse {
+
+class Backend;
+class Program;
+struct Loop;
+
+using Flags = std::vector<bool>;
+
+/// Remembers why a kernel did not build or work, until the choice of compiler changes.
+class FailureMemo {
+ public:
+  /// Throws the BuildError again, if there has been one.
+  void rethrow() const;
+  /// Calls `action`, unless there has been a BuildError. Keeps one that it throws.
+  void attempt(const std::function<void()>& action);
+
+ private:
+  mutable std::mutex mutex_;
+  std::string reason_;
+  std::string toolchain_;
+};
+
+struct VariantKey {
+  Flags wanted;  // the inputs that need gradients
+  bool low_memory = false;
+  int64_t rows = 0;  // if not zero, the loop already describes one of that many rows
+
+  bool operator<(const VariantKey& other) const {
+    return std::tie(wanted, low_memory, rows) <
+           std::tie(other.wanted, other.low_memory, other.rows);
+  }
+};
+
+/// What a backward kernel returns, as positions among the inputs.
+struct Differentiated {
+  std::vector<int> inputs;   // that get a gradient
+  std::vector<int> flagged;  // those of them that a gradient may not reach
+};
+
+/// A step's kernels for one choice of inputs that need gradients. Its results are each carry's
+/// final value, then the outputs. Building and running throw BuildError.
+class Variant {
+ public:
+  Variant(const Backend& backend, const Loop& loop, VariantKey key, FailureMemo& forward_failure);
+  ~Variant();
+
+  [[nodiscard]] const VariantKey& key() const { return key_; }
+  [[nodiscard]] const Program& program() const { return *program_; }
+  /// Which results depend on a wanted input.
+  [[nodiscard]] const Flags& differentiable() const;
+  /// Which inputs `backward` may read. Empty if no result is differentiable.
+  [[nodiscard]] const Flags& needed_by_backward() const { return needed_; }
+  [[nodiscard]] int64_t tape_bytes(int64_t steps) const;
+  /// Whether PyTorch's own loop is faster, because the rows are many and leave most lanes idle.
+  [[nodiscard]] bool wastes_vectors() const { return wastes_vectors_; }
+
+  /// Builds the forward kernel. On a GPU, the first call also has `trial` check it.
+  void prepare_forward(int64_t steps, const Trial& trial) const;
+  /// Likewise, for the backward in which just the `given` results have a gradient, and the
+  /// `partial` ones have it at some steps only. An empty `trial` leaves the check for later.
+  Differentiated prepare_backward(const Flags& given, const Flags& partial, int64_t steps,
+                                  const Trial& trial) const;
+
+  // See runtime/driver.h.
+  void forward(const Buffers& inputs, const Buffers& results, void* tape, int64_t steps,
+               const Resources& resources) const;
+  void backward(const Buffers& inputs, const Buffers& result_gradients,
+                const Buffers& input_gradients, void* tape, int64_t steps,
+                const Resources& resources) const;
+
+ private:
+  struct State;
+  State& state_of(const Flags& given) const;
+  void check_once(const Flags& given, int64_t steps, const Trial& trial) const;
+
+  VariantKey key_;
+  std::unique_ptr<Program> program_;
+  Flags needed_;
+  bool wastes_vectors_;
+  FailureMemo& forward_failure_;
+  mutable std::mutex mutex_;
+  mutable std::map<Flags, std::unique_ptr<State>> states_;  // by `given`, which forward has empty
+};
+
+/// A step, compiled for one back end.
+class Executable {
+ public:
+  /// Throws Unsupported.
+  Executable(const Recording& recording, const Backend& backend);
+  /// For a loop that the core has built itself, such as a solver's.
+  Executable(const Loop& loop, const Backend& backend);
+  ~Executable();
+
+  /// The one that was made for an equal recording lately, or else a new one.
+  static std::shared_ptr<const Executable> find(const Recording& recording, const Backend& backend);
+
+  [[nodiscard]] const StepSplit& split() const { return split_; }
+  [[nodiscard]] const Loop& loop() const { return *loop_; }
+  /// Whether so many steps replace enough calls to make up for the cost of starting a kernel.
+  [[nodiscard]] bool pays_for(int64_t steps) const;
+  /// Throws the BuildError that a forward kernel has met, if any.
+  void rethrow_failure() const { failure_.rethrow(); }
+
+  const Variant& variant(const VariantKey& key) const;
+
+ private:
+  const Backend& backend_;
+  StepSplit split_;
+  std::unique_ptr<Loop> loop_;
+  mutable FailureMemo failure_;
+  mutable std::mutex mutex_;
+  mutable std::map<VariantKey, Variant> variants_;
+};
+
+}  // namespace loopfuse

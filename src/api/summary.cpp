@@ -1,0 +1,52 @@
+#include "api/summary.h"
+
+#include <set>
+
+#include "cuda/backend.h"
+#include "ir/text.h"
+
+namespace loopfuse {
+
+Summary summarize(const Program& program) {
+  const Prepared& prepared = program.prepared();
+  const Schedule& schedule = program.kernel().schedule();
+  Summary summary{.rows = prepared.rows};
+  constexpr std::pair<Phase, std::string_view> kPlaces[] = {
+      {Phase::Setup, "once"},
+      {Phase::Begin, "once"},
+      {Phase::Ahead, "ahead of the recurrence"},
+      {Phase::Behind, "after the recurrence"}};
+  std::set<std::string> hoisted;
+  for (const auto& [phase, when] : kPlaces) {
+    for (const Task& task : schedule.in(phase)) {
+      if (const auto* call = std::get_if<ProductCall>(&task)) {
+        if (call->product.mode != lf::ProductMode::Pack) {
+          hoisted.insert(text("matmul at line {}, {}", call->origin.line, when));
+        }
+        continue;
+      }
+      for (const Id id : std::get<Nest>(task).nodes) {
+        const Node& node = schedule.loop.graph[id];
+        hoisted.insert(text("{} at line {}, {}", info(node.op).name, node.origin.line, when));
+      }
+    }
+  }
+  summary.hoisted.assign(hoisted.begin(), hoisted.end());
+  for (const Id id : prepared.tape) {
+    const Node& node = prepared.loop.graph[id];
+    const std::string label = node.origin.name.empty()
+                                  ? text("{} at line {}", info(node.op).name, node.origin.line)
+                                  : node.origin.name;
+    summary.saved.push_back(text("{} ({} bytes a step)", label, node.bytes() * prepared.rows));
+  }
+  return summary;
+}
+
+std::string source_of(const Program& program, bool is_backward, bool as_cuda) {
+  const Kernel& kernel =
+      is_backward ? *program.gradient(program.differentiable()).kernel : program.kernel();
+  const bool is_elsewhere = as_cuda && !program.backend().is_gpu();
+  return is_elsewhere ? cuda::example_source(kernel.schedule().loop) : kernel.source();
+}
+
+}  // namespace loopfuse

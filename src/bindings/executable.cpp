@@ -1,0 +1,162 @@
+#include "bindings/executable.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "api/executable.h"
+#include "api/summary.h"
+#include "bindings/convert.h"
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+
+namespace nb = nanobind;
+
+namespace loopfuse {
+namespace {
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// From a count of threads, or from the `Queue` of python/loopfuse/_run/gpu.py, which must outlive
+/// the result.
+Resources to_resources(nb::handle lent) {
+  if (nb::isinstance<nb::int_>(lent)) {
+    return {.threads = python_threads(nb::cast<int64_t>(lent))};
+  }
+  const auto allocate = [lent](int64_t bytes) {
+    const nb::gil_scoped_acquire gil;
+    return data_of<char>(lent.attr("allocate")(bytes));
+  };
+  GpuQueue queue{to_pointer(lent.attr("stream")), to_pointer(lent.attr("cublas")), allocate};
+  nb::try_cast(lent.attr("chunk_bytes"), queue.chunk_bytes);  // None leaves the default
+  nb::try_cast(lent.attr("graph_steps"), queue.graph_steps);
+  return {.queue = std::move(queue)};
+}
+
+/// From None, or from a function that gives each Comparison as a tuple.
+Trial to_trial(nb::handle function) {
+  if (function.is_none()) {
+    return {};
+  }
+  return [function](int64_t steps, int64_t graph_steps) {
+    const nb::gil_scoped_acquire gil;
+    const nb::object results = function(steps, graph_steps);
+    std::vector<Comparison> comparisons;
+    for (const nb::handle result : results) {
+      comparisons.push_back({nb::cast<double>(result[0]), nb::cast<double>(result[1]),
+                             nb::cast<bool>(result[2]), nb::cast<bool>(result[3])});
+    }
+    return comparisons;
+  };
+}
+
+void forward(const Variant& self, nb::handle inputs, nb::handle results, nb::handle tape,
+             int64_t steps, nb::handle lent) {
+  const Buffers sources = to_buffers(inputs);
+  const Buffers targets = to_buffers(results);
+  void* address = data_of(tape);
+  const Resources resources = to_resources(lent);
+  const nb::gil_scoped_release release;
+  self.forward(sources, targets, address, steps, resources);
+}
+
+void backward(const Variant& self, nb::handle inputs, nb::handle result_gradients,
+              nb::handle input_gradients, nb::handle tape, int64_t steps, nb::handle lent) {
+  const Buffers sources = to_buffers(inputs);
+  const Buffers given = to_buffers(result_gradients);
+  const Buffers targets = to_buffers(input_gradients);
+  void* address = data_of(tape);
+  const Resources resources = to_resources(lent);
+  const nb::gil_scoped_release release;
+  self.backward(sources, given, targets, address, steps, resources);
+}
+
+void bind_backends(nb::module_& module) {
+  const nb::class_<Backend> backend(module, "Backend");
+  module.def("cpu_backend", cpu_backend, nb::rv_policy::reference);
+  nb::class_<cuda::Nvrtc>(module, "Nvrtc")
+      .def(nb::init<const std::string&>())
+      .def("cubin", [](const cuda::Nvrtc& self, const std::string& source, int architecture) {
+        const std::string cubin = self.cubin(source, architecture);
+        return nb::bytes(cubin.data(), cubin.size());
+      });
+  nb::class_<cuda::GpuBackend, Backend>(module, "GpuBackend")
+      .def(nb::init<const std::string&, const std::string&, const cuda::Nvrtc&, int>());
+}
+
+void bind_variant(nb::module_& module) {
+  nb::class_<Summary>(module, "Summary")
+      .def_ro("rows", &Summary::rows)
+      .def_ro("hoisted", &Summary::hoisted)
+      .def_ro("saved", &Summary::saved);
+  nb::class_<Variant>(module, "Variant")
+      .def_prop_ro("wanted", [](const Variant& self) { return self.key().wanted; })
+      .def_prop_ro("rows", [](const Variant& self) { return self.key().rows; })
+      .def_prop_ro("differentiable", &Variant::differentiable)
+      .def_prop_ro("needed", &Variant::needed_by_backward)
+      .def_prop_ro("wastes_vectors", &Variant::wastes_vectors)
+      .def("tape_bytes", &Variant::tape_bytes)
+      .def("summary", [](const Variant& self) { return summarize(self.program()); })
+      .def("source", [](const Variant& self, bool is_backward,
+                        bool as_cuda) { return source_of(self.program(), is_backward, as_cuda); })
+      .def(
+          "prepare_forward",
+          [](const Variant& self, int64_t steps, nb::handle trial) {
+            self.prepare_forward(steps, to_trial(trial));
+          },
+          WithoutGil())
+      .def(
+          "prepare_backward",
+          [](const Variant& self, const Flags& given, const Flags& partial, int64_t steps,
+             nb::handle trial) {
+            const auto [inputs, flagged] =
+                self.prepare_backward(given, partial, steps, to_trial(trial));
+            return std::pair(inputs, flagged);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), WithoutGil())
+      .def("forward", forward)
+      .def("backward", backward);
+}
+
+auto kernel_inputs(const StepSplit& split) {
+  std::vector<std::pair<int, int>> inputs;
+  inputs.reserve(split.inputs.size());
+  for (const RecordedInput& input : split.inputs) {
+    inputs.emplace_back(input.tensor, static_cast<int>(input.role));
+  }
+  return inputs;
+}
+
+}  // namespace
+
+void bind_executable(nb::module_& module) {
+  bind_backends(module);
+  bind_variant(module);
+  nb::class_<StepSplit>(module, "StepSplit")
+      .def_ro("ahead", &StepSplit::ahead)
+      .def_ro("on", &StepSplit::on)
+      .def_ro("behind", &StepSplit::behind)
+      .def_prop_ro("inputs", kernel_inputs)
+      .def_ro("outputs", &StepSplit::outputs);
+  nb::class_<Executable>(module, "Executable")
+      .def(nb::init<const Loop&, const Backend&>(), nb::keep_alive<1, 3>())
+      .def(
+          "__init__",
+          [](Executable* self, const nb::tuple& description, const Backend& backend) {
+            new (self) Executable(to_recording(description), backend);
+          },
+          nb::keep_alive<1, 3>())
+      .def_prop_ro("split", &Executable::split)
+      .def_prop_ro("loop", &Executable::loop)
+      .def("pays_for", &Executable::pays_for)
+      .def("rethrow_failure", &Executable::rethrow_failure)
+      .def(
+          "variant",
+          [](const Executable& self, Flags wanted, bool low_memory, int64_t rows) {
+            return &self.variant({std::move(wanted), low_memory, rows});
+          },
+          nb::rv_policy::reference_internal, WithoutGil());
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,9 @@
+#pragma once
+
+namespace loopfuse {
+
+class Backend;
+
+const Backend& cpu_backend();
+
+}  // namespace loopfuse

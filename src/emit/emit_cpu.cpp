@@ -1,0 +1,68 @@
+#include "emit/emit_cpu.h"
+
+#include "emit/embedded.h"
+#include "emit/emit_nest.h"
+#include "emit/spelling.h"
+
+namespace loopfuse {
+namespace {
+
+void emit_product(Writer& out, const ProductCall& call, const std::string& name) {
+  out.open("static void {}(const lf::Frame& frame, lf::Steps steps)", name);
+  declare_product(out, call, "static constexpr");
+  out.line("frame.multiply(frame, product, steps);");
+  out.close();
+  out.line("");
+}
+
+void emit_calls(Writer& out, const Schedule& schedule, Phase phase, std::string_view steps) {
+  for (int i = 0; i < count_of(schedule.in(phase)); ++i) {
+    out.line("{}(frame, {});", task_name(phase, i), steps);
+  }
+}
+
+void emit_entries(Writer& out, const Schedule& schedule) {
+  for (const Phase phase : {Phase::Setup, Phase::Begin, Phase::End, Phase::Finish}) {
+    out.open("static void {}(const lf::Frame& frame)", name_of(phase));
+    emit_calls(out, schedule, phase, "{.first = 0, .last = 1}");
+    out.close();
+    out.line("");
+  }
+  out.open("static void steps(const lf::Frame& frame)");
+  emit_calls(out, schedule, Phase::Ahead, "{.first = 0, .last = frame.steps}");
+  out.open("for (lf::Index t = 0; t < frame.steps; ++t)");
+  emit_calls(out, schedule, Phase::Step, "{.first = t, .last = t + 1}");
+  out.close();
+  emit_calls(out, schedule, Phase::Behind, "{.first = 0, .last = frame.steps}");
+  out.close();
+  out.line("");
+  out.line("extern \"C\" const lf::Entries {} = {setup, begin, steps, end, finish};",
+           kEntriesSymbol);
+}
+
+}  // namespace
+
+std::string emit_cpu(const Schedule& schedule, int vector_bytes) {
+  Writer out;
+  for (const std::string_view header : {"abi.h", "vector.h", "math.h", "lanes.h"}) {
+    out.paste(kernel_header(header));
+  }
+  out.line("");
+  out.line("// The loop. Line numbers are those of its source.");
+  out.line("");
+  for (int index = 0; index < count_of(schedule.tasks); ++index) {
+    const auto phase = static_cast<Phase>(index);
+    for (int i = 0; i < count_of(schedule.in(phase)); ++i) {
+      const Task& task = schedule.in(phase)[i];
+      if (const auto* nest = std::get_if<Nest>(&task)) {
+        emit_cpu_nest(out, NestWalk(schedule, *nest, vector_bytes), task_name(phase, i));
+      } else {
+        emit_product(out, std::get<ProductCall>(task), task_name(phase, i));
+      }
+    }
+  }
+  emit_entries(out, schedule);
+  return std::move(out).take();
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,206 @@
+#include "emit/emit_nest.h"
+
+#include <algorithm>
+
+#include "emit/emit_statements.h"
+#include "emit/spelling.h"
+
+namespace loopfuse {
+namespace {
+
+class NestEmitter {
+ public:
+  NestEmitter(Writer& out, const NestWalk& walk)
+      : out_(out),
+        walk_(walk),
+        dialect_(walk.dialect()),
+        schedule_(walk.schedule()),
+        nest_(walk.nest()) {}
+
+  void emit_for_vectors(const std::string& name) {
+    is_shared_ = walk_.is_divided_among_threads();
+    if (!is_shared_) {
+      open_function(name, "");
+      emit_clears();
+      emit_loop(0);
+      out_.close_to(0);
+      out_.line("");
+      return;
+    }
+    open_function(name + "_part", ", lf::Member member");
+    const bool by_vectors = walk_.lane_axis() == 0 || any_folds_together(0);
+    out_.line("const lf::Part part = lf::part_of({}, {}, member);", walk_.extent(0),
+              by_vectors ? "V::count" : "1");
+    emit_loop(0);
+    out_.close_to(0);
+    out_.line("");
+    if (std::ranges::any_of(nest_.stores, &Store::clears)) {
+      open_function(name, "");
+      emit_clears();
+      out_.close_to(1);
+    } else {
+      out_.open("static void {}(const lf::Frame& frame, lf::Steps steps)", name);
+    }
+    out_.line("frame.share(frame, {}_part, steps, {});", name, operations_of(nest_));
+    out_.close();
+    out_.line("");
+  }
+
+  void emit_for_threads(const ThreadMap& map) {
+    const size_t depth = out_.depth();
+    spreads_ = map.spreads;
+    open_items(map);
+    emit_pointers();
+    emit_loop(0);
+    out_.close_to(depth);
+  }
+
+ private:
+  /// Opens a CPU function and its loops over steps and rows.
+  void open_function(const std::string& name, std::string_view more_parameters) {
+    out_.open("static void {}(const lf::Frame& frame, lf::Steps steps{})", name, more_parameters);
+    out_.line("using V = lf::Lanes<{}>;", walk_.width());
+    for (const int slot : walk_.slots()) {
+      out_.line("const lf::Array array{} = frame.arrays[{}];", slot, slot);
+    }
+    out_.open("for (lf::Index t = steps.first; t < steps.last; ++t)");
+    out_.open("for (lf::Index row = 0, rows = frame.rows; row < rows; ++row)");
+    emit_pointers();
+  }
+
+  /// Opens the loop over a GPU thread's items, and gives each its step, row and spread axes.
+  void open_items(const ThreadMap& map) {
+    out_.line("using V = lf::Lanes<{}>;", map.lanes);
+    out_.line("const lf::Index items = {}{}{};", map.spreads_steps ? "lf::size(part.steps) * " : "",
+              map.spreads_rows ? "lf::size(part.rows) * " : "", map.items);
+    out_.open("for (auto item = team.rank / V::count; item < items; item += team.size / V::count)");
+    out_.line("lf::Index rest = item;");
+    for (int axis = walk_.innermost(); axis >= 0; --axis) {
+      if (map.spreads[axis]) {
+        out_.line("const lf::Index i{} = lf::take(rest, {});", axis, walk_.extent(axis));
+      }
+    }
+    const auto take_or_loop = [&](bool spreads, std::string_view name, std::string_view range) {
+      if (spreads) {
+        out_.line("const lf::Index {} = lf::take(rest, {});", name, range);
+      } else {
+        out_.open("for (lf::Index {0} = {1}.first; {0} < {1}.last; ++{0})", name, range);
+      }
+    };
+    take_or_loop(map.spreads_rows, "row", "part.rows");
+    take_or_loop(map.spreads_steps, "t", "part.steps");
+  }
+
+  void emit_pointers() {
+    const auto declare = [&](int slot, std::string_view suffix, std::string_view step) {
+      out_.line("auto* const {}{} = {};", pointer_to(walk_, slot), suffix,
+                text(info(dialect_).row_pointer, slot, c_type(schedule_.slots[slot].dtype), step));
+    };
+    for (const int slot : walk_.slots()) {
+      declare(slot, "", "t");
+    }
+    for (const Store& store : nest_.stores) {
+      if (store.next_step) {
+        declare(store.target.slot, "_next", "t + 1");
+      }
+    }
+  }
+
+  void emit_clears() {
+    for (const Store& store : nest_.stores) {
+      if (const Slot& slot = schedule_.slots[store.target.slot]; store.clears) {
+        out_.line("V::fill({}, {}, {});", pointer_to(walk_, store.target.slot), slot.elements,
+                  identity(store.combine, slot.dtype, dialect_));
+      }
+    }
+  }
+
+  [[nodiscard]] bool any_folds_together(int axis) const {
+    return std::ranges::any_of(
+        nest_.stores, [&](const Store& store) { return walk_.folds_together(store, axis); });
+  }
+
+  /// Returns false if a GPU thread has just one iteration, and so no loop.
+  bool open_loop(int axis) {
+    if (!spreads_.empty() && spreads_[axis]) {
+      return false;
+    }
+    const bool is_divided = is_shared_ && axis == 0;
+    const bool by_lanes = axis == walk_.lane_axis();
+    const std::string_view start = by_lanes ? info(dialect_).first_lane : "0";
+    out_.open("for (lf::Index i{0} = {1}; i{0} < {2}; i{0} += {3})", axis,
+              is_divided ? "part.first" : start,
+              is_divided ? "part.last" : text("{}", walk_.extent(axis)),
+              by_lanes ? "V::count" : "1");
+    return true;
+  }
+
+  void emit_loop(int axis) {
+    for (int i = 0; i < count_of(nest_.stores); ++i) {
+      const Store& store = nest_.stores[i];
+      const DType dtype = schedule_.loop.graph[store.value].dtype;
+      if (walk_.held_from(store) == axis) {
+        out_.line("auto running{} = V::splat({});", i, identity(store.combine, dtype, dialect_));
+      } else if (walk_.folds_together(store, axis)) {
+        out_.line("V::Of<{}> unfolded{}[V::count];", c_type(dtype), i);
+      }
+    }
+    const bool is_open = open_loop(axis);
+    if (axis == walk_.lane_axis() && walk_.has_partial_vector()) {
+      out_.line("const lf::Index n = lf::min(V::count, {} - i{});", walk_.extent(axis), axis);
+    }
+    if (axis < walk_.innermost()) {
+      emit_loop(axis + 1);
+    } else {
+      emit_statements(out_, walk_);
+    }
+    if (is_open) {
+      out_.close();
+    }
+    for (int i = 0; i < count_of(nest_.stores); ++i) {
+      if (walk_.held_from(nest_.stores[i]) == axis) {
+        emit_release(nest_.stores[i], i, axis);
+      }
+    }
+  }
+
+  /// Moves a running value to memory, after loop number `axis`.
+  void emit_release(const Store& store, int number, int axis) {
+    const Access target = walk_.target_of(store);
+    const std::string place = address_of(walk_, target, /*next_step=*/false, axis);
+    const std::string_view combine = spelling(store.combine);
+    if (lane_stride(target) != 0) {
+      const int lane_axis = walk_.lane_axis();
+      const std::string lanes =
+          axis > lane_axis ? std::string(lanes_of(walk_)) : text("{}", walk_.extent(lane_axis));
+      out_.line("V::store<{}>({}, {}, {}, running{});", combine, place, lane_stride(target), lanes,
+                number);
+    } else if (axis > 0 && walk_.folds_together(store, axis - 1)) {
+      out_.line("V::reduce_together<{0}>({1}, {2}, i{3}, {4}, unfolded{5}, running{5});", combine,
+                place, walk_.stride_along(target, axis - 1), axis - 1, walk_.extent(axis - 1),
+                number);
+    } else {
+      out_.line("V::reduce<{}>({}, running{});", combine, place, number);
+    }
+  }
+
+  Writer& out_;
+  const NestWalk& walk_;
+  Dialect dialect_;
+  const Schedule& schedule_;
+  const Nest& nest_;
+  bool is_shared_ = false;     // whether a team of CPU threads divides the outermost loop
+  std::vector<bool> spreads_;  // the loops that are dealt out among GPU threads
+};
+
+}  // namespace
+
+void emit_cpu_nest(Writer& out, const NestWalk& walk, const std::string& name) {
+  NestEmitter(out, walk).emit_for_vectors(name);
+}
+
+void emit_device_nest(Writer& out, const NestWalk& walk, const ThreadMap& map) {
+  NestEmitter(out, walk).emit_for_threads(map);
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,142 @@
+#include "emit/emit_statements.h"
+
+#include <map>
+
+#include "emit/spelling.h"
+
+namespace loopfuse {
+namespace {
+
+class StatementEmitter {
+ public:
+  StatementEmitter(Writer& out, const NestWalk& walk)
+      : out_(out), walk_(walk), dialect_(walk.dialect()), graph_(walk.schedule().loop.graph) {}
+
+  void emit_node(Id id) {
+    if (const int line = graph_[id].origin.line; line != 0 && line != line_) {
+      out_.line("// line {}", line_ = line);
+    }
+    const std::string value = expression(id);
+    out_.line("const auto {} = {};", variable(id), value);
+  }
+
+  void emit_store(const Store& store, int number) {
+    const std::string value = use(store.value);
+    const std::string_view combine = spelling(store.combine);
+    if (walk_.held_from(store) >= 0) {
+      out_.line("running{0} = V::accumulate<{1}>(running{0}, {2}, {3});", number, combine,
+                lanes_of(walk_), value);
+      return;
+    }
+    const Access target = walk_.target_of(store);
+    std::string place = address_of(walk_, target, store.next_step);
+    if (store.index >= 0) {
+      const std::string index = use(store.index);
+      if (!walk_.is_uniform(store.index) || lane_stride(target) == 0) {
+        out_.line("V::scatter<{}>({}, {}, {}, {} * {}, {});", combine, place, lane_stride(target),
+                  lanes_of(walk_), index, store.index_stride, value);
+        return;
+      }
+      place += text(" + {}[0] * {}", index, store.index_stride);
+    }
+    out_.line("V::store<{}>({}, {}, {}, {});", combine, place, lane_stride(target), lanes_of(walk_),
+              value);
+  }
+
+ private:
+  [[nodiscard]] std::string variable(Id id) const {
+    return identifier(graph_[id].origin.name, "v", id);
+  }
+
+  /// An expression for the value, loading it first if this is its first use.
+  std::string use(Id id) {
+    const Node& node = graph_[id];
+    if (node.op == Op::Constant) {
+      return text("V::splat({})", literal(node.number, node.dtype, dialect_));
+    }
+    if (!walk_.is_loaded(id)) {
+      return variable(skip_unit_reshapes(graph_, id));
+    }
+    const Access access = walk_.source_of(id);
+    const std::string load = text("V::load({}, {}, {})", address_of(walk_, access),
+                                  lane_stride(access), lanes_of(walk_));
+    const auto [entry, is_new] = loads_.try_emplace(load, variable(id));
+    if (is_new) {
+      out_.line("const auto {} = {};", entry->second, load);
+    }
+    return entry->second;
+  }
+
+  std::string gather_expression(Id id) {
+    const Node& node = graph_[id];
+    const Access table = walk_.table_of(id);
+    const std::string index = use(node.operands[1]);
+    const int64_t stride = walk_.schedule().accesses[node.operands[0]].strides[node.axis()];
+    if (walk_.is_uniform(node.operands[1])) {
+      return text("V::load({} + {}[0] * {}, {}, {})", address_of(walk_, table), index, stride,
+                  lane_stride(table), lanes_of(walk_));
+    }
+    return text("V::gather({}, {}, {}, {} * {})", address_of(walk_, table), lane_stride(table),
+                lanes_of(walk_), index, stride);
+  }
+
+  std::string cast_expression(const Node& node) {
+    const std::string operand = use(node.operands[0]);
+    if (node.dtype == DType::Bool) {
+      return text("V::mask({} != 0)", operand);
+    }
+    if (graph_[node.operands[0]].dtype == DType::Bool) {
+      return text("lf::select({}, V::splat({}), V::splat({}))", operand,
+                  literal(1, node.dtype, dialect_), literal(0, node.dtype, dialect_));
+    }
+    return text("V::cast<{}>({})", c_type(node.dtype), operand);
+  }
+
+  std::string expression(Id id) {
+    const Node& node = graph_[id];
+    switch (node.op) {
+      case Op::Iota:
+        return "V::iota(i0)";
+      case Op::Gather:
+        return gather_expression(id);
+      case Op::Cast:
+        return cast_expression(node);
+      case Op::CheckIndex:
+        return text("V::check_index({}, {}, {}, frame)", use(node.operands[0]), node.attributes[0],
+                    lanes_of(walk_));
+      default:
+        break;
+    }
+    std::vector<std::string> operands;
+    operands.reserve(node.operands.size());
+    for (const Id operand : node.operands) {
+      operands.push_back(use(operand));
+    }
+    if (divides_integers(node)) {
+      operands[1] = text("V::check_divisor({}, {}, frame)", operands[1], lanes_of(walk_));
+    }
+    return substitute(info(node.op).spelling, operands);
+  }
+
+  Writer& out_;
+  const NestWalk& walk_;
+  Dialect dialect_;
+  const Graph& graph_;
+  std::map<std::string, std::string> loads_;
+  int line_ = 0;
+};
+
+}  // namespace
+
+void emit_statements(Writer& out, const NestWalk& walk) {
+  StatementEmitter emitter(out, walk);
+  const Nest& nest = walk.nest();
+  for (const Id id : nest.nodes) {
+    emitter.emit_node(id);
+  }
+  for (int i = 0; i < count_of(nest.stores); ++i) {
+    emitter.emit_store(nest.stores[i], i);
+  }
+}
+
+}  // namespace loopfuse

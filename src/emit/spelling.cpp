@@ -1,0 +1,103 @@
+#include "emit/spelling.h"
+
+#include <cmath>
+#include <limits>
+#include <sstream>
+
+#include "ir/text.h"
+
+namespace loopfuse {
+namespace {
+
+constexpr DialectInfo kCpu{.not_a_number = "__builtin_nan(\"\")",
+                           .infinity = "__builtin_inf()",
+                           .largest_index = "__LONG_LONG_MAX__",
+                           .first_lane = "0",
+                           .all_lanes = "V::count",
+                           .row_pointer = "array{0}.at<{1}>({2}, row)"};
+
+// NVRTC lacks GCC's built-ins.
+constexpr DialectInfo kCuda{.not_a_number = "lf::not_a_number()",
+                            .infinity = "lf::infinity()",
+                            .largest_index = "lf::kLargestIndex",
+                            .first_lane = "V::lane()",
+                            .all_lanes = "1",
+                            .row_pointer = "lf::at<{1}>(frame.array{0}, {2}, row)"};
+
+std::string initializer(const lf::Folds& of) {
+  return text("{{}, {}, {}, {}}", of.run, of.run_stride, of.runs, of.group_stride);
+}
+
+std::string initializer(const lf::Matrices& of) {
+  const bool is_folded = of.row_folds.run != 0 || of.column_folds.run != 0;
+  const std::string folds =
+      is_folded ? text(", {}, {}", initializer(of.row_folds), initializer(of.column_folds)) : "";
+  return text("{{}, {}, {}, {}, {}{}}", of.array, of.offset, of.batch, of.row, of.column, folds);
+}
+
+}  // namespace
+
+const DialectInfo& info(Dialect dialect) { return dialect == Dialect::Cpu ? kCpu : kCuda; }
+
+std::string_view spelling(Combine combine) {
+  constexpr std::string_view kNames[] = {"lf::Assign", "lf::Add", "lf::Max"};
+  return kNames[static_cast<int>(combine)];
+}
+
+std::string literal(double number, DType dtype, Dialect dialect) {
+  const DialectInfo& extremes = info(dialect);
+  std::ostringstream digits;
+  digits.imbue(std::locale::classic());
+  if (std::isnan(number)) {
+    digits << extremes.not_a_number;
+  } else if (std::isinf(number)) {
+    digits << (number < 0 ? "-" : "")
+           << (is_float(dtype) ? extremes.infinity : extremes.largest_index);
+  } else if (is_float(dtype)) {
+    digits << std::hexfloat << number;
+  } else {
+    digits << static_cast<int64_t>(number);
+  }
+  return text("({}){}", c_type(dtype), digits.str());
+}
+
+std::string identity(Combine combine, DType dtype, Dialect dialect) {
+  return literal(combine == Combine::Max ? -std::numeric_limits<double>::infinity() : 0, dtype,
+                 dialect);
+}
+
+std::string_view lanes_of(const NestWalk& walk) {
+  return walk.has_partial_vector() ? "n" : info(walk.dialect()).all_lanes;
+}
+
+std::string pointer_to(const NestWalk& walk, int slot) {
+  return identifier(walk.schedule().slots[slot].name, "p", slot);
+}
+
+std::string address_of(const NestWalk& walk, const Access& access, bool next_step, int loops) {
+  std::string sum = pointer_to(walk, access.slot) + (next_step ? "_next" : "");
+  if (access.offset != 0) {
+    sum += text(" + {}", access.offset);
+  }
+  for (int axis = 0; axis < (loops < 0 ? walk.innermost() + 1 : loops); ++axis) {
+    if (const int64_t stride = walk.stride_along(access, axis); stride != 0) {
+      sum += stride == 1 ? text(" + i{}", axis) : text(" + i{} * {}", axis, stride);
+    }
+  }
+  return sum;
+}
+
+void declare_product(Writer& out, const ProductCall& call, std::string_view specifiers) {
+  constexpr std::string_view kModes[] = {"Pack", "Packed", "Plain", "Add", "Sum"};
+  const lf::Product& p = call.product;
+  if (call.origin.line != 0) {
+    out.line("// line {}", call.origin.line);
+  }
+  out.line("{} lf::Product product = {", specifiers);
+  out.line("    .mode = lf::ProductMode::{}, .element_bytes = {},",
+           kModes[static_cast<int>(p.mode)], p.element_bytes);
+  out.line("    .batch = {}, .m = {}, .n = {}, .k = {},", p.batch, p.m, p.n, p.k);
+  out.line("    .a = {}, .b = {}, .c = {}};", initializer(p.a), initializer(p.b), initializer(p.c));
+}
+
+}  // namespace loopfuse

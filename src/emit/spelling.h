@@ -1,0 +1,43 @@
+#pragma once
+
+#include "emit/writer.h"
+#include "schedule/nest_walk.h"
+
+// How generated code names numbers, arrays and products.
+namespace loopfuse {
+
+/// What the source for a CPU and that for a GPU spell differently.
+struct DialectInfo {
+  std::string_view not_a_number;
+  std::string_view infinity;
+  std::string_view largest_index;
+  std::string_view first_lane;   // where a loop over lanes starts
+  std::string_view all_lanes;    // how many elements one statement covers
+  std::string_view row_pointer;  // to row `row` of array {0}, of type {1}, at step {2}
+};
+
+const DialectInfo& info(Dialect dialect);
+
+std::string_view spelling(Combine combine);
+
+/// Hexadecimal, so that no digit is lost.
+std::string literal(double number, DType dtype, Dialect dialect);
+
+/// The value that `combine` starts from.
+std::string identity(Combine combine, DType dtype, Dialect dialect);
+
+/// The number of lanes in use.
+std::string_view lanes_of(const NestWalk& walk);
+
+/// The variable that points at a slot's current row.
+std::string pointer_to(const NestWalk& walk, int slot);
+
+/// The element that the first `loops` loops have reached; by default, all of them. Loop number
+/// `axis` counts in the variable `i<axis>`.
+std::string address_of(const NestWalk& walk, const Access& access, bool next_step = false,
+                       int loops = -1);
+
+/// Writes the call's lf::Product as a variable named `product`.
+void declare_product(Writer& out, const ProductCall& call, std::string_view specifiers);
+
+}  // namespace loopfuse

@@ -1,0 +1,199 @@
+#include "lower/split_step.h"
+
+#include <algorithm>
+#include <set>
+
+#include "ir/error.h"
+#include "lower/lower.h"
+
+namespace loopfuse {
+namespace {
+
+using Set = std::set<int>;
+
+void add_tensors(Set& tensors, const Argument& argument) {
+  if (const auto* tensor = std::get_if<TensorId>(&argument.value)) {
+    tensors.insert(tensor->index);
+  } else if (const auto* items = std::get_if<std::vector<Argument>>(&argument.value)) {
+    for (const Argument& item : *items) {
+      add_tensors(tensors, item);
+    }
+  }
+}
+
+bool any_in(const Set& set, const auto& items) {
+  return std::ranges::any_of(items, [&](int item) { return set.contains(item); });
+}
+
+void add_all(Set& set, const auto& items) { set.insert(items.begin(), items.end()); }
+
+class Splitter {
+ public:
+  explicit Splitter(const Recording& recording) : recording_(recording), calls_(recording.calls) {
+    Set changing;
+    for (const RecordedInput& input : recording.inputs) {
+      if (input.role == Role::Carry) {
+        carries_.insert(input.tensor);
+        nexts_.insert(input.next);
+      }
+      if (input.role != Role::Invariant) {
+        changing.insert(input.tensor);
+      }
+    }
+    for (const Call& call : calls_) {
+      Set& operands = operands_.emplace_back();
+      for (const auto& [name, argument] : call.arguments) {
+        add_tensors(operands, argument);
+      }
+      if (call.target >= 0) {
+        edited_.insert(root(call.target));
+      }
+    }
+    varying_ = influenced_by(changing);
+    recurrent_ = influenced_by(carries_);
+  }
+
+  LoweredStep run() {
+    // Whether a call can be lowered shows only once its operands have been, so each round finds
+    // one.
+    while (true) {
+      const StepSplit split = current_split();
+      try {
+        return {split, lower(kernel_part(split))};
+      } catch (const Unsupported& reason) {
+        if (reason.call() < 0) {
+          throw;
+        }
+        if (const int call = split.on.at(reason.call()); !move_out(call)) {
+          throw Unsupported(reason.what(), call);
+        }
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] int root(int tensor) const { return recording_.tensors.at(tensor).root; }
+
+  [[nodiscard]] Set roots_of(const auto& tensors) const {
+    Set roots;
+    for (const int tensor : tensors) {
+      roots.insert(root(tensor));
+    }
+    return roots;
+  }
+
+  /// The memory, as roots, that `sources` can change within the step.
+  [[nodiscard]] Set influenced_by(const auto& sources) const {
+    Set roots = roots_of(sources);
+    for (int i = 0; i < count_of(calls_); ++i) {
+      const Call& call = calls_[i];
+      if (any_in(roots, roots_of(operands_[i]))) {
+        add_all(roots, roots_of(call.target < 0 ? call.results : std::vector{call.target}));
+      }
+    }
+    return roots;
+  }
+
+  /// The call, and all that compute its operands.
+  [[nodiscard]] Set with_producers(int last) const {
+    Set calls{last};
+    Set needed = operands_[last];
+    for (int i = last - 1; i >= 0; --i) {
+      if (any_in(needed, calls_[i].results)) {
+        calls.insert(i);
+        add_all(needed, operands_[i]);
+      }
+    }
+    return calls;
+  }
+
+  [[nodiscard]] bool can_leave_kernel(int position) const {
+    const Call& call = calls_[position];
+    return call.is_movable && !call.results.empty() &&
+           !any_in(edited_, roots_of(operands_[position])) &&
+           !any_in(edited_, roots_of(call.results));
+  }
+
+  bool move_out(int call) {
+    const Set following = influenced_by(calls_[call].results);
+    const bool goes_ahead = !any_in(recurrent_, roots_of(operands_[call]));
+    if (!goes_ahead && any_in(following, roots_of(nexts_))) {
+      return false;
+    }
+    Set moved = goes_ahead ? with_producers(call) : Set{call};
+    for (int i = 0; i < count_of(calls_) && !goes_ahead; ++i) {
+      if (any_in(following, roots_of(calls_[i].results))) {
+        moved.insert(i);
+      }
+    }
+    add_all(goes_ahead ? ahead_ : behind_, moved);
+    return std::ranges::all_of(moved, [&](int position) { return can_leave_kernel(position); });
+  }
+
+  [[nodiscard]] StepSplit current_split() const {
+    StepSplit split{.ahead = {ahead_.begin(), ahead_.end()},
+                    .behind = {behind_.begin(), behind_.end()}};
+    Set made_ahead;
+    Set made = carries_;
+    Set read = carries_;
+    Set wanted(recording_.outputs.begin(), recording_.outputs.end());
+    for (int i = 0; i < count_of(calls_); ++i) {
+      if (ahead_.contains(i)) {
+        add_all(made_ahead, calls_[i].results);
+      }
+      if (behind_.contains(i)) {
+        add_all(wanted, operands_[i]);
+      } else if (!ahead_.contains(i)) {
+        split.on.push_back(i);
+        add_all(made, calls_[i].results);
+        add_all(read, operands_[i]);
+      }
+    }
+    std::ranges::copy_if(wanted, std::back_inserter(split.outputs), [&](int tensor) {
+      return made.contains(tensor) || edited_.contains(tensor);
+    });
+    if (split.outputs.empty() && carries_.empty()) {
+      throw Unsupported("the step has no operation that a kernel could run");
+    }
+    add_all(read, nexts_);
+    add_all(read, split.outputs);
+    std::ranges::copy_if(recording_.inputs, std::back_inserter(split.inputs),
+                         [&](const RecordedInput& input) { return read.contains(input.tensor); });
+    for (const int tensor : made_ahead) {
+      if (read.contains(tensor)) {
+        const bool varies = varying_.contains(root(tensor));
+        split.inputs.push_back({tensor, varies ? Role::Sequence : Role::Invariant});
+      }
+    }
+    return split;
+  }
+
+  [[nodiscard]] Recording kernel_part(const StepSplit& split) const {
+    Recording part{recording_.tensors, {}, split.inputs, split.outputs, recording_.splits_ties};
+    for (const int position : split.on) {
+      part.calls.push_back(calls_[position]);
+    }
+    return part;
+  }
+
+  const Recording& recording_;
+  const std::vector<Call>& calls_;
+  std::vector<Set> operands_;         // of each call
+  Set carries_, nexts_;               // tensors
+  Set edited_, varying_, recurrent_;  // roots
+  Set ahead_, behind_;                // calls
+};
+
+}  // namespace
+
+LoweredStep split_and_lower(const Recording& recording) {
+  if (recording.may_split) {
+    return Splitter(recording).run();
+  }
+  StepSplit whole{.inputs = recording.inputs, .outputs = recording.outputs};
+  whole.on.resize(recording.calls.size());
+  std::iota(whole.on.begin(), whole.on.end(), 0);
+  return {std::move(whole), lower(recording)};
+}
+
+}  // namespace loopfuse

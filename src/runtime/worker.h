@@ -1,0 +1,78 @@
+#pragma once
+
+#include "runtime/ports.h"
+
+namespace loopfuse {
+
+/// How a run is divided. Each worker takes blocks of rows through the whole sequence, a chunk of
+/// steps at a time, and never waits for another. With too few rows for that, a single worker
+/// leads a team of threads that share each large task.
+struct Partition {
+  int64_t rows = 1;
+  int64_t workers = 1;
+  int64_t team = 1;
+  int64_t block_rows = 1;
+  int64_t chunk_steps = 1;  // at most
+};
+
+/// What one run of a kernel is to do.
+struct Assignment {
+  Ports ports;
+  Partition partition;
+  bool is_backward;  // then it takes the steps from the last to the first
+  const Resources& resources;
+};
+
+/// Takes a block of rows through the steps. It cuts them into chunks, moves tensors that a kernel
+/// cannot use in place, and keeps checkpoints. A back end supplies the memory and the arithmetic.
+class Worker {
+ public:
+  virtual ~Worker() = default;
+
+  void begin(int64_t first_row, int64_t rows);
+  /// Runs the steps from `first` up to `last`, until `should_stop` says so.
+  void advance(int64_t first, int64_t last, const std::function<bool()>& should_stop);
+  void end();
+
+  /// Copy the carries to or from one entry of `checkpoints`, which has a layout for each.
+  void save_carries(const std::vector<Layout>& checkpoints, int64_t entry) const;
+  void load_carries(const std::vector<Layout>& checkpoints, int64_t entry) const;
+
+  Ports& ports() { return ports_; }
+
+ protected:
+  Worker(const Schedule& schedule, const Assignment& assignment);
+
+  /// Runs the tasks of Phase::Begin or Phase::End.
+  virtual void run_for_rows(Phase phase) = 0;
+  /// Runs the per-step phases, and leaves each carry at the start of its array.
+  virtual void run_chunk(int64_t steps) = 0;
+  virtual void perform(const StridedCopy& copy) const = 0;
+  /// Whether a port goes through working memory.
+  [[nodiscard]] virtual bool is_staged(const Slot& slot) const;
+
+  /// Points `arrays_` at some steps of the ports of one level, and copies staged inputs in.
+  void bind_ports(Level level, int64_t first, int64_t steps);
+  /// Copies staged outputs out.
+  void flush_outputs(Level level, int64_t first, int64_t steps) const;
+
+  const Schedule& schedule_;
+  Ports ports_;
+  Partition partition_;
+  bool is_backward_;
+  std::vector<lf::Array> own_;     // working memory for each slot
+  std::vector<lf::Array> arrays_;  // what the kernel sees: that, or a tensor
+  int64_t first_row_ = 0;
+  int64_t rows_ = 1;
+
+ private:
+  void transfer(size_t slot, int64_t first, int64_t steps, int64_t rows) const;
+  void move_carries(const std::vector<Layout>& checkpoints, int64_t entry, bool saves) const;
+};
+
+/// The same entries, last first.
+inline lf::Array reversed(const lf::Array& array, int64_t entries) {
+  return {array.at<char>(entries - 1, 0), -array.step, array.row};
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,43 @@
+#include "schedule/footprint.h"
+
+#include <algorithm>
+#include <map>
+
+namespace loopfuse {
+
+Footprint footprint_of(const Schedule& schedule) {
+  Footprint footprint;
+  std::map<int, int64_t> weights;
+  for (const Phase phase : {Phase::Ahead, Phase::Step, Phase::Behind}) {
+    for (const Task& task : schedule.in(phase)) {
+      if (const auto* nest = std::get_if<Nest>(&task)) {
+        footprint.operations += operations_of(*nest);
+        continue;
+      }
+      const lf::Product& p = std::get<ProductCall>(task).product;
+      footprint.has_products = true;
+      footprint.operations += p.batch * p.m * p.n * p.k;
+      if (phase == Phase::Step && p.mode == lf::ProductMode::Packed) {
+        weights[p.b.array] = p.batch * p.n * p.k * p.element_bytes;
+      } else if (phase != Phase::Step) {
+        const int64_t rows = p.mode == lf::ProductMode::Sum ? p.k : p.m;
+        footprint.stacked_rows =
+            footprint.stacked_rows == 0 ? rows : std::min(footprint.stacked_rows, rows);
+      }
+    }
+  }
+  for (const auto& [slot, bytes] : weights) {
+    footprint.step_weight_bytes += bytes;
+  }
+  for (const Slot& slot : schedule.slots) {
+    const int64_t bytes = slot.used ? slot.elements * size_of(slot.dtype) : 0;
+    if (slot.storage == Storage::Row) {
+      footprint.row_bytes += bytes;
+    } else if (slot.storage == Storage::Chunk || slot.storage == Storage::Carry) {
+      footprint.chunk_bytes += bytes;
+    }
+  }
+  return footprint;
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,375 @@
+#include "schedule/jobs.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "ir/error.h"
+#include "products/product.h"
+#include "schedule/folding.h"
+
+namespace loopfuse {
+namespace {
+
+class JobLister {
+ public:
+  JobLister(Schedule& schedule, Dialect dialect)
+      : schedule_(schedule),
+        folds_(dialect == Dialect::Cpu),
+        loop_(schedule.loop),
+        graph_(loop_.graph),
+        accesses_(schedule.accesses) {}
+
+  std::vector<Job> run() && {
+    const NodeSet live = live_nodes(loop_);
+    users_ = users_of(loop_, live);
+    absorb_producers(live);
+    phases_ = assign_phases(loop_);
+    accesses_.resize(graph_.size());
+    place_in_outputs();
+    for (Id id = 0; id < count_of(live); ++id) {
+      if (live[id]) {
+        visit(id);
+      }
+    }
+    store_carries();
+    store_outputs();
+    return std::move(jobs_);
+  }
+
+ private:
+  /// Finds the values that are written straight into the one value that uses them.
+  void absorb_producers(const NodeSet& live) {
+    absorbed_.resize(graph_.size());
+    for (Id id = count_of(live) - 1; id >= 0; --id) {
+      const Node& node = graph_[id];
+      if (!live[id]) {
+        continue;
+      }
+      if (node.op == Op::Unwindow && folds_ && !absorbed_[id]) {
+        const Spread& spread = spreads_[id] = trace_spread(graph_, users_, id);
+        for (const Id passed : spread.passed) {
+          absorbed_[passed] = true;
+        }
+      }
+      for (const Id operand : node.operands) {
+        const Node& part = graph_[operand];
+        const bool adds =
+            part.op == Op::Matmul || (part.op == Op::Scatter && part.attributes[1] != 0);
+        const bool fits =
+            node.op == Op::Total ? adds : node.op == Op::Concat && part.op == Op::Concat;
+        absorbed_[operand] = absorbed_[operand] || (fits && users_[operand].size() == 1);
+      }
+    }
+  }
+
+  /// A value that is an output is computed there, and needs no array of its own.
+  void place_in_outputs() {
+    for (int port = 0; port < count_of(loop_.outputs); ++port) {
+      Id id = loop_.outputs[port].node;
+      output_slots_.push_back(add_slot(Storage::Output, graph_[id], port));
+      while (graph_[id].op == Op::Reshape) {
+        id = graph_[id].operands[0];
+      }
+      const OpKind kind = graph_[id].kind();
+      if (kind != OpKind::Leaf && kind != OpKind::View &&
+          graph_[id].level == loop_.outputs[port].level) {
+        homes_.try_emplace(id, output_slots_.back());
+      }
+    }
+  }
+
+  int add_slot(Storage storage, const Node& node, int link = -1) {
+    schedule_.slots.push_back({.storage = storage,
+                               .dtype = node.dtype,
+                               .elements = node.elements(),
+                               .link = link,
+                               .name = node.origin.name});
+    return count_of(schedule_.slots) - 1;
+  }
+
+  [[nodiscard]] Access whole(int slot, Id shaped_like) const {
+    return {.slot = slot, .strides = contiguous_strides(graph_[shaped_like].shape)};
+  }
+
+  const Access& give_home(Id id) {
+    const Node& node = graph_[id];
+    const Storage storage = node.level == Level::Shared ? Storage::Shared : Storage::Row;
+    accesses_[id] = whole(homes_.contains(id) ? homes_[id] : add_slot(storage, node), id);
+    return accesses_[id];
+  }
+
+  int carry_slot(int64_t carry) {
+    const auto [entry, is_new] = carry_slots_.try_emplace(carry);
+    if (is_new) {
+      entry->second = add_slot(Storage::Carry, graph_[loop_.carries.at(carry).state]);
+    }
+    return entry->second;
+  }
+
+  void add_store(Phase phase, Store store) {
+    std::vector<Id> values{store.value};
+    if (store.index >= 0) {
+      values.push_back(store.index);
+    }
+    const int writes = store.next_step ? -1 : store.target.slot;
+    jobs_.push_back({.phase = phase, .work = std::move(store), .values = values, .writes = writes});
+  }
+
+  void visit(Id id) {
+    const Node& node = graph_[id];
+    if (absorbed_[id]) {
+      return;
+    }
+    if (node.kind() == OpKind::View) {
+      visit_view(id);
+      return;
+    }
+    switch (node.op) {
+      case Op::Input:
+        accesses_[id] = whole(add_slot(Storage::Input, node, node.axis()), id);
+        break;
+      case Op::State:
+      case Op::Final:
+        accesses_[id] = whole(carry_slot(node.attributes[0]), id);
+        break;
+      case Op::Constant:
+        accesses_[id] = {.strides = Ints(node.rank(), 0)};
+        break;
+      case Op::Concat:
+        store_parts(phases_[id], node, give_home(id));
+        break;
+      case Op::Sum:
+      case Op::Max:
+      case Op::Unwindow:
+        spreads_.contains(id) ? visit_spread(id) : visit_reduction(id);
+        break;
+      case Op::Scatter:
+        add_scatter(phases_[id], node, give_home(id), /*clears=*/true);
+        break;
+      case Op::Matmul:
+        visit_product(id);
+        break;
+      case Op::Total:
+        visit_total(id);
+        break;
+      case Op::Gather:
+        jobs_.push_back({.phase = phases_[id],
+                         .work = id,
+                         .values = {node.operands[1]},
+                         .reads = {in_memory(node.operands[0]).slot},
+                         .writes = give_home(id).slot});
+        break;
+      default:
+        expect(node.kind() == OpKind::Elementwise || node.op == Op::Iota, "unscheduled op");
+        jobs_.push_back({.phase = phases_[id],
+                         .work = id,
+                         .values = node.operands,
+                         .writes = give_home(id).slot});
+    }
+  }
+
+  void visit_view(Id id) {
+    const Id operand = graph_[id].operands[0];
+    if (auto access = access_of_view(graph_[id], graph_[operand].shape, accesses_[operand])) {
+      accesses_[id] = std::move(*access);
+    } else if (auto folded =
+                   folds_ ? fold_operand(graph_, users_, id, accesses_[operand]) : std::nullopt) {
+      folded_[id] = *folded;
+    } else {
+      add_store(phases_[id], {.value = operand, .target = whole(give_home(id).slot, operand)});
+    }
+  }
+
+  void store_parts(Phase phase, const Node& joined, Access target) {
+    for (const Id part : joined.operands) {
+      if (absorbed_[part]) {
+        store_parts(phase, graph_[part], target);
+      } else {
+        add_store(phase, {.value = part, .target = target});
+      }
+      target.offset += graph_[part].shape[joined.axis()] * target.strides[joined.axis()];
+    }
+  }
+
+  /// A reduction is a store through the view that is its transpose.
+  void visit_reduction(Id id) {
+    const Node& node = graph_[id];
+    add_store(phases_[id],
+              {.value = node.operands[0],
+               .target = access_of_operand(graph_, node, give_home(id)).value_or(Access()),
+               .combine = node.op == Op::Max ? Combine::Max : Combine::Add,
+               .clears = true});
+  }
+
+  void visit_spread(Id id) {
+    Spread spread = spreads_.at(id);
+    const Access home = give_home(id);
+    if (!spread.matrices) {
+      spread.target.slot = home.slot;
+      add_store(phases_[id], {.value = spread.source,
+                              .target = spread.target,
+                              .combine = Combine::Add,
+                              .clears = true});
+      return;
+    }
+    spread.matrices->array = home.slot;
+    add_store(phases_[id], {.value = full_like(loop_.value(id), 0).id(), .target = home});
+    const Node& product = graph_[spread.source];
+    add_product(phases_[id], describe(product, lf::ProductMode::Add, *spread.matrices),
+                product.origin);
+    jobs_.back().reads.push_back(home.slot);
+  }
+
+  void add_scatter(Phase phase, const Node& node, Access target, bool clears) {
+    const int64_t stride = std::exchange(target.strides[node.axis()], 0);
+    add_store(phase, {.value = node.operands[0],
+                      .target = std::move(target),
+                      .combine = node.attributes[1] != 0 ? Combine::Add : Combine::Assign,
+                      .clears = clears,
+                      .index = node.operands[1],
+                      .index_stride = stride});
+  }
+
+  /// Constants live in registers, until a product or a gather needs their address.
+  const Access& in_memory(Id id) {
+    if (accesses_[id].slot < 0) {
+      const Node& node = graph_[id];
+      const Value scalar = constant(graph_, node.number, node.dtype);
+      accesses_[id].slot = add_slot(Storage::Shared, scalar.node());
+      add_store(Phase::Setup, {.value = scalar.id(), .target = {.slot = accesses_[id].slot}});
+    }
+    return accesses_[id];
+  }
+
+  static lf::Matrices matrices(const Access& access) {
+    const Ints& strides = access.strides;
+    return {access.slot, access.offset, strides.size() == 3 ? strides[0] : 0,
+            strides[strides.size() - 2], strides.back()};
+  }
+
+  lf::Matrices operand(Id id) {
+    return folded_.contains(id) ? folded_[id] : matrices(in_memory(id));
+  }
+
+  lf::Product describe(const Node& node, lf::ProductMode mode, const lf::Matrices& target) {
+    return {.mode = mode,
+            .element_bytes = static_cast<int>(size_of(node.dtype)),
+            .batch = node.rank() == 3 ? node.shape[0] : 1,
+            .m = node.shape[node.rank() - 2],
+            .n = node.shape.back(),
+            .k = graph_[node.operands[0]].shape.back(),
+            .a = operand(node.operands[0]),
+            .b = operand(node.operands[1]),
+            .c = target};
+  }
+
+  void add_product(Phase phase, const lf::Product& product, const Origin& origin) {
+    jobs_.push_back({.phase = phase,
+                     .work = ProductCall{product, origin},
+                     .reads = {product.a.array, product.b.array},
+                     .writes = product.c.array});
+  }
+
+  void visit_product(Id id) {
+    const Node& node = graph_[id];
+    lf::Product product = describe(node, lf::ProductMode::Plain, matrices(give_home(id)));
+    const Id weight = node.operands[1];
+    if (has_weight(graph_, node)) {
+      if (!packed_.contains(weight)) {
+        const int64_t elements =
+            product.k * round_up(product.n, lf::kPackedRowBytes / product.element_bytes);
+        const Node layout{.dtype = node.dtype, .shape = {product.batch, elements}};
+        lf::Product pack = product;
+        pack.mode = lf::ProductMode::Pack;
+        pack.a = pack.b;
+        pack.c = packed_[weight] = {add_slot(Storage::Shared, layout), 0, elements, 0, 0};
+        add_product(Phase::Setup, pack, node.origin);
+      }
+      product.mode = lf::ProductMode::Packed;
+      product.b = packed_[weight];
+    }
+    add_product(phases_[id], product, node.origin);
+  }
+
+  /// When to write out a value that is wanted at `level`.
+  [[nodiscard]] Phase phase_of_use(Id id, Level level) const {
+    if (graph_[id].level == level) {
+      return phases_[id];
+    }
+    constexpr Phase kByLevel[] = {Phase::Finish, Phase::End, Phase::Step};
+    return kByLevel[static_cast<int>(level)];
+  }
+
+  void visit_total(Id id) {
+    const Node& node = graph_[id];
+    const auto from = static_cast<Level>(node.attributes[0]);
+    const bool is_shared = node.level == Level::Shared;
+    Access target = give_home(id);
+    schedule_.slots[target.slot].used = true;
+    if (is_shared) {
+      target.slot = add_slot(Storage::Partial, node, target.slot);
+    } else {
+      add_store(Phase::Begin, {.value = full_like(loop_.value(id), 0).id(), .target = target});
+    }
+    for (const Id term : node.operands) {
+      const Node& added = graph_[term];
+      const Phase phase = from == Level::Row ? Phase::End : phase_of_use(term, from);
+      if (!absorbed_[term]) {
+        schedule_.slots[target.slot].by_terms = is_shared;
+        add_store(phase, {.value = term, .target = target, .combine = Combine::Add});
+      } else if (added.op == Op::Scatter) {
+        add_scatter(phase, added, target, /*clears=*/false);
+      } else {
+        const lf::Product product = describe(
+            added, is_shared ? lf::ProductMode::Sum : lf::ProductMode::Add, matrices(target));
+        const bool stacks = is_shared && from == Level::Step && product.k < kEnoughProductRows;
+        add_product(stacks ? Phase::Behind : phase, product, node.origin);
+      }
+    }
+  }
+
+  void store_carries() {
+    for (int i = 0; i < count_of(loop_.carries); ++i) {
+      const Carry& carry = loop_.carries[i];
+      const Access target = whole(carry_slot(i), carry.state);
+      add_store(Phase::Begin, {.value = carry.initial, .target = target});
+      add_store(Phase::Step, {.value = carry.next, .target = target, .next_step = true});
+    }
+  }
+
+  void store_outputs() {
+    for (int i = 0; i < count_of(loop_.outputs); ++i) {
+      const Port& port = loop_.outputs[i];
+      schedule_.slots[output_slots_[i]].used = true;
+      if (accesses_[port.node].slot != output_slots_[i]) {
+        add_store(phase_of_use(port.node, port.level),
+                  {.value = port.node, .target = whole(output_slots_[i], port.node)});
+      }
+    }
+  }
+
+  Schedule& schedule_;
+  bool folds_;  // cuBLAS takes plain matrices only, and GPU threads cannot share a sum
+  Loop& loop_;
+  Graph& graph_;
+  std::vector<Access>& accesses_;
+  std::vector<Phase> phases_;
+  Users users_;
+  NodeSet absorbed_;
+  std::map<Id, Spread> spreads_;
+  std::map<Id, lf::Matrices> folded_;
+  std::map<Id, int> homes_;
+  std::vector<int> output_slots_;
+  std::map<int64_t, int> carry_slots_;
+  std::map<Id, lf::Matrices> packed_;
+  std::vector<Job> jobs_;
+};
+
+}  // namespace
+
+std::vector<Job> list_jobs(Schedule& schedule, Dialect dialect) {
+  return JobLister(schedule, dialect).run();
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,180 @@
+#include "schedule/nest_walk.h"
+
+#include <algorithm>
+
+namespace loopfuse {
+
+NestWalk::NestWalk(const Schedule& schedule, const Nest& nest)
+    : schedule_(schedule),
+      graph_(schedule.loop.graph),
+      nest_(nest),
+      local_(nest.nodes.begin(), nest.nodes.end()) {
+  survey();
+  merge_axes();
+  lane_axis_ = innermost();
+}
+
+NestWalk::NestWalk(const Schedule& schedule, const Nest& nest, int vector_bytes)
+    : NestWalk(schedule, nest) {
+  dialect_ = Dialect::Cpu;
+  vector_lanes_ = vector_bytes / width_;
+  has_partial_vector_ = axes_.back().extent % vector_lanes_ != 0;
+  move_short_sums_inside();
+}
+
+void NestWalk::survey() {
+  const auto note_value = [&](Id id) {
+    width_ = std::max(width_, size_of(graph_[id].dtype));
+    if (is_loaded(id)) {
+      touched_.push_back(source_of(id));
+    }
+  };
+  for (const Id id : nest_.nodes) {
+    note_value(id);
+    if (graph_[id].op == Op::Gather) {
+      touched_.push_back(table_of(id));
+      note_value(graph_[id].operands[1]);
+    } else {
+      std::ranges::for_each(graph_[id].operands, note_value);
+    }
+  }
+  for (const Store& store : nest_.stores) {
+    note_value(store.value);
+    note_value(store.index >= 0 ? store.index : store.value);
+    touched_.push_back(target_of(store));
+  }
+  for (const Access& access : touched_) {
+    slots_.insert(access.slot);
+  }
+}
+
+/// Neighbouring axes become one loop where every access runs straight through both.
+void NestWalk::merge_axes() {
+  for (int axis = 0; axis < count_of(nest_.domain); ++axis) {
+    const int64_t extent = nest_.domain[axis];
+    const bool continues = axis > 0 && std::ranges::all_of(touched_, [&](const Access& access) {
+                             return access.strides[axis - 1] == access.strides[axis] * extent;
+                           });
+    if (continues) {
+      axes_.back() = {axes_.back().extent * extent, axis};
+    } else {
+      axes_.push_back({extent, axis});
+    }
+  }
+  if (axes_.empty()) {
+    axes_.push_back({1, -1});
+  }
+}
+
+/// Loops that only add a few terms to each target go inside the loop over vectors, so that the
+/// sums stay in registers.
+void NestWalk::move_short_sums_inside() {
+  constexpr int64_t kMostTerms = 32;  // covers the 25 taps of a 5x5 convolution
+  std::vector<Access> sums;
+  for (const Store& store : nest_.stores) {
+    if (store.index >= 0 ||
+        (store.combine != Combine::Assign && lane_stride(target_of(store)) == 0)) {
+      return;
+    }
+    if (store.combine != Combine::Assign) {
+      sums.push_back(target_of(store));
+    }
+  }
+  int64_t terms = 1;
+  for (int axis = lane_axis_ - 1; axis >= 0 && !sums.empty(); --axis) {
+    const auto is_summed = [&](const Access& sum) { return stride_along(sum, axis) == 0; };
+    if (std::ranges::all_of(sums, is_summed) && terms * axes_[axis].extent <= kMostTerms) {
+      terms *= axes_[axis].extent;
+      const auto moved = axes_.begin() + axis;
+      std::rotate(moved, moved + 1, axes_.begin() + lane_axis_ + 1);
+      --lane_axis_;
+    }
+  }
+}
+
+NestLoops NestWalk::loops() const {
+  const auto per_loop = [&](const Access& access) {
+    Access merged{.slot = access.slot, .offset = access.offset};
+    for (const Axis& axis : axes_) {
+      merged.strides.push_back(access.strides.empty() ? 0 : access.strides[axis.innermost]);
+    }
+    return merged;
+  };
+  NestLoops loops;
+  std::ranges::transform(axes_, std::back_inserter(loops.extents), &Axis::extent);
+  std::ranges::transform(touched_, std::back_inserter(loops.touched), per_loop);
+  for (const Store& store : nest_.stores) {
+    loops.targets.push_back(per_loop(target_of(store)));
+  }
+  return loops;
+}
+
+bool NestWalk::is_loaded(Id id) const {
+  return graph_[id].op != Op::Constant && !local_.contains(skip_unit_reshapes(graph_, id));
+}
+
+Access NestWalk::over_domain(Access access, Id shaped_like) const {
+  Ints strides;
+  for (int axis = 0; axis < graph_[shaped_like].rank(); ++axis) {
+    if (graph_[shaped_like].shape[axis] != 1) {
+      strides.push_back(access.strides[axis]);
+    }
+  }
+  access.strides = std::move(strides);
+  return access;
+}
+
+Access NestWalk::source_of(Id id) const { return over_domain(schedule_.accesses[id], id); }
+
+Access NestWalk::target_of(const Store& store) const {
+  return over_domain(store.target, store.value);
+}
+
+Access NestWalk::table_of(Id gather) const {
+  Access table = schedule_.accesses[graph_[gather].operands[0]];
+  table.strides[graph_[gather].axis()] = 0;
+  return over_domain(table, gather);
+}
+
+int64_t NestWalk::stride_along(const Access& access, int axis) const {
+  return access.strides.empty() ? 0 : access.strides[axes_[axis].innermost];
+}
+
+bool NestWalk::is_divided_among_threads() const {
+  const auto spans_nest = [&](const Store& store) { return held_from(store) == 0; };
+  return operations_of(nest_) >= kOperationsPerMember &&
+         std::ranges::none_of(nest_.stores, spans_nest) &&
+         map_threads(schedule_, nest_, loops()).spreads[0];
+}
+
+bool NestWalk::is_uniform(Id index) const {
+  if (dialect_ != Dialect::Cpu) {
+    return false;
+  }
+  const bool is_one_number = nest_.domain.empty() || graph_[index].op == Op::Constant;
+  return is_one_number || (is_loaded(index) && lane_stride(source_of(index)) == 0);
+}
+
+int NestWalk::held_from(const Store& store) const {
+  if (store.index >= 0 || store.combine == Combine::Assign || nest_.domain.empty()) {
+    return -1;
+  }
+  const Access target = target_of(store);
+  const bool is_one_vector = axes_[lane_axis_].extent <= vector_lanes_;
+  const bool folds = lane_stride(target) == 0;
+  if (!folds && !is_one_vector) {
+    return lane_axis_ < innermost() ? lane_axis_ + 1 : -1;
+  }
+  int axis = lane_axis_;
+  while (dialect_ == Dialect::Cpu && axis > 0 && stride_along(target, axis - 1) == 0) {
+    --axis;
+  }
+  return folds || axis < innermost() ? axis : -1;
+}
+
+bool NestWalk::folds_together(const Store& store, int axis) const {
+  return dialect_ == Dialect::Cpu && held_from(store) == axis + 1 &&
+         lane_stride(target_of(store)) == 0 && axes_[axis].extent >= vector_lanes_;
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "passes/split_rows.h"
+
+// Where a kernel is no faster than the user's loop. Each bound is about where the two were level
+// on a CPU.
+namespace loopfuse {
+
+/// A launch from Python costs as much as some dozens of PyTorch's calls on small tensors. One from
+/// libtorch needs no such bound, since its cost lies in the recording, which is over by then.
+inline bool replaces_enough_calls(int64_t calls) {
+  constexpr int64_t kFewestCalls = 48;
+  return calls >= kFewestCalls;
+}
+
+/// PyTorch's vectors run across rows, so it wins on a large batch of narrow ones.
+inline bool has_many_narrow_rows(const Loop& one_row, int64_t rows) {
+  constexpr int64_t kWidestNarrowRow = 7;  // under half a vector
+  constexpr int64_t kMostRows = 500;       // times the square of their width
+  const int64_t width = widest_step_value(one_row);
+  return width <= kWidestNarrowRow && rows >= kMostRows * width * width;
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,61 @@
+#include "schedule/phases.h"
+
+namespace loopfuse {
+namespace {
+
+NodeSet upstream_of(const Graph& graph, NodeSet reached) {
+  for (Id id = graph.size() - 1; id >= 0; --id) {
+    if (reached[id]) {
+      for (const Id operand : graph[id].operands) {
+        reached[operand] = true;
+      }
+    }
+  }
+  return reached;
+}
+
+bool gains_from_stacking(const Graph& graph, const Node& node) {
+  return node.op == Op::Matmul && node.level == Level::Step &&
+         graph[node.operands[1]].level == Level::Shared &&
+         node.shape[node.rank() - 2] < kEnoughProductRows;
+}
+
+}  // namespace
+
+std::vector<Phase> assign_phases(const Loop& loop) {
+  const Graph& graph = loop.graph;
+  const NodeSet after_steps = downstream_of(
+      graph, [&](Id id) { return graph[id].op == Op::Total || graph[id].op == Op::Final; });
+  const NodeSet recurrent = downstream_of(graph, [&](Id id) { return graph[id].op == Op::State; });
+
+  NodeSet next_states(graph.size());
+  for (const Carry& carry : loop.carries) {
+    next_states[carry.next] = true;
+  }
+  const NodeSet feeds_back = upstream_of(graph, next_states);
+
+  NodeSet input_products(graph.size());
+  for (Id id = 0; id < graph.size(); ++id) {
+    input_products[id] = gains_from_stacking(graph, graph[id]) && !recurrent[id];
+  }
+  const NodeSet ahead = upstream_of(graph, input_products);
+  const NodeSet behind = downstream_of(graph, [&](Id id) {
+    return gains_from_stacking(graph, graph[id]) && recurrent[id] && !feeds_back[id];
+  });
+
+  std::vector<Phase> phases(graph.size(), Phase::Step);
+  for (Id id = 0; id < graph.size(); ++id) {
+    if (graph[id].level == Level::Shared) {
+      phases[id] = after_steps[id] ? Phase::Finish : Phase::Setup;
+    } else if (graph[id].level == Level::Row) {
+      phases[id] = after_steps[id] ? Phase::End : Phase::Begin;
+    } else if (ahead[id]) {
+      phases[id] = Phase::Ahead;
+    } else if (behind[id]) {
+      phases[id] = Phase::Behind;
+    }
+  }
+  return phases;
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "ir/loop.h"
+
+namespace loopfuse {
+
+/// When a value is computed. Ahead, Step and Behind alternate, one chunk of steps at a time.
+enum class Phase : uint8_t {
+  Setup,   // once
+  Begin,   // once per row
+  Ahead,   // for a whole chunk, before its recurrence
+  Step,    // the recurrence
+  Behind,  // for a whole chunk, after its recurrence
+  End,     // once per row, after the last step
+  Finish,  // once, after all rows
+};
+
+constexpr std::string_view name_of(Phase phase) {
+  constexpr std::string_view names[] = {"setup",  "begin", "ahead", "step",
+                                        "behind", "end",   "finish"};
+  return names[static_cast<int>(phase)];
+}
+
+constexpr bool is_per_step(Phase phase) { return phase >= Phase::Ahead && phase <= Phase::Behind; }
+
+/// A product with fewer rows than this reuses its other operand too little, and gains from being
+/// stacked over several steps.
+inline constexpr int64_t kEnoughProductRows = 64;
+
+/// Whether a product's right operand is the same in all its uses, and so is packed once.
+inline bool has_weight(const Graph& graph, const Node& product) {
+  return graph[product.operands[1]].level == Level::Shared && product.level != Level::Shared;
+}
+
+/// Hoists invariants out of the steps, and moves products with weights that are not on the
+/// recurrence ahead of it or behind it, where one product covers many steps.
+std::vector<Phase> assign_phases(const Loop& loop);
+
+}  // namespace loopfuse

@@ -1,0 +1,166 @@
+#include "schedule/schedule.h"
+
+#include <algorithm>
+#include <map>
+
+#include "ir/text.h"
+#include "schedule/groups.h"
+#include "schedule/jobs.h"
+
+namespace loopfuse {
+namespace {
+
+/// Turns jobs into tasks, and gives memory to each value that does not stay in registers.
+class Fuser {
+ public:
+  Fuser(Schedule& schedule, Dialect dialect)
+      : schedule_(schedule),
+        graph_(schedule.loop.graph),
+        jobs_(list_jobs(schedule, dialect)),
+        writers_(schedule.slots.size()),
+        needs_(jobs_.size()) {}
+
+  void run() {
+    find_needs();
+    const std::vector<Group> groups = group_jobs(graph_, jobs_, needs_);
+    for (const Group& group : groups) {
+      allocate_slots(group);
+    }
+    for (const Group& group : groups) {
+      schedule_.tasks[static_cast<size_t>(jobs_[group[0]].phase)].push_back(form_task(group));
+    }
+  }
+
+ private:
+  /// The job that has `value` in registers, if any.
+  [[nodiscard]] int computed_by(Id value) const {
+    const auto found = computes_.find(skip_unit_reshapes(graph_, value));
+    return found == computes_.end() ? -1 : found->second;
+  }
+
+  [[nodiscard]] int slot_of(Id value) const {
+    return graph_[value].op == Op::Constant ? -1 : schedule_.accesses[value].slot;
+  }
+
+  void find_needs() {
+    for (int j = 0; j < count_of(jobs_); ++j) {
+      const Job& job = jobs_[j];
+      const auto need_slot = [&](int slot, int in_registers) {
+        for (const int writer : writers_[slot]) {
+          if (jobs_[writer].phase == job.phase) {
+            needs_[j].push_back({writer, writer != in_registers});
+          }
+        }
+      };
+      for (const Id value : job.values) {
+        if (slot_of(value) >= 0) {
+          need_slot(slot_of(value), computed_by(value));
+        }
+      }
+      for (const int slot : job.reads) {
+        need_slot(slot, -1);
+      }
+      if (job.writes >= 0) {
+        writers_[job.writes].push_back(j);
+      }
+      if (const Id* id = std::get_if<Id>(&job.work)) {
+        computes_[*id] = j;
+      }
+    }
+  }
+
+  /// A per-step value needs a place for each step, unless it is written and read within one.
+  void use_slot(int index, Phase phase) {
+    Slot& slot = schedule_.slots[index];
+    slot.used = true;
+    if (slot.storage == Storage::Row && !writers_[index].empty()) {
+      const Phase written = jobs_[writers_[index][0]].phase;
+      if (is_per_step(written) && (written != Phase::Step || phase != Phase::Step)) {
+        slot.storage = Storage::Chunk;
+      }
+    }
+  }
+
+  void allocate_slots(const Group& group) {
+    for (const int j : group) {
+      const Job& job = jobs_[j];
+      for (const Id value : job.values) {
+        if (slot_of(value) >= 0 && !std::ranges::binary_search(group, computed_by(value))) {
+          use_slot(slot_of(value), job.phase);
+        }
+      }
+      for (const int slot : job.reads) {
+        use_slot(slot, job.phase);
+      }
+      if (job.writes >= 0 && !std::holds_alternative<Id>(job.work)) {
+        use_slot(job.writes, job.phase);
+      }
+    }
+  }
+
+  [[nodiscard]] Task form_task(const Group& group) const {
+    if (const auto* product = std::get_if<ProductCall>(&jobs_[group[0]].work)) {
+      return *product;
+    }
+    Nest nest{.domain = domain_of(graph_, jobs_[group[0]])};
+    for (const int j : group) {
+      if (const auto* store = std::get_if<Store>(&jobs_[j].work)) {
+        nest.stores.push_back(*store);
+        continue;
+      }
+      const Id id = std::get<Id>(jobs_[j].work);
+      nest.nodes.push_back(id);
+      if (schedule_.slots[jobs_[j].writes].used) {
+        nest.stores.push_back({.value = id, .target = schedule_.accesses[id]});
+      }
+    }
+    return nest;
+  }
+
+  Schedule& schedule_;
+  const Graph& graph_;
+  std::vector<Job> jobs_;
+  std::vector<std::vector<int>> writers_;  // of each slot
+  std::map<Id, int> computes_;
+  std::vector<std::vector<Need>> needs_;
+};
+
+}  // namespace
+
+Id skip_unit_reshapes(const Graph& graph, Id id) {
+  const Node& node = graph[id];
+  if (node.op == Op::Reshape && squeezed(node.shape) == squeezed(graph[node.operands[0]].shape)) {
+    return skip_unit_reshapes(graph, node.operands[0]);
+  }
+  return id;
+}
+
+Schedule make_schedule(Loop loop, Dialect dialect) {
+  Schedule schedule{.loop = std::move(loop)};
+  Fuser(schedule, dialect).run();
+  return schedule;
+}
+
+std::string task_name(Phase phase, int position) { return text("{}_{}", name_of(phase), position); }
+
+std::string print(const Schedule& schedule) {
+  std::string listing;
+  for (int index = 0; index < count_of(schedule.tasks); ++index) {
+    const auto phase = static_cast<Phase>(index);
+    for (int i = 0; i < count_of(schedule.in(phase)); ++i) {
+      listing += task_name(phase, i) + ": ";
+      if (const auto* nest = std::get_if<Nest>(&schedule.in(phase)[i])) {
+        listing += text("nest over [{}], computes [{}], stores {}\n", join(nest->domain),
+                        join(nest->nodes), nest->stores.size());
+      } else {
+        const lf::Product& p = std::get<ProductCall>(schedule.in(phase)[i]).product;
+        listing += p.mode == lf::ProductMode::Pack
+                       ? text("packs [{}, {}]\n", p.k, p.n)
+                       : text("product [{0}, {1}] x [{1}, {2}]\n", p.m, p.k, p.n);
+      }
+    }
+  }
+  return listing;
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <array>
+#include <variant>
+
+#include "kernels/abi.h"
+#include "schedule/access.h"
+#include "schedule/phases.h"
+
+namespace loopfuse {
+
+enum class Dialect : uint8_t { Cpu, Cuda };
+
+enum class Storage : uint8_t {
+  Input,
+  Output,
+  Shared,   // one copy
+  Row,      // one per row, overwritten at each step
+  Chunk,    // one per row and step of a chunk
+  Carry,    // like Chunk, and one more: step t reads entry t and writes entry t + 1
+  Partial,  // one per thread, starting at zero; the runtime adds them up into a Shared total
+};
+
+/// An array that a kernel uses. The runtime provides its memory.
+struct Slot {
+  Storage storage = Storage::Row;
+  DType dtype = DType::Float32;
+  int64_t elements = 0;   // per row
+  int link = -1;          // the port of an Input or Output; the slot of a Partial's total
+  bool by_terms = false;  // a Partial that takes one term at a time, and so loses precision
+  bool used = false;
+  std::string name = {};
+};
+
+enum class Combine : uint8_t { Assign, Add, Max };
+
+struct Store {
+  Id value = -1;
+  Access target = {};
+  Combine combine = Combine::Assign;
+  bool clears = false;     // the target is first filled with the identity of `combine`
+  bool next_step = false;  // the target is a carry's entry for the following step
+  Id index = -1;           // for a scatter: moves each element by this times `index_stride`
+  int64_t index_stride = 0;
+};
+
+/// Loops over one shape, in which `nodes` stay in registers.
+struct Nest {
+  Shape domain;  // without axes of extent one
+  std::vector<Id> nodes;
+  std::vector<Store> stores;
+};
+
+/// The time that a nest takes per row and step, roughly, in multiply-adds of a product.
+inline int64_t operations_of(const Nest& nest) {
+  constexpr int64_t kPerStatement = 4;  // an estimate: it loads and stores, unlike a product's
+  return kPerStatement * (count_of(nest.nodes) + count_of(nest.stores)) *
+         element_count(nest.domain);
+}
+
+/// Then the divisor is checked, since PyTorch raises an error for zero.
+inline bool divides_integers(const Node& node) {
+  return (node.op == Op::Div || node.op == Op::Mod) && node.dtype == DType::Int64;
+}
+
+/// The least work for which a thread is woken to share one task: a few microseconds of one core,
+/// which is about what waking it takes.
+inline constexpr int64_t kOperationsPerMember = 1 << 17;
+
+struct ProductCall {
+  lf::Product product;
+  Origin origin;
+};
+
+using Task = std::variant<Nest, ProductCall>;
+
+template <class T>
+using PerPhase = std::array<T, static_cast<size_t>(Phase::Finish) + 1>;
+
+/// A loop as a list of nests and products per phase, with a place in memory for every value.
+struct Schedule {
+  Loop loop;
+  std::vector<Slot> slots;
+  std::vector<Access> accesses;  // of each node
+  PerPhase<std::vector<Task>> tasks;
+
+  [[nodiscard]] const std::vector<Task>& in(Phase phase) const {
+    return tasks[static_cast<size_t>(phase)];
+  }
+};
+
+/// The node that `id` equals element for element: it skips reshapes that only move unit axes.
+Id skip_unit_reshapes(const Graph& graph, Id id);
+
+Schedule make_schedule(Loop loop, Dialect dialect);
+
+/// Such as "step_0". Generated code names its functions so.
+std::string task_name(Phase phase, int position);
+
+/// One line for each task.
+std::string print(const Schedule& schedule);
+
+}  // namespace loopfuse

@@ -1,0 +1,81 @@
+import os
+import subprocess
+
+import pytest
+import torch
+
+import loopfuse
+from loopfuse._run.core_loop import CoreLoop
+from oracle import randn
+from small_models import Stateful, line_of, sorting
+from workloads import LSTM
+
+
+def test_explain_a_fused_loop(tmp_path):
+    report = loopfuse.explain(LSTM(6).double(), randn(12, 3, 6))
+    (loop,) = report.loops
+    assert (loop.fused, loop.reason, loop.line) == (True, None, line_of(LSTM.forward, "for x"))
+    assert loop.file.endswith("workloads.py")
+    assert "carried: c [3, 6]" in str(report) or "carried: h [3, 6]" in str(report)
+    assert "ahead of the recurrence" in str(report)
+    (tmp_path / "kernel.cpp").write_text(loop.source)
+    command = [os.environ.get("CXX", "c++"), "-std=c++20", "-fsyntax-only", tmp_path / "kernel.cpp"]
+    subprocess.run(command, check=True)
+
+
+def test_explain_says_why_not_and_neither_warns_nor_raises():
+    (loop,) = loopfuse.explain(loopfuse.compile(sorting, strict=True), randn(12, 3, 6)).loops
+    assert not loop.fused
+    assert "aten::sort" in loop.reason
+    assert "To fuse it" in loop.reason
+
+
+@pytest.mark.parametrize("tool", [loopfuse.explain, loopfuse.verify, loopfuse.profile])
+def test_tools_leave_no_trace(tool):
+    model, xs = Stateful().double(), randn(12, 3, 6)
+    trace, generator = model.trace, torch.get_rng_state()
+    assert str(tool(model, xs))
+    assert (model.h, model.calls, model.mix.weight.grad, xs.grad) == (None, 0, None, None)
+    assert model.trace is trace
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_verify_reports_every_output_and_gradient():
+    report = loopfuse.verify(LSTM(6).double(), randn(12, 3, 6))
+    assert report.ok
+    assert set(report.gradients) == {"args[0]", "ih.weight", "ih.bias", "hh.weight"}
+    assert report.outputs["output"].absolute < 1e-12
+
+
+def test_verify_notices_a_wrong_kernel(monkeypatch):
+    forward = CoreLoop.forward
+
+    def spoilt(*arguments):
+        *results, tape = forward(*arguments)
+        return *(1.01 * result for result in results), tape
+
+    monkeypatch.setattr(CoreLoop, "forward", spoilt)
+    report = loopfuse.verify(LSTM(6).double(), randn(12, 3, 6))
+    assert not report.ok
+    assert report.outputs["output"].relative == pytest.approx(0.01)
+
+
+def test_profile_covers_each_loop():
+    model = LSTM(6).double()
+
+    def both(xs):
+        return sorting(model(xs))
+
+    fused, unfused = loopfuse.profile(both, randn(12, 3, 6)).loops
+    assert (fused.fused, unfused.fused) == (True, False)
+    for loop in (fused, unfused):
+        assert min(*vars(loop.eager).values(), *vars(loop.compiled).values()) > 0
+    assert line_of(sorting, ".sort(") in [line for _, line, _ in unfused.lines]
+
+
+def test_fused_loops_show_in_the_profiler():
+    model = loopfuse.compile(LSTM(6).double(), strict=True)
+    with torch.profiler.profile() as profiler:
+        model(randn(12, 3, 6)).sum().backward()
+    names = {event.name for event in profiler.events() if event.name.startswith("loopfuse::")}
+    assert {name.endswith("forward backward") for name in names} == {True, False}
