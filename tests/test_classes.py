@@ -1,6 +1,7 @@
 """A compiled module follows what becomes of the original's class, and wrapping never raises."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ def make_class():
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
-            self.weight = nn.Parameter(randn(4, 4, grad=False))
+            self.weight = nn.Parameter(randn(4, 4, grad=False) / 4)  # not chaotic
 
         def cell(self, x, h):
             return torch.tanh(x + h @ self.weight)
@@ -175,3 +176,55 @@ def test_a_scripted_module_can_be_wrapped(tmp_path):
     assert compiled.state_dict().keys() == scripted.state_dict().keys()
     torch.jit.save(compiled, tmp_path / "cell.pt")
     assert torch.equal(copy.deepcopy(compiled)(x, x), torch.jit.load(tmp_path / "cell.pt")(x, x))
+
+
+def test_an_inherited_method_is_overridden_later():
+    class Derived(make_class()):
+        pass
+
+    model = Derived()
+    compiled = loopfuse.compile(model)
+    assert_alike(compiled, model)
+    Derived.cell = other_cell
+    assert_alike(compiled, model)
+
+
+def test_a_method_set_on_the_compiled_class_outlasts_another_compile():
+    kind, xs = make_class(), randn(20, 3, 4)
+    compiled = loopfuse.compile(kind())
+    type(compiled).cell = other_cell
+    expected = compiled(xs)
+    loopfuse.compile(kind())
+    assert_same(compiled(xs), expected)
+
+
+def test_a_lazy_module_changes_its_class_in_its_first_call():
+    lazy, x = nn.LazyLinear(3), torch.randn(2, 5)
+    assert_same(loopfuse.compile(lazy)(x), lazy(x))
+
+
+def test_a_slice_of_a_compiled_sequential_fuses():
+    model = nn.Sequential(make_class()(), nn.Tanh(), nn.ReLU())
+    assert_alike(loopfuse.compile(model)[:2], model[:2])
+
+
+def test_a_class_derived_from_the_compiled_one():
+    model = make_class()()
+    compiled = loopfuse.compile(model)
+    compiled.__class__ = type("Mixed", (type("Mixin", (), {}), type(compiled)), {})
+    assert_alike(compiled, model)
+
+
+def test_a_forward_that_is_no_plain_method():
+    class Chosen(make_class()):
+        _run = make_class().forward
+
+        def __init__(self):
+            super().__init__()
+            self.forward = self._run
+
+    class Partial(make_class()):
+        forward = functools.partialmethod(make_class().forward)
+
+    for model in Chosen(), Partial():
+        assert_alike(loopfuse.compile(model), model)

@@ -36,6 +36,8 @@ def _compile_methods(
 ) -> None:
     search = LoopSearch(kind.__name__)
     for name, method in methods.items():
+        if is_twin and name in vars(kind) and not is_compiled_function(vars(kind)[name]):
+            continue  # the user has set it on the compiled model's class
         if is_twin or name not in vars(kind):
             method = functools.wraps(method, updated=())(inherited_method(kind, name))  # type: ignore[assignment]
         setattr(kind, name, compile_function(uncompiled(method), options, search))
@@ -52,6 +54,10 @@ def _empty_subclass(base: Any, options: Options) -> type[nn.Module]:
     def deepcopy(self: nn.Module, memo: dict[int, Any]) -> nn.Module:
         return _twin_of(copy.deepcopy(uncompiled(self), memo), options)
 
+    def get_item(self: Any, key: Any) -> nn.Module:
+        item = base.__getitem__(self, key)
+        return _twin_of(item, options) if isinstance(key, slice) else item
+
     namespace: dict[str, Any] = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
@@ -62,11 +68,14 @@ def _empty_subclass(base: Any, options: Options) -> type[nn.Module]:
     }
     if hasattr(base, "__deepcopy__"):
         namespace["__deepcopy__"] = deepcopy
+    if issubclass(base, nn.Sequential):
+        namespace["__getitem__"] = get_item
     has_slots = base.__basicsize__ > nn.Module.__basicsize__  # only one base may have any
     return type(base)(base.__name__, (Twin if has_slots else LinkedTwin, base), namespace)
 
 
 def _subclass(base: Any, options: Options) -> type[nn.Module]:
+    """The one class for these, brought up to date with the methods that `base` has now."""
     kind = _empty_subclass(base, options)
     _compile_methods(kind, _methods_to_compile(base), options, is_twin=True)
     return kind
@@ -101,8 +110,11 @@ def _twin_of(module: nn.Module, options: Options) -> nn.Module:
         )
         warnings.warn_explicit(message, FallbackWarning, *user_place().line)
         return module
-    if is_scripted(module):  # its methods are not in its class, but its loops must be reported
-        _compile_methods(kind, {"__call__": MODULE_CALL}, options, is_twin=True)  # type: ignore[dict-item]
+    has_plain_forward = "forward" in vars(kind) and "forward" not in vars(module)
+    if is_scripted(module) or not has_plain_forward:
+        _compile_methods(
+            kind, {"__call__": vars(kind).get("__call__", MODULE_CALL)}, options, is_twin=True
+        )
     if isinstance(twin, LinkedTwin):
         object.__setattr__(twin, "_loopfuse_origin", module)
     return twin

@@ -40,7 +40,7 @@ def note_detour(code: CodeType) -> None:
 
 def _is_behind_detour() -> bool:
     frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code.co_name != "call_with_options":
+    while frame is not None and frame.f_code.co_name != "run_compiled":
         if id(frame.f_code) in _detours:
             return True
         frame = frame.f_back

@@ -28,6 +28,9 @@ class Twin:
 
     @__class__.setter
     def __class__(self, base: type) -> None:
+        if issubclass(base, Twin):
+            _set_class(self, base)
+            return
         if self._loopfuse_origin is not None:
             self._loopfuse_origin.__class__ = base
         _set_class(self, type(self)._loopfuse_subclass(base))
@@ -62,6 +65,8 @@ def inherited_method(kind: type, name: str) -> Callable[..., Any]:
     def inherited(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(self, Twin) and _follow_origin(self):
             return getattr(self, name)(*args, **kwargs)
+        if not issubclass(type(self), kind):  # a lazy module changes its class inside a call
+            return getattr(kind.__bases__[-1], name)(self, *args, **kwargs)
         return getattr(super(kind, self), name)(*args, **kwargs)
 
     return inherited

@@ -184,7 +184,12 @@ Rules arithmetic_rules() {
       {"pow", power},
       {"neg negative", [](C c) { return -c["self"]; }},
       {"abs absolute", [](C c) { return abs(c["self"]); }},
-      {"sign sgn", [](C c) { return sign(c["self"]); }},
+      {"sign sgn",
+       [](C c) {
+         // By way of `floor`, so that the gradient is zero, as PyTorch's is, and not absent.
+         const Value x = c["self"];
+         return is_float(x.dtype()) ? where(equal(x, 0), abs(floor(x)), sign(x)) : sign(x);
+       }},
       {"square", [](C c) { return c["self"] * c["self"]; }},
       {"reciprocal", [](C c) { return 1 / c["self"]; }},
       {"addcmul", [](C c) { return c["self"] + c["value"] * c["tensor1"] * c["tensor2"]; }},

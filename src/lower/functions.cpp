@@ -35,7 +35,23 @@ Value asinh(const Arguments& c) {
 
 Value acosh(const Arguments& c) {
   const Value x = c["self"];
-  return log1p((x - 1) + sqrt(x - 1) * sqrt(x + 1));
+  const Value is_huge = x > 0x1p28;  // twice it may overflow
+  const Value small = where(is_huge, 2, x);
+  return where(is_huge, log(where(is_huge, x, 1)) + ln2,
+               log1p((small - 1) + sqrt(small - 1) * sqrt(small + 1)));
+}
+
+/// exp(x) / 2, which is finite a little beyond where exp(x) is.
+Value half_exp(Value x) {
+  const Value root = exp(x * 0.5);
+  return root * 0.5 * root;
+}
+
+Value sinh(const Arguments& c) {
+  const Value is_small = abs(c["self"]) < 1;  // there the two terms would cancel
+  const Value small = where(is_small, c["self"], 0);
+  return where(is_small, (expm1(small) - expm1(-small)) * 0.5,
+               half_exp(c["self"]) - half_exp(-c["self"]));
 }
 
 Value logit(const Arguments& c) {
@@ -134,8 +150,8 @@ Rules function_rules() {
       {"deg2rad", [](C c) { return c["self"] * (pi / 180); }},
       {"rad2deg", [](C c) { return c["self"] * (180 / pi); }},
 
-      {"sinh", [](C c) { return (expm1(c["self"]) - expm1(-c["self"])) * 0.5; }},
-      {"cosh", [](C c) { return (exp(c["self"]) + exp(-c["self"])) * 0.5; }},
+      {"sinh", sinh},
+      {"cosh", [](C c) { return half_exp(c["self"]) + half_exp(-c["self"]); }},
       {"tanh", primitive<Op::Tanh>},
       {"asinh arcsinh", asinh},
       {"acosh arccosh", acosh},

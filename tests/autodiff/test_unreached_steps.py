@@ -224,3 +224,38 @@ def test_a_gradient_that_counts_rows_counts_those_of_one_step():
     with fusing(30):
         actual = torch.autograd.grad(loopfuse.compile(read)(tokens).sum(), table.weight)
     assert_same(actual, torch.autograd.grad(read(tokens).sum(), table.weight))
+
+
+def moved_calls_after_padding(xs, w):
+    h, ys = torch.zeros_like(xs[0]), []
+    for x in xs:
+        h = torch.tanh(torch.lgamma(2 + (x @ w).sin()) + h @ w)
+        ys.append(torch.digamma(3 + h * w[0].tanh()))
+    return ys[11]
+
+
+def twice(function, w):
+    (first,) = torch.autograd.grad(function(w).sum(), w, create_graph=True)
+    return first, torch.autograd.grad(first.square().sum(), w)
+
+
+DERIVATIVES = {
+    "jacrev": lambda function, w: torch.func.jacrev(function)(w),
+    "vectorized": lambda function, w: torch.autograd.functional.jacobian(
+        function, w, vectorize=True
+    ),
+    "func.grad": lambda function, w: torch.func.grad(lambda w: function(w).sum())(w),
+    "create_graph": twice,
+}
+
+
+@pytest.mark.parametrize("model", [padding, moved_calls_after_padding])
+@pytest.mark.parametrize("name", DERIVATIVES)
+def test_padding_under_other_derivatives(model, name):
+    def use(model):
+        xs = spoiled(slice(12, None)).detach()
+        found = DERIVATIVES[name](lambda w: model(xs, w), randn(4, 4))
+        assert found[0].isfinite().all()
+        return found
+
+    assert_same_use(model, use)

@@ -32,7 +32,9 @@ def environment(folder):
     return {
         "LD_PRELOAD": str(folder / "device.so"),
         "LD_LIBRARY_PATH": str(folder),
+        # An emulated kernel is tied to this emulator, so it must not outlive the folder.
         "LOOPFUSE_CACHE": str(folder / "cache"),
+        "LOOPFUSE_TEST_CACHE": str(folder / "cache"),
     }
 
 

@@ -119,3 +119,16 @@ def test_gradients_of_log2_and_log10():
     xs = randn(9, 3, 4)
     fused = loopfuse.compile(loop, strict=True)
     assert_same(*(torch.autograd.grad(f(xs).sum(), xs) for f in (fused, loop)))
+
+
+def test_hyperbolic_functions_up_to_where_they_overflow():
+    near = torch.tensor([[710.0, -710.0, 0.5, -1e-9, 1.0, 30.0]] * 4, dtype=torch.float64)
+    huge = torch.tensor([[1e308, 1e20, 1.5, 1.0, 2.0**28, 3.0]] * 4, dtype=torch.float64)
+    fused, eager = each_step(lambda a, b: [a.sinh(), a.cosh(), b.acosh()], near, huge)
+    torch.testing.assert_close(fused, eager, rtol=1e-14, atol=0)
+
+
+def test_sign_has_a_gradient_of_zero():
+    x = randn(5, 3)
+    (signs,), _ = each_step(lambda a: [a.sign()], x)
+    assert torch.equal(torch.autograd.grad(signs.sum(), x)[0], torch.zeros_like(x))

@@ -121,3 +121,13 @@ def test_a_launch_that_fails_takes_its_draws_back(monkeypatch):
     torch.manual_seed(0)
     with pytest.warns(loopfuse.FallbackWarning):
         assert_same((loopfuse.compile(loop)(*args), torch.rand(1)), expected)
+
+
+def test_native_dropout_takes_no_more_numbers_than_eager():
+    def loop(xs):
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(x + torch.native_dropout(h, 0.3, True)[0])
+        return h
+
+    assert_same_use(loop, lambda model: (model(randn(30, 3, 4)), torch.rand(3)))

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -219,3 +220,108 @@ def test_the_graph_is_freed_without_the_garbage_collector():
         assert not any(reference() is not None for reference in alive)
     finally:
         gc.enable()
+
+
+def listed_views(xs, w):
+    state, packed, halves, seen = xs[0] @ w, [], [], []
+    for t in range(len(xs)):
+        x = xs[t]
+        state = torch.tanh(x + state @ w)
+        first, second = state.chunk(2, 1)
+        state = state + 0 * torch.cat([first * second, first], 1)
+        packed.append(torch.tanh(first.sum(1)))
+        halves.append(first)
+        seen.append(x)
+    return packed, halves, seen
+
+
+def plain_states(xs, w):
+    h, hs = xs[0], []
+    for x in xs:
+        h = torch.tanh(x + h @ w)
+        hs.append(h)
+    return hs
+
+
+def stack_and_last(xs, w):
+    h, hs = xs[0], []
+    for x in xs:
+        h = torch.tanh(x + h @ w)
+        hs.append(h)
+    return torch.stack(hs), h
+
+
+def test_a_view_gets_its_uses_outside_the_loop_too():
+    def use(model):
+        packed, halves, seen = model(randn(STEPS, 3, 4), randn(4, 4))
+        loss = packed[-1].sum() + halves[4].square().sum() + seen[5].sin().sum()
+        asked = torch.autograd.grad(loss, [halves[4], seen[5]], retain_graph=True)
+        halves[4].retain_grad()
+        seen[5].retain_grad()
+        loss.backward()
+        return asked, halves[4].grad, seen[5].grad
+
+    assert_same_use(listed_views, use)
+
+
+@pytest.mark.parametrize("model", [plain_states, stack_and_last])
+@pytest.mark.parametrize("scale", [1e30, torch.inf])
+def test_a_hook_may_clip_any_gradient_at_the_last_state(model, scale):
+    def use(model):
+        w = randn(4, 4)
+        result = model(randn(STEPS, 3, 4), w)
+        result[-1].register_hook(lambda gradient: gradient.clamp(-1, 1))
+        (result[-1].sum() * scale + result[0].sum()).backward()
+        return w.grad
+
+    assert_same_use(model, use)
+
+
+def test_a_hook_on_the_last_state_under_transforms():
+    def use(model):
+        xs, w = randn(STEPS, 3, 4, grad=False), randn(4, 4)
+
+        def loss(w):
+            last = model(xs, w)[-1]
+            last.register_hook(lambda gradient: 2 * gradient)
+            return last.sum()
+
+        last = model(xs, w)[-1]
+        last.register_hook(lambda gradient: None)
+        rows = torch.eye(12, dtype=w.dtype).view(12, 3, 4)
+        return torch.func.grad(loss)(w), torch.autograd.grad(last, w, rows, is_grads_batched=True)
+
+    assert_same_use(plain_states, use)
+
+
+def test_a_second_derivative_at_a_state_raises():
+    xs = randn(STEPS, 3, 4)
+    hs = loopfuse.compile(plain_states, strict=True)(xs, randn(4, 4))
+    (at_state,) = torch.autograd.grad(hs[-1].square().sum(), hs[5], create_graph=True)
+    with pytest.raises(RuntimeError, match="loopfuse cannot give a second derivative"):
+        torch.autograd.grad(at_state.sum(), hs[5])
+    (at_input,) = torch.autograd.grad(hs[-1].sum(), xs, create_graph=True)
+    hs[5].retain_grad()
+    with pytest.raises(RuntimeError, match="loopfuse cannot give a second derivative"):
+        at_input.square().sum().backward()
+
+
+def test_inputs_that_numpy_may_have_refilled_are_not_read_again():
+    xs, w = randn(STEPS, 3, 4, grad=False), randn(4, 4)
+    hs = loopfuse.compile(plain_states, strict=True)(xs, w)
+    xs.numpy()[1:] = 1
+    with pytest.raises(RuntimeError, match=r"loopfuse needs the inputs.*NumPy"):
+        torch.autograd.grad(hs[-1].sum(), w, create_graph=True)
+
+
+def test_threads_ask_about_one_graph():
+    def use(model):
+        hs = model(randn(STEPS, 3, 4), randn(4, 4))
+
+        def ask(i):
+            return torch.autograd.grad(hs[6 + i % 4].sum(), hs[i % 3 + 2], retain_graph=True)
+
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(ask, range(48)))
+
+    assert_same_use(plain_states, use)

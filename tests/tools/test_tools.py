@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import subprocess
 
@@ -79,3 +80,24 @@ def test_fused_loops_show_in_the_profiler():
         model(randn(12, 3, 6)).sum().backward()
     names = {event.name for event in profiler.events() if event.name.startswith("loopfuse::")}
     assert {name.endswith("forward backward") for name in names} == {True, False}
+
+
+@pytest.mark.parametrize("tool", [loopfuse.explain, loopfuse.verify, loopfuse.profile])
+def test_tools_leave_classes_slots_iterators_and_retained_gradients(tool):
+    @dataclasses.dataclass(slots=True)
+    class Log:
+        calls: int = 0
+
+    class Model(torch.nn.Module):
+        calls, seen = 0, []
+
+        def forward(self, xs, log, numbers):
+            Model.calls += 1
+            Model.seen.append(next(numbers))
+            log.calls += 1
+            return xs.sin()
+
+    xs, log, numbers = randn(4, 3) * 2, Log(), iter([*range(99)])
+    xs.retain_grad()
+    tool(Model(), xs, log, numbers)
+    assert (Model.calls, Model.seen, log.calls, next(numbers), xs.grad) == (0, [], 0, 0, None)

@@ -1,13 +1,16 @@
 """What became of one run of a loop: counted for `stats`, and reported if it was not fused."""
 
 import ast
-import functools
 from types import FrameType
-from typing import Any
 
 from loopfuse._capture.interpreter.syntax import ALWAYS_UNROLLED
-from loopfuse._driver.history import History
-from loopfuse._driver.state_probe import Findings, StateProbe
+from loopfuse._driver.history import History, Verdict
+from loopfuse._driver.state_probe import (
+    MOST_LAYERS,
+    MOST_LAYERS_WITH_DATA,
+    SHORTEST_TIME_LOOP,
+    StateProbe,
+)
 from loopfuse._errors import (
     DependsOnValues,
     LoopEnds,
@@ -16,54 +19,30 @@ from loopfuse._errors import (
     RecordingRaised,
     Refusal,
     StepRaised,
-    StepsDiffer,
 )
 from loopfuse._plan.site import Site
 from loopfuse._reports import report
 from loopfuse._session import StepCounts, current
-
-SHORTEST_TIME_LOOP = 4  # fewer steps are gates or directions
-MOST_UNLIKE_LAYERS = 8  # that differ in their shapes, as the levels of a pyramid do
-MOST_LAYERS_WITH_DATA = 16  # that each take a slice of a tensor, as stacked cells do
-MOST_LAYERS = 64
+from loopfuse._source import names
 
 # What code calls that jumps from one event to the next.
 _EVENT_QUEUES = {"heappop", "heappush", "heapreplace", "insort", "PriorityQueue"}
 _FINDS_EARLIEST = {"argmin", "min"}
-_EVENT_ADVICE = "if it goes from one spike to the next, simulate it with `loopfuse.events`"
 
 
-def variables_of(frame: FrameType) -> dict[str, Any]:
-    snapshot = frame.f_locals
-    variables = dict(snapshot)
-    if type(snapshot) is dict:
-        snapshot.clear()  # before Python 3.13 it would keep every value alive
-    return variables
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_called_in(loop: ast.For | ast.While) -> set[str]:
-    functions = (node.func for node in ast.walk(loop) if isinstance(node, ast.Call))
-    return {getattr(function, "attr", getattr(function, "id", "")) for function in functions}
-
-
-def _is_event_driven(loop: ast.For | ast.While, refusal: Refusal) -> bool:
-    called = _names_called_in(loop)
-    waits = isinstance(refusal, DependsOnValues) and not called.isdisjoint(_FINDS_EARLIEST)
-    return waits or not called.isdisjoint(_EVENT_QUEUES)
-
-
-def is_over_time(findings: Findings, refusal: Refusal, length: int | None) -> bool:
-    if findings.walks_layers or isinstance(refusal, PicksObject):
-        most = MOST_LAYERS_WITH_DATA if findings.slices_tensor else MOST_LAYERS
-        if (length or 0) <= most:
-            return False
-    is_short = length is not None and length <= MOST_UNLIKE_LAYERS
-    if isinstance(refusal, StepsDiffer) and is_short and not findings.slices_tensor:
-        return False
-    # A sum over instances or lags is refused for these reasons, and one over time for others.
-    is_ragged = isinstance(refusal, StepsDiffer | DependsOnValues | PicksObject)
-    return findings.has_state or (findings.has_sums and not is_ragged)
+def _further_advice(loop: ast.For | ast.While, refusal: Refusal) -> str:
+    nodes = list(ast.walk(loop))
+    methods = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    depends_on_values = isinstance(refusal, DependsOnValues)
+    finds_earliest = depends_on_values and not methods.isdisjoint(_FINDS_EARLIEST)
+    if finds_earliest or not _EVENT_QUEUES.isdisjoint(methods | names.names_in([loop])):
+        return "; or, if it goes from one spike to the next, simulate it with `loopfuse.events`"
+    ends_early = isinstance(loop, ast.While) or any(isinstance(n, ast.Break) for n in nodes)
+    if depends_on_values and ends_early:
+        return (
+            "; to end the loop, run a fixed number of steps, and keep the state once it is `done`"
+        )
+    return ""
 
 
 class Account:
@@ -78,6 +57,7 @@ class Account:
         self._reports_last = False  # so that PyTorch's own error, in a later step, comes first
         self._long_loops = current.long_loops
         self._probe: StateProbe | None = None
+        self._next_look = 0
 
     def holds_time_loop(self) -> bool:
         return current.long_loops > self._long_loops and not self.site.is_function
@@ -100,9 +80,11 @@ class Account:
         if not isinstance(refusal, LoopEnds):
             self.refusal = refusal.copy()
 
-    def note_short(self) -> None:
+    def note_short(self, has_state: bool) -> None:
         """The whole loop stays in PyTorch by choice. Only a tool is told."""
-        self.is_time_loop, self.refusal = True, None
+        self.is_time_loop, self.refusal = has_state or self.site.is_function, None
+        if not self.is_time_loop:
+            return
         current.time_loops += 1
         if current.observer is not None:
             reason = "it is so short that PyTorch is faster"
@@ -115,25 +97,48 @@ class Account:
             self._counted = max(steps, self._counted)
 
     def examine(self, frame: FrameType, position: int) -> None:
-        """Find out whether the loop is over time. That may take another call, a step later."""
-        refusal, findings = self.refusal, self._history.findings
-        if self.is_time_loop is not None or (self.length or position + 1) < SHORTEST_TIME_LOOP:
-            return
-        if refusal is None or self.holds_time_loop() or self._is_plainly_not_over_time(refusal):
-            self.is_time_loop = False
-            return
-        if refusal.cause not in findings and self._probe is None:
-            assert not callable(self.site.loop)
-            self._probe = StateProbe(self.site.loop, variables_of(frame), frame.f_globals)
+        """Called after each step until it is known whether the loop is over time."""
+        if self.is_time_loop is not None:
             return
         if self._probe is not None:
-            findings[refusal.cause], self._probe = self._probe.findings(), None
-        self.is_time_loop = is_over_time(findings[refusal.cause], refusal, self.length)
+            if position >= self._next_look:  # doubling keeps the looks cheap
+                self._next_look = 2 * position
+                self._look(position)
+        elif self.refusal is None or self.holds_time_loop() or self._is_plainly_not_over_time():
+            self.is_time_loop = False
+        elif (verdict := self._verdict()).is_over_time or verdict.skips_run():
+            self.is_time_loop = verdict.is_over_time
+        else:
+            assert not callable(self.site.loop)
+            self._probe, self._next_look = StateProbe(self.site.loop, frame), position + 1
 
-    def _is_plainly_not_over_time(self, refusal: Refusal) -> bool:
-        if isinstance(refusal, PicksObject):
-            return (self.length or 0) <= MOST_LAYERS_WITH_DATA
-        return isinstance(refusal, NotTimeLoop)
+    def _is_plainly_not_over_time(self) -> bool:
+        if isinstance(self.refusal, PicksObject):
+            return self.length is not None and self.length <= MOST_LAYERS_WITH_DATA
+        is_short = self.length is not None and self.length < SHORTEST_TIME_LOOP
+        return is_short or isinstance(self.refusal, NotTimeLoop)
+
+    def _verdict(self) -> Verdict:
+        assert self.refusal is not None
+        length = self.length and min(self.length, MOST_LAYERS + 1)
+        return self._history.verdicts.setdefault((self.refusal.cause, length), Verdict())
+
+    def _look(self, position: int) -> None:
+        assert self._probe is not None and self.refusal is not None
+        if self.holds_time_loop():
+            self.is_time_loop, self._probe = False, None
+        elif self._probe.is_over_time(self.refusal, self.length or position):
+            self.is_time_loop, self._probe = True, None
+            self._verdict().is_over_time = self.length is not None
+
+    def close(self, position: int) -> None:
+        """The loop has ended."""
+        if self._probe is not None:
+            self._look(position)
+        if self._probe is not None:
+            self._verdict().note_stateless_run()
+        self.report(position)
+        self.count(position)
 
     def report_early(self, position: int) -> None:
         if not self._reports_last:
@@ -152,10 +157,9 @@ class Account:
         self._note_length(steps)
         if isinstance(refusal, RecordingRaised):  # PyTorch has since run that step
             refusal = refusal.as_bug()
-        is_per_step_layer = isinstance(refusal, PicksObject) and steps <= MOST_LAYERS
-        refusal.only_warns |= self.only_warns or is_per_step_layer
-        if not callable(self.site.loop) and _is_event_driven(self.site.loop, refusal):
-            refusal.advice += f"; or, {_EVENT_ADVICE}"
+        refusal.only_warns |= self.only_warns or isinstance(refusal, PicksObject)
+        if not callable(self.site.loop):
+            refusal.advice += _further_advice(self.site.loop, refusal)
         report(self.site.place, refusal)
 
     def _note_length(self, steps: int) -> None:

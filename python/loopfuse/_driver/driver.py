@@ -6,10 +6,11 @@ from typing import Any
 
 from loopfuse import _core
 from loopfuse._capture.record import TOO_DEEP, Offer
-from loopfuse._driver.account import MOST_UNLIKE_LAYERS, Account
+from loopfuse._driver.account import Account
 from loopfuse._driver.history import KnownPlan, history_of
 from loopfuse._driver.modes import refuse_anomaly_mode
 from loopfuse._driver.policy import NEVER, Policy
+from loopfuse._driver.state_probe import MOST_UNLIKE_LAYERS
 from loopfuse._errors import InternalError, Refusal, StepRaised, StepsDiffer
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.site import Site
@@ -97,7 +98,7 @@ class Driver:
         except (_core.BuildError, _core.InternalError) as error:
             return self._give_up(error)
         if not self.policy.wants_launch(step, stretch.steps):
-            return self._pass_over(plan, stretch.steps)
+            return self._pass_over(plan, stretch.steps, has_state=bool(step.loop.carries))
         try:
             launch(plan, step, stretch, frame)
         except (Refusal, _core.BuildError, RuntimeError, IndexError) as error:
@@ -112,12 +113,12 @@ class Driver:
         refusal.only_warns |= is_short and refusal.reason == _UNLIKE_STEPS.reason
         return refusal
 
-    def _pass_over(self, plan: Plan, steps: int) -> int:
+    def _pass_over(self, plan: Plan, steps: int, has_state: bool) -> int:
         next_offer = self.policy.after_short_stretch(self.position + steps)
         if self.policy.has_many_short_stretches:
             self.account.note_refusal(plan.short_runs or _UNLIKE_STEPS)
         else:
-            self.account.note_short()
+            self.account.note_short(has_state)
         return next_offer
 
     def _give_up(self, error: BaseException) -> int:
@@ -145,5 +146,4 @@ class Driver:
         account = self.account
         has_given_up = self.state is State.GIVEN_UP and self.stream is not None
         account.only_warns |= not has_given_up and (account.fused > 0 or self.stream is None)
-        account.report(self.position)
-        account.count(self.position)
+        account.close(self.position)

@@ -58,13 +58,30 @@ class KnownPlan:
 
 
 @dataclass
+class Verdict:
+    """Whether a refused loop is over time. A no may not last, so it is tested ever more rarely."""
+
+    is_over_time: bool = False
+    _stateless_runs: int = 0
+    _runs_to_skip: int = 0
+
+    def note_stateless_run(self) -> None:
+        self._runs_to_skip = 2**self._stateless_runs - 1
+        self._stateless_runs += 1
+
+    def skips_run(self) -> bool:
+        self._runs_to_skip -= 1
+        return self._runs_to_skip >= 0
+
+
+@dataclass
 class History:
     plans: list[KnownPlan] = field(default_factory=list)  # newest first
     refusals: list[KnownPlan] = field(default_factory=list)  # the latest, reusable or not
     recordings: int = 0
     wasted_runs: int = 0  # in a row, that recorded a step and fused none
     unrecorded_runs: int = 0  # that are to pass before it is worth recording again
-    findings: dict[Any, Any] = field(default_factory=dict)  # about its state, by cause
+    verdicts: dict[Any, Verdict] = field(default_factory=dict)  # by cause and length
 
     def find(self, offer: Offer, is_paused: bool = False) -> tuple[KnownPlan, Stretch | None]:
         """The plan of the offered step, recorded now if need be, and the steps that it holds for.

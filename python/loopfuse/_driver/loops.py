@@ -7,11 +7,13 @@ from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from loopfuse._capture.record import Offer
-from loopfuse._driver.account import SHORTEST_TIME_LOOP, Account, is_over_time, variables_of
+from loopfuse._driver.account import Account
 from loopfuse._driver.driver import Driver, State
 from loopfuse._driver.history import history_of
+from loopfuse._driver.state_probe import SHORTEST_TIME_LOOP, variables_of
 from loopfuse._errors import Refusal
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream, stream_of
@@ -76,9 +78,18 @@ class ForDriver(_FrameDriver):
             yield item
             self.after_eager_step(frame)
             if self.state is State.GIVEN_UP and self.account.is_time_loop is not None:
-                self.account.count(len(self.stream))
-                yield from items  # at Python's own speed
-                self.position = len(self.stream)
+                yield from self._counted(items)
+
+    def _counted(self, items: Iterator[Any]) -> Iterator[Any]:
+        """With next to no work for each."""
+        position = self.position
+        try:
+            for item in items:
+                position += 1
+                yield item
+        finally:  # a `break` closes this generator
+            self.position = position
+            self.account.count(position)
 
 
 class WhileDriver(_FrameDriver):
@@ -107,6 +118,10 @@ def _accounted_items(site: Site, items: Iterator[Any], refusal: Refusal) -> Iter
     if current.observer is not None:
         current.observer.entered(site.place, account)
     for position, item in enumerate(items, start=1):
+        if account.is_time_loop is False:
+            yield item
+            yield from items
+            return
         account.only_warns |= position < RAISING_ITEM and not _is_data(item)
         if position >= RAISING_ITEM or not current.options.strict:
             account.report(position)
@@ -114,14 +129,12 @@ def _accounted_items(site: Site, items: Iterator[Any], refusal: Refusal) -> Iter
         account.examine(sys._getframe(1), position)
         account.count(position)
     account.only_warns = True
-    account.report(position)
+    account.close(position)
 
 
 def unfused_items(site: Site, iterable: Any, refusal: Refusal) -> Any:
     """The items of a loop that cannot be fused. It is reported if it turns out to be over time."""
-    findings = history_of(site).findings.get(refusal.cause)
-    is_harmless = findings is not None and not is_over_time(findings, refusal, None)
-    if is_harmless or isinstance(iterable, nn.Module | str):
+    if isinstance(iterable, nn.Module | DataLoader):
         return iterable
     return _accounted_items(site, iter(iterable), refusal)
 
@@ -132,8 +145,8 @@ def enter_for(site: Site, iterable: Any) -> Any:
     if stream is None:
         refusal = Refusal(
             f"it runs over a {type(iterable).__name__}, which gives its items one at a time",
-            "loop over a range, a tensor or a list",
-            only_warns=isinstance(iterable, Mapping | MappingView | Set),
+            "write a `for` statement over a range, a tensor or a list",
+            only_warns=isinstance(iterable, Mapping | MappingView | Set | str),
         )
         return unfused_items(site, iterable, refusal)
     if len(stream) >= (2 if current.options.strict else SHORTEST_TIME_LOOP):

@@ -46,6 +46,9 @@ _GO_BETWEENS = {
 _DETOURS = {  # likewise; see `note_detour`
     "loopfuse._rewrite.functional": {"reduce", "_fold", "accumulate"},
     "torch._functorch.functional_call": {"functional_call"},
+    "torch.distributed.algorithms._checkpoint.checkpoint_wrapper": {"forward"},
+    "torch.optim.swa_utils": {"forward"},
+    "torch.utils.checkpoint": {"checkpoint_sequential", "forward"},
     "torch.nn.parallel.data_parallel": {"forward"},
     "torch.nn.utils.stateless": {"_functional_call"},
 }

@@ -5,19 +5,28 @@ A loop over time has state: something that one step leaves, and the next one com
 
 import ast
 import inspect
-from collections import ChainMap
+import sys
+from collections import ChainMap, deque
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from types import CodeType, FrameType, SimpleNamespace
+from typing import Any
 
 from torch import Tensor, nn
 
-from loopfuse._capture.tracing.snapshot import Snapshot
+from loopfuse._capture.tracing.snapshot import Snapshot, names_in_code
+from loopfuse._errors import DependsOnValues, PicksObject, Refusal, StepsDiffer
 from loopfuse._plan.places import is_constant
 from loopfuse._plan.scalars import is_array
 from loopfuse._run.edits import EditMark
 from loopfuse._source import names
 
-_LAYER_LISTS = (nn.ModuleList, nn.ParameterList, nn.Sequential)
+SHORTEST_TIME_LOOP = 4  # fewer steps are gates or directions
+# The depths of common models, which are guesses.
+MOST_UNLIKE_LAYERS = 8  # that differ in their shapes, as the levels of a pyramid do
+MOST_LAYERS_WITH_DATA = 16  # that each take a slice of a tensor, as stacked cells do
+MOST_LAYERS = 64
+
+_LAYER_LISTS = (nn.ModuleList, nn.ParameterList, nn.Sequential, nn.ModuleDict, nn.ParameterDict)
 
 
 def _value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
@@ -35,63 +44,99 @@ def _value_of(node: ast.expr, variables: Mapping[str, Any]) -> Any:
 def _is_layer(value: Any) -> bool:
     if type(value) in (list, tuple):
         return any(isinstance(part, nn.Module | nn.Parameter) for part in value)
-    return isinstance(value, nn.Parameter | str) or callable(value)
+    return isinstance(value, nn.Parameter) or callable(value)
 
 
 def _holds_layers(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
     return isinstance(value, _LAYER_LISTS) or (type(value) is list and _is_layer(value))
 
 
 def _is_data(value: Any) -> bool:
-    if type(value) in (list, tuple):
-        return any(map(_is_data, value))
-    return (
-        isinstance(value, Tensor) or is_array(value) or not (is_constant(value) or callable(value))
-    )
+    if isinstance(value, list | tuple | dict | deque):
+        return any(map(_is_data, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, Tensor | SimpleNamespace) or is_array(value):
+        return True
+    is_foreign = type(value).__module__.partition(".")[0] not in sys.stdlib_module_names
+    return is_foreign and not (is_constant(value) or callable(value))
 
 
-class Findings(NamedTuple):
-    has_state: bool
-    has_sums: bool  # of tensors, that no step reads
-    walks_layers: bool
-    slices_tensor: bool  # by the step
+def _last_name(node: ast.expr) -> str:
+    return getattr(node, "attr", getattr(node, "id", ""))
 
 
 class StateProbe:
-    """Made between two steps, and asked after the second."""
+    """Made between two steps, and asked after any later one."""
 
-    def __init__(
-        self, loop: ast.For | ast.While, variables: dict[str, Any], module: dict[str, Any]
-    ) -> None:
-        scope = ChainMap(variables, module)
+    def __init__(self, loop: ast.For | ast.While, frame: FrameType) -> None:
+        scope = ChainMap(variables_of(frame), frame.f_globals)
         sums, stores = names.collected_in(loop)
-        collectors = {node.id for node in (*sums, *stores) if isinstance(node, ast.Name)}
-        self._has_sums = any(isinstance(_value_of(node, scope), Tensor) for node in sums)
-        self._items, self._indexed = _stepped_through(loop, scope)
-        self._carries_data = any(
-            _is_data(scope.get(name)) for name in names.carried_by(loop) - collectors
+        used = names.names_in([loop])
+        read = names.live_between_steps(loop, set())
+        attributes = {node.attr for node in ast.walk(loop) if isinstance(node, ast.Attribute)}
+        self._snapshot = Snapshot([scope.get(name) for name in read], attributes)
+        # What a function of the step names, it may read, though the loop's own text does not.
+        named = set()
+        for code in self._snapshot.functions:
+            if (code.co_filename, code.co_firstlineno) != _start_of(frame.f_code):
+                named |= {*names_in_code(code), *code.co_freevars}
+        sums, stores = (
+            [n for n in nodes if _last_name(n) not in named] for nodes in (sums, stores)
         )
-        read = names.live_between_steps(loop, set()) - collectors
-        attributes = (node.attr for node in ast.walk(loop) if isinstance(node, ast.Attribute))
-        summed = {node.attr for node in sums if isinstance(node, ast.Attribute)}
-        self._snapshot = Snapshot([scope.get(name) for name in read], set(attributes) - summed)
-        self._stores = {id(_value_of(node, scope)) for node in stores}
-        self._marks = [
-            EditMark(value)
-            for value in self._snapshot.values()
-            if isinstance(value, Tensor) and id(value) not in self._stores
-        ]
 
-    def findings(self) -> Findings:
-        changes = self._snapshot.changes()
-        has_state = (
-            self._carries_data
-            or any(_is_data(value) and id(holder) not in self._stores for holder, value in changes)
-            or any(mark.was_edited() for mark in self._marks)
+        self._has_sums = any(isinstance(_value_of(node, scope), Tensor) for node in sums)
+        self._collectors = {_last_name(node) for node in (*sums, *stores)}
+        self._stores = {id(_value_of(node, scope)) for node in (*sums, *stores)}
+        carried = names.assigned_in(loop.body) if "eval" in used else names.carried_by(loop)
+        self._carries_data = any(_is_data(scope.get(name)) for name in carried - self._collectors)
+        tensors = [value for value in self._snapshot.values() if isinstance(value, Tensor)]
+        edits_data = "data" in named | attributes  # autograd counts no such edit
+        self._marks = [EditMark(t, edits_data) for t in tensors if id(t) not in self._stores]
+
+        items, indexed = _stepped_through(loop, scope)
+        is_endless = any(map(_is_layer, items)) or "getattr" in used
+        counts = [len(value) for value in indexed if _holds_layers(value)]
+        self._layers = MOST_LAYERS if is_endless else max(counts, default=0)
+        is_slice = any(type(item) is Tensor and item._base is not None for item in items)
+        self._slices_tensor = is_slice or any(type(value) is Tensor for value in indexed)
+
+    def _has_state(self) -> bool:
+        changed = (
+            value
+            for holder, name, value in self._snapshot.changes()
+            if id(holder) not in self._stores and name not in self._collectors
         )
-        walks_layers = any(map(_is_layer, self._items)) or any(map(_holds_layers, self._indexed))
-        slices_tensor = any(type(value) is Tensor for value in (*self._items, *self._indexed))
-        return Findings(has_state, self._has_sums, walks_layers, slices_tensor)
+        was_edited = (mark.was_edited() for mark in self._marks)
+        return self._carries_data or any(map(_is_data, changed)) or any(was_edited)
+
+    def is_over_time(self, refusal: Refusal, steps: int) -> bool:
+        """So far. `steps` are all of the loop's, or those that have run if that is unknown."""
+        most_layers = min(
+            self._layers, MOST_LAYERS_WITH_DATA if self._slices_tensor else MOST_LAYERS
+        )
+        if isinstance(refusal, PicksObject):
+            most_layers = max(most_layers, MOST_LAYERS_WITH_DATA)
+        elif isinstance(refusal, StepsDiffer) and not self._slices_tensor:
+            most_layers = max(most_layers, MOST_UNLIKE_LAYERS)
+        if steps <= most_layers or steps < SHORTEST_TIME_LOOP:
+            return False
+        # A sum over instances or lags is refused for these reasons, and one over time for others.
+        is_ragged = isinstance(refusal, StepsDiffer | DependsOnValues | PicksObject)
+        return (self._has_sums and not is_ragged) or self._has_state()
+
+
+def _start_of(code: CodeType) -> tuple[str, int]:
+    """The same for a function and for its rewritten twin."""
+    return code.co_filename, code.co_firstlineno
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    snapshot = frame.f_locals
+    variables = dict(snapshot)
+    if type(snapshot) is dict:
+        snapshot.clear()  # before Python 3.13 it would keep every value alive
+    return variables
 
 
 def _stepped_through(

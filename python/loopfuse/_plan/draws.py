@@ -16,7 +16,7 @@ class Draw:
     mask: Any  # the condition under which the step draws, or None for always
 
     def fill(self, tensor: Tensor) -> Tensor:
-        if self.method == "native_dropout":  # on a GPU, no other op draws the same numbers
+        if self.method == "native_dropout":  # it takes no generator
             return tensor.copy_(torch.native_dropout(tensor, self.parameters[0], True)[1])
         filled: Tensor = getattr(tensor, self.method)(*self.parameters, generator=self.generator)
         return filled

@@ -71,9 +71,26 @@ def reads_own_variables(definition: Definition) -> bool:
     return any(_calls(node, _READS_VARIABLES) for node in ast.walk(definition))
 
 
+def _writes_through_locals(definition: Definition) -> bool:
+    """Whether it may store into what `locals()` gives, and look at its variables again."""
+    looks = [node for node in ast.walk(definition) if _calls(node, _READS_VARIABLES)]
+    for node in ast.walk(definition) if len(looks) > 1 else []:
+        match node:
+            case ast.Subscript(holder, ctx=ast.Store()) | ast.Assign(value=holder) if _calls(
+                holder, _LISTS_VARIABLES
+            ):
+                return True
+            case ast.Attribute(holder, "update" | "setdefault") if holder in looks:
+                return True
+            case ast.Call(ast.Name("exec"), arguments) if any(each in looks for each in arguments):
+                return True
+    return False
+
+
 def can_rewrite(definition: Definition) -> bool:
     has_our_names = any(name.startswith("_lf_") for name in names.names_in([definition]))
-    return not has_our_names and not any(_calls(n, _WRITES_VARIABLES) for n in ast.walk(definition))
+    calls_exec = any(_calls(node, _WRITES_VARIABLES) for node in ast.walk(definition))
+    return not (has_our_names or calls_exec or _writes_through_locals(definition))
 
 
 def _nodes(block: Iterable[ast.AST]) -> list[ast.AST]:
@@ -267,19 +284,22 @@ class _Rewriter(ast.NodeTransformer):
         node.body[:0] = self.offer(number, f"{driver}.offering()")
         return [start, node, *_statements(f"{driver} = {driver}.finish()", node)]
 
-    def watched(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
+    def unfused(self, node: ast.ListComp | ast.GeneratorExp | ast.DictComp) -> ast.AST:
         """A comprehension that cannot be fused, but is reported if it turns out to hold state."""
-        if any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(node.elt)):
-            loop = _statements("for _ in _: _", node)[0]
-            loop.target, loop.body[0].value = node.generators[0].target, node.elt
-            site = _statements(f"{SITES}[{self.add_site(loop)}]", node)[0].value
-            self.generic_visit(node)
-            first = node.generators[0]
-            first.iter = _call(f"{HOOKS}.comprehension_items", site, first.iter)
-            return node
-        return self.generic_visit(node)
+        element, clause = (
+            node.value if isinstance(node, ast.DictComp) else node.elt,
+            node.generators[-1],
+        )
+        if not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(element)):
+            return self.generic_visit(node)
+        loop = _statements("for _ in _: _", node)[0]
+        loop.target, loop.body[0].value = clause.target, element
+        site = _statements(f"{SITES}[{self.add_site(loop)}]", node)[0].value
+        self.generic_visit(node)
+        clause.iter = _call(f"{HOOKS}.comprehension_items", site, clause.iter)
+        return node
 
-    visit_GeneratorExp = watched
+    visit_GeneratorExp = visit_DictComp = unfused
 
     def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
         """A comprehension that may hold state becomes a loop in a function of its own."""
@@ -294,11 +314,11 @@ class _Rewriter(ast.NodeTransformer):
             if isinstance(other, names.COMPREHENSIONS) and other is not node
         ]
         if not (stateful and plain) or any(node in ast.walk(other) for other in outer):
-            return self.watched(node)
+            return self.unfused(node)
         own = names.assigned_in([clause.target]) | {"_lf_items", "_lf_list"}
         rebound = sorted(names.assigned_in([node.elt]))
         if not self.own.union(self.cells).issuperset(rebound):
-            return self.watched(node)
+            return self.unfused(node)
         name = f"_lf_comprehension{node.lineno}_{node.col_offset}"
         lines = [
             f"if False: {' = '.join(rebound)} = None" if rebound else "",

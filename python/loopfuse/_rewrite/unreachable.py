@@ -2,6 +2,7 @@
 
 import ast
 import dis
+import inspect
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -13,12 +14,14 @@ from loopfuse._source import names
 from loopfuse._source.definitions import definition_of
 from loopfuse._source.origins import is_library_code
 
+DEEPEST_HELPER = 2  # calls; further down, a loop is as likely to be one that never runs
+
 NO_SOURCE = Refusal(
     "its source text is missing, or has changed since it was imported",
     "define it in a file or a notebook cell, or write the loop with loopfuse.scan",
 )
 EDITS_VARIABLES = Refusal(
-    "its function calls `exec`, or has a variable that starts with `_lf_`",
+    "its function calls `exec`, writes to `locals()`, or has a variable that starts with `_lf_`",
     "move the loop into a function of its own",
     only_warns=True,
 )
@@ -39,6 +42,9 @@ IN_TORCHSCRIPT = Refusal(
 )
 
 
+_SCRIPTED_VIEWS = ("aten::select", "aten::slice")
+
+
 def has_for(code: CodeType) -> bool:
     return any(instruction.opname == "FOR_ITER" for instruction in dis.get_instructions(code))
 
@@ -48,16 +54,25 @@ def has_loop(code: CodeType) -> bool:
     return any(jump.argval <= jump.offset for jump in jumps)
 
 
-def recurrence_in(function: Any) -> Place | None:
-    """The function's first loop in which a step reads what the one before it left."""
+def _is_recurrence(loop: ast.For | ast.While) -> bool:
+    collectors = names.names_in(part for parts in names.collected_in(loop) for part in parts)
+    subscripts = [node for node in ast.walk(loop) if isinstance(node, ast.Subscript)]
+    filled = names.names_in(node.value for node in subscripts if isinstance(node.ctx, ast.Store))
+    state = (names.carried_by(loop) | filled) - collectors
+    is_counted = isinstance(loop, ast.For) or bool(subscripts)
+    return is_counted and bool(state)
+
+
+def recurrence_in(function: Any, depth: int = DEEPEST_HELPER) -> Place | None:
+    """The first loop, here or in a helper, in which a step reads what the one before it left."""
+    function = inspect.unwrap(function) if isinstance(function, FunctionType) else None
     if not isinstance(function, FunctionType) or is_library_code(function):
         return None
     for node in ast.walk(definition_of(function) or ast.Pass()):
-        if isinstance(node, ast.For | ast.While):
-            collectors = [part for parts in names.collected_in(node) for part in parts]
-            if names.carried_by(node) - names.names_in(collectors):
-                return Place(Line(function.__code__.co_filename, node.lineno), function.__name__)
-    return None
+        if isinstance(node, ast.For | ast.While) and _is_recurrence(node):
+            return Place(Line(function.__code__.co_filename, node.lineno), function.__name__)
+    helpers = map(function.__globals__.get, function.__code__.co_names if depth else ())
+    return next(filter(None, (recurrence_in(helper, depth - 1) for helper in helpers)), None)
 
 
 def recurrence_in_operator(name: str) -> Place | None:
@@ -73,10 +88,28 @@ def _scripted_loops(block: Any) -> Iterator[Any]:
             yield from _scripted_loops(inner)
 
 
+def _has_scripted_state(loop: Any) -> bool:
+    body = next(loop.blocks())
+    nodes, made = list(body.nodes()), {v.unique() for n in body.nodes() for v in n.outputs()}
+    stored = [node.inputsAt(1) for node in body.findAllNodes("prim::SetAttr")]
+    for before, after in zip(list(body.inputs())[1:], list(body.outputs())[1:], strict=True):
+        is_sum = after.node().kind() in ("aten::add", "aten::add_") and len(before.uses()) == 1
+        if not (is_sum and before.uses()[0].user == after.node()):
+            stored.append(after)
+    # Tensors and lists from before the loop, that a step both changes and reads.
+    for node in nodes:
+        is_in_place = node.kind().endswith("_") and not node.kind().endswith("__")
+        if is_in_place or node.kind() == "aten::append":
+            holder = node.inputsAt(0)
+            while holder.unique() in made and holder.node().kind() in _SCRIPTED_VIEWS:
+                holder = holder.node().inputsAt(0)
+            is_outer = holder.node().owningBlock().owningNode() != loop
+            if is_outer and sum(use.user in nodes for use in holder.uses()) > 1:
+                stored.append(holder)
+    return any("Tensor" in value.type().annotation_str for value in stored)
+
+
 def has_scripted_recurrence(scripted: Any) -> bool:
-    """Whether one of its loops carries a tensor, or sets an attribute to one."""
-    for loop in _scripted_loops(scripted.inlined_graph):
-        stored = [node.inputsAt(1) for node in next(loop.blocks()).findAllNodes("prim::SetAttr")]
-        if any("Tensor" in value.type().annotation_str for value in (*loop.outputs(), *stored)):
-            return True
-    return False
+    """Whether one of its loops leaves a tensor for the next step, other than a sum."""
+    graph = scripted.inlined_graph  # its nodes live only as long as it does
+    return any(map(_has_scripted_state, _scripted_loops(graph)))

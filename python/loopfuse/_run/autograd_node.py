@@ -13,7 +13,7 @@ from loopfuse._plan.recording import Role
 from loopfuse._reports import backward_refusal, report
 from loopfuse._run import first_run
 from loopfuse._run.core_loop import CoreLoop
-from loopfuse._run.reach import Reach
+from loopfuse._run.reach import OnePassReach, Reach
 from loopfuse._session import StepCounts
 
 
@@ -147,13 +147,17 @@ def _backward_by_replay(
             f"an input of the loop in {ctx.loop.place.function} was modified by an inplace "
             "operation, but differentiating its gradient needs the original"
         )
+    if ctx.reach is not None:
+        ctx.reach.require_original_inputs(ctx.loop.place)
     wanted = [i for i, needs in enumerate(ctx.needs_input_grad[1:]) if needs]
     used = [i for i, gradient in enumerate(given) if gradient is not None]
+
+    inner = OnePassReach(ctx.steps)
 
     def run(*differentiated: Tensor) -> list[Tensor]:
         chosen = dict(zip(wanted, differentiated, strict=True))
         tensors = [chosen.get(i, tensor) for i, tensor in enumerate(inputs)]
-        results = ctx.loop.replay_reached(tensors, ctx.steps, presence)
+        results = ctx.loop.replay_reached(tensors, ctx.steps, presence, inner)
         return [results[i] for i in used]
 
     cotangents: Any = [given[i] for i in used]
@@ -173,5 +177,8 @@ def _backward_by_replay(
             )
     else:
         found = torch.func.vjp(run, *(inputs[i] for i in wanted))[1](cotangents)
+    if ctx.reach is not None:
+        ctx.reach.guard_second_pass(found)
+        inner.pass_notes_to(ctx.reach)
     by_input = dict(zip(wanted, found, strict=True))
     return [by_input.get(i) for i in range(len(inputs))]

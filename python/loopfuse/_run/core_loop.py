@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from loopfuse._errors import Place
 from loopfuse._plan.recording import BRANCH, Input, Recording, Role, replay
 from loopfuse._run import gpu
 from loopfuse._run.placement import without_halves
+from loopfuse._run.reach import OnePassReach, Reach, note_elements
 
 
 class CoreLoop(abc.ABC):
@@ -32,9 +34,12 @@ class CoreLoop(abc.ABC):
         """The same results from PyTorch, step by step."""
 
     def replay_reached(
-        self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None]
+        self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None], reach: Reach
     ) -> list[Tensor]:
-        """As `replay`, for a backward that has gradients only at the steps in `presence`."""
+        """As `replay`, for a backward that has gradients only at the steps in `presence`.
+
+        That backward notes in `reach` which steps of each sequence it gets to.
+        """
         return self.replay(tensors, steps)
 
     def beside_pytorch(
@@ -106,13 +111,18 @@ class RecordedLoop(CoreLoop):
         return results
 
     def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
-        return self.replay_reached(tensors, steps, [])
+        return self.replay_reached(tensors, steps, [], OnePassReach(steps))
 
     def replay_reached(
-        self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None]
+        self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None], reach: Reach
     ) -> list[Tensor]:
         given = dict(zip(self.inputs, tensors, strict=True))
         columns = {i: t.unbind() for i, t in given.items() if i.role == Role.SEQUENCE}
+        for item, elements in columns.items():
+            if (node := elements[0].grad_fn) is not None:
+                node.register_prehook(
+                    functools.partial(note_elements, reach, item.tensor, range(steps))
+                )
         history = []
         for step in range(steps):
             given.update({i: column[step] for i, column in columns.items()})

@@ -21,9 +21,9 @@ def has_same_values(a: Tensor, b: Tensor) -> bool:
 
 
 class EditMark:
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, compares_values: bool = False) -> None:
         self._tensor = tensor
-        counts_edits = not tensor.is_inference() and not is_lent(tensor)
+        counts_edits = not (compares_values or tensor.is_inference() or is_lent(tensor))
         self._copy = None if counts_edits else tensor.detach().clone()
         self._version = tensor._version if self._copy is None else 0
 

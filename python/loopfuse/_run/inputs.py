@@ -13,7 +13,7 @@ from loopfuse._plan import sources
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.sources import Elements, Source
 from loopfuse._plan.stretch import Stretch
-from loopfuse._run.reach import Reach
+from loopfuse._run.reach import Reach, drop_unreached
 
 
 @dataclass
@@ -60,16 +60,6 @@ def _list_leaves(source: Elements, items: Any, positions: Sequence[int]) -> list
     return [e if isinstance(e, Tensor) else pytree.tree_leaves(e)[source.leaf] for e in elements]
 
 
-def _drop_unreached(
-    reach: Reach, tensor: int, at_elements: Sequence[Any], at_stack: Sequence[Any]
-) -> tuple[Tensor | None, ...] | None:
-    """A hook for the stack of a list's elements. What made an element is then not visited."""
-    if at_stack[0] is None or (flags := reach.flags(tensor, at_stack[0])) is None:
-        return None
-    pairs = zip(at_elements, flags.tolist(), strict=True)
-    return tuple(gradient if is_reached else None for gradient, is_reached in pairs)
-
-
 def _fetch_elements(source: Elements, tensor: int, stretch: Stretch, reach: Reach) -> Tensor:
     base, positions = stretch.base(source.base), _positions(source, stretch)
     if isinstance(base, Tensor):
@@ -82,7 +72,7 @@ def _fetch_elements(source: Elements, tensor: int, stretch: Stretch, reach: Reac
         return leaves[0]
     stacked = torch.stack(leaves)
     if stacked.grad_fn is not None:
-        stacked.grad_fn.register_hook(functools.partial(_drop_unreached, reach, tensor))
+        stacked.grad_fn.register_hook(functools.partial(drop_unreached, reach, tensor))
     return stacked
 
 

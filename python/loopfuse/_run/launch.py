@@ -34,7 +34,7 @@ def launch(plan: Plan, step: CompiledStep, stretch: Stretch, frame: LoopFrame) -
         variant = step.loop.variant(tensors, options.memory == "low")
         if variant.wastes_vectors and not options.strict:
             raise _NARROW_ROWS.copy()
-        tensors = step.protect(variant, known, tensors, saves_memory=options.memory == "low")
+        tensors = step.protect(variant, known, tensors, reach, saves_memory=options.memory == "low")
         results = run_loop(step.loop, variant, tensors, stretch.steps, reach)
         if current.observer is not None:
             current.observer.launched(step.describe(), variant, stretch.steps)

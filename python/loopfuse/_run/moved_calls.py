@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loopfuse._plan.recording import BRANCH, Call, operands_of, replay, results_of
 from loopfuse._quiet import quietly
-from loopfuse._run.reach import Reach
+from loopfuse._run.reach import Reach, drop_unreached, is_batched, note_elements
 
 
 def _counts_rows(call: Call) -> bool:
@@ -26,8 +26,10 @@ def run_moved(
     tensors = [values[source] for source in sources]
     group = _Group(calls, sources, [source in stacked for source in sources], made, reach)
     tracks = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if not tracks or torch._C._are_functorch_transforms_active():
+    if not tracks:
         return dict(zip(made, group.run(tensors), strict=True))
+    if torch._C._are_functorch_transforms_active():  # which `_Entry` does not support
+        return dict(zip(made, group.run_step_by_step(tensors), strict=True))
     results = [result.view_as(result) for result in group.run(_Entry.apply(group, *tensors))]
     for tensor, result in zip(made, results, strict=True):
         if result.grad_fn is not None:
@@ -53,13 +55,26 @@ class _Group:
         return [values[tensor] for tensor in self._made]
 
     def _columns(self, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-        pairs = zip(tensors, self._per_step, strict=True)
-        return [t.unbind() if per_step else [t] * self._reach.steps for t, per_step in pairs]
+        columns: list[Sequence[Tensor]] = []
+        for source, tensor, per_step in zip(self._sources, tensors, self._per_step, strict=True):
+            columns.append(tensor.unbind() if per_step else [tensor] * self._reach.steps)
+            if per_step and (node := columns[-1][0].grad_fn) is not None:
+                steps = range(self._reach.steps)
+                node.register_prehook(functools.partial(note_elements, self._reach, source, steps))
+        return columns
+
+    def run_step_by_step(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Backward then visits only the steps that it reaches, as eager's does."""
+        history = map(self._one_step, *self._columns(tensors))
+        blocks = [torch.stack(column) for column in zip(*history, strict=True)]
+        for tensor, block in zip(self._made, blocks, strict=True):
+            if block.grad_fn is not None:
+                block.grad_fn.register_hook(functools.partial(drop_unreached, self._reach, tensor))
+        return blocks
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if any(map(_counts_rows, self._calls)):
-            history = map(self._one_step, *self._columns(tensors))
-            return [torch.stack(column) for column in zip(*history, strict=True)]
+            return self.run_step_by_step(tensors)
         axes = tuple(0 if per_step else None for per_step in self._per_step)
         with quietly():  # vmap warns of each op that it has to take step by step
             return torch.vmap(self._one_step, axes, randomness="different")(*tensors)
@@ -70,9 +85,11 @@ class _Group:
         self.gradients.clear()
         flags = {tensor: self._reach.flags(tensor, gradient) for tensor, gradient in given.items()}
         partial = [each for each in flags.values() if each is not None]
-        if torch.is_grad_enabled() or not (partial or any(c.name == BRANCH for c in self._calls)):
+        if not partial and all(call.name != BRANCH for call in self._calls):
             return found
-        if all(g is None or g.is_sparse or g.isfinite().all() for g in found):
+        if all(
+            g is None or g.is_sparse or (not is_batched(g) and g.isfinite().all()) for g in found
+        ):
             is_everywhere = len(partial) < len(flags)
             for source in [] if is_everywhere or not partial else self._sources:
                 self._reach.note(source, torch.stack(partial).any(0).cpu())
@@ -82,20 +99,28 @@ class _Group:
     def _step_by_step(
         self, tensors: Sequence[Tensor], given: dict[int, Tensor], flags: dict[int, Tensor | None]
     ) -> list[Tensor | None]:
-        leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
-        results, gradients = [], []
+        results, gradients, reached, create_graph = [], [], [], torch.is_grad_enabled()
         with torch.enable_grad():
+            leaves = [tensor.view_as(tensor) for tensor in tensors]
             columns = self._columns(leaves)
             for step, made in enumerate(map(self._one_step, *columns)):
                 for tensor, result in zip(self._made, made, strict=True):
                     is_reached = tensor in given and ((f := flags[tensor]) is None or f[step])
                     if is_reached and result.requires_grad:
                         results.append(result)
+                        reached.append(step)
                         gradients.append(given[tensor][step])
         for source in self._sources:
-            self._reach.note_steps(source, [])  # the gradients show which steps they have
-        torch.autograd.backward(results, gradients)
-        return [leaf.grad for leaf in leaves]
+            self._reach.note_steps(source, reached)
+        if not results:
+            return [None] * len(leaves)
+        wanted = [leaf for leaf in leaves if leaf.requires_grad]
+        found = iter(
+            torch.autograd.grad(
+                results, wanted, gradients, create_graph=create_graph, allow_unused=True
+            )
+        )
+        return [next(found) if leaf.requires_grad else None for leaf in leaves]
 
 
 class _Entry(torch.autograd.Function):

@@ -91,7 +91,8 @@ def _spacing_for_one_call(draws: list[Draw], steps: int) -> int:
     known = _spacings.setdefault(draws[0], {})
     kinds = {(draw.method, draw.parameters, draw.generator, draw.sample.dtype) for draw in draws}
     is_simple = all(d.mask is None and d.sample.is_cpu and d.sample.is_contiguous() for d in draws)
-    if len(kinds) > 1 or not is_simple:
+    # A trial needs a generator of its own, which `native_dropout` does not take.
+    if len(kinds) > 1 or not is_simple or draws[0].method == "native_dropout":
         return 0
     if steps not in known and len(known) < MOST_TRIED_LENGTHS:
         trials = [replace(draw, generator=torch.Generator()) for draw in draws[:1]]

@@ -13,6 +13,7 @@ _BY_WORD = {
     ("linalg", "inverse", "cholesky", "triangular_solve"): (
         "factorise or invert the matrix before the loop, or write a small system out as formulas"
     ),
+    ("fft",): "write the transform as a product with a fixed matrix",
     ("no elements", "empty"): "leave the empty tensor out of the step",
     ("edited in place", "`out` tensors"): "compute a new tensor, in the place of the edit",
     ("uint8 mask",): "make the mask a bool tensor",

@@ -17,7 +17,7 @@ from loopfuse._plan.links import Links
 from loopfuse._plan.recording import replay
 from loopfuse._run.edits import EditMark
 from loopfuse._run.inputs import Originals
-from loopfuse._run.reach import Reach
+from loopfuse._run.reach import Reach, note_elements
 from loopfuse._run.state_gradients import StateGradients
 
 Key = tuple[int, int]  # a tensor of the recording, and a step
@@ -39,8 +39,9 @@ class Outputs:
         self._originals, self._taken = originals, taken
         self._reach, self._gradients = reach, gradients
         self._grad_enabled = torch.is_grad_enabled()
-        self._keys: dict[Key, Key] = {}
-        self._objects: dict[Key, Tensor] = {}
+        self._keys: dict[Key, Key] = {}  # what `_resolve` has found
+        self._objects: dict[Key, Tensor] = {}  # by the key at which each was made
+        self._unwatched: dict[Key, Tensor] = {}  # finals whose gradients autograd sees whole so far
         self._split: set[int] = set()  # roots of which the user has the elements
         self._joined: set[int] = set()  # tensors of which the user has a stack
         for tensor in links.finals:
@@ -68,15 +69,10 @@ class Outputs:
             chain.append(self._resolve(self.links.views[tensor][1], step))
         return chain
 
-    def _keep(self, key: Key, value: Tensor, is_final: bool = False) -> Tensor:
+    def _keep(self, key: Key, value: Tensor, is_view: bool = False) -> Tensor:
         self._objects[key] = value
-        tensor, step = key
-        is_last = step == self._reach.steps - 1
-        is_hidden = (
-            self.links.hidden_uses_at_end if is_final and is_last else self.links.hidden_uses
-        )
-        if value.requires_grad and (tensor in is_hidden or tensor in self._joined):
-            self._gradients.watch(value, tensor, step)
+        if value.requires_grad and (key[0] in self.links.hidden_uses or key[0] in self._joined):
+            self._gradients.watch(value, *key, is_view=is_view)
         return value
 
     def _shared_object(self, key: Key) -> Tensor | None:
@@ -87,7 +83,7 @@ class Outputs:
             if (originals := self._originals.get(tensor)) is not None:
                 self._objects[root] = original = originals.at(step)
                 if originals.are_views:
-                    self._keep(root, original)
+                    self._keep(root, original, is_view=True)
             elif views and tensor in self.blocks:
                 self._cut(tensor, {step: root})
             else:
@@ -96,15 +92,23 @@ class Outputs:
         for view in reversed(views):
             call, parent = self.links.views[view[0]]
             try:
-                value = self._keep(view, replay([call], {parent: value})[view[0]])
+                value = self._keep(view, replay([call], {parent: value})[view[0]], is_view=True)
             except RuntimeError:  # under these strides, eager would have made a copy
                 return None
         return value
 
     def _final(self, tensor: int, last: int) -> Tensor:
         key = self._resolve(tensor, last)
-        shared = self._shared_object(key)
-        return self._keep(key, self.finals[tensor], is_final=True) if shared is None else shared
+        if (shared := self._shared_object(key)) is not None:
+            return shared
+        if key[1] != last:
+            return self._keep(key, self.finals[tensor])
+        value = self._objects[key] = self.finals[tensor]
+        if value.requires_grad and key[0] in self.links.hidden_uses_at_end:
+            self._gradients.watch(value, *key)
+        elif value.requires_grad:
+            self._unwatched[key] = value
+        return value
 
     def _cut(self, tensor: int, keys: dict[int, Key]) -> None:
         """Make objects of some steps of a block."""
@@ -115,7 +119,7 @@ class Outputs:
             steps = list(range(len(values)))
         elements = torch.ops.aten.unbind_copy.int(values)
         if (node := elements[0].grad_fn) is not None:
-            node.register_prehook(functools.partial(_note_elements, self._reach, tensor, steps))
+            node.register_prehook(functools.partial(note_elements, self._reach, tensor, steps))
         for step, element in zip(steps, elements, strict=True):
             if step in keys:
                 self._keep(keys[step], element)
@@ -180,16 +184,15 @@ class Outputs:
             values, prefer_layout, is_own, self, tensor, steps_held, [*map(EditMark, held)]
         )
 
-    def is_split(self, tensor: int) -> bool:
-        return not self._split.isdisjoint(self.links.roots[tensor])
+    def needs_elements(self, tensor: int) -> bool:
+        """Whether the user has its elements, or a hook on one, which a block would bypass."""
+        has_hooks = any(final._backward_hooks for final in self._unwatched.values())
+        return has_hooks or not self._split.isdisjoint(self.links.roots[tensor])
 
     def note_joined(self, tensor: int) -> None:
         self._joined |= self.links.behind(tensor, through_views=True)
-
-
-def _note_elements(reach: Reach, tensor: int, steps: list[int], gradients: Sequence[Any]) -> None:
-    pairs = zip(steps, gradients, strict=True)
-    reach.note_steps(tensor, [step for step, gradient in pairs if gradient is not None])
+        for key in [key for key in self._unwatched if key[0] in self._joined]:
+            self._gradients.watch(self._unwatched.pop(key), *key)
 
 
 def _note_part(reach: Reach, tensor: int, steps: list[int], gradients: Sequence[Any]) -> None:
@@ -211,7 +214,7 @@ class Block:
     def is_current(self) -> bool:
         """Whether `values` surely agrees with the elements, which the user could edit."""
         is_edited = any(mark.was_edited() for mark in self._marks)
-        return not is_edited and not self._outputs.is_split(self._tensor)
+        return not is_edited and not self._outputs.needs_elements(self._tensor)
 
     def note_joined(self) -> None:
         self._outputs.note_joined(self._tensor)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from loopfuse._plan.recording import Call, Input, Recording, Ref, Role, map_nested
-from loopfuse._run.reach import OnePassReach
+from loopfuse._run.reach import OnePassReach, Reach
 from loopfuse._run.step import CompiledStep
 
 
@@ -79,7 +79,7 @@ _probed: "weakref.WeakKeyDictionary[CompiledStep, dict[Any, _ProbedStep]]" = (
 def inner_gradients(
     step: CompiledStep,
     inputs: Sequence[Tensor],
-    steps: int,
+    reach_of_loop: Reach,
     tensors: Sequence[int],
     at_finals: dict[int, Tensor],
     at_blocks: dict[int, tuple[Tensor, Tensor | None]],
@@ -88,6 +88,7 @@ def inner_gradients(
 
     `at_finals` and `at_blocks` are the gradients of the results; a block's comes with its flags.
     """
+    steps = reach_of_loop.steps
     known = _probed.setdefault(step, {})
     if (key := tuple(tensors)) not in known:
         known[key] = _ProbedStep(step, tensors)
@@ -117,6 +118,7 @@ def inner_gradients(
         found = torch.autograd.grad(
             results, zeros, gradients, create_graph=create_graph, allow_unused=True
         )
+    reach_of_loop.guard_second_pass(found)
     totals: dict[int, list[Tensor | None]] = {}
     for tensor, block in zip(tensors, found, strict=True):
         flags = None if block is None else reach.flags(probed.probes[tensor], block)

@@ -5,20 +5,59 @@ A block of all steps has zeros there instead, which an infinite derivative would
 whatever takes some steps of a block notes which, and what made the block asks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
 
+from loopfuse._errors import Place
 from loopfuse._plan.recording import CPU
+from loopfuse._run.edits import is_lent
 
 _MOST_PASSES = 8  # through one graph at once, from several threads
+
+
+def is_batched(tensor: Tensor) -> bool:
+    return bool(_functorch.is_batchedtensor(tensor) or _functorch.is_legacy_batchedtensor(tensor))
+
+
+def _in_any_member(flags: Tensor) -> Tensor:
+    """For a batch of gradients under `vmap`, one plain flag for each step."""
+    while _functorch.is_functorch_wrapped_tensor(flags):
+        axis, flags = _functorch.maybe_get_bdim(flags), _functorch.get_unwrapped(flags)
+        with torch._C._DisableFuncTorch():
+            flags = flags.any(axis) if axis >= 0 else flags
+    level = 0
+    while _functorch.is_legacy_batchedtensor(flags):
+        level += 1
+        flags = torch._remove_batch_dim(flags, level, 1, 0).sum(0) > 0
+    return flags
 
 
 class Reach:
     def __init__(self, steps: int) -> None:
         self.steps = steps
         self._passes: dict[int, dict[int, Tensor]] = {}
+        # For a backward that runs the steps again; see `guard_second_pass` and the method after it.
+        self.on_second_pass: Callable[[], None] = lambda: None
+        self.unsaved_inputs: list[Tensor] = []
+
+    def guard_second_pass(self, gradients: Iterable[Tensor | None]) -> None:
+        """Call `on_second_pass` when one of these gradients is itself differentiated."""
+        check = self.on_second_pass
+        for gradient in gradients:
+            if gradient is not None and gradient.grad_fn is not None:
+                gradient.grad_fn.register_prehook(lambda _: check())
+
+    def require_original_inputs(self, place: Place) -> None:
+        """Eager has no more use for these, so the user may refill them, where autograd is blind."""
+        if any(map(is_lent, self.unsaved_inputs)):
+            raise RuntimeError(
+                f"loopfuse needs the inputs of the loop in {place.function} for this gradient, but "
+                "one has since been shared with NumPy. Give the loop a clone of it."
+            )
 
     def _notes(self) -> dict[int, Tensor]:
         number = torch._C._current_graph_task_id()
@@ -43,12 +82,9 @@ class Reach:
             return None
         if gradient is None:
             return flags
-        if torch._C._functorch.is_batchedtensor(
-            gradient
-        ) or torch._C._functorch.is_legacy_batchedtensor(gradient):
-            return None
         # What takes the whole block notes nothing, but shows in the gradient.
-        return flags.to(gradient.device) | gradient.detach().reshape(self.steps, -1).any(1)
+        is_nonzero = (gradient != 0).reshape(self.steps, -1).sum(1) > 0
+        return flags.to(gradient.device) | _in_any_member(is_nonzero)
 
 
 class OnePassReach(Reach):
@@ -57,6 +93,33 @@ class OnePassReach(Reach):
     def __init__(self, steps: int) -> None:
         super().__init__(steps)
         self._passes = {0: {}}
+        self._outer: Reach | None = None
 
     def _notes(self) -> dict[int, Tensor]:
         return self._passes[0]
+
+    def note(self, tensor: int, flags: Tensor) -> None:
+        (super() if self._outer is None else self._outer).note(tensor, flags)
+
+    def pass_notes_to(self, outer: Reach) -> None:
+        """Those so far, and those of any later pass through the same graph."""
+        self._outer = outer
+        for tensor, flags in self._notes().items():
+            outer.note(tensor, flags)
+
+
+def drop_unreached(
+    reach: Reach, tensor: int, at_elements: Sequence[Any], at_stack: Sequence[Any]
+) -> tuple[Tensor | None, ...] | None:
+    """A hook for the stack of a list's elements. What made an element is then not visited."""
+    if at_stack[0] is None or (flags := reach.flags(tensor, at_stack[0])) is None:
+        return None
+    pairs = zip(at_elements, flags.tolist(), strict=True)
+    return tuple(gradient if is_reached else None for gradient, is_reached in pairs)
+
+
+def note_elements(
+    reach: Reach, tensor: int, steps: Iterable[int], gradients: Sequence[Any]
+) -> None:
+    pairs = zip(steps, gradients, strict=True)
+    reach.note_steps(tensor, [step for step, gradient in pairs if gradient is not None])

@@ -5,7 +5,9 @@ through one node. If anyone has asked about a state, that node finds the gradien
 and answers in autograd's place.
 """
 
+import contextlib
 import functools
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -17,7 +19,7 @@ from torch.autograd.graph import GradientEdge
 
 from loopfuse._run.edits import has_same_values
 from loopfuse._run.probes import inner_gradients
-from loopfuse._run.reach import Reach
+from loopfuse._run.reach import Reach, is_batched
 from loopfuse._run.step import CompiledStep
 
 Gradients = list[Tensor | None]
@@ -37,8 +39,9 @@ class _Maker:
 class _State(OrderedDict[int, Any]):
     """Stands as a state's dict of hooks, which keeps `register_hook` from telling autograd."""
 
-    __slots__ = ("has_own_hooks", "key", "maker", "output", "owner", "tensor")
+    __slots__ = ("has_own_hooks", "is_view", "key", "maker", "output", "owner", "tensor")
     has_own_hooks: bool  # whether autograd calls them after all
+    is_view: bool  # made after the loop, so that its uses outside reach what it views instead
     key: tuple[int, int]  # its step, and its tensor in the recording
     maker: _Maker
     output: int  # of the maker
@@ -65,10 +68,15 @@ class _State(OrderedDict[int, Any]):
 
 
 class _Unanswerable(OrderedDict[int, Any]):
+    """Stands as the hooks of a state inside a torch.func transform."""
+
     def __setitem__(self, key: int, hook: Any) -> NoReturn:
+        self.refuse()
+
+    def refuse(self) -> NoReturn:
         raise RuntimeError(
-            "loopfuse cannot call a hook on a state of a fused loop inside a torch.func transform. "
-            "Register it inside the loop, which then runs in PyTorch."
+            "loopfuse cannot give the gradient at a state of a fused loop inside a torch.func "
+            "transform. Register a hook inside the loop, which then runs in PyTorch."
         )
 
 
@@ -98,8 +106,12 @@ class StateGradients:
         self._states: list[_State] = []
         self._makers: dict[int, _Maker] = {}
         self._exit = -1  # the number of that node
+        self.lock = threading.RLock()  # held while `autograd.grad` has questions
         self.questions: dict[tuple[int, int], Tensor | None] = {}  # of `autograd.grad`, by state
         self.earliest = (-1, -1)  # state that this backward pass gets to
+
+    def forget_questions(self) -> None:
+        self.questions, self.earliest = {}, (-1, -1)
 
     def connect(
         self, inputs: list[Tensor], finals: dict[int, Tensor], blocks: dict[int, Tensor]
@@ -107,16 +119,19 @@ class StateGradients:
         """Replace the results by ones that pass through the node."""
         self._finals = [tensor for tensor, final in finals.items() if final.requires_grad]
         self._blocks = [tensor for tensor, block in blocks.items() if block.requires_grad]
-        if not (self._finals or self._blocks) or torch._C._are_functorch_transforms_active():
+        if not (self._finals or self._blocks):
             return
         _take_questions_of_autograd()
+        if torch._C._are_functorch_transforms_active():
+            return
+        self._reach.on_second_pass = functools.partial(_refuse_second_pass, weakref.ref(self))
         results = [*(finals[t] for t in self._finals), *(blocks[t] for t in self._blocks)]
         passed = _Exit.apply(self, inputs, *results)
         self._exit = passed[0].grad_fn._sequence_nr()
         finals.update(zip(self._finals, passed, strict=False))
         blocks.update(zip(self._blocks, passed[len(self._finals) :], strict=True))
 
-    def watch(self, value: Tensor, tensor: int, step: int) -> None:
+    def watch(self, value: Tensor, tensor: int, step: int, is_view: bool = False) -> None:
         node: Any = value.grad_fn
         if self._exit < 0 or node is None:
             if node is not None and torch._C._are_functorch_transforms_active():
@@ -128,18 +143,13 @@ class StateGradients:
                 node.register_prehook(self._makers[number].note)
         state = _State()
         state.key, state.maker, state.output = (step, tensor), self._makers[number], value.output_nr
-        state.tensor, state.owner, state.has_own_hooks = (
-            weakref.ref(value),
-            weakref.ref(self),
-            False,
-        )
+        state.tensor, state.owner = weakref.ref(value), weakref.ref(self)
+        state.has_own_hooks, state.is_view = False, is_view
         value._backward_hooks = state
         self._states.append(state)
 
-    def answer(self, ctx: Any, gradients: Gradients) -> Gradients:
-        """Returns the gradients of the results, which a hook on a last state may have changed."""
-        if self._check is not None:
-            self._check()
+    def asked_states(self) -> list[_State]:
+        """The latest first."""
         asked = [
             state
             for state in self._states
@@ -147,9 +157,15 @@ class StateGradients:
             or state.is_retained()
             or state.key in self.questions
         ]
+        return sorted((s for s in asked if s.key >= self.earliest), key=lambda s: s.key)[::-1]
+
+    def answer(self, ctx: Any, gradients: Gradients) -> Gradients:
+        """Returns the gradients of the results, which a hook on a last state may have changed."""
+        if self._check is not None:
+            self._check()
         try:
-            if asked := [state for state in asked if state.key >= self.earliest]:
-                self._answer(sorted(asked, key=lambda s: s.key, reverse=True), ctx, gradients)
+            if asked := self.asked_states():
+                self._answer(asked, ctx, gradients)
         finally:
             for maker in self._makers.values():
                 maker.note(())
@@ -158,32 +174,55 @@ class StateGradients:
     def _answer(self, asked: list[_State], ctx: Any, gradients: Gradients) -> None:
         if self._exit in self._makers:
             self._makers[self._exit].note(tuple(gradients))
+        self._reach.require_original_inputs(self._step.place)
         inputs, tensors = self._inputs(ctx), sorted({state.key[1] for state in asked})
         totals = self._totals(inputs, tensors, gradients)
         for state in asked:
             step, tensor = state.key
-            if (total := totals[tensor][step]) is None:
-                continue
+            # `seen` is the part that autograd knows of. The loop's total has it, but for a view.
             seen = state.maker.gradients[state.output] if state.maker.gradients else None
+            total = _plus(totals[tensor][step], seen if state.is_view else None)
+            if total is None:
+                continue
             gradient = total if state.has_own_hooks else _call_hooks(state, total)
             if gradient is not total:
-                if state.maker.number != self._exit:
-                    self._refuse_change()
-                gradients[state.output] = gradient - (total if seen is None else total - seen)
+                self._replace(state, gradient, inputs, gradients)
                 totals = self._totals(inputs, tensors, gradients)
             if state.key in self.questions:
-                self.questions[state.key] = gradient.clone()
+                answer = totals[tensor][step] if state.is_view else gradient  # see `_ask`
+                self.questions[state.key] = None if answer is None else answer.clone()
             if state.is_retained():
                 value: Any = state.tensor()
-                unseen = gradient.clone() if seen is None else gradient - seen
-                value.grad = unseen if value.grad is None else value.grad + unseen
+                value.grad = _plus(
+                    value.grad, gradient.clone() if seen is None else gradient - seen
+                )
+
+    def _replace(
+        self, state: _State, wanted: Tensor, inputs: Sequence[Tensor], gradients: Gradients
+    ) -> None:
+        """Change `gradients` so that the whole gradient at a last state is `wanted`."""
+        if state.maker.number != self._exit:
+            self._refuse_change()
+        step, tensor = state.key
+        gradients[state.output] = None
+        if tensor in self._blocks:
+            position = len(self._finals) + self._blocks.index(tensor)
+            if (block := gradients[position]) is not None:
+                gradients[position] = torch.cat([block[:step], torch.zeros_like(block[step:])])
+        inner = self._totals(inputs, [tensor], gradients)[tensor][step]
+        gradients[state.output] = outer = wanted if inner is None else wanted - inner
+        if inner is None:
+            return
+        tolerance = torch.finfo(wanted.dtype).eps ** 0.5  # half of the digits
+        if not (outer + inner - wanted).norm() <= tolerance * wanted.norm():
+            self._refuse_change()  # its uses in the last step drown the change, or are not finite
 
     def _inputs(self, ctx: Any) -> Sequence[Tensor]:
         try:
             return ctx.saved_tensors
         except RuntimeError as error:
             raise RuntimeError(
-                f"loopfuse needs the inputs of {self._loop()} for the gradients at its states. "
+                f"loopfuse needs the inputs of {self.describe()} for the gradients at its states. "
                 f"Give the loop a clone of what you edit in place before backward.\n{error}"
             ) from None
 
@@ -198,18 +237,30 @@ class StateGradients:
             for tensor, given in blocks
             if given is not None
         }
-        steps = self._reach.steps
-        return inner_gradients(self._step, inputs, steps, tensors, at_finals, at_blocks)
+        return inner_gradients(self._step, inputs, self._reach, tensors, at_finals, at_blocks)
 
-    def _loop(self) -> str:
+    def describe(self) -> str:
         line, function = self._step.place
         return f"the loop in {function} ({line.file}:{line.number})"
 
     def _refuse_change(self) -> NoReturn:
         raise RuntimeError(
-            f"a hook changed the gradient at a state of {self._loop()}, but loopfuse takes a "
+            f"a hook changed the gradient at a state of {self.describe()}, but loopfuse takes a "
             "gradient through all fused steps at once. Register the hook inside the loop, which "
             "then runs in PyTorch, or make the change in a custom autograd.Function."
+        )
+
+
+def _plus(a: Tensor | None, b: Tensor | None) -> Tensor | None:
+    return b if a is None else a if b is None else a + b
+
+
+def _refuse_second_pass(owner: Callable[[], StateGradients | None]) -> None:
+    """The graph of a gradient runs the steps again, and so goes past the user's states."""
+    if (gradients := owner()) is not None and gradients.asked_states():
+        raise RuntimeError(
+            f"loopfuse cannot give a second derivative at the states of {gradients.describe()}. "
+            "Register a hook inside the loop, which then runs in PyTorch."
         )
 
 
@@ -217,15 +268,19 @@ def _call_hooks(state: _State, total: Tensor) -> Tensor:
     """Returns `total` itself, unless the hooks change its values."""
     if not state:
         return total
-    gradient = total.clone()
+    given = gradient = total.clone()
     for hook in list(state.values()):
         if (changed := hook(gradient)) is not None:
             gradient = changed
+    if is_batched(total):  # its values cannot be compared
+        return total if gradient is given else gradient
     return total if has_same_values(gradient, total) else gradient
 
 
 def _state_of(value: Any) -> _State | None:
     hooks = getattr(value, "_backward_hooks", None)
+    if isinstance(hooks, _Unanswerable):
+        hooks.refuse()
     is_state = isinstance(hooks, _State) and hooks.unedited() is not None
     return hooks if is_state else None
 
@@ -281,16 +336,17 @@ def _ask(
     edges = [
         GradientEdge(*((node, 0) if accumulates else node.next_functions[0])) for node in nodes
     ]
-    try:
+    with contextlib.ExitStack() as stack:
+        for owner in sorted(owners, key=id):  # in one order, so that two threads cannot deadlock
+            stack.enter_context(owner.lock)
+            stack.callback(owner.forget_questions)
         for owner, key in asked:
             owner.questions[key] = None
         if len(asked) == len(states) and len(owners) == 1:
             owners[0].earliest = min(owners[0].questions)
-        found = run_with(edges) or ()
-        return tuple(
-            gradient if state is None else state.owner().questions[state.key]  # type: ignore[union-attr]
-            for state, gradient in zip(states, found, strict=False)
-        )
-    finally:
-        for owner in owners:
-            owner.questions, owner.earliest = {}, (-1, -1)
+        answers = list(run_with(edges) or ())[: len(states)]
+        for position, state in enumerate(states[: len(answers)]):
+            if state is not None:
+                inner = state.owner().questions[state.key]  # type: ignore[union-attr]
+                answers[position] = _plus(inner, answers[position] if state.is_view else None)
+        return tuple(answers)

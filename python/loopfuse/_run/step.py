@@ -78,6 +78,7 @@ class CompiledStep:
         variant: _core.Variant,
         values: dict[int, Tensor],
         tensors: list[Tensor],
+        reach: Reach,
         saves_memory: bool,
     ) -> list[Tensor]:
         """The kernel's inputs, with a copy of each that the user could edit before backward."""
@@ -95,6 +96,8 @@ class CompiledStep:
             is_at_risk = item.role is Role.CARRY or (is_exposed and is_unsaved)
             if is_at_risk and tensor is values[item.tensor]:
                 protected[position] = values[item.tensor] = tensor.clone()
+            elif is_unsaved and item.role is Role.SEQUENCE:
+                reach.unsaved_inputs.append(tensor)
         return protected
 
     def run(

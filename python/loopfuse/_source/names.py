@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+_REDUCTIONS = ("cat", "concat", "maximum", "minimum")  # which gather, as a sum does
 
 
 def walk_scope(node: ast.AST) -> Iterator[ast.AST]:
@@ -67,6 +68,17 @@ def never_shared_in(node: ast.AST) -> set[str]:
     return names_in([node]) - {use.id for use in uses if isinstance(use.ctx, ast.Load)}
 
 
+def _unindexed(node: ast.expr) -> ast.expr:
+    is_part = isinstance(node, ast.Subscript) or getattr(node, "attr", "") == "data"
+    return _unindexed(node.value) if is_part else node  # type: ignore[attr-defined]
+
+
+def _accumulated(target: ast.expr, operands: list[ast.expr]) -> list[ast.expr]:
+    """Both mentions of `x` in `x = x + y`, if the target is one of the operands."""
+    same = [operand for operand in operands if ast.unparse(operand) == ast.unparse(target)]
+    return [_unindexed(target), _unindexed(same[0])] if same else []
+
+
 def collected_in(loop: ast.For | ast.While) -> tuple[list[ast.expr], list[ast.expr]]:
     """What the loop only adds up in, and what it only stores in. No step depends on either."""
     sums: list[ast.expr] = []
@@ -75,15 +87,18 @@ def collected_in(loop: ast.For | ast.While) -> tuple[list[ast.expr], list[ast.ex
         match node:
             case ast.AugAssign(target, ast.Add(), ast.List() | ast.Tuple()):
                 stores.append(target)
-            case ast.AugAssign(ast.Subscript(target) | target, ast.Add() | ast.Sub()):
-                sums.append(target)
+            case ast.AugAssign(target, ast.Add() | ast.Sub()):
+                sums.append(_unindexed(target))
             case ast.Assign([target], ast.BinOp(left, ast.Add() | ast.Sub())):
-                sums += [target, left] if ast.unparse(target) == ast.unparse(left) else []
+                sums += _accumulated(target, [left])
+            case ast.Assign([target], ast.Call(ast.Attribute(attr=function), arguments)):
+                operands = [e for a in arguments for e in getattr(a, "elts", [a])]
+                sums += _accumulated(target, operands) if function in _REDUCTIONS else []
         match node:
             case ast.Call(ast.Attribute(target, "append" | "extend" | "insert")):
                 stores.append(target)
-            case ast.Assign([ast.Subscript(target)]):
-                stores.append(target)
+            case ast.Assign([ast.Subscript() as target]):
+                stores.append(_unindexed(target))
     places = (node for node in ast.walk(loop) if isinstance(node, ast.Name | ast.Attribute))
     read = {ast.unparse(node) for node in places if node not in sums and node not in stores}
     return (

@@ -34,6 +34,11 @@ def is_library_code(function: FunctionType) -> bool:
     return _is_library(function.__code__, function.__globals__)
 
 
+def is_library_class(kind: type) -> bool:
+    package = kind.__module__.partition(".")[0]
+    return package in _LIBRARIES or (package != "__main__" and package in sys.stdlib_module_names)
+
+
 def is_library_file(file: str) -> bool:
     return file.startswith(_LIBRARY_FOLDERS)
 

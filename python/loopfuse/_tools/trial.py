@@ -1,13 +1,14 @@
 """Runs a model for a tool, and leaves no trace of it."""
 
 import contextlib
+import copyreg
 import functools
 import random
 import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from types import CellType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,7 +22,9 @@ from loopfuse._compile import compile, uncompiled
 from loopfuse._plan.places import get_place
 from loopfuse._plan.scalars import is_array
 from loopfuse._run.edits import has_same_values
-from loopfuse._source.origins import is_library_code
+from loopfuse._source.origins import is_library_class, is_library_code
+
+_SEQUENCE_ITERATORS: tuple[type, ...] = type(iter([])), type(iter(())), type(iter(range(0)))
 
 
 def compiled(model: Any) -> Any:
@@ -34,9 +37,10 @@ def _restore_tensor(tensor: Tensor, data: Tensor, was_leaf: bool, gradient: Tens
         tensor.detach_()  # an in-place edit gave it a history
     if tensor.shape != data.shape or tensor.dtype != data.dtype:
         tensor.data = data
-    elif not has_same_values(tensor, data) and 0 not in tensor.stride():
-        tensor.data.copy_(data)
-    if was_leaf and tensor.grad is not gradient:
+    elif not has_same_values(tensor, data):
+        once = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+        tensor.data[once].copy_(data[once])
+    if (was_leaf or tensor.retains_grad) and tensor.grad is not gradient:
         tensor.grad = gradient
 
 
@@ -72,9 +76,10 @@ def _survey(value: Any) -> tuple[list[Callable[[], object]], list[Any]]:
     if isinstance(value, Tensor):
         if is_lazy(value) or value.layout != torch.strided or value.is_inference() or value.is_meta:
             return [], []
-        gradient = value.grad if value.is_leaf else None
+        gradient = value.grad if value.is_leaf or value.retains_grad else None
+        hooks = (value._backward_hooks or {}).values()
         state = value.detach().clone(), value.is_leaf, gradient
-        return [functools.partial(_restore_tensor, value, *state)], [gradient]
+        return [functools.partial(_restore_tensor, value, *state)], [gradient, *hooks]
     if is_array(value):
         return [functools.partial(_restore_array, value, value.copy())], []
     if (rewind := _restore_generator(value)) is not None:
@@ -82,6 +87,8 @@ def _survey(value: Any) -> tuple[list[Callable[[], object]], list[Any]]:
     if isinstance(value, dict | list | set | deque):
         contents = contents_of(value)
         return [functools.partial(refill, value, contents)], contents
+    if type(value) in _SEQUENCE_ITERATORS and len(reduced := value.__reduce__()) > 2:
+        return [functools.partial(value.__setstate__, reduced[2] or 0)], []
     if isinstance(value, tuple):
         return [], list(value)
     if isinstance(value, MethodType):
@@ -95,12 +102,15 @@ def _survey(value: Any) -> tuple[list[Callable[[], object]], list[Any]]:
             return [], [vars(value).get("__wrapped__")]
         undo, reached = _survey_places(value.__globals__, names_in_code(value.__code__))
         return undo, [*reached, value.__closure__]
-    is_ours = isinstance(value, nn.Module) or type(value).__module__.partition(".")[0] not in {
-        "torch", "loopfuse", *sys.stdlib_module_names - {"types"},
-    }  # fmt: skip
-    if is_ours and type(value).__dictoffset__ and not isinstance(value, type | ModuleType):
-        members = [member for kind in type(value).__mro__ for member in vars(kind).values()]
-        return [], [vars(value), *(each for each in members if isinstance(each, FunctionType))]
+    is_ours = isinstance(value, nn.Module | SimpleNamespace) or not is_library_class(type(value))
+    if isinstance(value, type) and not is_library_class(value):
+        members = {name: member for name, member in vars(value).items() if name[:2] != "__"}
+        plain = [name for name, member in members.items() if not hasattr(type(member), "__get__")]
+        undo, reached = _survey_places(value, plain)
+        return undo, [*reached, *(m for m in vars(value).values() if type(m) is FunctionType)]
+    if is_ours and not isinstance(value, type | ModuleType):
+        undo, reached = _survey_places(value, copyreg._slotnames(type(value)))  # type: ignore[attr-defined]
+        return undo, [*reached, getattr(value, "__dict__", None), *type(value).__mro__]
     return [], []
 
 

@@ -43,7 +43,7 @@ _PURE_FUNCTIONS = (
     torch.compiler.is_compiling, torch.cuda.is_available, torch._C._get_tracing_state,
     torch.backends.mha.get_fastpath_enabled, torch.is_autocast_enabled,
     torch.overrides.has_torch_function,
-    torch.finfo, torch.iinfo, torch.device, torch.Size, divmod, sorted,
+    torch.finfo, torch.iinfo, torch.device, torch.Size, divmod, sorted, issubclass,
 )  # fmt: skip
 _NUMPY_MATHS = ("prod", "clip")  # besides its ufuncs
 _STATELESS_LAYERS = ("activation", "flatten", "pooling", "padding", "loss", "dropout")

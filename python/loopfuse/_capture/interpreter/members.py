@@ -40,13 +40,14 @@ def look_up(interpreter: Interpreter, classes: tuple[type, ...], name: str) -> A
     """What the first class that defines `name` defines, or MISSING."""
     world, member = interpreter.world, _find(classes, name)
     is_plain = member is not MISSING and not hasattr(type(member), "__get__")
-    if is_plain or isinstance(member, FunctionType):
-        # Read through the most derived class, so that a later override shows too.
-        owner = next(kind for kind in classes if name in vars(kind))
-        return world.read(classes[0] if classes[0].__mro__ == classes else owner, name)
+    is_value = is_plain or isinstance(member, FunctionType)
+    if is_value and classes[0].__mro__ == classes:
+        return world.read(classes[0], name)  # through the subclass, so that a later override shows
     if classes[0].__module__ != "builtins":
         world.root("{key}", classes[0])
         world.test(classes[0], _StillFinds(classes, name, member))
+    if is_value:
+        return world.read(next(kind for kind in classes if name in vars(kind)), name)
     return member
 
 

@@ -95,6 +95,6 @@ def _find_hidden_uses(draft: Draft, links: Links, tensors: set[int]) -> None:
         if _passes_gradient(call, recording):
             operands.update(tensor for tensor in call.operands() if tensor != call.target)
     copied = {tensor for tensor, count in draft.uses.items() if count > draft.stored.count(tensor)}
-    links.hidden_uses_at_end.update(tensors & (operands | draft.uses.keys()))
+    links.hidden_uses_at_end.update(tensors & (operands | copied))
     for tensor in operands | copied:
         links.hidden_uses.update(links.behind(tensor, through_views=False) & tensors)

@@ -91,7 +91,7 @@ def record_draw(recorder: _Recorder, op: Any, arguments: dict[str, Any]) -> Any:
         dtype = torch.promote_types(chance.dtype, torch.float32)
         hits = draw("uniform_", target if name == "bernoulli_" else target.shape, dtype) < chance
         return target.copy_(hits) if name == "bernoulli_" else hits.to(target.dtype)
-    if name == "native_dropout" and arguments["train"] is not False:  # dropout, on a GPU
+    if name == "native_dropout" and arguments["train"] is not False:  # on a GPU, or scripted
         kept = 1 - arguments["p"]
         mask = draw(name, tensors[0].shape, tensors[0].dtype, arguments["p"]) != 0
         return tensors[0] * mask * (1 / kept if kept else 0.0), mask

@@ -65,6 +65,7 @@ class Snapshot:
 
     def __init__(self, function: Any, names: Iterable[str] = ()) -> None:
         self._names = {*_IMPLICIT_NAMES, *names}
+        self.functions: set[CodeType] = set()  # the user's, that it may call
         known = 0
         while known < len(self._names):  # each walk may find code that names more
             known = len(self._names)
@@ -105,6 +106,7 @@ class Snapshot:
         if isinstance(value, FunctionType):
             names = set() if is_library_code(value) else set(names_in_code(value.__code__))
             self._names |= names
+            self.functions |= {value.__code__} if names else set()
             variables = self._note_places(value.__globals__, names)
             attributes = self._note_places(vars(value), self._names)
             return [*variables, *attributes, value.__closure__, value.__defaults__]
@@ -123,15 +125,15 @@ class Snapshot:
         yield from (value for _, contents in self._containers for value in contents)
         yield from (value for _, _, value in self._places)
 
-    def changes(self) -> Iterator[tuple[Any, Any]]:
-        """Each value that is new where it is, after the container or object that holds it."""
+    def changes(self) -> Iterator[tuple[Any, str, Any]]:
+        """Each value that is new where it is, after what holds it and under which name, if any."""
         for container, before in self._containers:
             for old, new in itertools.zip_longest(before, contents_of(container)):
                 if new is not old:
-                    yield container, new
+                    yield container, "", new
         for holder, name, before in self._places:
             if (now := get_place(holder, name)) is not before:
-                yield holder, now
+                yield holder, name, now
 
     def restore(self) -> bool:
         """Whether anything had changed."""
