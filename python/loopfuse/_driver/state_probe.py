@@ -95,9 +95,9 @@ class StateProbe:
         self._marks = [EditMark(t, edits_data) for t in tensors if id(t) not in self._stores]
 
         items, indexed = _stepped_through(loop, scope)
-        is_endless = any(map(_is_layer, items)) or "getattr" in used
+        has_layer_items = any(map(_is_layer, items)) or "getattr" in used
         counts = [len(value) for value in indexed if _holds_layers(value)]
-        self._layers = MOST_LAYERS if is_endless else max(counts, default=0)
+        self._layers = MOST_LAYERS if has_layer_items else max(counts, default=0)
         is_slice = any(type(item) is Tensor and item._base is not None for item in items)
         self._slices_tensor = is_slice or any(type(value) is Tensor for value in indexed)
 

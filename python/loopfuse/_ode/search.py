@@ -133,7 +133,7 @@ class Search:
             tuple(between) if method.limits_steps() else (),
         )
         self._tolerances = [] if method.has_uniform_tolerances() else _per_element(method, states)
-        self._kernel = system.field.cached(
+        self._loop = system.field.cached(
             SearchLoop,
             event and event.field,
             Scheme(method.tableau, method.cubic, method.perturb),
@@ -142,7 +142,7 @@ class Search:
 
     def __iter__(self) -> Iterator[DenseOutput]:
         # Attempts beyond the end are wasted, and a model in training needs about as many as before.
-        steps = (0 if self.system.rows else self._kernel.usual_steps) or FIRST_BATCH
+        steps = (0 if self.system.rows else self._loop.usual_steps) or FIRST_BATCH
         launched = 0
         while True:
             steps = min(steps, self._limit)
@@ -154,14 +154,14 @@ class Search:
             steps = math.ceil(min(max(remaining.values()) + 1, max(launched, FIRST_BATCH)))
             if self.system.rows >= 2 * len(remaining):
                 self._keep(list(remaining))
-        self._kernel.usual_steps = self.evaluations // self.method.tableau.evaluations
+        self._loop.usual_steps = self.evaluations // self.method.tableau.evaluations
 
     def _launch(self, steps: int) -> DenseOutput:
         count = len(self.states)
         inputs = [self._settings, self._marks, self._progress, *self.states, *self._slopes]
         inputs += [*self._tolerances, *self.system.parameters, *self._event_parameters]
         with torch.no_grad():
-            self._progress, *results = self._kernel(self.system, inputs, steps)
+            self._progress, *results = self._loop(self.system, inputs, steps)
         self.states, self._slopes = results[:count], results[count : 2 * count]
         spans, *polynomials = results[2 * count :]
         return DenseOutput(spans.cpu(), polynomials, self._lanes)

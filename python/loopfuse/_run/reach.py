@@ -99,7 +99,10 @@ class OnePassReach(Reach):
         return self._passes[0]
 
     def note(self, tensor: int, flags: Tensor) -> None:
-        (super() if self._outer is None else self._outer).note(tensor, flags)
+        if self._outer is None:
+            super().note(tensor, flags)
+        else:
+            self._outer.note(tensor, flags)
 
     def pass_notes_to(self, outer: Reach) -> None:
         """Those so far, and those of any later pass through the same graph."""

@@ -252,7 +252,9 @@ class StateGradients:
 
 
 def _plus(a: Tensor | None, b: Tensor | None) -> Tensor | None:
-    return b if a is None else a if b is None else a + b
+    if a is None or b is None:
+        return b if a is None else a
+    return a + b
 
 
 def _refuse_second_pass(owner: Callable[[], StateGradients | None]) -> None:
