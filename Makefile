@@ -46,7 +46,7 @@ test-large: extension .venv/has-test
 	$(BIN)/python -m pytest -m large
 
 fuzz: extension .venv/has-test
-	$(BIN)/python tests/fuzz/fuzz.py $(ARGS)
+	PYTHONPATH=tests/support $(BIN)/python tests/fuzz/fuzz.py $(ARGS)
 
 sanitize: .venv/has-test
 	$(BIN)/python tools/sanitize.py $(ARGS)

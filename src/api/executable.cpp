@@ -132,6 +132,7 @@ std::shared_ptr<const Executable> Executable::find(const Recording& recording,
   static std::mutex mutex;
   static std::list<Entry> recent;  // the latest first
 
+  expect(!recording.may_split, "a fingerprint leaves out what decides a split");
   Key key(fingerprint(recording), &backend);
   const std::scoped_lock lock(mutex);
   if (const auto found = std::ranges::find(recent, key, &Entry::first); found != recent.end()) {

@@ -103,7 +103,8 @@ class Executable {
   Executable(const Loop& loop, const Backend& backend);
   ~Executable();
 
-  /// The one that was made for an equal recording lately, or else a new one.
+  /// The one that was made for an equal recording lately, or else a new one. It serves a
+  /// front end that records on every call, and takes only recordings that may not be split.
   static std::shared_ptr<const Executable> find(const Recording& recording, const Backend& backend);
 
   [[nodiscard]] const StepSplit& split() const { return split_; }

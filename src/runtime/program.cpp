@@ -11,6 +11,7 @@ namespace {
 bool prefers_recomputing(const Prepared& prepared, const Footprint& footprint) {
   constexpr int64_t kOperationsPerByte = 20;  // about what a core does while memory moves a byte
   constexpr int64_t kCachedBytesPerStep = 32 << 10;  // a level 1 cache
+  constexpr int64_t kTapedPerStreamed = 4;  // an estimate of where the tape rules the traffic
   const Loop& loop = prepared.loop;
   int64_t taped = 0;
   for (const Id id : prepared.tape) {
@@ -22,7 +23,7 @@ bool prefers_recomputing(const Prepared& prepared, const Footprint& footprint) {
       streamed += port.level == Level::Step ? loop.graph[port.node].bytes() : 0;
     }
   }
-  return !footprint.has_products && taped >= 4 * streamed &&
+  return !footprint.has_products && taped >= kTapedPerStreamed * streamed &&
          taped * prepared.rows > kCachedBytesPerStep &&
          footprint.operations <= kOperationsPerByte * taped;
 }

@@ -1,6 +1,6 @@
 """Random cells in random loops, compared with eager in float64.
 
-    python tests/fuzz/fuzz.py --cases 5000
+    make fuzz ARGS="--cases 5000"
 
 A failure is shrunk, and printed as source.
 """

@@ -50,7 +50,7 @@ class Account:
         self.site, self._history, self.length = site, history, length
         self.fused = 0
         self.refusal: Refusal | None = None  # the latest
-        self.only_warns = False  # the first release ran this loop without raising
+        self.only_warns = False  # even with `strict=True`; docs/what-fuses.md lists when
         self.is_time_loop = True if site.is_function else None  # None while unknown
         self._counted = 0  # steps
         self._is_reported = False
@@ -149,7 +149,7 @@ class Account:
         steps, refusal = self.length or position, self.refusal
         is_long = steps >= SHORTEST_TIME_LOOP or self.site.is_function
         is_mostly_eager = 2 * self.fused < steps
-        self.only_warns |= not is_mostly_eager  # a `while` may yet become so
+        self.only_warns |= not is_mostly_eager  # if a `while` becomes so later, it had fused
         is_due = self.is_time_loop and is_long and is_mostly_eager
         if refusal is None or not is_due or self._is_reported or self.holds_time_loop():
             return

@@ -43,11 +43,10 @@ class Driver:
         length = None if stream is None else len(stream)
         self.account = Account(site, self._history, length)
         self.policy = Policy(site, self._history, length)
-        self.position = self.next_offer = 0
+        self.position, self.next_offer = 0, self.policy.first_offer()
         self._primed: Plan | None = None  # the plan whose first step PyTorch has just run
         if (observer := current.observer) is not None:
             observer.entered(site.place, self)
-            self.next_offer = NEVER if observer.forbids_fusion else 0
 
     @property
     def state(self) -> State:
@@ -61,7 +60,7 @@ class Driver:
     def consider(self, offer: Offer, frame: LoopFrame) -> dict[str, Any]:
         """Fuse as many steps as possible from here on. Returns the variables to assign."""
         if self.account.refusal is not None and self.account.holds_time_loop():
-            self.next_offer = NEVER
+            self.next_offer = self.policy.after_inner_time_loop()
             return {}
         known = None
         try:
@@ -133,7 +132,7 @@ class Driver:
             advice = "keep every index and divisor valid, at steps whose result is not used too"
             refusal = StepRaised(f"the fused steps raised: {error}", advice)
         self.account.note_failed_launch(refusal)
-        return NEVER
+        return self.policy.after_failed_launch()
 
     def after_eager_step(self, frame: FrameType) -> None:
         """`frame` is the loop's."""

@@ -23,9 +23,10 @@ class KnownPlan:
     def __init__(self, plan: Plan, modes: Any, place: Place) -> None:
         self.plan, self.modes, self._place = plan, modes, place
         self.refusal = plan.refusal  # the core may add one, when it first sees the step
-        self.futile_length = 0  # of a loop that began with this refusal, and met no other
+        # A run of this length met only this refusal, so the next one gives up at its first step.
+        self.futile_length = 0
         self._step: CompiledStep | None = None
-        self._refused_numbers: list[Any] | None = None  # the last that the refusal held for
+        self._refused_numbers: list[Any] | None = None  # see `_still_refuses`
 
     def compiled(self) -> CompiledStep:
         if self._step is None:
@@ -59,7 +60,7 @@ class KnownPlan:
 
 @dataclass
 class Verdict:
-    """Whether a refused loop is over time. A no may not last, so it is tested ever more rarely."""
+    """Whether a refused loop is over time. If not, runs probe it again, ever more rarely."""
 
     is_over_time: bool = False
     _stateless_runs: int = 0

@@ -13,7 +13,7 @@ from loopfuse._capture.record import Offer
 from loopfuse._driver.account import Account
 from loopfuse._driver.driver import Driver, State
 from loopfuse._driver.history import history_of
-from loopfuse._driver.state_probe import SHORTEST_TIME_LOOP, variables_of
+from loopfuse._driver.state_probe import MOST_LAYERS_WITH_DATA, SHORTEST_TIME_LOOP, variables_of
 from loopfuse._errors import Refusal
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream, stream_of
@@ -22,7 +22,8 @@ from loopfuse._run.pending import Pending
 from loopfuse._session import current
 
 OFFER = object()  # given to a loop in the place of an item
-RAISING_ITEM = 17  # of an iterator: under `strict=True`, a shorter loop only warns
+# The item of an iterator at which `strict=True` raises. Up to here it may be a loop over layers.
+RAISING_ITEM = MOST_LAYERS_WITH_DATA + 1
 
 
 class _FrameDriver(Driver):
@@ -81,7 +82,7 @@ class ForDriver(_FrameDriver):
                 yield from self._counted(items)
 
     def _counted(self, items: Iterator[Any]) -> Iterator[Any]:
-        """With next to no work for each."""
+        """The items of a loop that has been judged, which now only need counting."""
         position = self.position
         try:
             for item in items:
@@ -104,11 +105,13 @@ class WhileDriver(_FrameDriver):
         return self._is_offering
 
     def offering(self) -> bool:
-        self.position += not self._is_offering
+        """Called as each pass through the body begins, so it also counts PyTorch's steps."""
+        if not self._is_offering:
+            self.position += 1
         return self._is_offering
 
 
-def _is_data(item: Any) -> bool:
+def _is_tensors_or_ints(item: Any) -> bool:
     return all(type(leaf) in (Tensor, int) for leaf in (item if type(item) is tuple else [item]))
 
 
@@ -122,7 +125,7 @@ def _accounted_items(site: Site, items: Iterator[Any], refusal: Refusal) -> Iter
             yield item
             yield from items
             return
-        account.only_warns |= position < RAISING_ITEM and not _is_data(item)
+        account.only_warns |= position < RAISING_ITEM and not _is_tensors_or_ints(item)
         if position >= RAISING_ITEM or not current.options.strict:
             account.report(position)
         yield item

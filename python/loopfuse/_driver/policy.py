@@ -12,7 +12,11 @@ from loopfuse._run.step import CompiledStep
 from loopfuse._session import current
 
 NEVER = sys.maxsize
+FEWEST_STEPS = 2  # of a launch: one step is no loop
 MOST_STRIKES = 4  # refusals in a row: enough for a state that takes three steps to fill
+MOST_IDLE_STRIKES = 2  # likewise, of steps that compute no tensor: only the first may be special
+MOST_SHORT_STRETCHES = 4  # more than a special start, middle and end would leave
+SHORTEST_WAIT = 8  # steps that must remain, for a launch after a wait to gain anything
 MOST_WASTED_RUNS = 4  # of recording in vain: enough for a warm-up with other shapes or flags
 LONGEST_PAUSE = 1024  # runs without a recording, which takes as long as some hundred steps
 
@@ -23,49 +27,61 @@ class Policy:
     def __init__(self, site: Site, history: History, length: int | None) -> None:
         self._history, self._length = history, length or NEVER
         self._is_strict = current.options.strict
-        self.fewest_steps = 1 if site.is_function and self._is_strict else 2  # of a launch
+        self.fewest_steps = 1 if site.is_function and self._is_strict else FEWEST_STEPS
         self.has_waited = False  # through steps that compute no tensor
         self._strikes = self._short_stretches = 0
         self._earlier_recordings = history.recordings
         self._has_fused = False
-        self._first: KnownPlan | None = None  # while it has refused every step so far
+        self._only_refuser: KnownPlan | None = None  # of every step so far
         # Steps that no guard matches twice would otherwise be recorded on every run.
         needs_exact_cause = self._is_strict or current.observer is not None
         self.is_paused = history.unrecorded_runs > 0 and not needs_exact_cause
         if self.is_paused:
             history.unrecorded_runs -= 1
 
+    def first_offer(self) -> int:
+        return NEVER if current.observer is not None and current.observer.forbids_fusion else 0
+
+    def after_inner_time_loop(self) -> int:
+        """A refused loop around a time loop is left alone, so that the inner one fuses."""
+        return NEVER
+
+    def after_failed_launch(self) -> int:
+        """A build or a bad index would fail again at any later step."""
+        return NEVER
+
     def wants_launch(self, step: CompiledStep, steps: int) -> bool:
         return self._is_strict or step.loop.executable.pays_for(steps)
 
     @property
     def has_many_short_stretches(self) -> bool:
-        return self._short_stretches >= MOST_STRIKES
+        return self._short_stretches >= MOST_SHORT_STRETCHES
 
     def after_short_stretch(self, end: int) -> int:
         self._short_stretches += 1
         return end
 
     def after_launch(self, plan: Plan, end: int) -> int:
-        self._strikes, self._first, self._has_fused = 0, None, True
+        self._strikes, self._only_refuser, self._has_fused = 0, None, True
         self._history.wasted_runs = self._history.unrecorded_runs = 0
         return end + 1 if plan.needs_last_step else end
 
     def after_refusal(self, refusal: Refusal, known: KnownPlan | None, position: int) -> int:
         """`known` is the plan that refused, if any."""
         remaining = self._length - position
-        self._first = known if position == 0 or known is self._first else None
+        self._only_refuser = known if position == 0 or known is self._only_refuser else None
         if position == 0 and known is not None and known.futile_length == remaining:
             return NEVER
         if not isinstance(refusal, StillFilling) or position > LONGEST_QUEUE:
             self._strikes += 1
-        most_strikes = 2 if isinstance(refusal, NotTimeLoop) else MOST_STRIKES
-        if self._strikes < most_strikes and remaining > 2:
+        most_strikes = MOST_IDLE_STRIKES if isinstance(refusal, NotTimeLoop) else MOST_STRIKES
+        can_still_launch = remaining > FEWEST_STEPS
+        if self._strikes < most_strikes and can_still_launch:
             return position + 1
         computes_nothing = type(refusal) is NotTimeLoop
         may_change = known is not None and any(varies(c.scalar) for c in known.plan.conditions)
-        if computes_nothing and may_change and remaining > 2 * MOST_STRIKES:
-            # As before a delay line has filled. Doubling keeps the number of offers small.
+        if computes_nothing and may_change and remaining > SHORTEST_WAIT:
+            # Steps may start to compute later, as in `if t >= delay`. Each wait is twice the last.
             self.has_waited, self._strikes = True, 1
             return position + max(min(position, remaining // 2), 1)
         self._remember_futility()
@@ -73,8 +89,8 @@ class Policy:
 
     def _remember_futility(self) -> None:
         history = self._history
-        if self._first is not None:
-            self._first.futile_length = self._length
+        if self._only_refuser is not None:
+            self._only_refuser.futile_length = self._length
         if history.recordings > self._earlier_recordings and not self._has_fused:
             history.wasted_runs += 1
             if (excess := history.wasted_runs - MOST_WASTED_RUNS) > 0:

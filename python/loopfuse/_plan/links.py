@@ -26,7 +26,7 @@ class Links:
             tensor in links for links in (self.nexts, self.branches, self.views, self.sources)
         )
 
-    def behind(self, tensor: int, through_views: bool) -> set[int]:
+    def aliases_of(self, tensor: int, through_views: bool) -> set[int]:
         """The tensor, and all that it may be at some step."""
         found, waiting = set(), [tensor]
         while waiting:

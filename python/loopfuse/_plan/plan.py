@@ -45,12 +45,12 @@ class Plan:
     invariants: Invariants
     is_reusable: bool  # whether the guard sees all that the step depends on
 
-    # If such steps are refused, only these follow.
+    # The plan of a refused step has these, and leaves all later fields empty.
     refusal: Refusal | None = None
     loose_guard: Guard | None = None  # passes if only sizes and numbers differ
     depends_on_numbers_only: bool = False  # whether the conditions read no table
 
-    short_runs: Refusal | None = None  # why a branch that alternates is no mask
+    short_runs: Refusal | None = None  # why the two sides of an alternating branch cannot fuse
     scalars: Sequence[Scalar] = ()
     bounds: Sequence[Source] = ()  # read by the step, used or not
     relations: Sequence[Relation] = ()
@@ -62,7 +62,7 @@ class Plan:
     checks: Sequence[Check] = ()
     effects: Sequence[Effect] = ()
     constants: Sequence[Tensor] = ()
-    backward_reads: Sequence[tuple[int, Any]] = ()  # by custom backwards
+    backward_reads: Sequence[tuple[int, Any]] = ()  # Python values that a custom backward reads
     indexed_lists: Sequence[int] = ()
     # PyTorch runs one step first if steps edit the state that they are given and then drop it,
     # and one step last if that leaves values behind which the kernel does not produce.

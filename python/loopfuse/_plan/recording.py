@@ -116,7 +116,7 @@ class Recording:
     def edited_roots(self) -> set[int]:
         return {self.root(call.target) for call in self.calls if call.target is not None}
 
-    def calls_behind(self, tensors: Iterable[int], given: Iterable[int] = ()) -> list[Call]:
+    def calls_needed_for(self, tensors: Iterable[int], given: Iterable[int] = ()) -> list[Call]:
         """The calls that the final values of `tensors` depend on, not looking behind `given`."""
         known = set(given)
         needed = set(tensors) - known

@@ -190,7 +190,7 @@ class Outputs:
         return has_hooks or not self._split.isdisjoint(self.links.roots[tensor])
 
     def note_joined(self, tensor: int) -> None:
-        self._joined |= self.links.behind(tensor, through_views=True)
+        self._joined |= self.links.aliases_of(tensor, through_views=True)
         for key in [key for key in self._unwatched if key[0] in self._joined]:
             self._gradients.watch(self._unwatched.pop(key), *key)
 

@@ -26,7 +26,7 @@ class CompiledStep:
         """Raises Refusal, or `_core.BuildError` if the GPU cannot be opened."""
         self.recorded, self.inputs, self.outputs, self.place = recording, inputs, outputs, place
         results = [*(item.next for item in inputs if item.role == Role.CARRY), *outputs]
-        calls = recording.calls_behind(results)
+        calls = recording.calls_needed_for(results)
         self._device = device_for(recording, operands_of(calls).union(results))
         self._recording = moved_to(self._device, Recording(recording.tensors, calls))
         try:

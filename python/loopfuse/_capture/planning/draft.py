@@ -59,7 +59,7 @@ class Draft:
 
     def is_invariant(self, tensor: int) -> bool:
         """Whether PyTorch can compute the tensor once, before the steps. If so, the plan will."""
-        calls = self.recording.calls_behind([tensor])
+        calls = self.recording.calls_needed_for([tensor])
         made = {result for call in calls for result in call.results}
         needed = ({tensor} | {operand for call in calls for operand in call.operands()}) - made
         for index in needed:

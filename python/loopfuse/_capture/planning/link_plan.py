@@ -17,7 +17,7 @@ def plan_links(draft: Draft, finals: list[int]) -> Links:
     links, recording = _all_links(draft), draft.recording
     leaving = [*finals, *draft.stored]
     _keep_shared_roots(draft, links, leaving)
-    reachable = {tensor: links.behind(tensor, through_views=True) for tensor in leaving}
+    reachable = {tensor: links.aliases_of(tensor, through_views=True) for tensor in leaving}
     linked = links.nexts.keys() | links.branches.keys() | links.views.keys()
     roots = {
         tensor: frozenset(found - (linked - links.sources.keys()))
@@ -69,8 +69,10 @@ def _overlap(draft: Draft, first: int, second: int) -> bool:
 def _keep_shared_roots(draft: Draft, links: Links, leaving: list[int]) -> None:
     """A view that shares elements with another result is made from the tensor that it views."""
     root = draft.recording.root
-    stored = set().union(*(links.behind(tensor, through_views=False) for tensor in draft.stored))
-    results = stored.union(*(links.behind(tensor, through_views=False) for tensor in leaving))
+    stored = set().union(
+        *(links.aliases_of(tensor, through_views=False) for tensor in draft.stored)
+    )
+    results = stored.union(*(links.aliases_of(tensor, through_views=False) for tensor in leaving))
     for view, other in itertools.product(results & links.views.keys(), stored):
         base = root(view)
         is_fresh = not links.is_linked(base) and base not in draft.recorder.inputs
@@ -89,7 +91,7 @@ def _passes_gradient(call: Call, recording: Recording) -> bool:
 
 def _find_hidden_uses(draft: Draft, links: Links, tensors: set[int]) -> None:
     recording = draft.recording
-    calls = recording.calls_behind([*draft.nexts.values(), *draft.uses])
+    calls = recording.calls_needed_for([*draft.nexts.values(), *draft.uses])
     operands: set[Any] = set()
     for call in calls:
         if _passes_gradient(call, recording):
@@ -97,4 +99,4 @@ def _find_hidden_uses(draft: Draft, links: Links, tensors: set[int]) -> None:
     copied = {tensor for tensor, count in draft.uses.items() if count > draft.stored.count(tensor)}
     links.hidden_uses_at_end.update(tensors & (operands | copied))
     for tensor in operands | copied:
-        links.hidden_uses.update(links.behind(tensor, through_views=False) & tensors)
+        links.hidden_uses.update(links.aliases_of(tensor, through_views=False) & tensors)

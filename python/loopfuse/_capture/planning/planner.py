@@ -181,7 +181,7 @@ def _axis_order(tensor: Tensor) -> list[int]:
 def _guard_axis_order(draft: Draft) -> None:
     """Random numbers fill a tensor in the order of its memory, which follows that of the inputs."""
     recorder = draft.recorder
-    behind = recorder.filled | operands_of(draft.recording.calls_behind(recorder.filled))
+    behind = recorder.filled | operands_of(draft.recording.calls_needed_for(recorder.filled))
     for old in behind & draft.nexts.keys():
         if _axis_order(recorder.sample(old)) != _axis_order(recorder.sample(draft.nexts[old])):
             reason = "the step draws random numbers while the state changes its layout"
@@ -220,7 +220,7 @@ def _is_detached(draft: Draft, index: int) -> bool:
 
 def _choose_inputs(draft: Draft) -> None:
     wanted = [*draft.nexts.values(), *draft.uses]
-    calls = draft.recording.calls_behind(wanted)
+    calls = draft.recording.calls_needed_for(wanted)
     if not calls and not draft.interpreter.trusts_hidden_code:
         raise NotTimeLoop("the step computes no tensor", "loop over tensors")
     used = {operand for call in calls for operand in call.operands()}.union(wanted, draft.nexts)
