@@ -226,14 +226,6 @@ def test_a_gradient_that_counts_rows_counts_those_of_one_step():
     assert_same(actual, torch.autograd.grad(read(tokens).sum(), table.weight))
 
 
-def moved_calls_after_padding(xs, w):
-    h, ys = torch.zeros_like(xs[0]), []
-    for x in xs:
-        h = torch.tanh(torch.lgamma(2 + (x @ w).sin()) + h @ w)
-        ys.append(torch.digamma(3 + h * w[0].tanh()))
-    return ys[11]
-
-
 def twice(function, w):
     (first,) = torch.autograd.grad(function(w).sum(), w, create_graph=True)
     return first, torch.autograd.grad(first.square().sum(), w)
@@ -249,7 +241,7 @@ DERIVATIVES = {
 }
 
 
-@pytest.mark.parametrize("model", [padding, moved_calls_after_padding])
+@pytest.mark.parametrize("model", [padding, padding_ahead_and_behind_of_the_kernel])
 @pytest.mark.parametrize("name", DERIVATIVES)
 def test_padding_under_other_derivatives(model, name):
     def use(model):

@@ -13,6 +13,7 @@ from loopfuse._capture.record import Offer
 from loopfuse._driver.account import Account
 from loopfuse._driver.driver import Driver, State
 from loopfuse._driver.history import history_of
+from loopfuse._driver.policy import FEWEST_STEPS
 from loopfuse._driver.state_probe import MOST_LAYERS_WITH_DATA, SHORTEST_TIME_LOOP, variables_of
 from loopfuse._errors import Refusal
 from loopfuse._plan.site import Site
@@ -152,6 +153,6 @@ def enter_for(site: Site, iterable: Any) -> Any:
             only_warns=isinstance(iterable, Mapping | MappingView | Set | str),
         )
         return unfused_items(site, iterable, refusal)
-    if len(stream) >= (2 if current.options.strict else SHORTEST_TIME_LOOP):
+    if len(stream) >= (FEWEST_STEPS if current.options.strict else SHORTEST_TIME_LOOP):
         return ForDriver(site, stream)
     return iterable.rest(0) if stream is iterable else iterable

@@ -19,7 +19,7 @@ from loopfuse._ode.system import System, float64, padded
 Output, Status = _core.ode.Output, _core.ode.Status
 
 FIRST_BATCH = 8  # attempts in a first launch: few are wasted on a short solve
-SHORTEST_TABLE = 4  # lengths double from here, so that few of them need a kernel
+SHORTEST_TABLE = 4  # lengths quadruple from here, so that few of them need a kernel
 
 _FRESH, _FINISHED = Status.FRESH.value, Status.FINISHED.value
 _FAILURES = {
@@ -34,7 +34,7 @@ _FAILURES = {
 
 @functools.lru_cache(maxsize=16)
 def _marks(*tables: tuple[float, ...]) -> Tensor:
-    """Padded to a power of four, since their length is part of the loop."""
+    """Padded to a power of four, since their length is part of the kernel."""
     length = SHORTEST_TABLE
     while length < max(map(len, tables)):
         length *= 4
