@@ -29,7 +29,7 @@ class NestEmitter {
     }
     open_function(name + "_part", ", lf::Member member");
     const bool by_vectors = walk_.lane_axis() == 0 || any_folds_together(0);
-    out_.line("const lf::Part part = lf::part_of({}, {}, member);", walk_.extent(0),
+    out_.line("const lf::Portion part = lf::portion_of({}, {}, member);", walk_.extent(0),
               by_vectors ? "V::count" : "1");
     emit_loop(0);
     out_.close_to(0);

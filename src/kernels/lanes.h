@@ -61,12 +61,12 @@ LF_INLINE V fold_each(const V* vectors) {
 }
 
 /// The iterations of a loop that one member of a team takes.
-struct Part {
+struct Portion {
   Index first;
   Index last;
 };
 
-LF_INLINE Part part_of(Index extent, Index multiple, Member member) {
+LF_INLINE Portion portion_of(Index extent, Index multiple, Member member) {
   const Index units = (extent + multiple - 1) / multiple;
   return {units * member.number / member.count * multiple,
           min(extent, units * (member.number + 1) / member.count * multiple)};

@@ -71,6 +71,10 @@ class Evaluation:
         values = self.of(item)
         return values[: self.steps] if varies(item) else [values] * self.steps
 
+    def taken(self, mask: Any) -> Sequence[Any]:
+        """Whether each step takes a branch. With no mask, all do."""
+        return self.per_step(True if mask is None else mask)
+
     def last(self, item: Any) -> Any:
         return self.of(item)[self.steps - 1] if varies(item) else self.of(item)
 

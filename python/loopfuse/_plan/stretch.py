@@ -96,8 +96,7 @@ class Stretch:
         if mask is None and isinstance(positions, range):
             shift = size if positions.start < 0 else 0
             return range(positions.start + shift, positions.stop + shift, positions.step)
-        taken = self.scalars.per_step(True if mask is None else mask)
-        pairs = zip(positions, taken, strict=False)
+        pairs = zip(positions, self.scalars.taken(mask), strict=False)
         return [at + size if at < 0 else at for at, is_taken in pairs if is_taken]
 
 

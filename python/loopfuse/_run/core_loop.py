@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from loopfuse._errors import Place
 from loopfuse._plan.recording import BRANCH, Input, Recording, Role, replay
 from loopfuse._run import gpu
 from loopfuse._run.placement import without_halves
-from loopfuse._run.reach import OnePassReach, Reach, note_elements
+from loopfuse._run.reach import OnePassReach, Reach, watch_steps
 
 
 class CoreLoop(abc.ABC):
@@ -117,12 +116,8 @@ class RecordedLoop(CoreLoop):
         self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None], reach: Reach
     ) -> list[Tensor]:
         given = dict(zip(self.inputs, tensors, strict=True))
-        columns = {i: t.unbind() for i, t in given.items() if i.role == Role.SEQUENCE}
-        for item, elements in columns.items():
-            if (node := elements[0].grad_fn) is not None:
-                node.register_prehook(
-                    functools.partial(note_elements, reach, item.tensor, range(steps))
-                )
+        sequences = [item for item in given if item.role == Role.SEQUENCE]
+        columns = {i: watch_steps(reach, i.tensor, given[i].unbind()) for i in sequences}
         history = []
         for step in range(steps):
             given.update({i: column[step] for i, column in columns.items()})

@@ -161,9 +161,9 @@ class Effects:
         return functools.partial(pending.append, items, self._blocks(template, steps))
 
     def _append_each(self, append: Append) -> Action:
-        items, per_step = self.stretch.values[append.read], self.stretch.scalars.per_step
+        items, scalars = self.stretch.values[append.read], self.stretch.scalars
         columns = [
-            zip(self._each(template), per_step(True if mask is None else mask), strict=True)
+            zip(self._each(template), scalars.taken(mask), strict=True)
             for template, mask in append.values
         ]
         added = [value for row in zip(*columns, strict=True) for value, taken in row if taken]

@@ -1,6 +1,5 @@
 """Finds the tensors for a step's inputs, over a stretch of steps."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ from loopfuse._plan import sources
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.sources import Elements, Source
 from loopfuse._plan.stretch import Stretch
-from loopfuse._run.reach import Reach, drop_unreached
+from loopfuse._run.reach import Reach, stack_steps
 
 
 @dataclass
@@ -68,12 +67,7 @@ def _fetch_elements(source: Elements, tensor: int, stretch: Stretch, reach: Reac
         elements = take(base, source.base.dim, positions)
         return elements.clone() if source.is_edited else elements
     leaves = _list_leaves(source, base, positions)
-    if source.lag is not None:
-        return leaves[0]
-    stacked = torch.stack(leaves)
-    if stacked.grad_fn is not None:
-        stacked.grad_fn.register_hook(functools.partial(drop_unreached, reach, tensor))
-    return stacked
+    return stack_steps(reach, tensor, leaves) if source.lag is None else leaves[0]
 
 
 def _fetch_numbers(source: sources.Number, stretch: Stretch) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loopfuse._plan.recording import BRANCH, Call, operands_of, replay, results_of
 from loopfuse._quiet import quietly
-from loopfuse._run.reach import Reach, drop_unreached, is_batched, note_elements
+from loopfuse._run.reach import Reach, is_batched, stack_steps, watch_steps
 
 
 def _counts_rows(call: Call) -> bool:
@@ -55,22 +55,17 @@ class _Group:
         return [values[tensor] for tensor in self._made]
 
     def _columns(self, tensors: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-        columns: list[Sequence[Tensor]] = []
-        for source, tensor, per_step in zip(self._sources, tensors, self._per_step, strict=True):
-            columns.append(tensor.unbind() if per_step else [tensor] * self._reach.steps)
-            if per_step and (node := columns[-1][0].grad_fn) is not None:
-                steps = range(self._reach.steps)
-                node.register_prehook(functools.partial(note_elements, self._reach, source, steps))
-        return columns
+        reach, sources = self._reach, zip(self._sources, tensors, self._per_step, strict=True)
+        return [
+            watch_steps(reach, source, tensor.unbind()) if per_step else [tensor] * reach.steps
+            for source, tensor, per_step in sources
+        ]
 
     def run_step_by_step(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Backward then visits only the steps that it reaches, as eager's does."""
         history = map(self._one_step, *self._columns(tensors))
-        blocks = [torch.stack(column) for column in zip(*history, strict=True)]
-        for tensor, block in zip(self._made, blocks, strict=True):
-            if block.grad_fn is not None:
-                block.grad_fn.register_hook(functools.partial(drop_unreached, self._reach, tensor))
-        return blocks
+        columns = zip(self._made, zip(*history, strict=True), strict=True)
+        return [stack_steps(self._reach, tensor, column) for tensor, column in columns]
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if any(map(_counts_rows, self._calls)):

@@ -46,7 +46,7 @@ def _draw(draws: Mapping[int, Draw], scalars: Evaluation) -> dict[int, Tensor]:
     if in_order:
         ordered = list(in_order.values())
         spacing = _spacing_for_one_call(ordered, scalars.steps)
-        taken = [scalars.per_step(True if draw.mask is None else draw.mask) for draw in ordered]
+        taken = [scalars.taken(draw.mask) for draw in ordered]
         blocks = (
             _in_one_call(ordered, scalars.steps, spacing) if spacing else _in_turn(ordered, taken)
         )

@@ -17,7 +17,7 @@ from loopfuse._plan.links import Links
 from loopfuse._plan.recording import replay
 from loopfuse._run.edits import EditMark
 from loopfuse._run.inputs import Originals
-from loopfuse._run.reach import Reach, note_elements
+from loopfuse._run.reach import Reach, watch_steps
 from loopfuse._run.state_gradients import StateGradients
 
 Key = tuple[int, int]  # a tensor of the recording, and a step
@@ -117,9 +117,7 @@ class Outputs:
             values = values[steps]
         else:
             steps = list(range(len(values)))
-        elements = torch.ops.aten.unbind_copy.int(values)
-        if (node := elements[0].grad_fn) is not None:
-            node.register_prehook(functools.partial(note_elements, self._reach, tensor, steps))
+        elements = watch_steps(self._reach, tensor, torch.ops.aten.unbind_copy.int(values), steps)
         for step, element in zip(steps, elements, strict=True):
             if step in keys:
                 self._keep(keys[step], element)

@@ -111,18 +111,30 @@ class OnePassReach(Reach):
             outer.note(tensor, flags)
 
 
-def drop_unreached(
-    reach: Reach, tensor: int, at_elements: Sequence[Any], at_stack: Sequence[Any]
-) -> tuple[Tensor | None, ...] | None:
-    """A hook for the stack of a list's elements. What made an element is then not visited."""
-    if at_stack[0] is None or (flags := reach.flags(tensor, at_stack[0])) is None:
-        return None
-    pairs = zip(at_elements, flags.tolist(), strict=True)
-    return tuple(gradient if is_reached else None for gradient, is_reached in pairs)
+def stack_steps(reach: Reach, tensor: int, elements: Sequence[Tensor]) -> Tensor:
+    """`torch.stack`, whose backward does not visit what made the elements of unreached steps."""
+
+    def drop_unreached(at_elements: Sequence[Any], at_stack: Sequence[Any]) -> Any:
+        if at_stack[0] is None or (flags := reach.flags(tensor, at_stack[0])) is None:
+            return None
+        pairs = zip(at_elements, flags.tolist(), strict=True)
+        return tuple(gradient if is_reached else None for gradient, is_reached in pairs)
+
+    block = torch.stack(list(elements))
+    if block.grad_fn is not None:
+        block.grad_fn.register_hook(drop_unreached)
+    return block
 
 
-def note_elements(
-    reach: Reach, tensor: int, steps: Iterable[int], gradients: Sequence[Any]
-) -> None:
-    pairs = zip(steps, gradients, strict=True)
-    reach.note_steps(tensor, [step for step, gradient in pairs if gradient is not None])
+def watch_steps(
+    reach: Reach, tensor: int, elements: Sequence[Tensor], steps: Sequence[int] | None = None
+) -> Sequence[Tensor]:
+    """Have backward note which of the elements, unbound from one block, it reaches."""
+
+    def note(gradients: Sequence[Any]) -> None:
+        pairs = zip(steps or range(len(gradients)), gradients, strict=True)
+        reach.note_steps(tensor, [step for step, gradient in pairs if gradient is not None])
+
+    if (node := elements[0].grad_fn) is not None:
+        node.register_prehook(note)
+    return elements
