@@ -9,7 +9,7 @@ CPP_FILES = $(shell find $(wildcard src include tests bench examples) -name '*.c
 CUDA_EXTRA := $(if $(shell command -v nvcc),.venv/has-cuda-test)
 LAUNCHER := $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache)
 
-.PHONY: help demo test test-wheel test-cmake test-large fuzz sanitize gpu-check bench public-models
+.PHONY: help demo test test-wheel test-cmake test-large fuzz op-sweep sanitize gpu-check bench public-models
 .PHONY: lint format build extension clean
 .NOTPARALLEL:
 .PRECIOUS: .venv/has-%
@@ -21,6 +21,7 @@ help:
 	@echo "make test-cmake     build libtorch programs through FetchContent and cmake --install"
 	@echo "make test-large     run the tests that take minutes or many gigabytes"
 	@echo "make fuzz           compare random loops with eager (ARGS=--help lists the options)"
+	@echo "make op-sweep       put each of PyTorch's differentiable ops on a recurrence, and count"
 	@echo "make sanitize       run tests under the address, undefined and thread sanitizers"
 	@echo "make bench          run the benchmarks (ARGS=--help lists the options)"
 	@echo "make public-models  install packages from PyPI, and compile their models unchanged"
@@ -47,6 +48,9 @@ test-large: extension .venv/has-test
 
 fuzz: extension .venv/has-test
 	PYTHONPATH=tests/support $(BIN)/python tests/fuzz/fuzz.py $(ARGS)
+
+op-sweep: extension .venv/has-test
+	$(BIN)/python tests/support/op_sweep.py $(ARGS)
 
 sanitize: .venv/has-test
 	$(BIN)/python tools/sanitize.py $(ARGS)

@@ -217,13 +217,18 @@ def test_vmap_and_jacobians():
     assert_same(torch.func.jacrev(compiled)(xs), torch.func.jacrev(model)(xs))
 
 
-@pytest.mark.filterwarnings("ignore::loopfuse.FallbackWarning")
-def test_autocast():
-    model, xs = LSTM(6), torch.randn(12, 3, 6, requires_grad=True)
-    compiled = loopfuse.compile(model)
-    compiled(xs)
+def test_autocast_gets_a_plan_of_its_own():
+    def loop(xs, w):
+        h, states = xs[0] @ w, []
+        for x in xs:
+            h = torch.tanh(h @ w + x @ w)
+            states.append(h @ w)
+        return torch.stack(states)
+
+    xs, w, compiled = torch.randn(12, 3, 6), torch.eye(6), loopfuse.compile(loop, strict=True)
+    assert compiled(xs, w).dtype == torch.float32
     with torch.autocast("cpu", torch.bfloat16):
-        assert_same(outcome(compiled, [xs]), outcome(model, [xs]))
+        assert compiled(xs, w).dtype == loop(xs, w).dtype == torch.bfloat16
 
 
 def test_inside_torch_compile():

@@ -112,10 +112,10 @@ def test_a_backward_that_does_not_build_warns_once_and_is_right(monkeypatch):
 
 def test_falls_back_with_a_warning():
     def step(h, x):
-        return (h + x).sort().values, h
+        return (h + x).as_strided(h.shape, (0, 1)), h
 
     init, xs = randn(3, 4), randn(9, 3, 4)
-    with pytest.warns(loopfuse.FallbackWarning, match="aten::sort"):
+    with pytest.warns(loopfuse.FallbackWarning, match="as_strided"):
         assert_same(loopfuse.scan(step, init, xs), plain_scan(step, init, xs))
     with pytest.raises(loopfuse.CaptureError):
         loopfuse.scan(step, init, xs[:2], strict=True)

@@ -25,7 +25,18 @@ class Summary:
 _Trial = Callable[[int, int], list[tuple[float, float, bool, bool]]]
 _Tensors = Sequence[Tensor | None]
 
+class HostRequest:
+    call: int
+    arguments: list[int]
+    varies: list[bool]
+    is_backward: bool
+    gradients: list[int]
+    results: list[int]
+
+_OpenHostCall = Callable[[HostRequest], Any] | None
+
 class Variant:
+    host_gradients: dict[int, list[int]]
     wanted: list[bool]
     rows: int
     differentiable: list[bool]
@@ -39,7 +50,14 @@ class Variant:
         self, given: Sequence[bool], partial: Sequence[bool], steps: int, trial: _Trial | None, /
     ) -> tuple[list[int], list[int]]: ...
     def forward(
-        self, inputs: _Tensors, results: _Tensors, tape: Tensor, steps: int, resources: Any, /
+        self,
+        inputs: _Tensors,
+        results: _Tensors,
+        tape: Tensor,
+        steps: int,
+        resources: Any,
+        host: _OpenHostCall,
+        /,
     ) -> None: ...
     def backward(
         self,
@@ -49,6 +67,7 @@ class Variant:
         tape: Tensor,
         steps: int,
         resources: Any,
+        host: _OpenHostCall,
         /,
     ) -> None: ...
 
@@ -56,12 +75,14 @@ class StepSplit:
     ahead: list[int]
     on: list[int]
     behind: list[int]
+    hosted: list[int]
     inputs: list[tuple[int, int]]  # each tensor, and its role
     outputs: list[int]
 
 class Executable:
     split: StepSplit
     loop: Loop
+    outweighs_host_calls: bool
     def __init__(self, step: Loop | tuple[Any, ...], backend: Backend, /) -> None: ...
     def pays_for(self, steps: int, /) -> bool: ...
     def rethrow_failure(self) -> None: ...

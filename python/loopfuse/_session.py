@@ -26,6 +26,7 @@ class StepDescription(NamedTuple):
     place: Place
     carried: list[str]
     moved: list[str]  # the calls that run in PyTorch, ahead of the kernel or behind it
+    hosted: list[str]  # those that the kernel has PyTorch run
 
 
 class Observer:

@@ -57,6 +57,25 @@ Variant::~Variant() = default;
 
 const Flags& Variant::differentiable() const { return program_->differentiable(); }
 
+std::map<int, std::vector<int>> Variant::host_gradients() const {
+  std::map<int, std::vector<int>> gradients;
+  const Loop& loop = program_->prepared().loop;
+  const NodeSet active = influenced_by(loop, key_.wanted);
+  for (Id id = 0; id < loop.graph.size() && !program_->has_checkpoints(); ++id) {
+    const Node& node = loop.graph[id];
+    if (node.op != Op::Host || !HostParts(node).is_backward()) {
+      continue;
+    }
+    const HostParts parts(node);
+    const auto position =
+        std::ranges::find(parts.arguments, parts.result) - parts.arguments.begin();
+    if (active[node.operands[position]]) {
+      gradients[parts.call].push_back(parts.result);
+    }
+  }
+  return gradients;
+}
+
 int64_t Variant::tape_bytes(int64_t steps) const { return program_->tape(steps).bytes(); }
 
 Variant::State& Variant::state_of(const Flags& given) const {
@@ -116,6 +135,13 @@ Executable::Executable(const Recording& recording, const Backend& backend) : bac
   auto [split, loop] = split_and_lower(recording);
   split_ = std::move(split);
   loop_ = std::make_unique<Loop>(std::move(loop));
+  const auto computes = [&](int position) {
+    const std::vector<int>& results = recording.calls[position].results;
+    return results.empty() || recording.tensors[results[0]].root == results[0];
+  };
+  const int64_t hosted = has_host_calls_per_step(*loop_) ? count_of(split_.hosted) : 0;
+  outweighs_host_calls_ =
+      makes_up_for_host_calls(std::ranges::count_if(split_.on, computes) - hosted, hosted);
 }
 
 Executable::Executable(const Loop& loop, const Backend& backend)

@@ -62,6 +62,9 @@ class Variant {
   [[nodiscard]] const Flags& differentiable() const;
   /// Which inputs `backward` may read. Empty if no result is differentiable.
   [[nodiscard]] const Flags& needed_by_backward() const { return needed_; }
+  /// For each host call with a backward, the arguments that need gradients. It is empty if backward
+  /// runs the steps again, since the front end should then keep nothing from forward either.
+  [[nodiscard]] std::map<int, std::vector<int>> host_gradients() const;
   [[nodiscard]] int64_t tape_bytes(int64_t steps) const;
   /// Whether PyTorch's own loop is faster, because the rows are many and leave most lanes idle.
   [[nodiscard]] bool wastes_vectors() const { return wastes_vectors_; }
@@ -111,6 +114,8 @@ class Executable {
   [[nodiscard]] const Loop& loop() const { return *loop_; }
   /// Whether so many steps replace enough calls to make up for the cost of starting a kernel.
   [[nodiscard]] bool pays_for(int64_t steps) const;
+  /// Whether its kernel saves more at each step than its host calls cost.
+  [[nodiscard]] bool outweighs_host_calls() const { return outweighs_host_calls_; }
   /// Throws the BuildError that a forward kernel has met, if any.
   void rethrow_failure() const { failure_.rethrow(); }
 
@@ -120,6 +125,7 @@ class Executable {
   const Backend& backend_;
   StepSplit split_;
   std::unique_ptr<Loop> loop_;
+  bool outweighs_host_calls_ = true;
   mutable FailureMemo failure_;
   mutable std::mutex mutex_;
   mutable std::map<VariantKey, Variant> variants_;

@@ -16,6 +16,9 @@ void append(std::string& key, const Argument& argument) {
     key += std::to_string(*whole);
   } else if (const auto* real = std::get_if<double>(&value)) {
     key += std::to_string(std::bit_cast<uint64_t>(*real));
+  } else if (const auto* number = std::get_if<std::complex<double>>(&value)) {
+    append(key, {number->real()});
+    append(key, {number->imag()});
   } else if (const auto* word = std::get_if<std::string>(&value)) {
     key += std::to_string(word->size()) + ' ' + *word;
   } else if (const auto* tensor = std::get_if<TensorId>(&value)) {

@@ -25,7 +25,13 @@ Summary summarize(const Program& program) {
         }
         continue;
       }
-      for (const Id id : std::get<Nest>(task).nodes) {
+      std::vector<Id> computed;
+      if (const auto* nest = std::get_if<Nest>(&task)) {
+        computed = nest->nodes;
+      } else if (const auto* routine = std::get_if<RoutineCall>(&task)) {
+        computed = {routine->node};
+      }
+      for (const Id id : computed) {
         const Node& node = schedule.loop.graph[id];
         hoisted.insert(text("{} at line {}, {}", info(node.op).name, node.origin.line, when));
       }

@@ -225,7 +225,7 @@ class ReverseWalk {
       }
     }
     for (size_t i = 0; i < parts.inputs.size(); ++i) {
-      send(parts.inputs[i], instantiate(parts.gradients[i], parts.cotangents[0]), Level::Step,
+      send(parts.inputs[i], instantiate(parts.gradients[i], parts.cotangents[0]), node.level,
            is_called);
     }
   }

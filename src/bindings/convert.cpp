@@ -1,5 +1,6 @@
 #include "bindings/convert.h"
 
+#include <nanobind/stl/complex.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -22,6 +23,9 @@ Argument to_argument(nb::handle value) {
   }
   if (nb::isinstance<nb::float_>(value)) {
     return {nb::cast<double>(value)};
+  }
+  if (PyComplex_Check(value.ptr()) != 0) {
+    return {nb::cast<std::complex<double>>(value)};
   }
   if (nb::isinstance<nb::str>(value)) {
     return {nb::cast<std::string>(value)};
@@ -50,7 +54,8 @@ Recording to_recording(nb::handle description) {
                                .grad_enabled = nb::cast<bool>(call[3]),
                                .line = nb::cast<int>(call[4]),
                                .target = nb::cast<int>(call[5]),
-                               .is_movable = nb::cast<bool>(call[6])});
+                               .is_movable = nb::cast<bool>(call[6]),
+                               .can_be_hosted = nb::cast<bool>(call[7])});
     for (const nb::handle argument : call[1]) {
       recording.calls.back().arguments.emplace_back(nb::cast<std::string>(argument[0]),
                                                     to_argument(argument[1]));
@@ -74,9 +79,12 @@ void* to_pointer(nb::handle address) {
 Buffers to_buffers(nb::handle tensors) {
   Buffers buffers;
   for (const nb::handle tensor : tensors) {
-    const bool is_absent = tensor.is_none();
-    buffers.push_back(
-        {data_of(tensor), is_absent ? Ints() : nb::cast<Ints>(tensor.attr("stride")())});
+    if (tensor.is_none()) {
+      buffers.emplace_back();
+      continue;
+    }
+    buffers.push_back({data_of(tensor), nb::cast<Ints>(tensor.attr("stride")()),
+                       nb::cast<bool>(tensor.attr("is_complex")())});
   }
   return buffers;
 }

@@ -1,5 +1,6 @@
 #include "bindings/executable.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -8,6 +9,7 @@
 #include "api/executable.h"
 #include "api/summary.h"
 #include "bindings/convert.h"
+#include "bindings/host_calls.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 
@@ -52,22 +54,25 @@ Trial to_trial(nb::handle function) {
 }
 
 void forward(const Variant& self, nb::handle inputs, nb::handle results, nb::handle tape,
-             int64_t steps, nb::handle lent) {
+             int64_t steps, nb::handle lent, nb::handle host_calls) {
   const Buffers sources = to_buffers(inputs);
   const Buffers targets = to_buffers(results);
   void* address = data_of(tape);
-  const Resources resources = to_resources(lent);
+  Resources resources = to_resources(lent);
+  lend_host_calls(resources, host_calls);
   const nb::gil_scoped_release release;
   self.forward(sources, targets, address, steps, resources);
 }
 
 void backward(const Variant& self, nb::handle inputs, nb::handle result_gradients,
-              nb::handle input_gradients, nb::handle tape, int64_t steps, nb::handle lent) {
+              nb::handle input_gradients, nb::handle tape, int64_t steps, nb::handle lent,
+              nb::handle host_calls) {
   const Buffers sources = to_buffers(inputs);
   const Buffers given = to_buffers(result_gradients);
   const Buffers targets = to_buffers(input_gradients);
   void* address = data_of(tape);
-  const Resources resources = to_resources(lent);
+  Resources resources = to_resources(lent);
+  lend_host_calls(resources, host_calls);
   const nb::gil_scoped_release release;
   self.backward(sources, given, targets, address, steps, resources);
 }
@@ -96,6 +101,7 @@ void bind_variant(nb::module_& module) {
       .def_prop_ro("differentiable", &Variant::differentiable)
       .def_prop_ro("needed", &Variant::needed_by_backward)
       .def_prop_ro("wastes_vectors", &Variant::wastes_vectors)
+      .def_prop_ro("host_gradients", &Variant::host_gradients)
       .def("tape_bytes", &Variant::tape_bytes)
       .def("summary", [](const Variant& self) { return summarize(self.program()); })
       .def("source", [](const Variant& self, bool is_backward,
@@ -115,8 +121,10 @@ void bind_variant(nb::module_& module) {
             return std::pair(inputs, flagged);
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), WithoutGil())
-      .def("forward", forward)
-      .def("backward", backward);
+      .def("forward", forward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none())
+      .def("backward", backward, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg().none());
 }
 
 auto kernel_inputs(const StepSplit& split) {
@@ -132,11 +140,13 @@ auto kernel_inputs(const StepSplit& split) {
 
 void bind_executable(nb::module_& module) {
   bind_backends(module);
+  bind_host_calls(module);
   bind_variant(module);
   nb::class_<StepSplit>(module, "StepSplit")
       .def_ro("ahead", &StepSplit::ahead)
       .def_ro("on", &StepSplit::on)
       .def_ro("behind", &StepSplit::behind)
+      .def_ro("hosted", &StepSplit::hosted)
       .def_prop_ro("inputs", kernel_inputs)
       .def_ro("outputs", &StepSplit::outputs);
   nb::class_<Executable>(module, "Executable")
@@ -150,6 +160,7 @@ void bind_executable(nb::module_& module) {
       .def_prop_ro("split", &Executable::split)
       .def_prop_ro("loop", &Executable::loop)
       .def("pays_for", &Executable::pays_for)
+      .def_prop_ro("outweighs_host_calls", &Executable::outweighs_host_calls)
       .def("rethrow_failure", &Executable::rethrow_failure)
       .def(
           "variant",

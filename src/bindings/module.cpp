@@ -24,7 +24,8 @@ void translate_errors(const std::exception_ptr& error, void* unsupported_type) {
     PyErr_SetObject(static_cast<PyObject*>(unsupported_type),
                     nb::make_tuple(unsupported.what(), unsupported.call()).ptr());
   } catch (const KernelFault& fault) {
-    PyErr_SetString(fault.is_index() ? PyExc_IndexError : PyExc_RuntimeError, fault.what());
+    const bool is_index = fault.fault() == lf::Fault::IndexOutOfRange;
+    PyErr_SetString(is_index ? PyExc_IndexError : PyExc_RuntimeError, fault.what());
   } catch (const Interrupted&) {
     expect(PyErr_Occurred() != nullptr, "a signal handler left no exception");
   }

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 
+#include "cpu/sort.h"
 #include "cpu/team.h"
 #include "toolchain/target.h"
 
@@ -110,7 +111,21 @@ void CpuWorker::allocate(const CpuWorker* leader, bool is_first) {
 void CpuWorker::call(void (*entry)(const lf::Frame&), int64_t steps) {
   const FlushDenormals flush(flushes_);
   entry({arrays_.data(), steps, rows_, &fault_, is_backward_ ? multiply_gradients : multiply, share,
-         &team_});
+         &team_, sort, call_host_from_kernel, this});
+  if (host_error_) {
+    std::rethrow_exception(host_error_);  // a loop with host calls has only the calling thread
+  }
+}
+
+void CpuWorker::call_host_from_kernel(const lf::Frame& frame, int number, lf::Steps steps) {
+  CpuWorker& worker = *static_cast<CpuWorker*>(frame.worker);
+  try {
+    if (!worker.host_error_) {
+      worker.call_host(number, steps);
+    }
+  } catch (...) {
+    worker.host_error_ = std::current_exception();
+  }
 }
 
 void CpuWorker::set_up() {
@@ -214,7 +229,7 @@ void CpuWorker::finish(const std::vector<std::unique_ptr<CpuWorker>>& workers) {
     fault_ = std::max(fault_, worker->fault_);
   }
   if (fault_ != lf::Fault::None) {
-    throw KernelFault(fault_ == lf::Fault::IndexOutOfRange);
+    throw KernelFault(fault_);
   }
 }
 

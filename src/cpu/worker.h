@@ -23,6 +23,7 @@ class CpuWorker : public Worker {
 
   void allocate(const CpuWorker* leader, bool is_first);
   void call(void (*entry)(const lf::Frame&), int64_t steps);
+  static void call_host_from_kernel(const lf::Frame& frame, int number, lf::Steps steps);
   void close_chunk(int64_t steps);
   void flush_carried_gradients(int64_t steps);
   void add_up(size_t partial, const std::vector<std::unique_ptr<CpuWorker>>& workers) const;
@@ -35,6 +36,7 @@ class CpuWorker : public Worker {
   int64_t unflushed_steps_ = 0;
   bool has_started_ = false;
   lf::Fault fault_ = lf::Fault::None;
+  std::exception_ptr host_error_;  // which cannot pass through a kernel
 };
 
 }  // namespace loopfuse::cpu

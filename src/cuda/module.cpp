@@ -88,6 +88,8 @@ void Module::launch(const std::vector<DeviceTask>& tasks, const Arguments& argum
   for (const DeviceTask& task : tasks) {
     if (task.kind == DeviceTask::Kind::Cublas) {
       multiply(device_.cublas(), arguments.queue.cublas, task.product, arguments.arrays, part);
+    } else if (task.kind == DeviceTask::Kind::Host) {
+      arguments.call_host(task.index, part.steps);
     } else {
       const Grid grid = grid_for(task.map.threads(size(part.steps), size(part.rows)));
       start(task.name, grid, frame_of(arguments).data(), arguments.queue);

@@ -10,6 +10,7 @@ struct Arguments {
   lf::Launch header;
   std::span<const lf::Array> arrays;
   const GpuQueue& queue;
+  std::function<void(int number, lf::Range steps)> call_host;
 };
 
 /// The kernels of one schedule, built and loaded for one device. Its methods queue work.

@@ -20,6 +20,7 @@ GpuWorker::GpuWorker(const Schedule& schedule, const Module& module, const Assig
       scope_(device_),
       queue_(assignment.resources.queue),
       replays_(module.launches_each_step(partition_.rows) &&
+               !has_host_calls_per_step(schedule.loop) &&
                partition_.chunk_steps >= kFewestReplays * queue_.graph_steps &&
                Replay::is_possible(device_, queue_)) {
   rows_ = partition_.rows;
@@ -105,16 +106,19 @@ void GpuWorker::perform(const StridedCopy& copy) const {
   module_.launch(parameter, queue_);
 }
 
-Arguments GpuWorker::arguments(int64_t steps, int64_t rows, const GpuQueue& queue) const {
+Arguments GpuWorker::arguments(int64_t steps, int64_t rows, const GpuQueue& queue) {
   const lf::Part part{.steps = {0, steps}, .rows = {0, rows}};
-  return {{part, fault_, arrivals_}, arrays_, queue};
+  const auto call = [this](int number, lf::Range range) {
+    call_host(number, {range.first, range.last});
+  };
+  return {{part, fault_, arrivals_}, arrays_, queue, call};
 }
 
 void GpuWorker::run_for_rows(Phase phase) {
   module_.launch(plan_.in(phase), arguments(1, rows_, queue_));
 }
 
-void GpuWorker::queue_chunk(int64_t steps, const GpuQueue& queue) const {
+void GpuWorker::queue_chunk(int64_t steps, const GpuQueue& queue) {
   const Arguments chunk = arguments(steps, rows_, queue);
   module_.launch(plan_.in(Phase::Ahead), chunk);
   module_.launch_recurrence(chunk);
@@ -154,7 +158,7 @@ void GpuWorker::finish() {
                 "read memory");
   device_.check(driver.cuStreamSynchronize(queue_.stream), "finish a kernel");
   if (fault != lf::Fault::None) {
-    throw KernelFault(fault == lf::Fault::IndexOutOfRange);
+    throw KernelFault(fault);
   }
 }
 

@@ -14,7 +14,7 @@ class GpuWorker final : public Execution, public Worker {
   GpuWorker(const Schedule& schedule, const Module& module, const Assignment& assignment);
 
   Worker& worker(int64_t /*index*/) override { return *this; }
-  /// Waits for the device only if the loop checks indices or divisors.
+  /// Waits for the device only if the loop checks indices, divisors or matrices.
   void finish() override;
 
  private:
@@ -26,8 +26,8 @@ class GpuWorker final : public Execution, public Worker {
   [[nodiscard]] bool needs_memory(const Slot& slot) const;
   void allocate();
   void clear_totals();
-  [[nodiscard]] Arguments arguments(int64_t steps, int64_t rows, const GpuQueue& queue) const;
-  void queue_chunk(int64_t steps, const GpuQueue& queue) const;
+  [[nodiscard]] Arguments arguments(int64_t steps, int64_t rows, const GpuQueue& queue);
+  void queue_chunk(int64_t steps, const GpuQueue& queue);
 
   const Module& module_;
   const DeviceSchedule& plan_;

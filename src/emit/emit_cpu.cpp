@@ -2,15 +2,28 @@
 
 #include "emit/embedded.h"
 #include "emit/emit_nest.h"
+#include "emit/emit_routine.h"
 #include "emit/spelling.h"
 
 namespace loopfuse {
 namespace {
 
-void emit_product(Writer& out, const ProductCall& call, const std::string& name) {
+void emit_task(Writer& out, const Schedule& schedule, const Task& task, const std::string& name,
+               int vector_bytes) {
+  if (const auto* nest = std::get_if<Nest>(&task)) {
+    emit_cpu_nest(out, NestWalk(schedule, *nest, vector_bytes), name);
+    return;
+  }
   out.open("static void {}(const lf::Frame& frame, lf::Steps steps)", name);
-  declare_product(out, call, "static constexpr");
-  out.line("frame.multiply(frame, product, steps);");
+  if (const auto* routine = std::get_if<RoutineCall>(&task)) {
+    emit_routine(out, schedule, *routine, Dialect::Cpu);
+  } else if (const auto* host = std::get_if<HostCall>(&task)) {
+    out.line("// line {}", schedule.loop.graph[host->results[0]].origin.line);
+    out.line("frame.call_host(frame, {}, steps);", host->number);
+  } else {
+    declare_product(out, std::get<ProductCall>(task), "static constexpr");
+    out.line("frame.multiply(frame, product, steps);");
+  }
   out.close();
   out.line("");
 }
@@ -47,18 +60,14 @@ std::string emit_cpu(const Schedule& schedule, int vector_bytes) {
   for (const std::string_view header : {"abi.h", "vector.h", "math.h", "lanes.h"}) {
     out.paste(kernel_header(header));
   }
+  paste_routines(out, schedule);
   out.line("");
   out.line("// The loop. Line numbers are those of its source.");
   out.line("");
   for (int index = 0; index < count_of(schedule.tasks); ++index) {
     const auto phase = static_cast<Phase>(index);
     for (int i = 0; i < count_of(schedule.in(phase)); ++i) {
-      const Task& task = schedule.in(phase)[i];
-      if (const auto* nest = std::get_if<Nest>(&task)) {
-        emit_cpu_nest(out, NestWalk(schedule, *nest, vector_bytes), task_name(phase, i));
-      } else {
-        emit_product(out, std::get<ProductCall>(task), task_name(phase, i));
-      }
+      emit_task(out, schedule, schedule.in(phase)[i], task_name(phase, i), vector_bytes);
     }
   }
   emit_entries(out, schedule);

@@ -5,6 +5,7 @@
 
 #include "emit/embedded.h"
 #include "emit/emit_nest.h"
+#include "emit/emit_routine.h"
 #include "emit/spelling.h"
 
 namespace loopfuse {
@@ -34,6 +35,7 @@ class DeviceEmitter {
          {"abi.h", "device_abi.h", "device_lanes.h", "device_tasks.h"}) {
       out_.paste(kernel_header(header));
     }
+    paste_routines(out_, schedule_);
     if (!device_.divided.empty()) {
       out_.paste(kernel_header("device_grid.h"));
     }
@@ -69,7 +71,18 @@ class DeviceEmitter {
   void emit_phase(Phase phase) {
     const bool is_step = phase == Phase::Step;
     for (const DeviceTask& task : device_.in(phase)) {
+      if (task.kind == Kind::Host) {
+        out_.line("// {} is a host call.", task.name);
+        out_.line("");
+        continue;
+      }
       const Task& work = schedule_.in(phase)[task.index];
+      if (const auto* routine = std::get_if<RoutineCall>(&work)) {
+        open_task(task.name);
+        emit_routine(out_, schedule_, *routine, Dialect::Cuda);
+        close_function();
+        continue;
+      }
       if (const auto* nest = std::get_if<Nest>(&work)) {
         emit_nest_task(task, *nest);
         continue;
@@ -147,7 +160,7 @@ class DeviceEmitter {
 
   void emit_kernel_per_task(Phase phase) {
     for (const DeviceTask& task : device_.in(phase)) {
-      if (task.kind != Kind::Cublas) {
+      if (task.kind != Kind::Cublas && task.kind != Kind::Host) {
         open_kernel(task.name, kBlockThreads);
         out_.line("run_{}(frame, frame.part, lf::this_grid());", task.name);
         close_function();

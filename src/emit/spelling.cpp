@@ -40,7 +40,7 @@ std::string initializer(const lf::Matrices& of) {
 const DialectInfo& info(Dialect dialect) { return dialect == Dialect::Cpu ? kCpu : kCuda; }
 
 std::string_view spelling(Combine combine) {
-  constexpr std::string_view kNames[] = {"lf::Assign", "lf::Add", "lf::Max"};
+  constexpr std::string_view kNames[] = {"lf::Assign", "lf::Add", "lf::Max", "lf::Multiply"};
   return kNames[static_cast<int>(combine)];
 }
 
@@ -62,8 +62,8 @@ std::string literal(double number, DType dtype, Dialect dialect) {
 }
 
 std::string identity(Combine combine, DType dtype, Dialect dialect) {
-  return literal(combine == Combine::Max ? -std::numeric_limits<double>::infinity() : 0, dtype,
-                 dialect);
+  constexpr double kIdentities[] = {0, 0, -std::numeric_limits<double>::infinity(), 1};
+  return literal(kIdentities[static_cast<int>(combine)], dtype, dialect);
 }
 
 std::string_view lanes_of(const NestWalk& walk) {

@@ -33,6 +33,13 @@ Value for_one_neuron(Graph& graph, const Node& node, Values operands) {
     case Op::Broadcast:
     case Op::Detach:  // only ever part of a composite, such as `//`, whose jumps need gradients
       return operands[0];
+    case Op::Cotangent:
+      if (node.attributes[0] != kOfOwnRule) {
+        refuse(node, "a custom autograd.Function is not supported in a neuron");
+      }
+      return constant(graph, 0, DType::Float64);
+    case Op::Custom:  // one of our own, whose value has the same derivative but for edge cases
+      return operands[0];
     case Op::Cast:
       return as_type(operands[0], node.dtype);
     case Op::And:

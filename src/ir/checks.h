@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ir/graph.h"
+#include "ir/loop.h"
 
 /// Whether a node's operands fit its result and its attributes, for the op table.
 namespace loopfuse::checks {
@@ -100,6 +100,31 @@ inline bool matmul(const Graph& graph, const Node& node) {
 
 inline bool total(const Graph& graph, const Node& node) {
   return std::ranges::all_of(node.operands, [&](Id term) { return same_type(graph[term], node); });
+}
+
+inline bool order(const Graph& graph, const Node& node) {
+  const Node& keys = first(graph, node);
+  return node.dtype == DType::Int64 && keys.rank() == 3 && keys.shape[1] == 1 &&
+         agree_off_axis(keys.shape, node.shape, 2) && node.shape[2] <= keys.shape[2];
+}
+
+inline bool is_batch_of_squares(const Node& node) {
+  return node.rank() == 3 && node.shape[1] == node.shape[2] && is_float(node.dtype);
+}
+
+inline bool factors(const Graph& graph, const Node& node) {
+  const Node& matrix = first(graph, node);
+  return is_batch_of_squares(matrix) && agree_off_axis(matrix.shape, node.shape, 1);
+}
+
+inline bool solve(const Graph& graph, const Node& node) {
+  const Node& matrix = first(graph, node);
+  return is_batch_of_squares(matrix) && matrix.dtype == node.dtype &&
+         same_type(last(graph, node), node) && agree_off_axis(matrix.shape, node.shape, 2);
+}
+
+inline bool host(const Graph& /*graph*/, const Node& node) {
+  return node.attributes.size() == HostParts::kHeader + node.operands.size();
 }
 
 inline bool custom(const Graph& graph, const Node& node) {

@@ -39,6 +39,12 @@ CustomParts::CustomParts(const Node& node)
       cotangents(std::span(node.operands).subspan(1 + inputs.size(), node.attributes[1])),
       gradients(std::span(node.operands).last(inputs.size())) {}
 
+HostParts::HostParts(const Node& node)
+    : call(static_cast<int>(node.attributes[0])),
+      result(static_cast<int>(node.attributes[1])),
+      arguments(std::span(node.attributes).subspan(kHeader, node.attributes[2])),
+      gradients(std::span(node.attributes).subspan(kHeader + arguments.size())) {}
+
 NodeSet live_nodes(const Loop& loop) {
   NodeSet live(loop.graph.size());
   for (const auto* ports : {&loop.inputs, &loop.outputs}) {
@@ -57,6 +63,15 @@ NodeSet live_nodes(const Loop& loop) {
     }
   }
   return live;
+}
+
+bool has_host_calls_per_step(const Loop& loop) {
+  for (Id id = 0; id < loop.graph.size(); ++id) {
+    if (loop.graph[id].op == Op::Host && loop.graph[id].level == Level::Step) {
+      return true;
+    }
+  }
+  return false;
 }
 
 Users users_of(const Loop& loop, const NodeSet& live) {

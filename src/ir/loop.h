@@ -36,6 +36,9 @@ struct Loop {
   Value value(Id id) { return {graph, id}; }
 };
 
+/// In the place of a Cotangent's call: the backward is one of our rules, and not the user's.
+inline constexpr int64_t kOfOwnRule = -2;
+
 /// The parts of a Custom node's operands.
 struct CustomParts {
   explicit CustomParts(const Node& node);
@@ -44,10 +47,26 @@ struct CustomParts {
   std::span<const Id> gradients;
 };
 
+/// The attributes of a Host node. Its numbers are positions in the recording. Nodes that differ
+/// only in `result` are the results of one call.
+struct HostParts {
+  static constexpr size_t kHeader = 3;  // attributes before those for each operand
+
+  explicit HostParts(const Node& node);
+  [[nodiscard]] bool is_backward() const { return !gradients.empty(); }
+
+  int call;
+  int result;                          // the tensor that it is, or is the gradient of
+  std::span<const int64_t> arguments;  // the tensors that its first operands are
+  std::span<const int64_t> gradients;  // the tensors that the rest are the gradients of
+};
+
 using NodeSet = std::vector<bool>;
 
 /// What the outputs and carries depend on, and every input.
 NodeSet live_nodes(const Loop& loop);
+
+bool has_host_calls_per_step(const Loop& loop);
 
 /// Each use of each node by a live one. -1 stands for a use by a port or a carry.
 using Users = std::vector<std::vector<Id>>;

@@ -6,6 +6,8 @@
 #include <numbers>
 
 #include "ir/checks.h"
+#include "ir/error.h"
+#include "ir/matrices.h"
 #include "ir/row_rules.h"
 #include "ir/value.h"
 
@@ -79,7 +81,12 @@ Grads max_vjp(const Vjp& v) {
 
 Grads gather_vjp(const Vjp& v) {
   const int axis = v.out.node().axis();
-  return {scatter(v.grad, v.in[1], axis, v.in[0].size(axis), /*add=*/true), {}};
+  return {scatter(v.grad, v.in[1], axis, v.in[0].size(axis), Combine::Add), {}};
+}
+
+Grads scatter_vjp(const Vjp& v) {
+  expect(combine_of(v.out.node()) <= Combine::Add, "this scatter needs a gradient of its own");
+  return {gather(v.grad, v.in[1], v.out.node().axis()), {}};
 }
 
 Grads broadcast_vjp(const Vjp& v) {
@@ -90,10 +97,34 @@ Grads matmul_vjp(const Vjp& v) {
   return {matmul(v.grad, transpose(v.in[1])), matmul(transpose(v.in[0]), v.grad)};
 }
 
+/// The gradient is that among symmetric matrices.
+Grads cholesky_vjp(const Vjp& v) {
+  const Value upper = transpose(v.out);
+  const Value product = matmul(upper, v.grad);
+  const Value symmetric = where(diagonal_offsets(product) <= 0, product, transpose(product)) * 0.5;
+  const Value half = substitute(upper, symmetric, Triangle::Upper);
+  return {substitute(upper, transpose(half), Triangle::Upper)};
+}
+
+Grads substitute_vjp(const Vjp& v) {
+  const auto read = static_cast<Triangle>(v.out.node().attributes[0]);
+  const Value sides = substitute(transpose(v.in[0]), v.grad, opposite(read));
+  return {triangle(-matmul(sides, transpose(v.out)), read), sides};
+}
+
+Grads lu_solve_vjp(const Vjp& v) {
+  const bool is_transposed = v.out.node().attributes[0] != 0;
+  const Value sides = lu_solve(v.in[0], v.in[1], v.grad, !is_transposed);
+  const Value matrix =
+      is_transposed ? matmul(v.out, transpose(-sides)) : matmul(-sides, transpose(v.out));
+  return {matrix, {}, sides};
+}
+
 using enum OpKind;
 using enum Recompute;
 
 constexpr std::string_view kSpelledByEmitter;  // its code depends on a dtype or an attribute
+constexpr std::string_view kNeverEmitted;
 
 /// The row of an op with no operands.
 constexpr OpInfo leaf(Op op, std::string_view name, RowRule rule, Recompute recompute) {
@@ -165,6 +196,7 @@ constexpr OpInfo kOps[] = {
     [](const Vjp& v) -> Grads { return {v.grad * gaussian(v.in[0])}; }),
   pointwise(Op::Erfc, "erfc", 1, "lf::erfc({0})",
     [](const Vjp& v) -> Grads { return {-v.grad * gaussian(v.in[0])}; }),
+  pointwise(Op::PowerOfTwo, "power_of_two", 1, "lf::power_of_two({0})", kNoDerivative),
   pointwise(Op::Less, "less", 2, "V::mask({0} < {1})", kNoDerivative),
   pointwise(Op::LessEqual, "less_equal", 2, "V::mask({0} <= {1})", kNoDerivative),
   pointwise(Op::Equal, "equal", 2, "V::mask({0} == {1})", kNoDerivative),
@@ -182,6 +214,9 @@ constexpr OpInfo kOps[] = {
     [](const Vjp& v) -> Grads { return {cast(v.grad, v.in[0].dtype())}; }),
   pointwise(Op::CheckIndex, "check_index", 1, kSpelledByEmitter, kNoDerivative),
   pointwise(Op::Detach, "detach", 1, "{0}", kNoDerivative),
+  pointwise(Op::Complex, "complex", 2, kNeverEmitted, kNoDerivative),
+  pointwise(Op::Real, "real", 1, kNeverEmitted, kNoDerivative),
+  pointwise(Op::Imag, "imag", 1, kNeverEmitted, kNoDerivative),
 
   {.op = Op::Reshape, .name = "reshape", .kind = View, .arity = 1,
    .rows = rows::kReshape, .recompute = Cheap, .check = checks::same_count,
@@ -211,11 +246,31 @@ constexpr OpInfo kOps[] = {
    .rows = rows::kGather, .recompute = Cheap, .check = checks::indexing, .vjp = gather_vjp},
   {.op = Op::Scatter, .name = "scatter", .kind = Structured, .arity = 2,
    .rows = rows::kMixesItsAxis, .recompute = Costly, .check = checks::indexing,
-   .vjp = [](const Vjp& v) -> Grads { return {gather(v.grad, v.in[1], v.out.node().axis()), {}}; }},
+   .vjp = scatter_vjp},
   {.op = Op::Matmul, .name = "matmul", .kind = Structured, .arity = 2,
    .rows = rows::kMatmul, .recompute = Costly, .check = checks::matmul, .vjp = matmul_vjp},
   {.op = Op::Total, .name = "total", .kind = Structured, .arity = kVariadic,
    .rows = rows::kKeepsAll, .recompute = Cheap, .check = checks::total, .vjp = kNoDerivative},
+
+  {.op = Op::Order, .name = "order", .kind = Routine, .arity = 1,
+   .rows = rows::kEachMatrix, .recompute = Costly, .check = checks::order, .vjp = kNoDerivative,
+   .spelling = "lf::order"},
+  {.op = Op::Cholesky, .name = "cholesky", .kind = Routine, .arity = 1,
+   .rows = rows::kEachMatrix, .recompute = Costly, .check = checks::factors, .vjp = cholesky_vjp,
+   .spelling = "lf::cholesky"},
+  {.op = Op::Lu, .name = "lu", .kind = Routine, .arity = 1,
+   .rows = rows::kEachMatrix, .recompute = Costly, .check = checks::factors, .vjp = kNoDerivative,
+   .spelling = "lf::lu"},
+  {.op = Op::Substitute, .name = "substitute", .kind = Routine, .arity = 2,
+   .rows = rows::kSolve, .recompute = Costly, .check = checks::solve, .vjp = substitute_vjp,
+   .spelling = "lf::substitute"},
+  {.op = Op::LuSolve, .name = "lu_solve", .kind = Routine, .arity = 3,
+   .rows = rows::kSolve, .recompute = Costly, .check = checks::solve, .vjp = lu_solve_vjp,
+   .spelling = "lf::lu_solve"},
+
+  // Lowering wraps it in a Custom, whose gradients are more host calls.
+  {.op = Op::Host, .name = "host", .kind = Structured, .arity = kVariadic,
+   .rows = rows::kMixesAll, .recompute = Costly, .check = checks::host, .vjp = kNoDerivative},
   // Its derivative is among its operands, which autodiff and `split_rows` take apart.
   {.op = Op::Custom, .name = "custom", .kind = Structured, .arity = kVariadic,
    .rows = rows::kKeepsAll, .recompute = Cheap, .check = checks::custom, .vjp = kNoDerivative},

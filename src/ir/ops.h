@@ -43,6 +43,7 @@ enum class Op : uint8_t {
   Cos,
   Erf,
   Erfc,
+  PowerOfTwo,  // the largest that the operand's magnitude reaches; zero for a denormal number
   Less,
   LessEqual,
   Equal,
@@ -54,6 +55,9 @@ enum class Op : uint8_t {
   Cast,
   CheckIndex,  // extent: reports an index outside it
   Detach,
+  Complex,  // these three exist only during lowering
+  Real,
+  Imag,
 
   Reshape,
   Permute,  // the order of axes
@@ -66,16 +70,30 @@ enum class Op : uint8_t {
   Max,       // likewise
   Unwindow,  // as Window: adds overlapping windows back together
   Gather,    // axis; operands are (table, index)
-  Scatter,   // axis, whether to add; operands are (values, index); starts from zeros
+  Scatter,   // axis, Combine; operands are (values, index); starts from the identity
   Matmul,    // of matrices, or of equally long batches of them
   Total,     // the level summed from: adds its operands up over steps or rows
 
-  /// A result of a custom autograd.Function: inputs, outputs, position among the outputs.
+  // The operands and results of these are batches of matrices.
+  Order,       // lf::Ordering, whether descending: the first positions of each row, once sorted
+  Cholesky,    // reads and gives a lower triangle
+  Lu,          // whether a singular matrix is a fault: both factors, then a row with their order
+  Substitute,  // whether it reads the upper triangle; operands are (matrix, right-hand sides)
+  LuSolve,     // whether transposed; operands are (matrix, its Lu, right-hand sides)
+
+  /// A result of a call that the front end runs, or of that call's backward. See HostParts.
+  Host,
+
+  /// A value with a backward of its own: inputs, outputs, position among the outputs.
   /// Operands are the value, the inputs, one Cotangent per output, and one gradient per input.
   Custom,
 };
 
-enum class OpKind : uint8_t { Leaf, Elementwise, View, Structured };
+/// A Routine is a function in src/kernels/routines.h. Structured ops become stores or products.
+enum class OpKind : uint8_t { Leaf, Elementwise, View, Structured, Routine };
+
+/// How a value meets what is already in its place.
+enum class Combine : uint8_t { Assign, Add, Max, Multiply };
 
 class Graph;
 class Value;
@@ -122,7 +140,7 @@ struct OpInfo {
   Required<Recompute> recompute;
   Required<Check> check;
   Required<Derivative> vjp;
-  std::string_view spelling = {};  // in generated code, for elementwise ops
+  std::string_view spelling = {};  // in generated code, for elementwise ops and routines
 };
 
 const OpInfo& info(Op op);

@@ -72,4 +72,20 @@ inline constexpr RowRule kMatmul{
     [](const RowQuestion& q) { return is_summed(q) ? kMixesRows : q.axis; },
     [](const RowQuestion& q) { return is_summed(q) ? kNoRowAxis : q.axis; }};
 
+inline int only_batch(const RowQuestion& q) { return q.axis == 0 ? 0 : kMixesRows; }
+
+inline constexpr RowRule kEachMatrix{only_batch, only_batch};
+
+/// The right-hand sides come last. Each of their columns is a system of its own.
+inline bool is_right_side(const RowQuestion& q) {
+  return q.position == count_of(q.node.operands) - 1;
+}
+
+inline constexpr RowRule kSolve{
+    [](const RowQuestion& q) { return q.axis == 2 && is_right_side(q) ? 2 : only_batch(q); },
+    [](const RowQuestion& q) {
+      const int of_columns = is_right_side(q) ? 2 : kNoRowAxis;
+      return q.axis == 2 ? of_columns : only_batch(q);
+    }};
+
 }  // namespace loopfuse::rows

@@ -11,27 +11,33 @@
 
 namespace loopfuse {
 
-/// Ordered as PyTorch promotes. Each has a row in `kDTypes`.
-enum class DType : uint8_t { Bool, Int64, Float32, Float64 };
+/// Ordered as PyTorch promotes. Each has a row in `kDTypes`. Complex values exist only during
+/// lowering, which ends by splitting them into their parts.
+enum class DType : uint8_t { Bool, Int64, Float32, Float64, Complex64, Complex128 };
 
 struct DTypeInfo {
   DType dtype;
   Required<std::string_view> name;      // PyTorch's
   Required<std::string_view> spelling;  // in generated code
   Required<int64_t> bytes;
-  Required<bool> is_float;
+  Required<bool> is_float;  // and so may have a gradient
+  Required<DType> real;     // the type of its real part
 };
 
 inline constexpr DTypeInfo kDTypes[] = {
-    {DType::Bool, "bool", "lf::Bool", 1, false},
-    {DType::Int64, "int64", "lf::Index", 8, false},
-    {DType::Float32, "float32", "float", 4, true},
-    {DType::Float64, "float64", "double", 8, true},
+    {DType::Bool, "bool", "lf::Bool", 1, false, DType::Bool},
+    {DType::Int64, "int64", "lf::Index", 8, false, DType::Int64},
+    {DType::Float32, "float32", "float", 4, true, DType::Float32},
+    {DType::Float64, "float64", "double", 8, true, DType::Float64},
+    {DType::Complex64, "complex64", "", 8, true, DType::Float32},
+    {DType::Complex128, "complex128", "", 16, true, DType::Float64},
 };
-static_assert(follows_enum(kDTypes, &DTypeInfo::dtype, DType::Float64));
+static_assert(follows_enum(kDTypes, &DTypeInfo::dtype, DType::Complex128));
 
 constexpr const DTypeInfo& info(DType dtype) { return kDTypes[static_cast<int>(dtype)]; }
 constexpr bool is_float(DType dtype) { return info(dtype).is_float; }
+constexpr DType real_type(DType dtype) { return info(dtype).real; }
+constexpr bool is_complex(DType dtype) { return real_type(dtype) != dtype; }
 constexpr int64_t size_of(DType dtype) { return info(dtype).bytes; }
 constexpr std::string_view name_of(DType dtype) { return info(dtype).name; }
 constexpr std::string_view c_type(DType dtype) { return info(dtype).spelling; }

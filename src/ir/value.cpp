@@ -45,17 +45,6 @@ Id repeated_operand(const Graph& graph, const Node& node) {
   }
 }
 
-Value derive(Op op, const Values& operands, Shape shape, Ints attributes = {}) {
-  Node node{.op = op,
-            .dtype = operands[0].dtype(),
-            .shape = std::move(shape),
-            .attributes = std::move(attributes)};
-  for (const Value& operand : operands) {
-    node.operands.push_back(operand.id());
-  }
-  return build(operands[0].graph(), std::move(node));
-}
-
 Shape with_extent(Shape shape, int axis, int64_t extent) {
   shape.at(axis) = extent;
   return shape;
@@ -67,6 +56,11 @@ Value reduce(Op op, Value x, const Ints& axes) {
     shape.at(axis) = 1;
   }
   return derive(op, {x}, shape);
+}
+
+Value part(Op op, Value z) {
+  return build(z.graph(),
+               {.op = op, .operands = {z.id()}, .dtype = real_type(z.dtype()), .shape = z.shape()});
 }
 
 }  // namespace
@@ -94,8 +88,19 @@ Value build(Graph& graph, Node node) {
   return {graph, graph.add(std::move(node))};
 }
 
+Value derive(Op op, const Values& operands, Shape shape, Ints attributes) {
+  Node node{.op = op,
+            .dtype = operands[0].dtype(),
+            .shape = std::move(shape),
+            .attributes = std::move(attributes)};
+  for (const Value& operand : operands) {
+    node.operands.push_back(operand.id());
+  }
+  return build(operands[0].graph(), std::move(node));
+}
+
 Value constant(Graph& graph, double number, DType dtype, Shape shape) {
-  if (dtype == DType::Float32) {
+  if (real_type(dtype) == DType::Float32) {
     number = static_cast<float>(number);
   } else if (dtype == DType::Bool) {
     number = number != 0 ? 1 : 0;
@@ -155,6 +160,21 @@ Value cast(Value x, DType dtype) {
 
 Value check_index(Value index, int64_t extent) {
   return derive(Op::CheckIndex, {index}, index.shape(), {extent});
+}
+
+Value make_complex(Value real, Value imaginary) {
+  const Shape shape = broadcast_shapes(real.shape(), imaginary.shape());
+  const DType dtype = real.dtype() == DType::Float32 ? DType::Complex64 : DType::Complex128;
+  return build(real.graph(),
+               {.op = Op::Complex,
+                .operands = {broadcast(real, shape).id(), broadcast(imaginary, shape).id()},
+                .dtype = dtype,
+                .shape = shape});
+}
+
+Value real_part(Value x) { return is_complex(x.dtype()) ? part(Op::Real, x) : x; }
+Value imaginary_part(Value x) {
+  return is_complex(x.dtype()) ? part(Op::Imag, x) : full_like(x, 0);
 }
 
 Shape broadcast_shapes(const Shape& a, const Shape& b) {
@@ -279,9 +299,9 @@ Value gather(Value table, Value index, int axis) {
   return derive(Op::Gather, {table, index}, index.shape(), {axis});
 }
 
-Value scatter(Value values, Value index, int axis, int64_t extent, bool add) {
+Value scatter(Value values, Value index, int axis, int64_t extent, Combine combine) {
   return derive(Op::Scatter, {values, index}, with_extent(values.shape(), axis, extent),
-                {axis, add ? 1 : 0});
+                {axis, static_cast<int64_t>(combine)});
 }
 
 Value matmul(Value a, Value b) {

@@ -44,6 +44,9 @@ struct Vjp {
 /// Adds a node, after folding what is trivially equal to something simpler.
 Value build(Graph& graph, Node node);
 
+/// As `build`, for a node of the first operand's type.
+Value derive(Op op, const Values& operands, Shape shape, Ints attributes = {});
+
 Value constant(Graph& graph, double number, DType dtype, Shape shape = {});
 Value full_like(Value like, double number);
 Value iota(Graph& graph, int64_t count);
@@ -63,6 +66,9 @@ Value elementwise(Op op, const std::vector<Operand>& operands);
 Value where(Value condition, Operand yes, Operand no);
 Value cast(Value x, DType dtype);
 Value check_index(Value index, int64_t extent);
+Value make_complex(Value real, Value imaginary);
+Value real_part(Value x);
+Value imaginary_part(Value x);
 
 inline Value operator+(Operand a, Operand b) { return elementwise(Op::Add, {a, b}); }
 inline Value operator-(Operand a, Operand b) { return elementwise(Op::Sub, {a, b}); }
@@ -119,7 +125,10 @@ Value window(Value x, int axis, int64_t size, int64_t step, int64_t dilation);
 Value sum(Value x, const Ints& axes);
 Value max(Value x, const Ints& axes);
 Value gather(Value table, Value index, int axis);
-Value scatter(Value values, Value index, int axis, int64_t extent, bool add);
+Value scatter(Value values, Value index, int axis, int64_t extent, Combine combine);
+inline Combine combine_of(const Node& scatter) {
+  return static_cast<Combine>(scatter.attributes[1]);
+}
 Value matmul(Value a, Value b);
 
 }  // namespace loopfuse

@@ -11,7 +11,8 @@ namespace {
 bool well_formed(const Graph& graph, Id id) {
   const Node& node = graph[id];
   const int arity = info(node.op).arity;
-  if (arity == kVariadic ? node.operands.empty() : arity != count_of(node.operands)) {
+  const bool lacks_operands = node.operands.empty() && node.op != Op::Host;
+  if (arity == kVariadic ? lacks_operands : arity != count_of(node.operands)) {
     return false;
   }
   if (std::ranges::any_of(node.operands,

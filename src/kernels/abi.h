@@ -53,7 +53,24 @@ struct Product {
   Matrices a, b, c;
 };
 
-enum class Fault : unsigned char { None, IndexOutOfRange, DivisionByZero };
+enum class Fault : unsigned char { None, IndexOutOfRange, DivisionByZero, SingularMatrix };
+
+/// Which of equal keys comes first.
+enum class Ordering : unsigned char {
+  Stable,       // the earlier one
+  Unstable,     // as in PyTorch's `sort`
+  TopK,         // as in PyTorch's `topk`
+  UnsortedTopK  // likewise, with `sorted=False`
+};
+
+/// A line of keys, of which the positions of the first `count` in order are wanted.
+struct Sorting {
+  Ordering ordering;
+  bool is_descending;
+  bool is_float;
+  int key_bytes;
+  Index keys, stride, count;
+};
 
 /// The steps from `first` up to `last` of every row of a frame.
 struct Steps {
@@ -77,6 +94,10 @@ struct Frame {
   /// Calls a loop nest once for each member of the team that `work` per row and step can occupy.
   void (*share)(const Frame&, void (*nest)(const Frame&, Steps, Member), Steps, Index work);
   const void* team;  // the threads that may share one task, if any
+  void (*sort)(const Sorting&, const void* keys, Index* positions);
+  /// Has the front end run one of the schedule's host calls.
+  void (*call_host)(const Frame&, int number, Steps);
+  void* worker;
 };
 
 /// A kernel's entry points, in the order in which they run.

@@ -4,6 +4,7 @@
 
 // The vocabulary of lanes.h and math.h for a GPU, where each lane is a thread and holds a scalar.
 #define LF_DEVICE __device__ __forceinline__
+#define LF_ROUTINE LF_DEVICE
 
 namespace lf {
 
@@ -53,6 +54,13 @@ LF_DEVICE Index abs(Index x) { return x < 0 ? -x : x; }
 LF_DEVICE bool invert(bool mask) { return !mask; }
 
 template <class T>
+LF_DEVICE T power_of_two(T x) {
+  const T size = lf::abs(x);
+  const bool is_normal = size >= (sizeof(T) == 4 ? 0x1p-126 : 0x1p-1022);
+  return is_normal ? static_cast<T>(::exp2(::logb(static_cast<double>(size)))) : 0;
+}
+
+template <class T>
 LF_DEVICE T sigmoid(T x) {
   return 1 / (1 + lf::exp(-x));
 }
@@ -91,6 +99,13 @@ struct Max {
   template <class T>
   static LF_DEVICE void into(T& element, T value) {
     element = maximum(element, value);
+  }
+};
+
+struct Multiply {
+  template <class T>
+  static LF_DEVICE void into(T& element, T value) {
+    element *= value;
   }
 };
 

@@ -2,8 +2,13 @@
 
 #include "kernels/math.h"
 
+#define LF_ROUTINE inline
+
 // How a loop nest moves values between memory and vectors, and combines them.
 namespace lf {
+
+LF_INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
+LF_INLINE double sqrt(double x) { return __builtin_sqrt(x); }
 
 struct Assign {
   template <class V>
@@ -23,6 +28,13 @@ struct Max {
   template <class V>
   LF_INLINE V apply(V old, V value) {
     return maximum(old, value);
+  }
+};
+
+struct Multiply {
+  template <class V>
+  LF_INLINE V apply(V old, V value) {
+    return old * value;
   }
 };
 
@@ -179,7 +191,11 @@ struct Lanes {
     const Of<T> elements = to_memory<T>(value);
     for (int lane = 0; lane < n; ++lane) {
       T& element = to[lane * stride + offsets[lane]];
-      element = Combine::apply(element, elements[lane]);
+      if constexpr (__is_same(Combine, Max)) {
+        element = maximum(lf::splat<Of<T>>(element), elements)[lane];
+      } else {
+        element = Combine::apply(element, elements[lane]);
+      }
     }
   }
 

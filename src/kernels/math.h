@@ -108,6 +108,11 @@ LF_INLINE V floor(V x) {
 }
 
 template <class V>
+LF_INLINE V power_of_two(V x) {
+  return from_bits<V>(to_bits(x) & to_bits(number<V>(__builtin_inf())));
+}
+
+template <class V>
 LF_INLINE V sqrt(V x) {
 #if defined(__AVX2__) && !defined(__clang__)
   if constexpr (kIsSingle<V>) {

@@ -14,6 +14,7 @@
 #include "libtorch/compiled_trace.cpp"
 #include "libtorch/first_run.cpp"
 #include "libtorch/fused_loop.cpp"
+#include "libtorch/host_runner.cpp"
 #include "libtorch/plain_loop.cpp"
 #include "libtorch/purity.cpp"
 #include "libtorch/recorder.cpp"

@@ -10,6 +10,7 @@
 
 #include "api/torch_gpu.h"
 #include "ir/error.h"
+#include "libtorch/host_runner.h"
 #include "libtorch/plain_loop.h"
 
 namespace loopfuse::detail {
@@ -18,8 +19,12 @@ namespace {
 /// libtorch reuses GPU memory only on the stream that it came from, so `memory` may be dropped as
 /// soon as the work is queued.
 Resources resources_for(const CompiledTrace& compiled, Tensors& memory) {
+  const auto open = [&compiled](const HostRequest& request) {
+    return open_host_call(*compiled.trace, compiled.device, request);
+  };
   if (!compiled.device.is_cuda()) {
-    return {.threads = {torch_parallel_for, at::in_parallel_region() ? 1 : at::get_num_threads()}};
+    return {.threads = {torch_parallel_for, at::in_parallel_region() ? 1 : at::get_num_threads()},
+            .open_host_call = open};
   }
   GpuQueue queue = torch_gpu_queue(compiled.device.index());
   queue.graph_steps = compiled.graph_steps.value_or(queue.graph_steps);
@@ -27,22 +32,7 @@ Resources resources_for(const CompiledTrace& compiled, Tensors& memory) {
     memory.push_back(at::empty({bytes}, at::TensorOptions(compiled.device).dtype(at::kByte)));
     return static_cast<char*>(memory.back().data_ptr());
   };
-  return {.queue = queue};
-}
-
-Buffers buffers_of(const Tensors& tensors) {
-  Buffers buffers(tensors.size());
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    if (tensors[i].defined()) {
-      buffers[i] = {tensors[i].data_ptr(), tensors[i].strides().vec()};
-    }
-  }
-  return buffers;
-}
-
-/// Kernels hold every integer as int64.
-at::ScalarType kernel_dtype(at::ScalarType dtype) {
-  return c10::isIntegralType(dtype, /*includeBool=*/false) ? at::kLong : dtype;
+  return {.queue = queue, .open_host_call = open};
 }
 
 at::Tensor converted(const at::Tensor& tensor, at::Device device, at::ScalarType dtype) {
@@ -53,7 +43,7 @@ at::Tensor converted(const at::Tensor& tensor, at::Device device, at::ScalarType
 /// A step on a GPU may also use tensors on the CPU.
 Tensors for_kernel(Tensors tensors, at::Device device) {
   for (at::Tensor& tensor : tensors) {
-    tensor = converted(tensor, device, kernel_dtype(tensor.scalar_type()));
+    tensor = resolved(converted(tensor, device, kernel_dtype(tensor.scalar_type())));
   }
   return tensors;
 }
@@ -86,10 +76,11 @@ Tensors CompiledTrace::forward(const Tensors& inputs, const at::Tensor& tape) co
   try {
     variant->forward(buffers_of(sources), buffers_of(results), tape.data_ptr(), steps,
                      resources_for(*this, memory));
-  } catch (const KernelFault&) {
+  } catch (const KernelFault& fault) {
     // libtorch's own error names the op and the value.
     std::ignore = replay(inputs);
-    throw InternalError("a kernel reported a fault that libtorch does not");
+    expect(fault.fault() == lf::Fault::SingularMatrix, "libtorch does not share a kernel's fault");
+    throw BuildError(fault.what());  // the matrix was only nearly singular, so libtorch goes on
   }
   for (size_t i = 0; i < results.size(); ++i) {
     results[i] = converted(results[i], device, dtypes[i]);
@@ -107,9 +98,11 @@ Tensors CompiledTrace::backward(const Tensors& inputs, const at::Tensor& tape,
   for (const int input : differentiated) {
     targets.push_back(at::empty_like(sources[input]));
   }
+  Tensors cotangents = given;
+  std::ranges::transform(given, cotangents.begin(), resolved);
   Tensors memory;
-  variant->backward(buffers_of(sources), buffers_of(given), buffers_of(targets), tape.data_ptr(),
-                    steps, resources_for(*this, memory));
+  variant->backward(buffers_of(sources), buffers_of(cotangents), buffers_of(targets),
+                    tape.data_ptr(), steps, resources_for(*this, memory));
   Tensors gradients(inputs.size());
   for (size_t i = 0; i < targets.size(); ++i) {
     const at::Tensor& input = inputs[differentiated[i]];

@@ -1,6 +1,7 @@
 #include "libtorch/first_run.h"
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <cmath>
@@ -24,16 +25,21 @@ Tensors first_steps(const CompiledTrace& trial, const Tensors& inputs) {
   return copies;
 }
 
+at::Tensor as_doubles(const at::Tensor& tensor) {
+  return (tensor.is_complex() ? at::view_as_real(resolved(tensor)) : tensor).to(at::kDouble);
+}
+
 double norm_of(const at::Tensor& tensor) {
-  return std::sqrt(tensor.to(at::kDouble).nan_to_num(0, 0, 0).square().sum().item<double>());
+  return std::sqrt(as_doubles(tensor).nan_to_num(0, 0, 0).square().sum().item<double>());
 }
 
 std::vector<Comparison> compare(const Tensors& ours, const Tensors& theirs) {
   std::vector<Comparison> comparisons;
   comparisons.reserve(ours.size());
   for (size_t i = 0; i < ours.size(); ++i) {
-    comparisons.push_back({norm_of(ours[i].to(at::kDouble).sub(theirs[i].to(at::kDouble))),
-                           norm_of(theirs[i]), theirs[i].is_floating_point(),
+    comparisons.push_back({norm_of(as_doubles(ours[i]).sub(as_doubles(theirs[i]))),
+                           norm_of(theirs[i]),
+                           theirs[i].is_floating_point() || theirs[i].is_complex(),
                            ours[i].isfinite().equal(theirs[i].isfinite())});
   }
   return comparisons;
@@ -41,8 +47,8 @@ std::vector<Comparison> compare(const Tensors& ours, const Tensors& theirs) {
 
 /// Differs from element to element, and leaves the user's random stream alone.
 at::Tensor cotangent_for(const at::Tensor& result) {
-  const at::Tensor counts = at::arange(1, result.numel() + 1, result.options());
-  return counts.sin().view(result.sizes());
+  const at::Tensor counts = at::arange(1, result.numel() + 1, result.options().dtype(at::kDouble));
+  return counts.sin().to(result.scalar_type()).view(result.sizes());
 }
 
 }  // namespace

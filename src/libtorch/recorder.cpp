@@ -94,6 +94,21 @@ bool autograd_is_on() {
          !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality);
 }
 
+/// Whether it does the same on copies of its tensors, and has dense gradients.
+bool can_be_hosted(const c10::OperatorHandle& op, const Call& call) {
+  const auto is_obstacle = [](const auto& named) {
+    const auto& [name, argument] = named;
+    const auto* flag = std::get_if<bool>(&argument.value);
+    const bool is_sparse = name.starts_with("sparse") && flag != nullptr && *flag;
+    // Batch norm edits these, though its schema does not say so.
+    return is_sparse || (name.starts_with("running_") && argument.value.index() != 0);
+  };
+  const bool edits_unseen = op.schema().is_mutable() && !returns_its_target(op.schema());
+  return !op.hasTag(at::Tag::nondeterministic_seeded) && !edits_unseen &&
+         !call.op.starts_with("aten::as_strided") &&
+         std::ranges::none_of(call.arguments, is_obstacle);
+}
+
 class Recorder;
 thread_local Recorder* active_recorder = nullptr;
 
@@ -208,8 +223,9 @@ class Recorder {
                    std::ranges::any_of(operands_of(call_), [this](int operand) {
                      return varying_.contains(memory_of(probe_.values[operand]));
                    });
-    if (!call_.op.starts_with("aten::")) {
-      refuse_call("is a custom op");
+    call_.can_be_hosted = can_be_hosted(op, call_);
+    if (!call_.op.starts_with("aten::") && op.schema().is_mutable()) {
+      refuse_call("is a custom op that edits its arguments");
     } else if (op.hasTag(at::Tag::inplace_view)) {
       refuse_call("changes a tensor's shape or history in place. Use the form without `_`");
     }
@@ -228,7 +244,9 @@ class Recorder {
       return;
     }
     const c10::FunctionSchema& schema = dispatch_->op.schema();
-    if (!returns_its_target(schema)) {
+    if (returns_its_target(schema)) {
+      call_.target = results.size() == 1 ? id_of(results[0]) : -1;
+    } else {
       if (results.size() == 1 && ids_.contains(results[0].unsafeGetTensorImpl())) {
         return;  // `to` and its like, with nothing to do
       }
@@ -278,6 +296,9 @@ class Recorder {
     if (value.isDouble()) {
       return {value.toDouble()};
     }
+    if (value.isComplexDouble()) {
+      return {std::complex<double>(value.toComplexDouble())};
+    }
     if (value.isString()) {
       return {value.toStringRef()};
     }
@@ -298,11 +319,12 @@ class Recorder {
   int add_tensor(const at::Tensor& tensor) {
     refuse(obstacle_in(tensor));
     const int id = count_of(probe_.values);
-    memory_.insert(memory_of(tensor));
+    const int root = roots_.try_emplace(memory_of(tensor), id).first->second;
     ids_.emplace(tensor.unsafeGetTensorImpl(), id);
     probe_.values.push_back(tensor);  // alive, so that no other tensor takes its address
-    recording_.tensors.push_back(
-        {dtype_name(tensor.scalar_type()), tensor.is_nested() ? Shape{} : tensor.sizes().vec()});
+    recording_.tensors.push_back({.dtype = dtype_name(tensor.scalar_type()),
+                                  .shape = tensor.is_nested() ? Shape{} : tensor.sizes().vec(),
+                                  .root = root});
     return id;
   }
 
@@ -315,7 +337,7 @@ class Recorder {
       return known->second;
     }
     const void* memory = memory_of(tensor);
-    if (memory != nullptr && memory_.contains(memory) && !captured_memory_.contains(memory)) {
+    if (memory != nullptr && roots_.contains(memory) && !captured_memory_.contains(memory)) {
       return add_shallow_copy(tensor);
     }
     captured_memory_.insert(memory);
@@ -361,7 +383,7 @@ class Recorder {
   const at::RecordFunctionGuard enabled_{true};
   at::CallbackHandle callback_ = 0;
   std::unordered_map<const c10::TensorImpl*, int> ids_;
-  std::unordered_set<const void*> memory_;  // of every recorded tensor
+  std::unordered_map<const void*, int> roots_;  // the first recorded tensor in each memory
   std::unordered_set<const void*> captured_memory_;
   std::unordered_set<const void*> varying_;  // memory whose values may differ at another step
   std::vector<int64_t> versions_;            // of each captured tensor, when it was first used

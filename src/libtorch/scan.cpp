@@ -158,6 +158,12 @@ CapturedLoop capture(const StepFunction& step, PlainLoop& loop, const Tensors& g
         "it has so many narrow rows that libtorch is faster. Pad the batch to a multiple of 16 "
         "rows");
   }
+  if (!executable->outweighs_host_calls() && !options.strict) {
+    const Call& call = last.trace.recording.calls[executable->split().hosted[0]];
+    throw Unsupported(
+        text("libtorch has to run {} at each step, and the rest is too little to gain",
+             last.trace.describe(call)));
+  }
   require_faithful_trace(last);
   auto trace = std::make_shared<const Trace>(std::move(last.trace));
   return {{std::move(executable), &variant, std::move(trace), device, loop.steps()},

@@ -64,30 +64,34 @@ Tensors Trace::replay(const Tensors& state, const Tensors& x, const Tensors& cap
     }
   }
   for (size_t position = 0; position < dispatches.size(); ++position) {
-    const Call& call = recording.calls[position];
-    const Dispatch& dispatch = dispatches[position];
-    std::vector<c10::IValue> stack;
-    stack.reserve(call.arguments.size());
-    for (size_t i = 0; i < call.arguments.size(); ++i) {
-      stack.push_back(with_tensors(dispatch.literals[i], call.arguments[i].second, values));
-    }
-    const c10::AutoGradMode mode(call.grad_enabled && c10::GradMode::is_enabled());
-    try {
-      dispatch.op.callBoxed(stack);
-    } catch (c10::Error& error) {
-      error.add_context("in the step of loopfuse::scan, at " + describe(call));
-      throw;
-    }
-    Tensors results = tensors_in(stack);
-    std::erase_if(results, [](const at::Tensor& result) { return !result.defined(); });
-    for (size_t i = 0; i < call.results.size(); ++i) {
-      values[call.results[i]] = results.at(i);
-    }
-    if (only_allocates(call)) {
-      poison(results.at(0));
-    }
+    run(position, values);
   }
   return values;
+}
+
+void Trace::run(size_t position, Tensors& values) const {
+  const Call& call = recording.calls[position];
+  const Dispatch& dispatch = dispatches[position];
+  std::vector<c10::IValue> stack;
+  stack.reserve(call.arguments.size());
+  for (size_t i = 0; i < call.arguments.size(); ++i) {
+    stack.push_back(with_tensors(dispatch.literals[i], call.arguments[i].second, values));
+  }
+  const c10::AutoGradMode mode(call.grad_enabled && c10::GradMode::is_enabled());
+  try {
+    dispatch.op.callBoxed(stack);
+  } catch (c10::Error& error) {
+    error.add_context("in the step of loopfuse::scan, at " + describe(call));
+    throw;
+  }
+  Tensors results = tensors_in(stack);
+  std::erase_if(results, [](const at::Tensor& result) { return !result.defined(); });
+  for (size_t i = 0; i < call.results.size(); ++i) {
+    values[call.results[i]] = results.at(i);
+  }
+  if (only_allocates(call)) {
+    poison(results.at(0));
+  }
 }
 
 StepFunction Trace::as_step(Tensors captured) const {
@@ -141,10 +145,29 @@ Tensors tensors_in(c10::ArrayRef<c10::IValue> values) {
 bool is_plain_memory(const at::Tensor& tensor) {
   constexpr c10::DispatchKeySet kWrappers(
       {c10::DispatchKey::Python, c10::DispatchKey::Functionalize, c10::DispatchKey::ZeroTensor,
-       c10::DispatchKey::Negative, c10::DispatchKey::Conjugate, c10::DispatchKey::Batched,
-       c10::DispatchKey::FuncTorchBatched, c10::DispatchKey::FuncTorchGradWrapper});
+       c10::DispatchKey::Batched, c10::DispatchKey::FuncTorchBatched,
+       c10::DispatchKey::FuncTorchGradWrapper});
   return tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.has_storage() &&
          !tensor.key_set().has_any(kWrappers);
+}
+
+at::Tensor resolved(const at::Tensor& tensor) {
+  const bool is_lazy = tensor.defined() && (tensor.is_conj() || tensor.is_neg());
+  return is_lazy ? tensor.resolve_conj().resolve_neg() : tensor;
+}
+
+at::ScalarType kernel_dtype(at::ScalarType dtype) {
+  return c10::isIntegralType(dtype, /*includeBool=*/false) ? at::kLong : dtype;
+}
+
+Buffers buffers_of(const Tensors& tensors) {
+  Buffers buffers(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (tensors[i].defined()) {
+      buffers[i] = {tensors[i].data_ptr(), tensors[i].strides().vec(), tensors[i].is_complex()};
+    }
+  }
+  return buffers;
 }
 
 int64_t version_of(const at::Tensor& tensor) {

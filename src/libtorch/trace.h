@@ -4,6 +4,7 @@
 
 #include "loopfuse/torch.h"
 #include "lower/recording.h"
+#include "runtime/resources.h"
 
 namespace loopfuse::detail {
 
@@ -26,6 +27,8 @@ struct Trace {
   /// each `empty` tensor start as ones, which is NaN in a float.
   [[nodiscard]] Tensors replay(const Tensors& state, const Tensors& x,
                                const Tensors& captured) const;
+  /// Makes one call on the tensors in `values`, and puts its results there.
+  void run(size_t position, Tensors& values) const;
   /// A step that replays the trace, which must outlive it.
   [[nodiscard]] StepFunction as_step(Tensors captured) const;
   /// Such as "aten::mm(float32[3, 4], float32[4, 5])".
@@ -40,8 +43,16 @@ std::vector<int> operands_of(const Call& call);
 /// The tensors among the values and in their lists, undefined ones included.
 Tensors tensors_in(c10::ArrayRef<c10::IValue> values);
 
-/// Whether a kernel can read the tensor through its pointer and strides.
+/// Whether a kernel can read the tensor through its pointer and strides, once it is `resolved`.
 bool is_plain_memory(const at::Tensor& tensor);
+
+/// Without a pending conjugation or negation.
+at::Tensor resolved(const at::Tensor& tensor);
+
+/// Kernels hold every integer as int64.
+at::ScalarType kernel_dtype(at::ScalarType dtype);
+
+Buffers buffers_of(const Tensors& tensors);
 
 /// Counts in-place edits. Zero for an inference tensor, which keeps no count.
 int64_t version_of(const at::Tensor& tensor);

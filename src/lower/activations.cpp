@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "lower/composites.h"
+#include "lower/own_gradient.h"
 #include "lower/rules.h"
 
 namespace loopfuse {
@@ -17,6 +18,21 @@ Value hardtanh(Value x, Operand low, Operand high) {
   return where(x <= low, low, where(x >= high, high, x));
 }
 
+/// PyTorch rounds the slope to float32 in any type.
+Value hardsigmoid(const Arguments& c) {
+  const Value x = c["self"];
+  return with_gradient(hardtanh(x + 3, 0, 6) / 6, {x}, [&](Value gradient) {
+    return Values{where(abs(x) < 3, gradient * (1.0F / 6), 0)};
+  });
+}
+
+Value hardswish(const Arguments& c) {
+  const Value x = c["self"];
+  return with_gradient(x * hardtanh(x + 3, 0, 6) / 6, {x}, [&](Value gradient) {
+    return Values{where(x <= -3, 0, where(x < 3, gradient * (x / 3 + 0.5), gradient))};
+  });
+}
+
 Value leaky(Value x, Value slope) { return where(x > 0, x, x * slope); }
 
 Value prelu(const Arguments& c) {
@@ -26,8 +42,8 @@ Value prelu(const Arguments& c) {
 }
 
 Value elu(Value x, double alpha, double scale, double input_scale) {
-  const Value positive = x > 0;
-  return where(positive, x * scale, expm1(where(positive, 0, x) * input_scale) * (alpha * scale));
+  const Value is_curved = x <= 0;
+  return where(is_curved, expm1(where(is_curved, x, 0) * input_scale) * (alpha * scale), x * scale);
 }
 
 Value softplus(Value x, Operand beta, Operand threshold) {
@@ -80,8 +96,8 @@ Rules activation_rules() {
       {"_prelu_kernel", [](C c) { return leaky(c["self"], c["weight"]); }},
       {"threshold", threshold},
       {"hardtanh", [](C c) { return hardtanh(c["self"], c["min_val"], c["max_val"]); }},
-      {"hardsigmoid", [](C c) { return hardtanh(c["self"] + 3, 0, 6) / 6; }},
-      {"hardswish", [](C c) { return c["self"] * hardtanh(c["self"] + 3, 0, 6) / 6; }},
+      {"hardsigmoid", hardsigmoid},
+      {"hardswish", hardswish},
       {"hardshrink", [](C c) { return where(abs(c["self"]) <= c["lambd"], 0, c["self"]); }},
       {"softshrink", softshrink},
 

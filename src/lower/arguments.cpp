@@ -15,7 +15,25 @@ bool edits_first_argument(std::string_view op) {
   return op.ends_with("__") ? op.starts_with("aten::__i") : op.ends_with('_');
 }
 
+void add_tensors(std::set<int>& tensors, const Argument& argument) {
+  if (const auto* tensor = std::get_if<TensorId>(&argument.value)) {
+    tensors.insert(tensor->index);
+  } else if (const auto* items = std::get_if<std::vector<Argument>>(&argument.value)) {
+    for (const Argument& item : *items) {
+      add_tensors(tensors, item);
+    }
+  }
+}
+
 }  // namespace
+
+std::set<int> operands_of(const Call& call) {
+  std::set<int> tensors;
+  for (const auto& [name, argument] : call.arguments) {
+    add_tensors(tensors, argument);
+  }
+  return tensors;
+}
 
 std::string_view base_name(const Call& call) {
   std::string_view name = call.op;
@@ -61,6 +79,18 @@ const Argument& Arguments::find(Name name) const {
 
 bool Arguments::has(Name name) const { return get<std::monostate>(name) == nullptr; }
 
+bool Arguments::has_complex() const {
+  const auto is_complex_tensor = [&](int tensor) {
+    return tensor >= 0 && store_->recording().tensors[tensor].dtype.starts_with("complex");
+  };
+  const auto is_complex_number = [](const auto& named) {
+    return std::holds_alternative<std::complex<double>>(named.second.value);
+  };
+  return std::ranges::any_of(operands_of(*call_), is_complex_tensor) ||
+         std::ranges::any_of(call_->results, is_complex_tensor) ||
+         std::ranges::any_of(call_->arguments, is_complex_number);
+}
+
 DType Arguments::promoted(const std::vector<Name>& names) const {
   // Tensors with axes outrank those without, which outrank numbers. A lower rank counts only if
   // it is of a higher kind: bool, integer or float.
@@ -83,7 +113,7 @@ DType Arguments::promoted(const std::vector<Name>& names) const {
 }
 
 DType Arguments::working_dtype() const {
-  if (target_ < 0 || has("dtype")) {
+  if (target_ < 0 || has("dtype") || is_complex(result_dtype())) {
     return result_dtype();
   }
   std::vector<Name> operands;
@@ -112,6 +142,10 @@ Value Arguments::tensor(Name name) const {
 Value Arguments::as(Name name, DType dtype) const {
   if (get<TensorId>(name) != nullptr) {
     return cast(tensor(name), dtype);
+  }
+  if (const auto* literal = get<std::complex<double>>(name); literal && is_complex(dtype)) {
+    return make_complex(constant(*graph_, literal->real(), real_type(dtype)),
+                        constant(*graph_, literal->imag(), real_type(dtype)));
   }
   return has(name) ? constant(*graph_, number(name), dtype) : Value();
 }

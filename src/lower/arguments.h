@@ -1,11 +1,16 @@
 #pragma once
 
+#include <set>
+
 #include "lower/aliasing.h"
 
 namespace loopfuse {
 
 /// The op's name without `aten::` and without the mark of an in-place call.
 std::string_view base_name(const Call& call);
+
+/// The tensors among its arguments.
+std::set<int> operands_of(const Call& call);
 
 /// Wraps a negative axis.
 int wrap_axis(int64_t axis, int rank);
@@ -35,6 +40,8 @@ class Arguments {
   /// PyTorch's promotion of these tensors and numbers.
   [[nodiscard]] DType promoted(const std::vector<Name>& names) const;
 
+  /// Whether any of its tensors or numbers is complex.
+  [[nodiscard]] bool has_complex() const;
   [[nodiscard]] bool splits_ties() const { return store_->recording().splits_ties; }
 
   [[nodiscard]] bool has(Name name) const;

@@ -14,11 +14,6 @@ Value or_undefined(Value beyond, Value bound) {
 /// The shift keeps `exp` in range. It cancels, so it needs no gradient.
 Value below_maximum(Value x, int axis) { return x - max(detach(x), {axis}); }
 
-Value as_batch(Value x, const Shape& batch) {
-  const Shape matrix = extents(x.shape(), x.rank() - 2, x.rank());
-  return flatten(broadcast(x, joined(batch, matrix)), 0, count_of(batch));
-}
-
 }  // namespace
 
 bool is_number(Value x, double number) {
@@ -61,6 +56,18 @@ Value norm_root(Value x) {
   return where(is_zero, 0, sqrt(where(is_zero, 1, x)));
 }
 
+/// Scaled, so that no square overflows or vanishes.
+Value hypot(Value a, Value b) {
+  const Value largest = detach(maximum(abs(a), abs(b)));
+  const Value scale = where(equal(largest, 0) | equal(largest, kInfinity), 1, largest);
+  return scale * norm_root((a / scale) * (a / scale) + (b / scale) * (b / scale));
+}
+
+Value logaddexp(Value a, Value b) {
+  const Value gap = where(equal(a, b), 0, abs(a - b));  // equal infinities have no difference
+  return maximum(a, b) + log1p(exp(-gap));
+}
+
 Value plus(Value x, Value bias) { return bias ? x + bias : x; }
 Value times(Value x, Value weight) { return weight ? x * weight : x; }
 
@@ -77,6 +84,16 @@ Value flatten(Value x, int first, int last) {
 }
 
 Value flip(Value x, int axis) { return slice(x, axis, x.size(axis) - 1, x.size(axis), -1); }
+
+Value repeat_axis(Value x, int axis, int64_t count, bool each_element) {
+  if (count == 1) {
+    return x;
+  }
+  const int added = each_element ? axis + 1 : axis;
+  Shape shape = x.shape();
+  shape.insert(shape.begin() + added, count);
+  return flatten(broadcast(unsqueeze(x, added), shape), axis, axis + 2);
+}
 
 Value pad_or_crop(Value x, int axis, int64_t before, int64_t after, double fill) {
   const int64_t extent = x.size(axis) + before + after;
@@ -99,6 +116,19 @@ int64_t count_along(Value x, const Ints& axes) {
 
 Value mean(Value x, const Ints& axes) {
   return sum(x, axes) / static_cast<double>(count_along(x, axes));
+}
+
+/// Multiplies halves together, which needs no division and so is right at zeros.
+Value prod(Value x, const Ints& axes) {
+  for (const int64_t wide_axis : axes) {
+    const auto axis = static_cast<int>(wide_axis);
+    while (x.size(axis) > 1) {
+      x = pad(x, axis, 0, x.size(axis) % 2, 1);
+      const int64_t half = x.size(axis) / 2;
+      x = slice(x, axis, 0, half) * slice(x, axis, half, half);
+    }
+  }
+  return x;
 }
 
 Value sum_to(Value x, const Shape& shape) {
@@ -140,6 +170,11 @@ Value masked_softmax(Value x, int axis) {
 Value log_softmax(Value x, int axis) {
   const Value shifted = below_maximum(x, axis);
   return shifted - log(sum(exp(shifted), {axis}));
+}
+
+Value as_batch(Value matrices, const Shape& batch) {
+  const Shape matrix = extents(matrices.shape(), matrices.rank() - 2, matrices.rank());
+  return flatten(broadcast(matrices, joined(batch, matrix)), 0, count_of(batch));
 }
 
 Value product(Value a, Value b) {

@@ -22,6 +22,8 @@ Value clamp(Value x, Value low, Value high);
 Value log_sigmoid(Value x);
 /// A square root whose gradient at zero is zero, as that of a norm is.
 Value norm_root(Value x);
+Value hypot(Value a, Value b);
+Value logaddexp(Value a, Value b);
 /// `x + bias`, unless the bias is empty.
 Value plus(Value x, Value bias);
 /// `x * weight`, unless the weight is empty.
@@ -31,6 +33,8 @@ Value squeeze(Value x, int axis);
 /// Merges the axes from `first` up to, but not including, `last`.
 Value flatten(Value x, int first, int last);
 Value flip(Value x, int axis);
+/// Repeats each element of an axis, or else the axis as a whole.
+Value repeat_axis(Value x, int axis, int64_t count, bool each_element);
 /// `pad`, where a negative amount crops.
 Value pad_or_crop(Value x, int axis, int64_t before, int64_t after, double fill = 0);
 /// Reshapes a vector so that it broadcasts along axis 1 of a tensor of this rank.
@@ -38,6 +42,7 @@ Value per_channel(Value vector, int rank);
 
 int64_t count_along(Value x, const Ints& axes);
 Value mean(Value x, const Ints& axes);
+Value prod(Value x, const Ints& axes);
 /// Undoes broadcasting.
 Value sum_to(Value x, const Shape& shape);
 /// The first position of the maximum, or of a NaN.
@@ -49,6 +54,8 @@ Value softmax(Value x, int axis);
 Value masked_softmax(Value x, int axis);
 Value log_softmax(Value x, int axis);
 
+/// Broadcasts matrices to a batch shape, and gives that one axis.
+Value as_batch(Value matrices, const Shape& batch);
 /// torch.matmul, at any ranks.
 Value product(Value a, Value b);
 Value linear(Value x, Value weight, Value bias);

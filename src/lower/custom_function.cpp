@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lower/composites.h"
+#include "lower/own_gradient.h"
 
 namespace loopfuse {
 
@@ -19,7 +20,7 @@ Values lower_cotangents(const Call& call, int position, const TensorStore& store
 }
 
 Values lower_custom_function(const Arguments& call, const TensorStore& store) {
-  Values outputs = call.tensors("outputs");
+  const Values outputs = call.tensors("outputs");
   Values cotangents;
   for (const int tensor : call.tensor_ids("cotangents")) {
     cotangents.push_back(store.original(tensor));  // a backward may edit its gradient in place
@@ -41,23 +42,7 @@ Values lower_custom_function(const Arguments& call, const TensorStore& store) {
       gradients.push_back(sum_to(cast(given_gradients[i], input.dtype()), input.shape()));
     }
   }
-
-  for (int i = 0; i < count_of(outputs); ++i) {
-    Value& output = outputs[i];
-    if (!is_float(output.dtype())) {
-      continue;
-    }
-    Node node{.op = Op::Custom,
-              .operands = {output.id()},
-              .dtype = output.dtype(),
-              .shape = output.shape(),
-              .attributes = {count_of(inputs), count_of(cotangents), i}};
-    for (const Values& part : {inputs, cotangents, gradients}) {
-      std::ranges::transform(part, std::back_inserter(node.operands), &Value::id);
-    }
-    output = inputs.empty() ? detach(output) : build(call.graph(), std::move(node));
-  }
-  return outputs;
+  return with_backward(outputs, cotangents, inputs, gradients);
 }
 
 }  // namespace loopfuse

@@ -50,6 +50,7 @@ Rules factory_rules() {
   using C = const Arguments&;
   return {
       {"zeros zeros_like new_zeros zero", [](C c) { return filled(c, 0); }},
+      {"_efficientzerotensor _new_zeros_with_same_feature_meta", [](C c) { return filled(c, 0); }},
       {"empty empty_like new_empty empty_strided new_empty_strided",
        [](C c) { return filled(c, 0); }},
       {"ones ones_like new_ones", [](C c) { return filled(c, 1); }},

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "lower/composites.h"
+#include "lower/own_gradient.h"
 #include "lower/rules.h"
 
 namespace loopfuse {
@@ -37,8 +38,9 @@ Value acosh(const Arguments& c) {
   const Value x = c["self"];
   const Value is_huge = x > 0x1p28;  // twice it may overflow
   const Value small = where(is_huge, 2, x);
-  return where(is_huge, log(where(is_huge, x, 1)) + ln2,
-               log1p((small - 1) + sqrt(small - 1) * sqrt(small + 1)));
+  const Value result = where(is_huge, log(where(is_huge, x, 1)) + ln2,
+                             log1p((small - 1) + sqrt(small - 1) * sqrt(small + 1)));
+  return with_slope(result, x, 1 / sqrt((x - 1) * (x + 1)));
 }
 
 /// exp(x) / 2, which is finite a little beyond where exp(x) is.
@@ -47,11 +49,12 @@ Value half_exp(Value x) {
   return root * 0.5 * root;
 }
 
-Value sinh(const Arguments& c) {
-  const Value is_small = abs(c["self"]) < 1;  // there the two terms would cancel
-  const Value small = where(is_small, c["self"], 0);
-  return where(is_small, (expm1(small) - expm1(-small)) * 0.5,
-               half_exp(c["self"]) - half_exp(-c["self"]));
+Value cosh(Value x) { return half_exp(x) + half_exp(-x); }
+
+Value sinh(Value x) {
+  const Value is_small = abs(x) < 1;  // there the two terms would cancel
+  const Value small = where(is_small, x, 0);
+  return where(is_small, (expm1(small) - expm1(-small)) * 0.5, half_exp(x) - half_exp(-x));
 }
 
 Value logit(const Arguments& c) {
@@ -66,14 +69,35 @@ Value xlogy(const Arguments& c) {
   const Value x = c["self"];
   const Value y = c["other"];
   const Value vanishes = equal(x, 0) & ((y <= 0) | equal(y, kInfinity));
-  return x * log(where(vanishes, 1, y));
+  return with_gradient(x * log(where(vanishes, 1, y)), {x, y}, [&](Value gradient) {
+    const Value is_flat = (equal(gradient, 0) & ~is_nan(y)) | (equal(x, 0) & (y <= 0));
+    const Value of_x = where(is_flat, 0, gradient * log(y));
+    return Values{sum_to(of_x, x.shape()), sum_to(gradient * x / y, y.shape())};
+  });
 }
 
-Value logaddexp(const Arguments& c) {
-  const Value a = c["self"];
-  const Value b = c["other"];
-  const Value gap = where(equal(a, b), 0, abs(a - b));  // equal infinities have no difference
-  return maximum(a, b) + log1p(exp(-gap));
+/// Rounds to the precision and range of a half type, and keeps the wider one.
+Value round_to_half(Value x, std::string_view dtype) {
+  const bool is_brain = dtype == "bfloat16";
+  const double epsilon = is_brain ? 0x1p-7 : 0x1p-10;
+  const double smallest_normal = is_brain ? 0x1p-126 : 0x1p-14;
+  const double largest = (2 - epsilon) * (is_brain ? 0x1p127 : 0x1p15);
+  x = cast(x, DType::Float32);
+  const Value binade = maximum(elementwise(Op::PowerOfTwo, {x}), smallest_normal);
+  const Value rounded = elementwise(Op::Round, {x / binade / epsilon}) * epsilon * binade;
+  return where(abs(rounded) <= largest, rounded, x * kInfinity);
+}
+
+/// A cast to a half type that the user asked for, in a step that is computed in float32.
+Value through_half(const Arguments& c) {
+  const Value x = c.source();
+  const std::string half = c.string("half");
+  if (!is_float(x.dtype())) {
+    return round_to_half(x, half);
+  }
+  return with_gradient(round_to_half(x, half), {x}, [&](Value gradient) {
+    return Values{cast(round_to_half(gradient, half), x.dtype())};
+  });
 }
 
 Value ceil(Value x) { return -floor(-x); }
@@ -133,7 +157,7 @@ Rules function_rules() {
       {"log2", primitive<Op::Log2>},
       {"log10", primitive<Op::Log10>},
       {"log1p special_log1p", primitive<Op::Log1p>},
-      {"logaddexp", logaddexp},
+      {"logaddexp", [](C c) { return logaddexp(c["self"], c["other"]); }},
       {"xlogy special_xlogy", xlogy},
       {"sigmoid special_expit", primitive<Op::Sigmoid>},
       {"logit special_logit", logit},
@@ -150,8 +174,8 @@ Rules function_rules() {
       {"deg2rad", [](C c) { return c["self"] * (pi / 180); }},
       {"rad2deg", [](C c) { return c["self"] * (180 / pi); }},
 
-      {"sinh", sinh},
-      {"cosh", [](C c) { return half_exp(c["self"]) + half_exp(-c["self"]); }},
+      {"sinh", [](C c) { return with_slope(sinh(c["self"]), c["self"], cosh(c["self"])); }},
+      {"cosh", [](C c) { return with_slope(cosh(c["self"]), c["self"], sinh(c["self"])); }},
       {"tanh", primitive<Op::Tanh>},
       {"asinh arcsinh", asinh},
       {"acosh arccosh", acosh},
@@ -161,6 +185,7 @@ Rules function_rules() {
       {"ceil", rounded<ceil>},
       {"trunc fix", rounded<trunc>},
       {"round", round},
+      {"loopfuse::through_half", through_half},
       {"frac", [](C c) { return c["self"] - trunc(c["self"]); }},
       {"heaviside", heaviside},
 

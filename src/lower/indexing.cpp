@@ -1,53 +1,13 @@
-// Reads and writes at positions that a tensor gives.
+// Reads at positions that a tensor gives, and NumPy's indexing.
 
 #include <algorithm>
 
 #include "lower/composites.h"
+#include "lower/positions.h"
 #include "lower/rules.h"
 
 namespace loopfuse {
 namespace {
-
-/// Python's indexing counts a negative position from the end; `gather` and its kin reject one.
-Value wrapped_index(Value index, int64_t extent) {
-  return check_index(where(index < 0, index + static_cast<double>(extent), index), extent);
-}
-
-/// Spreads a checked index over every element of the slices that it selects along `axis`.
-Value spread(Value index, Shape shape, int axis) {
-  shape[axis] = index.elements();
-  Shape line(shape.size(), 1);
-  line[axis] = index.elements();
-  return broadcast(reshape(index, line), shape);
-}
-
-/// The table with `axis` replaced by the axes of a checked index.
-Value take(Value table, int axis, Value index) {
-  const Shape shape = joined(joined(extents(table.shape(), 0, axis), index.shape()),
-                             extents(table.shape(), axis + 1, table.rank()));
-  return reshape(gather(table, spread(index, table.shape(), axis), axis), shape);
-}
-
-/// `base` with `values` stored, or added, at a checked index of the same shape.
-Value put(Value base, int axis, Value index, Value values, bool add) {
-  if (base.dtype() == DType::Bool) {
-    return put(cast(base, DType::Int64), axis, index, cast(values, DType::Int64), add) > 0;
-  }
-  const Value placed = scatter(values, index, axis, base.size(axis), add);
-  if (add) {
-    return base + placed;
-  }
-  const Value hit = scatter(full_like(values, 1), index, axis, base.size(axis), /*add=*/false);
-  return where(hit > 0, placed, base);
-}
-
-/// The leading corner of `x`, as large as `shape` except along `kept`.
-Value corner(Value x, const Shape& shape, int kept = -1) {
-  for (int axis = 0; axis < x.rank(); ++axis) {
-    x = axis == kept ? x : slice(x, axis, 0, shape.at(axis));
-  }
-  return x;
-}
 
 Value gather_elements(const Arguments& c) {
   const Value x = c.source();
@@ -59,44 +19,11 @@ Value gather_elements(const Arguments& c) {
   return gather(corner(x, index.shape(), axis), check_index(index, x.size(axis)), axis);
 }
 
-Value scatter_elements(const Arguments& c) {
-  const Value x = c.source();
-  const Value index = c.tensor("index");
-  const int axis = c.axis("dim", x.rank());
-  const std::string reduce = c.op() == "scatter_add" ? "add" : c.string("reduce");
-  if (!reduce.empty() && reduce != "add") {
-    c.refuse("a reduction other than a sum");
-  }
-  if (index.rank() != x.rank() || corner(x, index.shape(), axis).shape() != x.shape()) {
-    c.refuse("an index that covers only part of the other axes");
-  }
-  const Value values = c.has("src") ? corner(c.tensor("src"), index.shape())
-                                    : broadcast(c.as("value", x.dtype()), index.shape());
-  return put(x, axis, check_index(index, x.size(axis)), values, !reduce.empty());
-}
-
 Value index_select(const Arguments& c) {
   const Value x = c.source();
   const int axis = c.axis("dim", x.rank());
   const Value index = c.tensor("index");
   return take(x, axis, check_index(flatten(index, 0, index.rank()), x.size(axis)));
-}
-
-/// index_add, index_copy and index_fill.
-Value put_slices(const Arguments& c) {
-  const Value x = c.source();
-  const int axis = c.axis("dim", x.rank());
-  const bool fills = c.has("value");
-  const Value checked = (fills ? wrapped_index : check_index)(c.tensor("index"), x.size(axis));
-  const Value index = spread(checked, x.shape(), axis);
-  const Value values = c.as(fills ? "value" : "source", x.dtype());
-  if (fills && values.op() != Op::Constant) {
-    // Not `put`: a repeated index would count the value's gradient twice.
-    const Value blank = constant(c.graph(), 0, DType::Int64, x.shape());
-    return where(put(blank, axis, index, full_like(index, 1), /*add=*/true) > 0, values, x);
-  }
-  const bool adds = c.has("alpha");
-  return put(x, axis, index, broadcast(adds ? values * c["alpha"] : values, index.shape()), adds);
 }
 
 Value embedding(const Arguments& c) {
@@ -211,9 +138,7 @@ Rules indexing_rules() {
   return {
       {"searchsorted bucketize", search_sorted},
       {"gather", gather_elements},
-      {"scatter scatter_add", scatter_elements},
       {"index_select", index_select},
-      {"index_add index_copy index_fill", put_slices},
       {"embedding", embedding},
       {"one_hot", one_hot},
       {"index _unsafe_index", index},

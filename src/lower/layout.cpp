@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ir/matrices.h"
 #include "lower/composites.h"
 #include "lower/rules.h"
 
@@ -18,17 +19,6 @@ Value join_tensors(const Arguments& c) {
     }
   }
   return concat(parts, axis);
-}
-
-/// Repeats each element of an axis, or else the axis as a whole.
-Value repeat_axis(Value x, int axis, int64_t count, bool each_element) {
-  if (count == 1) {
-    return x;
-  }
-  const int added = each_element ? axis + 1 : axis;
-  Shape shape = x.shape();
-  shape.insert(shape.begin() + added, count);
-  return flatten(broadcast(unsqueeze(x, added), shape), axis, axis + 2);
 }
 
 Value repeat(const Arguments& c) {
@@ -111,12 +101,34 @@ Value padded(const Arguments& c, std::string_view mode) {
   return x;
 }
 
-template <bool Lower>
-Value triangle(const Arguments& c) {
+template <Triangle Side>
+Value keep_triangle(const Arguments& c) {
+  return triangle(c.source(), Side, c.integer("diagonal"));
+}
+
+/// Splits the last three axes into five, and takes those in another order.
+Value shuffled(const Arguments& c, const Shape& parts, const Ints& order) {
+  const int first = c.source().rank() - 3;
+  const Value split = reshape(c.source(), joined(extents(c.source().shape(), 0, first), parts));
+  Ints axes = axis_range(0, first);
+  for (const int64_t axis : order) {
+    axes.push_back(first + axis);
+  }
+  return reshape(permute(split, axes), c.result_shape());
+}
+
+Value pixel_shuffle(const Arguments& c) {
   const Value x = c.source();
-  const Shape matrix{x.size(-2), x.size(-1)};
-  const Value offset = positions(c.graph(), matrix, 1) - positions(c.graph(), matrix, 0);
-  return where(Lower ? offset <= c.number("diagonal") : offset >= c.number("diagonal"), x, 0);
+  const int64_t factor = c.integer("upscale_factor");
+  return shuffled(c, {x.size(-3) / factor / factor, factor, factor, x.size(-2), x.size(-1)},
+                  {0, 3, 1, 4, 2});
+}
+
+Value pixel_unshuffle(const Arguments& c) {
+  const Value x = c.source();
+  const int64_t factor = c.integer("downscale_factor");
+  return shuffled(c, {x.size(-3), x.size(-2) / factor, factor, x.size(-1) / factor, factor},
+                  {0, 2, 4, 1, 3});
 }
 
 }  // namespace
@@ -137,8 +149,10 @@ Rules layout_rules() {
        [](C c) { return padded(c, "reflect"); }},
       {"replication_pad1d replication_pad2d replication_pad3d",
        [](C c) { return padded(c, "replicate"); }},
-      {"tril", triangle<true>},
-      {"triu", triangle<false>},
+      {"tril", keep_triangle<Triangle::Lower>},
+      {"triu", keep_triangle<Triangle::Upper>},
+      {"pixel_shuffle", pixel_shuffle},
+      {"pixel_unshuffle", pixel_unshuffle},
   };
 }
 

@@ -4,7 +4,9 @@
 
 #include "ir/text.h"
 #include "lower/custom_function.h"
+#include "lower/host_call.h"
 #include "lower/rules.h"
+#include "lower/split_complex.h"
 
 namespace loopfuse {
 namespace {
@@ -27,8 +29,8 @@ std::vector<int> sources_of(const Call& call, const Arguments& arguments) {
 
 class Lowering {
  public:
-  explicit Lowering(const Recording& recording)
-      : recording_(recording), store_(recording, loop_.graph) {}
+  Lowering(const Recording& recording, const std::set<int>& hosted)
+      : recording_(recording), hosted_(hosted), store_(recording, loop_.graph) {}
 
   Loop run() && {
     for (const RecordedInput& input : recording_.inputs) {
@@ -39,7 +41,7 @@ class Lowering {
     }
     loop_.graph.set_origin({});
     connect_results();
-    return remove_dead_nodes(loop_);
+    return remove_dead_nodes(split_complex(loop_));
   }
 
  private:
@@ -71,10 +73,13 @@ class Lowering {
       }
       return;
     }
-    const Rule* rule = find_rule(arguments.op());
+    const Rule* rule =
+        arguments.has_complex() ? find_complex_rule(arguments.op()) : find_rule(arguments.op());
     try {
       refuse_byte_masks(arguments);
-      if (call.op == kCotangents) {
+      if (hosted_.contains(position_)) {
+        host(call, arguments);
+      } else if (call.op == kCotangents) {
         define_results(call, lower_cotangents(call, position_, store_, loop_.graph));
       } else if (call.op == kCustom) {
         define_results(call, lower_custom_function(arguments, store_));
@@ -108,10 +113,7 @@ class Lowering {
     if (element_count(arguments.result_shape()) == 0) {
       throw Unsupported(kEmptyTensor);
     }
-    Values values = rule(arguments);
-    for (Value& value : values) {
-      value = call.grad_enabled ? value : store_.detached(value);
-    }
+    const Values values = rule(arguments);
     if (rule.sharing() == Sharing::None) {
       define_results(call, values);
       return;
@@ -129,7 +131,33 @@ class Lowering {
     if (element_count(arguments.result_shape()) == 0 && !arguments.has("out")) {
       return;
     }
-    const Value value = wrap_around(cast(rule(arguments).at(0), arguments.result_dtype()),
+    write(call, arguments, rule(arguments).at(0));
+  }
+
+  void host(const Call& call, const Arguments& arguments) {
+    const int target = arguments.target();
+    if (target < 0 && call.results.empty()) {
+      arguments.refuse("several `out` tensors");
+    }
+    const std::vector<int> results = target < 0 ? call.results : std::vector{target};
+    const Values values = lower_host_call(position_, results, store_, loop_.graph);
+    if (target >= 0 && !values[0]) {
+      throw Unsupported(kEmptyTensor);
+    }
+    if (target >= 0) {
+      write(call, arguments, values[0]);
+      return;
+    }
+    define_results(call, values);
+    for (const int result : results) {
+      if (const int root = recording_.tensors[result].root; root != result) {
+        store_.suspect_sharing(root, result);  // the kernel has a copy, where eager has a view
+      }
+    }
+  }
+
+  void write(const Call& call, const Arguments& arguments, Value result) {
+    const Value value = wrap_around(cast(result, arguments.result_dtype()),
                                     recording_.tensors[arguments.target()].dtype);
     if (value.shape() != arguments.result_shape()) {
       arguments.refuse("a destination of another shape");
@@ -166,15 +194,24 @@ class Lowering {
   void define_results(const Call& call, const Values& values) {
     for (size_t i = 0; i < call.results.size(); ++i) {
       const int tensor = call.results[i];
-      if (tensor >= 0 && i < values.size()) {
-        check(tensor, values[i]);
-        label(tensor, values[i]);
-        store_.define(tensor, wrap_around(values[i], recording_.tensors[tensor].dtype));
+      if (tensor >= 0 && i < values.size() && values[i]) {
+        const Value value = call.grad_enabled ? values[i] : store_.detached(values[i]);
+        check(tensor, value);
+        label(tensor, value);
+        store_.define(tensor, wrap_around(value, recording_.tensors[tensor].dtype));
       } else if (tensor >= 0) {
-        const std::string reason = text("result {} of `{}` is not fused", i, base_name(call));
-        store_.define_failure(tensor, Unsupported(reason, position_));
+        store_.define_failure(tensor, Unsupported(why_missing(call, i), position_));
       }
     }
+  }
+
+  [[nodiscard]] std::string why_missing(const Call& call, size_t result) const {
+    const RecordedTensor& tensor = recording_.tensors[call.results[result]];
+    if (!dtype_named(tensor.dtype)) {
+      return text("tensors of dtype {} are not fused", tensor.dtype);
+    }
+    const std::string left_out = text("result {} of `{}` is not fused", result, base_name(call));
+    return element_count(tensor.shape) == 0 ? kEmptyTensor : left_out;
   }
 
   /// Each result may be the memory of the argument, or of the list element, in its position.
@@ -292,6 +329,7 @@ class Lowering {
   }
 
   const Recording& recording_;
+  const std::set<int>& hosted_;
   Loop loop_;
   TensorStore store_;
   int position_ = -1;  // of the call being lowered
@@ -299,6 +337,8 @@ class Lowering {
 
 }  // namespace
 
-Loop lower(const Recording& recording) { return Lowering(recording).run(); }
+Loop lower(const Recording& recording, const std::set<int>& hosted) {
+  return Lowering(recording, hosted).run();
+}
 
 }  // namespace loopfuse

@@ -45,16 +45,17 @@ Value group_norm(const Arguments& c) {
 
 Value batch_norm(const Arguments& c) {
   const Value x = c["input"];
+  const double epsilon = c.number(c.has("epsilon") ? "epsilon" : "eps");
   const bool tracks = c.has("running_mean") || c.has("running_var");
   if (c.flag("training") || c.flag("use_input_stats")) {
     if (tracks) {
       c.refuse("running statistics in training mode");
     }
     const Ints axes = joined(c.op() == "instance_norm" ? Ints{} : Ints{0}, axis_range(2, x.rank()));
-    return scaled_per_channel(c, standardized(x, axes, c.number("eps")));
+    return scaled_per_channel(c, standardized(x, axes, epsilon));
   }
   const Value centre = per_channel(detach(c["running_mean"]), x.rank());
-  const Value scale = per_channel(1 / sqrt(detach(c["running_var"]) + c.number("eps")), x.rank());
+  const Value scale = per_channel(1 / sqrt(detach(c["running_var"]) + epsilon), x.rank());
   return scaled_per_channel(c, (x - centre) * scale);
 }
 

@@ -60,9 +60,18 @@ Value trilinear(const Arguments& c) {
   return bilinear(c["i1"], c["i2"], c["i3"]);
 }
 
+/// With grouped queries, several heads share each key and value.
+Value for_each_head(Value shared, Value query) {
+  if (shared.rank() < 3 || query.rank() < 3 || shared.size(-3) >= query.size(-3)) {
+    return shared;
+  }
+  return repeat_axis(shared, shared.rank() - 3, query.size(-3) / shared.size(-3),
+                     /*each_element=*/true);
+}
+
 Value attention(const Arguments& c) {
   const Value query = c["query"];
-  const Value key = c["key"];
+  const Value key = for_each_head(c["key"], query);
   if (c.number("dropout_p") != 0) {
     c.refuse("dropout");
   }
@@ -73,11 +82,11 @@ Value attention(const Arguments& c) {
     scores =
         where(positions(c.graph(), pairs, 1) <= positions(c.graph(), pairs, 0), scores, -kInfinity);
   }
-  if (const Value mask = c.tensor("attn_mask")) {
-    scores =
-        mask.dtype() == DType::Bool ? where(mask, scores, -kInfinity) : scores + c["attn_mask"];
+  if (const Value mask = c.tensor(c.has("attn_bias") ? "attn_bias" : "attn_mask")) {
+    scores = mask.dtype() == DType::Bool ? where(mask, scores, -kInfinity)
+                                         : scores + cast(mask, scores.dtype());
   }
-  return product(masked_softmax(scores, scores.rank() - 1), c["value"]);
+  return product(masked_softmax(scores, scores.rank() - 1), for_each_head(c["value"], query));
 }
 
 }  // namespace
@@ -105,6 +114,9 @@ Rules product_rules() {
        [](C c) { return plus(bilinear(c["input1"], c["weight"], c["input2"]), c["bias"]); }},
       {"_trilinear", trilinear},
       {"scaled_dot_product_attention _scaled_dot_product_flash_attention_for_cpu", attention},
+      {"_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
+       "_scaled_dot_product_flash_attention",
+       attention},
   };
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <complex>
 #include <optional>
 #include <string>
 #include <variant>
@@ -16,7 +17,8 @@ struct TensorId {
 
 /// An ATen argument. Devices, layouts and memory formats arrive as nothing; dtypes as their names.
 struct Argument {
-  std::variant<std::monostate, bool, int64_t, double, std::string, TensorId, std::vector<Argument>>
+  std::variant<std::monostate, bool, int64_t, double, std::complex<double>, std::string, TensorId,
+               std::vector<Argument>>
       value;
 };
 
@@ -44,6 +46,8 @@ struct Call {
   int line = 0;
   int target = -1;          // the tensor that it edits in place
   bool is_movable = false;  // whether the front end can run it for all steps at once
+  /// Whether it can run it at each step, on copies of its tensors, with the same outcome.
+  bool can_be_hosted = false;
 };
 
 enum class Role : uint8_t {
@@ -68,8 +72,8 @@ struct Recording {
   std::vector<int> outputs;  // written per step
   /// PyTorch 2.14 changed the gradients of `clamp`, `fmin` and `fmax` where their operands tie.
   bool splits_ties = false;
-  /// Whether the front end can run calls outside the kernel. It then gives every `root`, `target`
-  /// and `is_movable`, and only calls that a result depends on.
+  /// Whether the front end can run calls outside the kernel. It then gives every
+  /// `is_movable`, and only calls that a result depends on.
   bool may_split = false;
 };
 
@@ -78,6 +82,7 @@ struct StepSplit {
   std::vector<int> ahead;   // in the front end, for all steps, before the kernel
   std::vector<int> on;      // in the kernel
   std::vector<int> behind;  // in the front end, for all steps, after the kernel
+  std::vector<int> hosted;  // those of `on` that the kernel asks the front end to run
   // Those of the kernel.
   std::vector<RecordedInput> inputs;
   std::vector<int> outputs;

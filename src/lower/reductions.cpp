@@ -58,14 +58,6 @@ Values max_or_min(const Arguments& c) {
   return c.has("dim") ? extreme_and_index<Largest>(c) : Values{extreme<Largest>(c)};
 }
 
-/// Only the first place: PyTorch leaves the order of ties open, and ties further down are common.
-Values top_one(const Arguments& c) {
-  if (c.integer("k") != 1 || !c.flag("largest")) {
-    c.refuse("anything but the one largest element");
-  }
-  return extreme_and_index<true>(c);
-}
-
 Value count_true(const Arguments& c, Value truth) {
   const bool no_axes = c.op() != "count_nonzero" && c.has("dim") && c.integers("dim").empty();
   return shaped(c, sum(cast(truth, DType::Int64), no_axes ? Ints{} : c.axes("dim", truth.rank())));
@@ -87,17 +79,34 @@ Value cumulative(const Arguments& c) {
   return x.rank() == 0 ? x : running(Combine, x, c.axis("dim", x.rank()));
 }
 
-/// Multiplies halves together, which needs no division and so is right at zeros.
-Value prod(Value x, const Ints& axes) {
-  for (const int64_t wide_axis : axes) {
-    const auto axis = static_cast<int>(wide_axis);
-    while (x.size(axis) > 1) {
-      x = pad(x, axis, 0, x.size(axis) % 2, 1);
-      const int64_t half = x.size(axis) / 2;
-      x = slice(x, axis, 0, half) * slice(x, axis, half, half);
-    }
+Value running_logsumexp(const Arguments& c) {
+  Value x = c["self"];
+  const int axis = c.axis("dim", x.rank());
+  for (int64_t shift = 1; shift < x.size(axis); shift *= 2) {
+    const int64_t rest = x.size(axis) - shift;
+    const Value later = logaddexp(slice(x, axis, 0, rest), slice(x, axis, shift, rest));
+    x = concat({slice(x, axis, 0, shift), later}, axis);
   }
   return x;
+}
+
+/// Of equal extremes the last counts, as does the last NaN.
+template <bool Largest>
+Values running_extreme(const Arguments& c) {
+  const Value x = c.source();
+  const int axis = c.axis("dim", x.rank());
+  Value best = ordered<Largest>(detach(x));
+  Value index = positions(c.graph(), x.shape(), axis);
+  for (int64_t shift = 1; shift < x.size(axis); shift *= 2) {
+    const auto earlier = [&](Value line) {
+      return concat({slice(line, axis, 0, shift), slice(line, axis, 0, x.size(axis) - shift)},
+                    axis);
+    };
+    const Value stays = (best >= earlier(best)) | is_nan(best);
+    best = where(stays, best, earlier(best));
+    index = where(stays, index, earlier(index));
+  }
+  return {gather(x, index, axis), index};
 }
 
 Value logsumexp(Value x, const Ints& axes) {
@@ -165,6 +174,9 @@ Rules reduction_rules() {
       {"trace", trace},
       {"cumsum", cumulative<Op::Add>},
       {"cumprod", cumulative<Op::Mul>},
+      {"logcumsumexp _logcumsumexp", running_logsumexp},
+      {"cummax", running_extreme<true>},
+      {"cummin", running_extreme<false>},
 
       {"amax", extreme<true>},
       {"amin", extreme<false>},
@@ -173,7 +185,6 @@ Rules reduction_rules() {
       {"argmin", arg_extreme<false>},
       {"max", max_or_min<true>},
       {"min", max_or_min<false>},
-      {"topk", top_one},
 
       {"count_nonzero", [](C c) { return count_true(c, c.as("self", DType::Bool)); }},
       {"any", [](C c) { return count_true(c, c.as("self", DType::Bool)) > 0; }},

@@ -11,8 +11,8 @@ enum class Sharing : uint8_t {
   Unknown,  // it depends on strides, which a recording lacks
 };
 
-/// Writes some ATen ops in terms of primitives. A rule may leave out trailing results that only
-/// PyTorch's own backward reads.
+/// Writes some ATen ops in terms of primitives. A rule may leave out, or leave empty, the results
+/// that only PyTorch's own backward reads.
 class Rule {
  public:
   using One = Value (*)(const Arguments&);
@@ -41,19 +41,27 @@ using Rules = std::vector<Rule>;
 
 /// Null if there is none.
 const Rule* find_rule(std::string_view base_name);
+/// Likewise, for a call with complex tensors or numbers.
+const Rule* find_complex_rule(std::string_view base_name);
 
 Rules activation_rules();
 Rules arithmetic_rules();
 Rules cell_rules();
+Rules complex_rules();
 Rules einsum_rules();
 Rules factory_rules();
 Rules function_rules();
 Rules indexing_rules();
 Rules layout_rules();
+Rules linear_algebra_rules();
 Rules loss_rules();
 Rules norm_rules();
+Rules ordering_rules();
 Rules product_rules();
 Rules reduction_rules();
+Rules resampling_rules();
+Rules scatter_rules();
+Rules special_rules();
 Rules view_rules();
 Rules window_rules();
 

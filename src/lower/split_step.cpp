@@ -4,22 +4,13 @@
 #include <set>
 
 #include "ir/error.h"
+#include "lower/arguments.h"
 #include "lower/lower.h"
 
 namespace loopfuse {
 namespace {
 
 using Set = std::set<int>;
-
-void add_tensors(Set& tensors, const Argument& argument) {
-  if (const auto* tensor = std::get_if<TensorId>(&argument.value)) {
-    tensors.insert(tensor->index);
-  } else if (const auto* items = std::get_if<std::vector<Argument>>(&argument.value)) {
-    for (const Argument& item : *items) {
-      add_tensors(tensors, item);
-    }
-  }
-}
 
 bool any_in(const Set& set, const auto& items) {
   return std::ranges::any_of(items, [&](int item) { return set.contains(item); });
@@ -41,10 +32,7 @@ class Splitter {
       }
     }
     for (const Call& call : calls_) {
-      Set& operands = operands_.emplace_back();
-      for (const auto& [name, argument] : call.arguments) {
-        add_tensors(operands, argument);
-      }
+      operands_.push_back(operands_of(call));
       if (call.target >= 0) {
         edited_.insert(root(call.target));
       }
@@ -57,14 +45,21 @@ class Splitter {
     // Whether a call can be lowered shows only once its operands have been, so each round finds
     // one.
     while (true) {
-      const StepSplit split = current_split();
+      StepSplit split = recording_.may_split ? current_split() : whole_step();
+      Set hosted;  // as positions among the kernel's calls
+      for (int i = 0; i < count_of(split.on); ++i) {
+        if (hosted_.contains(split.on[i])) {
+          hosted.insert(i);
+          split.hosted.push_back(split.on[i]);
+        }
+      }
       try {
-        return {split, lower(kernel_part(split))};
+        return {split, lower(kernel_part(split), hosted)};
       } catch (const Unsupported& reason) {
         if (reason.call() < 0) {
           throw;
         }
-        if (const int call = split.on.at(reason.call()); !move_out(call)) {
+        if (const int call = split.on.at(reason.call()); !move_out(call) && !host(call)) {
           throw Unsupported(reason.what(), call);
         }
       }
@@ -126,8 +121,20 @@ class Splitter {
         moved.insert(i);
       }
     }
+    if (!std::ranges::all_of(moved, [&](int position) { return can_leave_kernel(position); })) {
+      return false;
+    }
     add_all(goes_ahead ? ahead_ : behind_, moved);
-    return std::ranges::all_of(moved, [&](int position) { return can_leave_kernel(position); });
+    return true;
+  }
+
+  bool host(int call) { return calls_[call].can_be_hosted && hosted_.insert(call).second; }
+
+  [[nodiscard]] StepSplit whole_step() const {
+    StepSplit whole{.inputs = recording_.inputs, .outputs = recording_.outputs};
+    whole.on.resize(calls_.size());
+    std::iota(whole.on.begin(), whole.on.end(), 0);
+    return whole;
   }
 
   [[nodiscard]] StepSplit current_split() const {
@@ -181,19 +188,11 @@ class Splitter {
   std::vector<Set> operands_;         // of each call
   Set carries_, nexts_;               // tensors
   Set edited_, varying_, recurrent_;  // roots
-  Set ahead_, behind_;                // calls
+  Set ahead_, behind_, hosted_;       // calls
 };
 
 }  // namespace
 
-LoweredStep split_and_lower(const Recording& recording) {
-  if (recording.may_split) {
-    return Splitter(recording).run();
-  }
-  StepSplit whole{.inputs = recording.inputs, .outputs = recording.outputs};
-  whole.on.resize(recording.calls.size());
-  std::iota(whole.on.begin(), whole.on.end(), 0);
-  return {std::move(whole), lower(recording)};
-}
+LoweredStep split_and_lower(const Recording& recording) { return Splitter(recording).run(); }
 
 }  // namespace loopfuse

@@ -11,8 +11,8 @@ struct LoweredStep {
 };
 
 /// Lowers as much of a step as it can. Only the recurrence needs a kernel, so a call that cannot be
-/// lowered goes ahead of it if it reads no carry, or behind it if no carry reads it.
-/// Throws Unsupported for one that can go nowhere.
+/// lowered goes ahead of it if it reads no carry, or behind it if no carry reads it. Failing
+/// both, it becomes a host call. Throws Unsupported for one that can go nowhere.
 LoweredStep split_and_lower(const Recording& recording);
 
 }  // namespace loopfuse

@@ -188,6 +188,7 @@ Rules view_rules() {
   return {
       {"alias lift_fresh positive resolve_conj resolve_neg conj real", same, kView},
       {"detach", [](C c) { return detach(c.source()); }, kView},
+      {"_neg_view", [](C c) { return -c.source(); }, kView},
       {"dropout feature_dropout alpha_dropout", idle_dropout, kView},
       {"view view_as _unsafe_view _reshape_alias unflatten", reshaped, kView},
       {"squeeze", squeezed_axes, kView},

@@ -120,6 +120,21 @@ Value convolution(const Arguments& c) {
   return is_batch ? result : squeeze(result, 0);
 }
 
+/// `torch.nn.functional.unfold`.
+Value image_to_columns(const Arguments& c) {
+  const Value x = c.source();
+  Sweeps sweeps;
+  for (int i = 0; i < 2; ++i) {
+    Sweep sweep{.size = setting(c, "kernel_size", i, 1),
+                .step = setting(c, "stride", i, 1),
+                .dilation = setting(c, "dilation", i, 1),
+                .before = setting(c, "padding", i, 0)};
+    sweep.count = (x.size(i - 2) + 2 * sweep.before - sweep.reach() - 1) / sweep.step + 1;
+    sweeps.push_back(sweep);
+  }
+  return reshape(windows_of(x, sweeps, 0), c.result_shape());
+}
+
 /// Only the op's name says how many axes it pools, as in `max_pool2d_with_indices`.
 int pooled_axes(const Arguments& c) { return c.op().at(c.op().find_first_of("123")) - '0'; }
 
@@ -196,6 +211,7 @@ Rules window_rules() {
   return {
       {"convolution _convolution conv1d conv2d conv3d", convolution},
       {"conv_transpose1d conv_transpose2d conv_transpose3d", convolution},
+      {"im2col", image_to_columns},
       {"max_pool1d max_pool2d max_pool3d", max_pool},
       {"max_pool1d_with_indices max_pool2d_with_indices max_pool3d_with_indices", max_pool},
       {"adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d", max_pool},

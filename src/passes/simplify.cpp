@@ -35,6 +35,9 @@ Loop simplify(const Loop& loop) {
     if (node.op == Op::Detach || node.op == Op::Custom) {
       return Value(graph, node.operands[0]);
     }
+    if (node.op == Op::LuSolve) {
+      node.operands[0] = full_like({graph, node.operands[0]}, 0).id();  // only autodiff reads it
+    }
     if (is_short_pattern(graph, node)) {
       return detach(build(graph, node));  // written out once, so that nests can run straight on
     }

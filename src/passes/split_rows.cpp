@@ -123,7 +123,8 @@ Loop separate_constants(const Loop& loop) {
 }
 
 /// Per-step values without a row axis are repeated in every row. That must be cheap, and they
-/// must need no gradient, which would be a sum over rows at every step.
+/// must need no gradient, which would be a sum over rows at every step. Nor may they come from a
+/// host call, which only the calling thread can make.
 bool worth_splitting(const Loop& loop, const std::vector<int>& axes, int64_t rows,
                      const NodeSet& active) {
   constexpr int64_t kNarrowestRow = 2;  // a single number per row would waste every vector
@@ -143,7 +144,8 @@ bool worth_splitting(const Loop& loop, const std::vector<int>& axes, int64_t row
   const bool repeats_gradient = std::ranges::any_of(loop.outputs, [&](const Port& port) {
     return axes[port.node] == kNoRowAxis && active[port.node];
   });
-  return widest_row >= kNarrowestRow && widest_repeated <= widest_row && !repeats_gradient;
+  return !has_host_calls_per_step(loop) && widest_row >= kNarrowestRow &&
+         widest_repeated <= widest_row && !repeats_gradient;
 }
 
 Loop one_row(Loop loop, const std::vector<int>& axes, int64_t rows) {
@@ -242,6 +244,9 @@ Loop split_first_axis(const Loop& loop, const std::vector<int>& inputs) {
   }
   const int64_t rows = separate.graph[seeds.at(0)].shape.at(0);
   const auto axes = AxisTracer(separate, rows).trace(seeds, 0);
+  if (has_host_calls_per_step(loop)) {
+    throw Unsupported("an operation that PyTorch runs takes all rows of the batch at once");
+  }
   if (!axes) {
     throw Unsupported("the rows of the batch are not independent");
   }

@@ -5,12 +5,26 @@
 namespace loopfuse {
 namespace {
 
+Buffer as_real(Buffer buffer, int time_axes) {
+  for (int64_t& stride : buffer.strides) {
+    stride *= 2;
+  }
+  buffer.strides.insert(buffer.strides.begin() + time_axes, 1);
+  buffer.is_complex = false;
+  return buffer;
+}
+
+}  // namespace
+
 Layout layout_of(const Buffer& buffer, const Port& port, const Node& node) {
   if (buffer.data == nullptr) {
     return {};
   }
   const int64_t size = size_of(node.dtype);
   const int lead = port.level == Level::Step ? 1 : 0;
+  if (buffer.is_complex) {
+    return layout_of(as_real(buffer, lead), port, node);
+  }
   expect(count_of(buffer.strides) == lead + node.rank(), "a tensor has the wrong rank");
   Layout layout{.data = static_cast<char*>(buffer.data),
                 .step = lead != 0 ? buffer.strides[0] * size : 0};
@@ -29,8 +43,6 @@ Layout layout_of(const Buffer& buffer, const Port& port, const Node& node) {
   }
   return layout;
 }
-
-}  // namespace
 
 std::vector<Layout> layouts_of(const Buffers& buffers, const std::vector<Port>& ports,
                                const Graph& graph) {
@@ -51,8 +63,13 @@ StridedCopy copy_of(const Layout& to, const Layout& from, const Node& node, int6
   StridedCopy copy{
       to.data, from.data, size, {{steps, to.step, from.step}, {rows, to.row, from.row}}};
   for (int axis = 0; axis < node.rank(); ++axis) {
-    if (node.shape[axis] != 1) {
-      copy.axes.push_back({node.shape[axis], stride(to, axis), stride(from, axis)});
+    const StridedCopy::Axis inner{node.shape[axis], stride(to, axis), stride(from, axis)};
+    StridedCopy::Axis& outer = copy.axes.back();
+    if (outer.extent == 1 ||
+        (outer.to == inner.to * inner.extent && outer.from == inner.from * inner.extent)) {
+      outer = {outer.extent * inner.extent, inner.to, inner.from};  // one line runs through both
+    } else if (inner.extent != 1) {
+      copy.axes.push_back(inner);
     }
   }
   return copy;

@@ -22,6 +22,8 @@ struct Layout {
   }
 };
 
+Layout layout_of(const Buffer& buffer, const Port& port, const Node& node);
+
 /// Layouts for `ports`, of which the first ones are `buffers` and the rest are left empty.
 std::vector<Layout> layouts_of(const Buffers& buffers, const std::vector<Port>& ports,
                                const Graph& graph);

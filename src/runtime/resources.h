@@ -2,8 +2,11 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <stdexcept>
 #include <vector>
+
+#include "kernels/abi.h"
 
 // What a front end lends to a run.
 namespace loopfuse {
@@ -12,6 +15,7 @@ namespace loopfuse {
 struct Buffer {
   void* data = nullptr;
   std::vector<int64_t> strides = {};
+  bool is_complex = false;  // kernels see it as real, with an axis for the two parts in front
 };
 
 using Buffers = std::vector<Buffer>;
@@ -28,8 +32,8 @@ struct Threads {
   /// Asked now and then, on the calling thread only. True stops the run with Interrupted.
   std::function<bool()> interrupted = {};
 
-  /// Calls `body(i)`, which must not throw, for each i below `calls`. Calls may share a thread, so
-  /// they must not wait for each other.
+  /// Calls `body(i)` for each i below `calls`. Calls may share a thread, so they must not wait for
+  /// each other. Only a single call may throw.
   template <class Body>
   void for_each(int64_t calls, Body body) const {
     const auto run = [](int64_t begin, int64_t end, void* context) {
@@ -57,22 +61,52 @@ struct GpuQueue {
   int64_t graph_steps = 32;        // in each replay of a CUDA graph
 };
 
+/// A host call of a kernel. Numbers are positions in the recording that the kernel was made from.
+struct HostRequest {
+  int call;
+  std::vector<int> arguments;  // the tensors that the call takes, but for empty ones
+  std::vector<bool> varies;    // for each of those: whether it is filled anew at every step
+  bool is_backward;
+  std::vector<int> gradients;  // the results whose gradients a backward is given
+  std::vector<int> results;    // those that are wanted; in a backward, the arguments
+};
+
+/// How a front end runs one host call. It is used on the thread that started the run, outside any
+/// parallel region. On a GPU, it must queue its work on the run's stream.
+class HostRunner {
+ public:
+  virtual ~HostRunner() = default;
+
+  // Each of these two is asked for once, and serves all steps.
+  /// The memory for the arguments, then the gradients, which the core fills.
+  virtual Buffers operands() = 0;
+  /// The memory that `run` fills.
+  virtual Buffers results() = 0;
+  virtual void run(int64_t step) = 0;
+};
+
 struct Resources {
   Threads threads = {};
   GpuQueue queue = {};
+  std::function<std::unique_ptr<HostRunner>(const HostRequest&)> open_host_call = {};
 };
 
 /// A kernel met a value that PyTorch would have raised an error for.
 class KernelFault : public std::runtime_error {
  public:
-  explicit KernelFault(bool is_index)
-      : std::runtime_error(is_index ? "index out of range in a fused loop"
-                                    : "ZeroDivisionError in a fused loop"),
-        is_index_(is_index) {}
-  [[nodiscard]] bool is_index() const { return is_index_; }
+  explicit KernelFault(lf::Fault fault) : std::runtime_error(describe(fault)), fault_(fault) {}
+  [[nodiscard]] lf::Fault fault() const { return fault_; }
 
  private:
-  bool is_index_;
+  static const char* describe(lf::Fault fault) {
+    if (fault == lf::Fault::SingularMatrix) {
+      return "a matrix in a fused loop is singular or indefinite, or within rounding of that";
+    }
+    return fault == lf::Fault::IndexOutOfRange ? "index out of range in a fused loop"
+                                               : "ZeroDivisionError in a fused loop";
+  }
+
+  lf::Fault fault_;
 };
 
 class Interrupted : public std::runtime_error {

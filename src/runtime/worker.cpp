@@ -9,7 +9,8 @@ Worker::Worker(const Schedule& schedule, const Assignment& assignment)
       ports_(assignment.ports),
       partition_(assignment.partition),
       is_backward_(assignment.is_backward),
-      own_(schedule.slots.size()) {}
+      own_(schedule.slots.size()),
+      resources_(assignment.resources) {}
 
 void Worker::begin(int64_t first_row, int64_t rows) {
   first_row_ = first_row;
@@ -22,6 +23,7 @@ void Worker::advance(int64_t first, int64_t last, const std::function<bool()>& s
   for (int64_t done = 0; done < last - first && !should_stop(); done += partition_.chunk_steps) {
     const int64_t steps = std::min(partition_.chunk_steps, last - first - done);
     const int64_t start = is_backward_ ? last - done - steps : first + done;
+    opening_step_ = is_backward_ ? start + steps - 1 : start;
     bind_ports(Level::Step, start, steps);
     run_chunk(steps);
     flush_outputs(Level::Step, start, steps);
@@ -68,6 +70,16 @@ void Worker::flush_outputs(Level level, int64_t first, int64_t steps) const {
     if (tensor.data != nullptr && is_staged(slot) && (has_rows || first_row_ == 0)) {
       transfer(i, first, steps, has_rows ? rows_ : 1);
     }
+  }
+}
+
+void Worker::call_host(int number, lf::Steps steps) {
+  const HostCall& call = schedule_.host_calls[number];
+  HostLink& link = host_links_.try_emplace(number, schedule_, call, resources_).first->second;
+  const bool is_per_step = schedule_.loop.graph[call.results[0]].level == Level::Step;
+  for (int64_t t = steps.first; t < steps.last; ++t) {
+    const int64_t step = is_per_step ? opening_step_ + (is_backward_ ? -t : t) : 0;
+    link.run(arrays_, t, step, [this](const StridedCopy& copy) { perform(copy); });
   }
 }
 

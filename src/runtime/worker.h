@@ -1,6 +1,8 @@
 #pragma once
 
-#include "runtime/ports.h"
+#include <map>
+
+#include "runtime/host_link.h"
 
 namespace loopfuse {
 
@@ -55,6 +57,8 @@ class Worker {
   void bind_ports(Level level, int64_t first, int64_t steps);
   /// Copies staged outputs out.
   void flush_outputs(Level level, int64_t first, int64_t steps) const;
+  /// Runs one of the schedule's host calls, for some steps of the current chunk.
+  void call_host(int number, lf::Steps steps);
 
   const Schedule& schedule_;
   Ports ports_;
@@ -68,6 +72,10 @@ class Worker {
  private:
   void transfer(size_t slot, int64_t first, int64_t steps, int64_t rows) const;
   void move_carries(const std::vector<Layout>& checkpoints, int64_t entry, bool saves) const;
+
+  const Resources& resources_;
+  std::map<int, HostLink> host_links_;  // by number
+  int64_t opening_step_ = 0;            // the first that the current chunk takes
 };
 
 /// The same entries, last first.

@@ -25,6 +25,11 @@ ThreadMap map_product(const lf::Product& p) {
           .items = p.batch * (p.mode == lf::ProductMode::Pack ? p.k : p.m) * p.n};
 }
 
+ThreadMap map_routine(const Schedule& schedule, RoutineCall call) {
+  const Node& node = schedule.loop.graph[call.node];
+  return {.items = node.shape[0] * columns_of(schedule.loop.graph, node, Dialect::Cuda)};
+}
+
 std::vector<lf::Product> step_products(const Schedule& schedule) {
   std::vector<lf::Product> products;
   for (const Task& task : schedule.in(Phase::Step)) {
@@ -43,10 +48,12 @@ bool fits_one_block(const Schedule& schedule) {
     if (const auto* nest = std::get_if<Nest>(&task)) {
       fits = element_count(nest->domain) <= kMostResidentElements &&
              map_nest(schedule, *nest).spreads_rows;
-    } else {
-      const lf::Product& p = std::get<ProductCall>(task).product;
+    } else if (const auto* call = std::get_if<ProductCall>(&task)) {
+      const lf::Product& p = call->product;
       multiplies += p.batch * p.m * p.n * p.k;
       fits = multiplies <= kMostResidentMultiplies && map_product(p).spreads_rows;
+    } else if (const auto* routine = std::get_if<RoutineCall>(&task)) {
+      fits = map_routine(schedule, *routine).items <= kMostResidentThreads;
     }
     if (!fits) {
       return false;
@@ -88,6 +95,11 @@ void divide_weights(DeviceSchedule& device, const Schedule& schedule, DeviceLimi
   }
 }
 
+bool may_fault(const Node& node) {
+  const bool checks_pivots = node.op == Op::Cholesky || (node.op == Op::Lu && node.attributes[0]);
+  return node.op == Op::CheckIndex || divides_integers(node) || checks_pivots;
+}
+
 void add_nest(DeviceSchedule& device, const Schedule& schedule, Phase phase, int index) {
   std::vector<DeviceTask>& tasks = device.tasks[static_cast<size_t>(phase)];
   const Nest& nest = std::get<Nest>(schedule.in(phase)[index]);
@@ -100,8 +112,7 @@ void add_nest(DeviceSchedule& device, const Schedule& schedule, Phase phase, int
   }
   tasks.push_back({Kind::Nest, task_name(phase, index), index, map_nest(schedule, nest)});
   for (const Id id : nest.nodes) {
-    const Node& node = schedule.loop.graph[id];
-    device.may_fault = device.may_fault || node.op == Op::CheckIndex || divides_integers(node);
+    device.may_fault = device.may_fault || may_fault(schedule.loop.graph[id]);
   }
 }
 
@@ -132,21 +143,31 @@ DeviceSchedule schedule_for_device(const Schedule& schedule, DeviceLimits limits
                                    bool (&suits_cublas)(const lf::Product&)) {
   DeviceSchedule device;
   const bool is_resident = fits_one_block(schedule);
-  (is_resident ? keep_weights : divide_weights)(device, schedule, limits);
+  if (is_resident) {
+    keep_weights(device, schedule, limits);
+  } else if (!has_host_calls_per_step(schedule.loop)) {
+    divide_weights(device, schedule, limits);
+  }
 
   for (int number = 0; number < count_of(schedule.tasks); ++number) {
     const auto phase = static_cast<Phase>(number);
     for (int index = 0; index < count_of(schedule.in(phase)); ++index) {
-      const auto* call = std::get_if<ProductCall>(&schedule.in(phase)[index]);
-      if (call == nullptr) {
+      const Task& task = schedule.in(phase)[index];
+      const std::string name = task_name(phase, index);
+      std::vector<DeviceTask>& tasks = device.tasks[number];
+      if (const auto* call = std::get_if<ProductCall>(&task)) {
+        const lf::Product p = with_dense_packing(call->product);
+        const bool in_block = is_resident && phase == Phase::Step;
+        const bool by_cublas = !in_block && p.mode != lf::ProductMode::Pack && suits_cublas(p);
+        tasks.push_back({by_cublas ? Kind::Cublas : Kind::Product, name, index, map_product(p), p});
+      } else if (const auto* routine = std::get_if<RoutineCall>(&task)) {
+        tasks.push_back({Kind::Routine, name, index, map_routine(schedule, *routine)});
+        device.may_fault = device.may_fault || may_fault(schedule.loop.graph[routine->node]);
+      } else if (const auto* host = std::get_if<HostCall>(&task)) {
+        tasks.push_back({Kind::Host, name, host->number});
+      } else {
         add_nest(device, schedule, phase, index);
-        continue;
       }
-      const lf::Product p = with_dense_packing(call->product);
-      const bool in_block = is_resident && phase == Phase::Step;
-      const bool by_cublas = !in_block && p.mode != lf::ProductMode::Pack && suits_cublas(p);
-      device.tasks[number].push_back({by_cublas ? Kind::Cublas : Kind::Product,
-                                      task_name(phase, index), index, map_product(p), p});
     }
   }
   choose_recurrence(device, is_resident);

@@ -28,12 +28,14 @@ struct DeviceTask {
     Clears,  // those of a nest: the threads that clear a target are not those that add into it
     Product,
     Cublas,  // a product that needs no generated code
+    Routine,
+    Host,    // the front end queues its work
     RowSum,  // turns the rows' copies of a Partial into its total
   };
 
   Kind kind;
   std::string name;
-  int index;  // of the schedule's task within its phase; for a RowSum, of the slot
+  int index;  // of the task within its phase, of a RowSum's slot, or of a Host's call
   ThreadMap map = {};
   lf::Product product = {};
 };

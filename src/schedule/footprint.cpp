@@ -6,12 +6,22 @@
 namespace loopfuse {
 
 Footprint footprint_of(const Schedule& schedule) {
+  constexpr int64_t kPerRoutineElement = 64;  // an estimate: about a nanosecond, as scalar code
   Footprint footprint;
   std::map<int, int64_t> weights;
   for (const Phase phase : {Phase::Ahead, Phase::Step, Phase::Behind}) {
     for (const Task& task : schedule.in(phase)) {
       if (const auto* nest = std::get_if<Nest>(&task)) {
         footprint.operations += operations_of(*nest);
+        continue;
+      }
+      if (const auto* routine = std::get_if<RoutineCall>(&task)) {
+        const Graph& graph = schedule.loop.graph;
+        const Node& node = graph[routine->node];
+        footprint.operations += graph[node.operands[0]].elements() * kPerRoutineElement;
+        continue;
+      }
+      if (std::holds_alternative<HostCall>(task)) {
         continue;
       }
       const lf::Product& p = std::get<ProductCall>(task).product;

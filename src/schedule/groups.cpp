@@ -9,8 +9,6 @@ namespace {
 
 using Needs = std::vector<std::vector<Need>>;
 
-bool is_product(const Job& job) { return std::holds_alternative<ProductCall>(job.work); }
-
 /// A job's wave follows those that it needs through memory. Each runs as early as possible; then
 /// arithmetic is put off until its first use, to stay in registers.
 std::vector<int> assign_waves(const std::vector<Job>& jobs, const Needs& needs) {
@@ -54,7 +52,7 @@ class Joiner {
  private:
   /// A nest with a short last axis may be one long loop alone, but not beside a broadcast.
   [[nodiscard]] bool suit_each_other(const Job& a, const Job& b) const {
-    if (is_product(a) || is_product(b) || a.phase != b.phase) {
+    if (!a.is_in_nest() || !b.is_in_nest() || a.phase != b.phase) {
       return false;
     }
     const Shape domain = domain_of(graph_, a);
@@ -106,10 +104,10 @@ Shape domain_of(const Graph& graph, const Job& job) {
 std::vector<Group> group_jobs(const Graph& graph, const std::vector<Job>& jobs,
                               const Needs& needs) {
   const std::vector<int> waves = assign_waves(jobs, needs);
-  // Products come first in a wave, each by itself.
+  // Products and other calls come first in a wave, each by itself.
   std::map<std::tuple<Phase, int, int, Shape>, Group> by_wave;
   for (int j = 0; j < count_of(jobs); ++j) {
-    const bool is_alone = is_product(jobs[j]);
+    const bool is_alone = !jobs[j].is_in_nest();
     const Shape domain = is_alone ? Shape() : domain_of(graph, jobs[j]);
     by_wave[{jobs[j].phase, waves[j], is_alone ? j : count_of(jobs), domain}].push_back(j);
   }

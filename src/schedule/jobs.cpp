@@ -55,7 +55,7 @@ class JobLister {
       for (const Id operand : node.operands) {
         const Node& part = graph_[operand];
         const bool adds =
-            part.op == Op::Matmul || (part.op == Op::Scatter && part.attributes[1] != 0);
+            part.op == Op::Matmul || (part.op == Op::Scatter && combine_of(part) == Combine::Add);
         const bool fits =
             node.op == Op::Total ? adds : node.op == Op::Concat && part.op == Op::Concat;
         absorbed_[operand] = absorbed_[operand] || (fits && users_[operand].size() == 1);
@@ -112,7 +112,7 @@ class JobLister {
     if (store.index >= 0) {
       values.push_back(store.index);
     }
-    const int writes = store.next_step ? -1 : store.target.slot;
+    const std::vector<int> writes(store.next_step ? 0 : 1, store.target.slot);
     jobs_.push_back({.phase = phase, .work = std::move(store), .values = values, .writes = writes});
   }
 
@@ -123,6 +123,13 @@ class JobLister {
     }
     if (node.kind() == OpKind::View) {
       visit_view(id);
+      return;
+    }
+    if (node.kind() == OpKind::Routine) {
+      jobs_.push_back({.phase = phases_[id],
+                       .work = RoutineCall{id},
+                       .reads = slots_of_operands(node),
+                       .writes = {give_home(id).slot}});
       return;
     }
     switch (node.op) {
@@ -158,14 +165,17 @@ class JobLister {
                          .work = id,
                          .values = {node.operands[1]},
                          .reads = {in_memory(node.operands[0]).slot},
-                         .writes = give_home(id).slot});
+                         .writes = {give_home(id).slot}});
+        break;
+      case Op::Host:
+        visit_host(id);
         break;
       default:
         expect(node.kind() == OpKind::Elementwise || node.op == Op::Iota, "unscheduled op");
         jobs_.push_back({.phase = phases_[id],
                          .work = id,
                          .values = node.operands,
-                         .writes = give_home(id).slot});
+                         .writes = {give_home(id).slot}});
     }
   }
 
@@ -225,13 +235,41 @@ class JobLister {
     const int64_t stride = std::exchange(target.strides[node.axis()], 0);
     add_store(phase, {.value = node.operands[0],
                       .target = std::move(target),
-                      .combine = node.attributes[1] != 0 ? Combine::Add : Combine::Assign,
+                      .combine = combine_of(node),
                       .clears = clears,
                       .index = node.operands[1],
                       .index_stride = stride});
   }
 
-  /// Constants live in registers, until a product or a gather needs their address.
+  std::vector<int> slots_of_operands(const Node& node) {
+    std::vector<int> slots;
+    slots.reserve(node.operands.size());
+    for (const Id operand : node.operands) {
+      slots.push_back(in_memory(operand).slot);
+    }
+    return slots;
+  }
+
+  /// One job gives all the results of a call.
+  void visit_host(Id id) {
+    const Node& node = graph_[id];
+    const std::vector<int> reads = slots_of_operands(node);
+    const auto [entry, is_new] =
+        host_jobs_.try_emplace({HostParts(node).call, node.operands}, count_of(jobs_));
+    if (is_new) {
+      const HostCall call{.results = {}, .number = count_of(schedule_.host_calls)};
+      schedule_.host_calls.push_back(call);
+      jobs_.push_back({.phase = phases_[id], .work = call, .reads = reads});
+    }
+    Job& job = jobs_[entry->second];
+    auto& call = std::get<HostCall>(job.work);
+    call.results.push_back(id);
+    schedule_.host_calls[call.number] = call;
+    job.writes.push_back(give_home(id).slot);
+    job.phase = std::min(job.phase, phases_[id]);
+  }
+
+  /// Constants live in registers, until something other than arithmetic needs their address.
   const Access& in_memory(Id id) {
     if (accesses_[id].slot < 0) {
       const Node& node = graph_[id];
@@ -268,7 +306,7 @@ class JobLister {
     jobs_.push_back({.phase = phase,
                      .work = ProductCall{product, origin},
                      .reads = {product.a.array, product.b.array},
-                     .writes = product.c.array});
+                     .writes = {product.c.array}});
   }
 
   void visit_product(Id id) {
@@ -363,6 +401,7 @@ class JobLister {
   std::vector<int> output_slots_;
   std::map<int64_t, int> carry_slots_;
   std::map<Id, lf::Matrices> packed_;
+  std::map<std::pair<int, std::vector<Id>>, int> host_jobs_;  // by call and operands
   std::vector<Job> jobs_;
 };
 

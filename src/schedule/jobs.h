@@ -4,13 +4,17 @@
 
 namespace loopfuse {
 
-/// The smallest unit of scheduling: computing a node in registers, a store, or a product.
+/// The smallest unit of scheduling: computing a node in registers, a store, or a whole task.
 struct Job {
   Phase phase = Phase::Step;
-  std::variant<Id, Store, ProductCall> work;
+  std::variant<Id, Store, ProductCall, RoutineCall, HostCall> work;
   std::vector<Id> values = {};  // operands that may come straight from registers
   std::vector<int> reads = {};  // slots that must be in memory
-  int writes = -1;
+  std::vector<int> writes = {};
+
+  [[nodiscard]] bool is_in_nest() const {
+    return std::holds_alternative<Id>(work) || std::holds_alternative<Store>(work);
+  }
 };
 
 /// Fills in the slots and accesses of `schedule`, and lists its jobs with producers first.

@@ -60,8 +60,8 @@ class Fuser {
       for (const int slot : job.reads) {
         need_slot(slot, -1);
       }
-      if (job.writes >= 0) {
-        writers_[job.writes].push_back(j);
+      for (const int slot : job.writes) {
+        writers_[slot].push_back(j);
       }
       if (const Id* id = std::get_if<Id>(&job.work)) {
         computes_[*id] = j;
@@ -92,15 +92,22 @@ class Fuser {
       for (const int slot : job.reads) {
         use_slot(slot, job.phase);
       }
-      if (job.writes >= 0 && !std::holds_alternative<Id>(job.work)) {
-        use_slot(job.writes, job.phase);
+      if (!std::holds_alternative<Id>(job.work)) {
+        std::ranges::for_each(job.writes, [&](int slot) { use_slot(slot, job.phase); });
       }
     }
   }
 
   [[nodiscard]] Task form_task(const Group& group) const {
-    if (const auto* product = std::get_if<ProductCall>(&jobs_[group[0]].work)) {
+    const auto& first = jobs_[group[0]].work;
+    if (const auto* product = std::get_if<ProductCall>(&first)) {
       return *product;
+    }
+    if (const auto* routine = std::get_if<RoutineCall>(&first)) {
+      return *routine;
+    }
+    if (const auto* host = std::get_if<HostCall>(&first)) {
+      return *host;
     }
     Nest nest{.domain = domain_of(graph_, jobs_[group[0]])};
     for (const int j : group) {
@@ -110,7 +117,7 @@ class Fuser {
       }
       const Id id = std::get<Id>(jobs_[j].work);
       nest.nodes.push_back(id);
-      if (schedule_.slots[jobs_[j].writes].used) {
+      if (schedule_.slots[jobs_[j].writes[0]].used) {
         nest.stores.push_back({.value = id, .target = schedule_.accesses[id]});
       }
     }
@@ -124,6 +131,22 @@ class Fuser {
   std::map<Id, int> computes_;
   std::vector<std::vector<Need>> needs_;
 };
+
+std::string describe(const Graph& graph, const Task& task) {
+  if (const auto* nest = std::get_if<Nest>(&task)) {
+    return text("nest over [{}], computes [{}], stores {}", join(nest->domain), join(nest->nodes),
+                nest->stores.size());
+  }
+  if (const auto* routine = std::get_if<RoutineCall>(&task)) {
+    return text("{} computes [{}]", info(graph[routine->node].op).name, routine->node);
+  }
+  if (const auto* host = std::get_if<HostCall>(&task)) {
+    return text("host call computes [{}]", join(host->results));
+  }
+  const lf::Product& p = std::get<ProductCall>(task).product;
+  return p.mode == lf::ProductMode::Pack ? text("packs [{}, {}]", p.k, p.n)
+                                         : text("product [{0}, {1}] x [{1}, {2}]", p.m, p.k, p.n);
+}
 
 }  // namespace
 
@@ -148,16 +171,8 @@ std::string print(const Schedule& schedule) {
   for (int index = 0; index < count_of(schedule.tasks); ++index) {
     const auto phase = static_cast<Phase>(index);
     for (int i = 0; i < count_of(schedule.in(phase)); ++i) {
-      listing += task_name(phase, i) + ": ";
-      if (const auto* nest = std::get_if<Nest>(&schedule.in(phase)[i])) {
-        listing += text("nest over [{}], computes [{}], stores {}\n", join(nest->domain),
-                        join(nest->nodes), nest->stores.size());
-      } else {
-        const lf::Product& p = std::get<ProductCall>(schedule.in(phase)[i]).product;
-        listing += p.mode == lf::ProductMode::Pack
-                       ? text("packs [{}, {}]\n", p.k, p.n)
-                       : text("product [{0}, {1}] x [{1}, {2}]\n", p.m, p.k, p.n);
-      }
+      const Task& task = schedule.in(phase)[i];
+      listing += text("{}: {}\n", task_name(phase, i), describe(schedule.loop.graph, task));
     }
   }
   return listing;

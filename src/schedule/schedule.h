@@ -32,8 +32,6 @@ struct Slot {
   std::string name = {};
 };
 
-enum class Combine : uint8_t { Assign, Add, Max };
-
 struct Store {
   Id value = -1;
   Access target = {};
@@ -63,6 +61,14 @@ inline bool divides_integers(const Node& node) {
   return (node.op == Op::Div || node.op == Op::Mod) && node.dtype == DType::Int64;
 }
 
+/// Into how many calls of a routine, one for each column, a matrix's work is divided.
+inline int64_t columns_of(const Graph& graph, const Node& routine, Dialect dialect) {
+  if (routine.op == Op::Order) {
+    return dialect == Dialect::Cpu ? 1 : graph[routine.operands[0]].shape[2];
+  }
+  return routine.op == Op::Substitute || routine.op == Op::LuSolve ? routine.shape[2] : 1;
+}
+
 /// The least work for which a thread is woken to share one task: a few microseconds of one core,
 /// which is about what waking it takes.
 inline constexpr int64_t kOperationsPerMember = 1 << 17;
@@ -72,17 +78,28 @@ struct ProductCall {
   Origin origin;
 };
 
-using Task = std::variant<Nest, ProductCall>;
+struct RoutineCall {
+  Id node;
+};
+
+/// The results that one run of a host call gives.
+struct HostCall {
+  std::vector<Id> results;
+  int number;  // among the schedule's
+};
+
+using Task = std::variant<Nest, ProductCall, RoutineCall, HostCall>;
 
 template <class T>
 using PerPhase = std::array<T, static_cast<size_t>(Phase::Finish) + 1>;
 
-/// A loop as a list of nests and products per phase, with a place in memory for every value.
+/// A loop as a list of tasks per phase, with a place in memory for every value.
 struct Schedule {
   Loop loop;
   std::vector<Slot> slots;
   std::vector<Access> accesses;  // of each node
   PerPhase<std::vector<Task>> tasks;
+  std::vector<HostCall> host_calls;
 
   [[nodiscard]] const std::vector<Task>& in(Phase phase) const {
     return tasks[static_cast<size_t>(phase)];

@@ -72,7 +72,7 @@ def loop_rows_interact(xs, h, w):
 def loop_unknown_ops_off_the_recurrence(xs, h, w):
     ys = []
     for x in xs:
-        h = cell(x.sort(1).values, h, torch.linalg.matrix_exp(w * 0.1))
+        h = cell(x.sinc(), h, torch.linalg.matrix_exp(w * 0.1))
         ys.append(torch.lgamma(h + 2))
     return torch.stack(ys)
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch import nn
 
-from loop_cases import cases, check_trap, ends_early, falls_back, fuses, fuses_in_part
+from loop_cases import cases, check_trap, ends_early, falls_back, fuses
 
 CALLS = 0
 
@@ -375,7 +375,7 @@ def trap_gradient_hook(xs, h):
     return h
 
 
-@fuses_in_part
+@fuses
 def trap_module_hook(xs, h):
     layer, seen = nn.Tanh(), []
     for round_ in range(2):
@@ -456,7 +456,7 @@ def trap_final_state_views_share_memory(xs, h):
     return part
 
 
-@falls_back
+@fuses
 def trap_batch_norm_statistics(xs, h):
     norm = nn.BatchNorm1d(4, dtype=torch.float64)
     for x in xs:

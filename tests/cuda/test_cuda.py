@@ -56,6 +56,23 @@ def test_ops_match_eager(function):
     op_cases.check_case(function)
 
 
+def test_host_calls():
+    op_cases.check_case(op_cases.with_host_calls, host_calls=4)
+
+
+def test_a_singular_matrix_raises_what_eager_raises():
+    def loop(xs):
+        h = xs[0]
+        for x in xs:
+            h = torch.linalg.solve(x, h)
+        return h
+
+    xs = randn(9, 3, 3, grad=False)
+    xs[5, 1] = 0
+    with pytest.raises(torch.linalg.LinAlgError):
+        loopfuse.compile(loop, strict=True)(xs)
+
+
 @pytest.mark.parametrize(
     ("model", "shape", "expected"),
     [

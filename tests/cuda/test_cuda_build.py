@@ -53,6 +53,12 @@ def test_workloads_build(name, tmp_path):
         op_cases.elementary_functions,
         op_cases.writing_by_index,
         op_cases.pooling,
+        op_cases.solves,
+        op_cases.factors,
+        op_cases.ordering,
+        op_cases.scattered_reductions,
+        op_cases.with_host_calls,
+        lambda h, w: (h.bfloat16().double(),),
     ],
 )
 def test_the_rest_of_the_vocabulary_builds(function):

@@ -7,7 +7,6 @@ import re
 import textwrap
 
 import pytest
-import torch
 
 import loopfuse
 from oracle import assert_fuses, fallbacks, randn
@@ -64,25 +63,28 @@ CASES = {
         "compare elementwise",
         "h = (h + x).tanh() * torch.where((h == x).all(), 2, 1)",
     ),
-    "sorting": (
-        "h = (x + h.sort().values[:, :1]).tanh()",
-        "take `max` or `min` instead",
-        "h = (x + h.min(1, keepdim=True).values).tanh()",
+    "strides": (
+        "h = (x + h.as_strided((3, 1), (4, 1))).tanh()",
+        "use `unfold`, `view` or slicing",
+        "h = (x + h[:, :1]).tanh()",
     ),
-    "solving": (
-        "h = torch.linalg.solve(torch.eye(4).double() * 2, h + x, left=False)",
-        "invert the matrix before the loop",
-        {"before": "a = (torch.eye(4).double() * 2).inverse()", "step": "h = (h + x) @ a"},
+    "a dtype with no kernel": (
+        "h = h.detach().to(torch.float8_e5m2).double() * 0.5 + x",
+        "use float32",
+        "h = h.detach().float().double() * 0.5 + x",
     ),
-    "complex numbers": (
-        "h = (torch.complex(h, x) * 1j).exp().abs().tanh()",
-        "two real tensors",
-        "h = ((-x).exp() * (h.cos() ** 2 + h.sin() ** 2).sqrt()).tanh()",
+    "backward in the step": (
+        "y = h.detach().requires_grad_(); y.sin().sum().backward(); h = y.grad + x",
+        "take that derivative with `torch.autograd.grad`",
+        "y = h.detach().requires_grad_(); h = torch.autograd.grad(y.sin().sum(), y)[0] + x",
     ),
-    "half precision": (
-        "h = (h.bfloat16() * 0.5).double() + x",
-        "with `.float()`",
-        "h = (h.float() * 0.5).double() + x",
+    "a derivative through earlier steps": (
+        {
+            "before": "w = h",
+            "step": "h = x + torch.autograd.grad((h * w).sin().sum(), w, create_graph=True)[0]",
+        },
+        "use torch.func.grad",
+        {"before": "w = h", "step": "h = x + torch.func.grad(lambda v: (h * v).sin().sum())(w)"},
     ),
     "a list of tensors": (
         "h = (h + x * torch.tensor([h.sum(), x.sum()]).sum()).tanh()",
@@ -94,19 +96,14 @@ CASES = {
         "call `retain_grad` on the elements after the loop",
         {"step": "h = (h + x).tanh(); log.append(h)", "after": "for y in log: y.retain_grad()"},
     ),
-    "a hook": (
+    "a backward hook": (
         {
-            "before": "f = nn.Tanh(); f.register_forward_hook(lambda *a: None)",
+            "before": "f = nn.Tanh(); f.register_full_backward_hook(lambda *a: None)",
             "step": "h = f(h + x)",
         },
-        "remove the hook, and append what it needs to a list",
-        {"before": "f = nn.Tanh()", "step": "h = f(h + x); log.append(h)"},
-    ),
-    "BatchNorm": (
-        {"before": "f = nn.BatchNorm1d(4).double()", "step": "h = f(h + x)"},
-        "track_running_stats=False",
+        "make it a forward hook",
         {
-            "before": "f = nn.BatchNorm1d(4, track_running_stats=False).double()",
+            "before": "f = nn.Tanh(); f.register_forward_hook(lambda f, x, y: log.append(y))",
             "step": "h = f(h + x)",
         },
     ),
@@ -158,21 +155,3 @@ def test_following_the_advice_fuses(tmp_path, refused, words, mended):
     assert words in re.search("To fuse it, .*", message)[0]
     assert set(re.findall(r"(/[^:\s]*):\d+", message)) == {str(tmp_path / "refused.py")}
     assert_fuses(loop_of(mended, tmp_path / "mended.py"), xs, calls=1)
-
-
-def test_the_advice_for_autocast():
-    def loop(xs, w):
-        h = xs[0]
-        for x in xs:
-            h = torch.tanh(x + h @ w)
-        return h
-
-    def mended(xs, w):
-        with torch.autocast("cpu", enabled=False):
-            return loop(xs.float(), w.float())
-
-    xs, w = torch.randn(30, 3, 4).bfloat16(), torch.randn(4, 4)
-    with torch.autocast("cpu"):
-        with pytest.warns(loopfuse.FallbackWarning, match='autocast."cpu", enabled=False'):
-            loopfuse.compile(loop)(xs, w)
-        torch.testing.assert_close(loopfuse.compile(mended, strict=True)(xs, w), mended(xs, w))

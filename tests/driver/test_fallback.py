@@ -10,7 +10,7 @@ from torch import nn
 
 import loopfuse
 from oracle import assert_same, fusing, randn
-from small_models import line_of, sorting
+from small_models import by_strides, line_of
 
 
 def growing(xs):
@@ -40,7 +40,7 @@ def from_a_generator(xs):
     [
         (growing, "for x", "`history` changes from"),
         (printing, "print(", "calls `print`"),
-        (sorting, ".sort(", "aten::sort"),
+        (by_strides, ".as_strided(", "as_strided"),
         (from_a_generator, "for x", "generator"),
     ],
 )
@@ -65,7 +65,7 @@ def test_warns_once_with_the_line_and_the_cause(function, line, cause):
 @pytest.mark.parametrize("steps", [4, 5, 9])
 def test_strict_raises_for_short_time_loops_too(steps):
     with pytest.raises(loopfuse.CaptureError):
-        loopfuse.compile(sorting, strict=True)(randn(steps, 2, 3))
+        loopfuse.compile(by_strides, strict=True)(randn(steps, 2, 3))
 
 
 @pytest.mark.filterwarnings("ignore::loopfuse.FallbackWarning")
@@ -184,7 +184,7 @@ def test_a_backward_that_does_not_build_is_reported(monkeypatch):
 def test_disable(monkeypatch):
     monkeypatch.setenv("LOOPFUSE_DISABLE", "1")
     before = loopfuse.stats()
-    loopfuse.compile(sorting, strict=True)(randn(20, 2, 3))
+    loopfuse.compile(by_strides, strict=True)(randn(20, 2, 3))
     assert loopfuse.stats() == before
 
 
@@ -192,7 +192,7 @@ def test_bad_arguments():
     with pytest.raises(TypeError, match="module or a function"):
         loopfuse.compile(3)
     with pytest.raises(ValueError, match="memory"):
-        loopfuse.compile(sorting, memory="tiny")
+        loopfuse.compile(by_strides, memory="tiny")
 
 
 @pytest.mark.filterwarnings("error")

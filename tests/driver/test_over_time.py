@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
 
 def unfusable(x):
-    return x.sort().values.tanh()
+    return x.as_strided(x.shape, (0,) * x.dim()).tanh()
 
 
 def state_read_by_a_helper(xs):

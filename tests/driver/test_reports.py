@@ -34,8 +34,8 @@ def plain(x, h):
     return torch.tanh(0.5 * h + x)
 
 
-def sorts(x, h):
-    return (h + x).sort().values.tanh()
+def by_strides(x, h):
+    return (h + x).as_strided(x.shape, (0, 1)).tanh()
 
 
 def through_numpy(x, h):
@@ -48,7 +48,7 @@ class Stateful(nn.Module):
         self.h = 0
 
     def forward(self, x):
-        self.h = sorts(x, self.h)
+        self.h = by_strides(x, self.h)
         return self.h
 
 
@@ -107,13 +107,13 @@ def warns_of_a_layer_for_each_step(xs):
 
 
 def warns_under_a_decorator(xs):
-    return torch.profiler.record_function("region")(unroll)(sorts, xs)
+    return torch.profiler.record_function("region")(unroll)(by_strides, xs)
 
 
 def warns_of_a_while_that_stops_fusing(xs):
     h, t = xs[0], 0
     while t < len(xs):
-        h = plain(xs[t], h) if t < 20 else sorts(xs[t], h)
+        h = plain(xs[t], h) if t < 20 else by_strides(xs[t], h)
         t += 1
     return h
 
@@ -177,7 +177,7 @@ def raises_for_state_that_is_edited(xs):
 def raises_for_state_in_a_buffer(xs):
     out = xs.clone()
     for t in range(1, len(xs)):
-        out[t] = sorts(xs[t], out[t - 1])
+        out[t] = by_strides(xs[t], out[t - 1])
     return out
 
 
@@ -359,7 +359,7 @@ def test_a_loop_fuses_once_its_delay_line_is_full():
 
 def test_each_new_cause_gets_a_warning_and_a_mended_model_fuses_at_once():
     compiled = loopfuse.compile(unroll)
-    for cell in (sorts, through_numpy):
+    for cell in (by_strides, through_numpy):
         with fallbacks() as messages:
             for call in range(60):
                 compiled(cell, randn(20 + call, 1 + call, 3, grad=False))

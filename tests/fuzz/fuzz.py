@@ -23,7 +23,7 @@ from fuzz_expressions import SCOPE
 from oracle import assert_same, fallbacks, outcome
 
 # Besides an empty tensor, the only causes for which a case may run in PyTorch.
-KNOWN_LIMITS = ["in place while the state changes its layout", "an axis of a tensor with no axes"]
+KNOWN_LIMITS = ["in place while the state changes its layout"]
 
 
 def define(case):

@@ -8,13 +8,18 @@ import textwrap
 import torch
 
 from fuzz_expressions import (
+    COMPLEX,
     DRAWS,
     ELEMENTWISE,
     GATES,
+    HOST_CALLS,
+    LINEAR_ALGEBRA,
     MOVES,
+    OTHER_NATIVE,
     PRODUCTS,
     REDUCTIONS,
     SCOPE,
+    SELECTIONS,
     THRESHOLDS,
     windows,
 )
@@ -102,7 +107,15 @@ def narrow(rng):
     return Family("narrow", shape, templates, [1, 2, 3, 4], 8_000, 5)
 
 
+def fields(rng):
+    """The operations of fields beyond gated cells."""
+    special = LINEAR_ALGEBRA + COMPLEX + OTHER_NATIVE + SELECTIONS + HOST_CALLS
+    templates = 3 * special + ELEMENTWISE + MOVES + PRODUCTS
+    return dataclasses.replace(small(rng), name="fields", templates=templates, most_lines=6)
+
+
 FAMILIES = [small] * 8 + [narrow, empty] + [gates] * 2 + [wide] * 2 + [images] * 4 + [heavy] * 2
+FAMILIES += [fields] * 5
 
 
 @dataclasses.dataclass
@@ -187,7 +200,7 @@ def replace_call(text, replacement):
 
 def draw_cell(rng, family, values, others, thresholds):
     """The lines of a step and its weights. Adds the results of the lines to `values`."""
-    templates = [t for t in family.templates if thresholds or t not in THRESHOLDS]
+    templates = [t for t in family.templates if thresholds or t not in THRESHOLDS + SELECTIONS]
     templates += len(templates) // 20 * DRAWS if rng.random() < 0.25 else []
     weights, lines = [], []
 

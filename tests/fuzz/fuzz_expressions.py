@@ -72,6 +72,47 @@ gated(torch.cat([{a}, {b}], {d}).sin().chunk(2, {d})); {a}[..., :16] * {b}[..., 
 gated(torch.where(mask, {a}, {b}).unbind({d})[:4]); torch.cat({a}.sin().chunk(2, {d})[::-1], {d})
 """)
 
+LINEAR_ALGEBRA = templates("""
+torch.linalg.solve(definite({a}), {b}); torch.linalg.solve(definite({a}), {a}) * {b}.mean()
+torch.linalg.cholesky(definite({a})); torch.linalg.inv(definite({a}).flip(-1)) @ {a}
+torch.cholesky_solve({a}, torch.linalg.cholesky(definite({a}))); definite({a}).logdet()
+torch.linalg.solve_triangular(definite({a}), {a}, upper={k} > 1); definite({a}).det()
+torch.linalg.solve(definite(weight({a}.size(-2), {n})), {a})
+""")
+
+COMPLEX = templates("""
+(torch.complex({a}, {a}.sin()) * torch.polar({b} * {b} + 1, {b})).real; ({a} + 2j).abs()
+torch.view_as_real((1j * {a}).exp() / ({b} + 2j)); (({a} + 2j).conj() * {b}).sum({d}).imag
+(({a} + 0.5j) @ torch.complex(weight({a}.size(-1), {n}), weight({a}.size(-1), {n}))).imag
+({a} + 2j).angle(); torch.cat([{a} * 1j, {b}], {d}).flip({e}).imag
+""")
+
+# Their values have no jumps, so ties and rounding do not matter to them.
+OTHER_NATIVE = templates("""
+{a}.logcumsumexp({d}); ({a} * {a} + 0.5).lgamma(); ({a} * {a} + 0.5).digamma()
+({a}.tanh() / 2).erfinv(); torch.special.log_ndtr({a}); F.interpolate({a}, scale_factor={k})
+F.interpolate({a}, size={n}, mode='linear'); F.pixel_shuffle({a}, 2); F.unfold({a}, 2, padding=1)
+F.batch_norm({a}, None, None, training=True, eps=0.1); F.scaled_dot_product_attention({a}, {b}, {b})
+torch.func.grad(lambda y: (y.sin() * {b}).tanh().sum())({a})
+torch.func.jvp(lambda y: y.softmax({d}), ({a}.clone(),), ({a}.cos(),))[1]
+""")
+
+SELECTIONS = templates("""
+{a}.sort({d}).values; {a}.topk({k}, {d}).values; {a}.median({d}).values; {a}.cummax({d}).values
+{a}.scatter_reduce({d}, ({a} > 0.123).long() % {a}.size({d}), {a}.sin(), 'mean')
+{a}.scatter_reduce({d}, ({a} > 0.123).long() % {a}.size({d}), {a}.sin(), 'amax')
+""")
+
+HOST_CALLS = templates("""
+{a}.sinc(); torch.fft.irfft(torch.fft.rfft({a}, dim={d}) * 0.5j, {a}.size({d}), {d})
+torch.linalg.matrix_exp(-definite({a})); torch.special.i0e({a} * {a} + {b}.exp())
+""")
+
+
+def definite(a):
+    a = a.tanh()
+    return a @ a.mT / a.size(-1) + torch.eye(a.size(-2), dtype=a.dtype)
+
 
 def convolution(rng, shape):
     axes, channels = len(shape) - 2, shape[1]
@@ -155,4 +196,11 @@ def fitted(value, like):
     return 0.4 * like + 0.3 * value.tanh()
 
 
-SCOPE = {"torch": torch, "F": F, "edited": edited, "gated": gated, "fitted": fitted}
+SCOPE = {
+    "torch": torch,
+    "F": F,
+    "edited": edited,
+    "gated": gated,
+    "fitted": fitted,
+    "definite": definite,
+}

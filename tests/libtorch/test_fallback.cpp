@@ -32,9 +32,32 @@ void check_falls_back(
   CHECK(mentions(warnings.messages[0], "test_fallback.cpp:" + std::to_string(where.line())));
 }
 
-TEST_CASE("an unknown op") {
-  check_falls_back("aten::cummax(float64[3, 4])",
-                   [](const Tensor& h) { return std::get<0>(h.cummax(1)); });
+TEST_CASE("an op that depends on strides") {
+  check_falls_back("aten::as_strided(float64[3, 4])",
+                   [](const Tensor& h) { return h.as_strided({3, 4}, {1, 3}) * 1; });
+}
+
+TEST_CASE("the cost model leaves a step of little but a host call to libtorch") {
+  const Step step = [](const Tensors& s, const Tensors& x) -> Result {
+    return {{(s[0] + x[0]).sinc()}, {}};
+  };
+  Warnings warnings;
+  scan(step, {noise({4})}, {noise({40, 4})});
+  REQUIRE(warnings.messages.size() == 1);
+  CHECK(mentions(warnings.messages[0], "has to run aten::sinc(float64[4])"));
+}
+
+TEST_CASE("a matrix that is singular within rounding is left to libtorch") {
+  const Tensor matrix = torch::tensor({{1.0, 1.0}, {1.0, 1 + 0x1p-52}}, torch::kFloat64);
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    return {{torch::linalg_solve(matrix, s[0] + x[0]).sign()}, {}};
+  };
+  const Tensors init{noise({2})};
+  const Tensors xs{noise({8, 2})};
+  Warnings warnings;
+  check_same(scan(step, init, xs), by_hand(step, init, xs), {});
+  REQUIRE(warnings.messages.size() == 1);
+  CHECK(mentions(warnings.messages[0], "singular"));
 }
 
 TEST_CASE("values that are read") {

@@ -36,6 +36,46 @@ TEST_CASE("an lstm made of modules") {
   check_fused(step, {both, both}, {xs}, {both, xs, ih->weight, ih->bias, hh->weight});
 }
 
+TEST_CASE("host calls") {
+  Rnn rnn;
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    const Tensor mixed = x[0] + s[0].matmul(torch::linalg_matrix_exp(rnn.w * 0.1));
+    const Tensor smooth =
+        torch::fft::irfft(torch::fft::rfft(mixed) * c10::complex<double>(0.5, 0.2));
+    const Tensor h = (smooth / (1 + torch::linalg_svdvals(mixed)[0])).sinc_();
+    return {{h}, {h}};
+  };
+  check_fused(step, rnn.init, rnn.xs, rnn.leaves);
+  check_fused(step, rnn.init, rnn.xs, rnn.leaves, {.low_memory = true});
+}
+
+TEST_CASE("linear algebra and sorting") {
+  Rnn rnn;
+  const Tensor unit = torch::eye(4, torch::kFloat64);
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    const Tensor spread = s[0].t().matmul(s[0]) + unit;
+    const Tensor white = torch::cholesky_solve(x[0].t(), torch::linalg_cholesky(spread)).t();
+    const Tensor h = torch::linalg_solve(rnn.w + 9 * unit, white.t()).t() + spread.logdet();
+    return {{std::get<0>(h.sort(1)).tanh()}, {spread.inverse(), std::get<0>(h.topk(2))}};
+  };
+  check_fused(step, rnn.init, rnn.xs, rnn.leaves);
+}
+
+TEST_CASE("a complex state") {
+  Rnn rnn;
+  const Tensor pole = torch::complex(rnn.w[0], rnn.w[1]).detach().requires_grad_();
+  const Tensor start = torch::zeros({3, 4}, torch::kComplexDouble);
+  const Step step = [&](const Tensors& s, const Tensors& x) -> Result {
+    const Tensor h = s[0].conj() * pole / (1 + pole.abs()) + x[0];
+    return {{h}, {torch::imag(h)}};
+  };
+  const Tensors leaves{pole, rnn.xs[0]};
+  const Result fused = scan(step, {start}, rnn.xs, {.strict = true});
+  const Result plain = by_hand(step, {start}, rnn.xs);
+  check_close(flat(fused), flat(plain));
+  check_close(gradients(fused.second, leaves), gradients(plain.second, leaves));
+}
+
 TEST_CASE("an image shaped state") {
   const Tensor kernel = leaf({3, 5, 3, 3});
   const Step step = [&](const Tensors& s, const Tensors& x) -> Result {

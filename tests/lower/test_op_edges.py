@@ -1,5 +1,7 @@
 """Values at which the last bit, or the smallest number, decides the result."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -132,3 +134,40 @@ def test_sign_has_a_gradient_of_zero():
     x = randn(5, 3)
     (signs,), _ = each_step(lambda a: [a.sign()], x)
     assert torch.equal(torch.autograd.grad(signs.sum(), x)[0], torch.zeros_like(x))
+
+
+EXTREMES = [0.0, -0.0, 1e-300, 0.5, 1, -1, 2, -2, 3, -3, -7.5, 40, -40, 709, -709, 1e300, -1e300]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [torch.sinh, torch.cosh, torch.acosh, F.elu, F.hardswish, F.hardsigmoid, torch.lgamma]
+    + [torch.digamma, torch.erfinv, torch.special.log_ndtr],
+)
+def test_values_and_finite_gradients_at_extremes(function):
+    xs = torch.tensor([[*EXTREMES, torch.inf, -torch.inf, torch.nan]] * 2, dtype=torch.float64)
+    (fused,), (eager,) = each_step(lambda x: [function(x)], xs.requires_grad_())
+    assert_same(fused, eager)
+    ours, theirs = (torch.autograd.grad(y, xs, torch.ones_like(y))[0] for y in (fused, eager))
+    is_compared = theirs.isfinite() & ~xs.isnan()
+    torch.testing.assert_close(ours[is_compared], theirs[is_compared], rtol=1e-10, atol=1e-10)
+
+
+def test_hyperbolic_slopes_next_to_overflow():
+    xs = torch.full((2, 1), 710.2, dtype=torch.float64, requires_grad=True)
+    fused, _ = each_step(lambda x: [x.sinh(), x.cosh()], xs)
+    for y in fused:
+        (slope,) = torch.autograd.grad(y.sum(), xs, retain_graph=True)
+        assert slope[0].item() == pytest.approx(math.cosh(710.2), rel=1e-12)
+
+
+@pytest.mark.parametrize("width", [5, 40, 200])
+def test_ties_go_where_eagers_do(width):
+    xs = torch.randint(0, 3, (3, 4, width)).double()
+    xs[1, 0, ::3] = torch.nan
+
+    def indices(x):
+        ranked = [x.sort(), x.sort(descending=True), x.median(1), x.cummax(1), x.topk(1), x.topk(3)]
+        return [each.indices for each in (*ranked, x.topk(4, largest=False, sorted=False))]
+
+    assert_same(*each_step(indices, xs))

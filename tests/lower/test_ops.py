@@ -1,6 +1,7 @@
 """Each op, on the recurrence, against eager: values and gradients in float64."""
 
 import pytest
+import torch
 
 import loopfuse
 from op_cases import CASES, check_case, fused_scan, values_and_gradients
@@ -28,8 +29,7 @@ def edit_through_strides(h, w):
     [
         (edit_through_detach, "detach"),
         (edit_through_strides, "cannot be recorded"),
-        (lambda h, w: (h.sort(1).values,), "sort"),
-        (lambda h, w: (h.half().double(),), "float16"),
+        (lambda h, w: (h.detach().to(torch.float8_e5m2).double(),), "float8_e5m2"),
     ],
 )
 def test_refuses_what_it_cannot_reproduce(function, reason):

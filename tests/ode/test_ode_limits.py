@@ -11,6 +11,7 @@ from torch import nn
 
 import loopfuse
 from ode_problems import Network, assert_like_torchdiffeq, double, network_problem, outcome
+from oracle import fallbacks
 
 STRICT = {"strict": True}
 
@@ -174,7 +175,6 @@ class Watched(Network):
         Logs,
         Noisy,
         EditsItsState,
-        Flow,
         Repacks,
         RepacksInTheOldWay,
         IndexesWithAList,
@@ -189,6 +189,20 @@ def test_what_cannot_be_fused_is_still_right(kind):
     torch.testing.assert_close(results[1], results[0], rtol=1e-10, atol=1e-10)
     with pytest.raises(loopfuse.CaptureError):
         loopfuse.odeint(kind(), y0, t, method="rk4", options=STRICT)
+
+
+@pytest.mark.parametrize("name", ["odeint", "odeint_adjoint"])
+@pytest.mark.parametrize("start_learns", [True, False])
+def test_a_function_that_takes_a_derivative(name, start_learns):
+    results = []
+    for package in (torchdiffeq, loopfuse):
+        _, y0, t = network_problem()
+        flow, y0 = Flow(), y0.detach().requires_grad_(start_learns)
+        with fallbacks() as messages:
+            ys = getattr(package, name)(flow, y0, t.detach(), method="rk4")
+        results.append((ys, torch.autograd.grad(ys.sin().sum(), list(flow.parameters()))))
+    torch.testing.assert_close(results[1], results[0], rtol=1e-10, atol=1e-10)
+    assert bool(messages) != start_learns  # else its first call differs from the rest
 
 
 WITHOUT_SOURCE = """

@@ -34,7 +34,7 @@ def with_moved_calls(xs, w):
         h = torch.tanh(drive + h @ w)
         hs.append(h)
         drives.append(drive)
-        ys.append(h.sort().values[:, 0])
+        ys.append(h.sinc()[:, 0])
     return {"hs": hs, "drives": drives, "ys": ys}
 
 

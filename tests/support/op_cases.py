@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import loopfuse
+from loopfuse._session import observed_by
+from loopfuse._tools.explain import Collector
 
 STEPS, BATCH, WIDTH = 3, 4, 6
 CASES = []
@@ -290,6 +292,123 @@ def cut_and_custom_gradients(h, w):
     return Spike.apply(h, w[0]), h * h.detach(), h / scale
 
 
+def regular(h):
+    """A batch of 2 by 2 matrices, whose rows need swapping."""
+    return h[:, :4].view(BATCH, 2, 2).tanh() + 3 * torch.eye(2, dtype=h.dtype).flip(0)
+
+
+def definite(h):
+    return h.T @ h + torch.eye(WIDTH, dtype=h.dtype)
+
+
+@case
+def solves(h, w):
+    sides, wide = h.view(BATCH, 2, 3), definite(h) + w
+    return (
+        torch.linalg.solve(regular(h), sides) + torch.linalg.solve(regular(h)[0], sides),
+        torch.linalg.solve(regular(h), h[:, 4:]),
+        torch.linalg.solve(wide, h, left=False) + torch.linalg.solve(w, h.T).T,
+        torch.linalg.inv(regular(h)),
+    )
+
+
+@case
+def factors(h, w):
+    lower = torch.linalg.cholesky(definite(h))
+    upper = torch.linalg.cholesky(definite(w), upper=True)
+    full = w + 9 * torch.eye(WIDTH, dtype=h.dtype)
+    return (
+        torch.cholesky_solve(h.T, lower) + torch.cholesky_solve(h.T, upper, upper=True),
+        torch.cholesky_solve(h[..., None], full),
+        torch.linalg.solve_triangular(full * lower[0, 0], h, upper=True, left=False),
+        torch.linalg.solve_triangular(w, h[..., None], upper=False, unitriangular=True),
+    )
+
+
+@case
+def determinants(h, w):
+    singular = torch.stack([h[:, :2], h[:, :2]], 1)
+    return (
+        torch.linalg.det(regular(h)) + torch.linalg.det(singular),
+        *torch.linalg.slogdet(h.T @ h / 9 + w),
+        torch.logdet(definite(h)),
+    )
+
+
+@case
+def complex_numbers(h, w):
+    z, pole = torch.complex(h, h.flip(1)), torch.polar(w[0], w[1])
+    results = (
+        (z * pole + h - 0.5j).exp() / (2 + z.conj() ** 2),
+        z @ torch.complex(w, w.T) + z @ w.to(z.dtype) + torch.vdot(z[0], z[1]),
+        z.log() * z.sgn() + z.abs() * z.angle() + z.conj().imag,
+        torch.where(h > 0, z, pole).roll(1, 1).cumsum(0).mean(0) / torch.linalg.vector_norm(z),
+        torch.view_as_complex(h.view(BATCH, 3, 2)).to(torch.complex128).reciprocal(),
+    )
+    return (*map(torch.view_as_real, results), z.real)
+
+
+@case
+def ordering(h, w):
+    tied = on_grid(h)
+    return (
+        *tied.sort(dim=1, descending=True, stable=True),
+        *h.topk(3),
+        *h.topk(2, dim=0, largest=False),
+        h.argsort(0),
+        *h.median(1),
+        tied.median(),
+        *tied.cummax(1),
+        *tied.cummin(0),
+        h.logcumsumexp(1),
+    )
+
+
+@case
+def special_functions(h, w):
+    return (
+        (4 * h).lgamma() + (h * h + 12).lgamma(),
+        (h.abs() + 0.1).digamma() + (0.4 * h.tanh() - 2.5).digamma(),
+        (0.99 * h.tanh()).erfinv(),
+        torch.special.log_ndtr(15 * h) / 100,
+    )
+
+
+@case
+def scattered_reductions(h, w):
+    index, tied = (h.detach().abs() * 3).long() % WIDTH, on_grid(h)
+    base = on_grid(w[:BATCH])
+    return (
+        *[
+            base.scatter_reduce(1, index, tied, kind, include_self=includes)
+            for kind in ("sum", "prod", "mean", "amax")
+            for includes in (True, False)
+        ],
+        base.scatter_reduce(1, index, tied, "amin"),
+        w.scatter_add(1, index[:3, :2], h[:3, :2]),
+        w.scatter(0, index[:1, :4], h[:1, :4]),
+    )
+
+
+@case
+def resampling(h, w):
+    image = h.view(1, 2, 3, 4)
+    return (
+        F.interpolate(image, scale_factor=2),
+        F.interpolate(image, size=(5, 3), mode="nearest-exact"),
+        F.interpolate(h[:, None], scale_factor=1.5, mode="linear"),
+        F.interpolate(image, size=(2, 7), mode="bilinear", align_corners=True),
+        F.interpolate(image[None], size=(3, 2, 5), mode="trilinear"),
+        F.pixel_unshuffle(F.pixel_shuffle(h.view(4, 3, 2), 2).sin(), 2),
+        F.unfold(image, 2, dilation=(1, 2), padding=1, stride=(2, 1)),
+    )
+
+
+def with_host_calls(h, w):
+    spectrum = torch.fft.rfft(h) * torch.fft.rfft(w[0])
+    return torch.fft.irfft(spectrum), torch.linalg.svdvals(h), h.kthvalue(2).indices
+
+
 def python_scan(step, carry, xs):
     ys = []
     for x in xs:
@@ -322,10 +441,12 @@ def values_and_gradients(scan, function):
     return final, ys, torch.autograd.grad(loss, leaves, materialize_grads=True)
 
 
-def check_case(function):
-    torch.testing.assert_close(
-        values_and_gradients(fused_scan, function),
-        values_and_gradients(python_scan, function),
-        rtol=1e-10,
-        atol=1e-10,
-    )
+def check_case(function, host_calls=0):
+    collector = Collector()
+    with observed_by(collector):
+        found = values_and_gradients(fused_scan, function)
+    (loop,) = collector.loops.values()
+    assert loop.fused, loop.reason
+    assert len(loop.host_calls) == host_calls, loop.host_calls
+    expected = values_and_gradients(python_scan, function)
+    torch.testing.assert_close(found, expected, rtol=1e-10, atol=1e-10)

@@ -11,10 +11,10 @@ def line_of(function, text):
     return first + next(i for i, line in enumerate(lines) if text in line)
 
 
-def sorting(xs):
+def by_strides(xs):
     h = xs[0]
     for x in xs:
-        h = (h + x).sort().values
+        h = (h + x).as_strided(h.shape, (0, 1))
     return h
 
 

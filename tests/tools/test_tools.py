@@ -8,7 +8,7 @@ import torch
 import loopfuse
 from loopfuse._run.core_loop import CoreLoop
 from oracle import randn
-from small_models import Stateful, line_of, sorting
+from small_models import Stateful, by_strides, line_of
 from workloads import LSTM
 
 
@@ -25,9 +25,9 @@ def test_explain_a_fused_loop(tmp_path):
 
 
 def test_explain_says_why_not_and_neither_warns_nor_raises():
-    (loop,) = loopfuse.explain(loopfuse.compile(sorting, strict=True), randn(12, 3, 6)).loops
+    (loop,) = loopfuse.explain(loopfuse.compile(by_strides, strict=True), randn(12, 3, 6)).loops
     assert not loop.fused
-    assert "aten::sort" in loop.reason
+    assert "as_strided" in loop.reason
     assert "To fuse it" in loop.reason
 
 
@@ -65,13 +65,13 @@ def test_profile_covers_each_loop():
     model = LSTM(6).double()
 
     def both(xs):
-        return sorting(model(xs))
+        return by_strides(model(xs))
 
     fused, unfused = loopfuse.profile(both, randn(12, 3, 6)).loops
     assert (fused.fused, unfused.fused) == (True, False)
     for loop in (fused, unfused):
         assert min(*vars(loop.eager).values(), *vars(loop.compiled).values()) > 0
-    assert line_of(sorting, ".sort(") in [line for _, line, _ in unfused.lines]
+    assert line_of(by_strides, ".as_strided(") in [line for _, line, _ in unfused.lines]
 
 
 def test_fused_loops_show_in_the_profiler():

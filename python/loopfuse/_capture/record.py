@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from types import CellType
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.syntax import SyntaxWalker
@@ -18,9 +18,10 @@ from loopfuse._capture.planning.draft import Draft
 from loopfuse._capture.planning.planner import make_plan
 from loopfuse._capture.planning.refused import refused_plan
 from loopfuse._capture.tracing.function_filter import FunctionFilter
+from loopfuse._capture.tracing.hints import Hints, RecordAgain
 from loopfuse._capture.tracing.recorder import Recorder
 from loopfuse._capture.tracing.scope import Scope
-from loopfuse._capture.tracing.world import Hints, RecordAgain, World
+from loopfuse._capture.tracing.world import World
 from loopfuse._errors import Line, LoopEnds, NotTimeLoop, RecordingRaised, Refusal, origin_of
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.scalars import Scalar, is_array
@@ -123,7 +124,7 @@ def _refusal_for(error: BaseException, is_step_over: bool) -> Refusal:
 
 def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
     site, items = offer.site, offer.items()
-    recorder = Recorder(site.place.line)
+    recorder = Recorder(site.place.line, hints)
     recorder.device_types = ("cpu", "cuda")
     world = World(recorder, hints)
     world.root("variables", offer.variables)
@@ -136,7 +137,7 @@ def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
         scope.unshared = site.local_names.difference(offer.cells) & never_shared_in(site.loop)
     draft = None
     try:
-        with torch._C._DisableFuncTorch(), FunctionFilter(), recorder:
+        with temporarily_clear_interpreter_stack(), FunctionFilter(), recorder:
             _run_step(interpreter, offer, scope, items)
             world.close_queues()
         draft = Draft(interpreter, scope, offer.steps)

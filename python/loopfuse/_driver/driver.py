@@ -19,6 +19,7 @@ from loopfuse._plan.stretch import Stretch
 from loopfuse._reports import build_refusal
 from loopfuse._run.effects import LoopFrame
 from loopfuse._run.launch import launch
+from loopfuse._run.op_advice import costly_host_calls
 from loopfuse._session import current
 
 ENDLESS = 1 << 20  # steps of a `while` per launch: it bounds the lists of their numbers
@@ -96,6 +97,8 @@ class Driver:
             step = known.compiled()
         except (_core.BuildError, _core.InternalError) as error:
             return self._give_up(error)
+        if not self.policy.accepts_host_calls(step):
+            return self._give_up(costly_host_calls(step.loop.hosted))
         if not self.policy.wants_launch(step, stretch.steps):
             return self._pass_over(plan, stretch.steps, has_state=bool(step.loop.carries))
         try:
@@ -129,7 +132,9 @@ class Driver:
         elif isinstance(error, _core.InternalError):
             refusal = InternalError(str(error))
         else:
-            advice = "keep every index and divisor valid, at steps whose result is not used too"
+            advice = (
+                "keep every index, divisor and matrix valid, at steps whose result is not used too"
+            )
             refusal = StepRaised(f"the fused steps raised: {error}", advice)
         self.account.note_failed_launch(refusal)
         return self.policy.after_failed_launch()

@@ -50,6 +50,9 @@ class Policy:
         """A build or a bad index would fail again at any later step."""
         return NEVER
 
+    def accepts_host_calls(self, step: CompiledStep) -> bool:
+        return self._is_strict or step.loop.executable.outweighs_host_calls
+
     def wants_launch(self, step: CompiledStep, steps: int) -> bool:
         return self._is_strict or step.loop.executable.pays_for(steps)
 

@@ -12,6 +12,7 @@ from loopfuse._plan.recording import CPU, Role
 from loopfuse._run import gpu
 from loopfuse._run.autograd_node import is_plain_backward, run_loop
 from loopfuse._run.core_loop import CoreLoop
+from loopfuse._run.host_calls import HostCalls
 from loopfuse._session import StepCounts, current
 
 
@@ -43,6 +44,9 @@ class SolverLoop(CoreLoop):
             sizes = [steps, *whole] if per_step else whole
             results.append(torch.empty(sizes, dtype=dtype, device=self.device))
         return results
+
+    def host_calls(self, variant: _core.Variant | None = None) -> HostCalls | None:
+        return self.field.recorded.host_calls()  # each stage makes a call, so a step names none
 
     def __call__(self, system: System, tensors: Sequence[Tensor], steps: int) -> Sequence[Tensor]:
         """Times and settings may be on the CPU, and are sent over."""

@@ -63,6 +63,8 @@ class Overwrite:
 
     read: int
     tensor: int
+    is_tracked: bool = True  # false if gradients are off during each edit
+    is_statistic: bool = False  # BatchNorm's edits do not spoil what autograd has saved
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from loopfuse._errors import Line, Refusal
 from loopfuse._plan.draws import Draw
 from loopfuse._plan.effects import Effect
+from loopfuse._plan.independence import Independence
 from loopfuse._plan.links import Links
 from loopfuse._plan.recording import Call, Input, Recording
 from loopfuse._plan.scalars import Condition, Scalar
@@ -60,6 +61,7 @@ class Plan:
     draws: Mapping[int, Draw] = field(default_factory=dict)
     links: Links = field(default_factory=Links)
     checks: Sequence[Check] = ()
+    independences: Sequence[Independence] = ()
     effects: Sequence[Effect] = ()
     constants: Sequence[Tensor] = ()
     backward_reads: Sequence[tuple[int, Any]] = ()  # Python values that a custom backward reads

@@ -1,5 +1,6 @@
 """One step of a loop as a list of ATen calls: what the core compiles, and PyTorch can replay."""
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -13,6 +14,7 @@ from loopfuse._errors import Line
 CPU = torch.device("cpu")
 HALVES = (torch.float16, torch.bfloat16)
 BRANCH = "loopfuse::branch"  # the call that picks between the results of two alternating branches
+THROUGH_HALF = "loopfuse::through_half"  # a cast that rounds even where halves are widened
 SPLITS_TIES = torch.__version__ >= "2.14.0.dev0"  # see src/lower/recording.h
 
 
@@ -30,6 +32,7 @@ class TensorInfo:
     root: int  # the tensor whose memory it views, or itself
     name: str = ""
     device: torch.device = CPU
+    is_sparse: bool = False
 
     @property
     def kernel_dtype(self) -> torch.dtype:
@@ -54,23 +57,47 @@ def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
     return function(value)
 
 
+def _looked_up(nested: Any, values: dict[int, Tensor]) -> Any:
+    return map_nested(lambda x: values.get(x.index) if isinstance(x, Ref) else x, nested)
+
+
 @dataclass
 class Call:
     name: str  # such as "aten::addmm"
     arguments: dict[str, Any]  # every one of the schema, with a Ref for each tensor
     results: list[int]
-    function: Callable[..., Any] | None  # takes the arguments by name; None if only the core can
+    function: Callable[..., Any]  # takes the arguments by name
     line: Line
     grad_enabled: bool = True
     target: int | None = None  # the tensor that it edits in place
+    is_replayed: bool = True  # false inside a custom function, which a replay calls as a whole
 
     def operands(self) -> Iterator[int]:
         return refs_in(list(self.arguments.values()))
 
+    def run(self, values: dict[int, Tensor]) -> list[Tensor]:
+        """In PyTorch, on the tensors in `values`."""
+        arguments = self.arguments.copy()
+        for name, value in self._with_tensors:
+            is_single = type(value) is Ref
+            arguments[name] = values.get(value.index) if is_single else _looked_up(value, values)
+        return tensors_in(self.function(**arguments))
+
+    @functools.cached_property
+    def _with_tensors(self) -> list[tuple[str, Any]]:
+        """Found once, since a host call runs at every step."""
+        return [(name, value) for name, value in self.arguments.items() if [*refs_in(value)]]
+
     def is_movable(self) -> bool:
-        """Whether PyTorch can run it apart from the rest of the step."""
-        is_custom = self.name.startswith("loopfuse::") and self.name != BRANCH
-        return self.function is not None and not is_custom
+        """Whether PyTorch can run it apart from the rest of the step, under `vmap`."""
+        is_plain = self.name.startswith("aten::") or self.name in (BRANCH, THROUGH_HALF)
+        return self.is_replayed and is_plain
+
+    def can_be_hosted(self) -> bool:
+        """Whether it does the same on copies of its tensors, and has dense gradients."""
+        reads_layout = self.name.startswith(("aten::as_strided", "loopfuse::"))
+        is_sparse = any(self.arguments.get(name) is True for name in ("sparse", "sparse_grad"))
+        return not reads_layout and not is_sparse
 
 
 def operands_of(calls: Iterable[Call]) -> set[int]:
@@ -100,9 +127,7 @@ def _for_core(value: Any) -> Any:
         return str(value).removeprefix("torch.")
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         return float(value)
-    if isinstance(value, complex):
-        return "a complex number"
-    return value if isinstance(value, Ref | int | float | str) else None
+    return value if isinstance(value, Ref | int | float | complex | str) else None
 
 
 @dataclass
@@ -115,6 +140,9 @@ class Recording:
 
     def edited_roots(self) -> set[int]:
         return {self.root(call.target) for call in self.calls if call.target is not None}
+
+    def edits_of(self, root: int) -> list[Call]:
+        return [c for c in self.calls if c.target is not None and self.root(c.target) == root]
 
     def calls_needed_for(self, tensors: Iterable[int], given: Iterable[int] = ()) -> list[Call]:
         """The calls that the final values of `tensors` depend on, not looking behind `given`."""
@@ -141,7 +169,10 @@ class Recording:
 
     def for_core(self, inputs: Sequence[Input], outputs: Sequence[int]) -> tuple[Any, ...]:
         """As src/bindings/convert.cpp reads it."""
-        tensors = [(_for_core(i.dtype), i.shape, i.name, i.root) for i in self.tensors]
+        tensors = [
+            ("sparse" if i.is_sparse else _for_core(i.dtype), i.shape, i.name, i.root)
+            for i in self.tensors
+        ]
         described = [
             (
                 call.name,
@@ -151,6 +182,7 @@ class Recording:
                 call.line.number,
                 -1 if call.target is None else call.target,
                 call.is_movable(),
+                call.can_be_hosted(),
             )
             for call in self.calls
         ]
@@ -164,20 +196,17 @@ class Recording:
 
 
 def tensors_in(result: Any) -> list[Tensor]:
-    items = result if isinstance(result, list | tuple) else [result]
+    if isinstance(result, Tensor):
+        return [result]
+    items = result if isinstance(result, list | tuple) else []
     return [item for item in items if isinstance(item, Tensor)]
 
 
 def replay(calls: list[Call], values: dict[int, Tensor]) -> dict[int, Tensor]:
     """Run the calls in PyTorch, adding their results to `values`."""
-
-    def look_up(value: Any) -> Any:
-        return values.get(value.index) if isinstance(value, Ref) else value
-
     for call in calls:
-        if call.function is not None:
-            arguments = {name: map_nested(look_up, value) for name, value in call.arguments.items()}
+        if call.is_replayed:
             with torch.set_grad_enabled(call.grad_enabled and torch.is_grad_enabled()):
-                result = call.function(**arguments)
-            values.update(zip(call.results, tensors_in(result), strict=False))
+                results = call.run(values)
+            values.update(zip(call.results, results, strict=False))
     return values

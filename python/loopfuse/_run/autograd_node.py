@@ -13,6 +13,7 @@ from loopfuse._plan.recording import Role
 from loopfuse._reports import backward_refusal, report
 from loopfuse._run import first_run
 from loopfuse._run.core_loop import CoreLoop
+from loopfuse._run.host_calls import HostCalls
 from loopfuse._run.reach import OnePassReach, Reach
 from loopfuse._session import StepCounts
 
@@ -26,16 +27,21 @@ def run_loop(
 ) -> Sequence[Tensor]:
     if not variant.needed and not torch._C._are_functorch_transforms_active():
         return _forward(loop, variant, tensors, steps)[:-1]
-    results: Sequence[Tensor] = FusedLoop.apply((loop, variant, steps, reach), *tensors)
+    settings = loop, variant, steps, reach, loop.host_calls(variant)
+    results: Sequence[Tensor] = FusedLoop.apply(settings, *tensors)
     return results[:-1]
 
 
 def _forward(
-    loop: CoreLoop, variant: _core.Variant, tensors: Sequence[Tensor], steps: int
+    loop: CoreLoop,
+    variant: _core.Variant,
+    tensors: Sequence[Tensor],
+    steps: int,
+    host: HostCalls | None = None,
 ) -> tuple[Tensor, ...]:
     variant.prepare_forward(steps, functools.partial(first_run.try_values, loop, variant, tensors))
     with torch._C._profiler._RecordFunctionFast(f"loopfuse::{loop.place.function}"):
-        return loop.forward(variant, tensors, steps, loop.resources())
+        return loop.forward(variant, tensors, steps, loop.resources(), host)
 
 
 def _has_memory(tensor: Tensor | None) -> bool:
@@ -57,12 +63,12 @@ def is_plain_backward(*tensors: Tensor | None) -> bool:
 class FusedLoop(torch.autograd.Function):
     @staticmethod
     def forward(*inputs: Any) -> tuple[Tensor, ...]:
-        (loop, variant, steps, _), *tensors = inputs
-        return _forward(loop, variant, tensors, steps)
+        (loop, variant, steps, _, host), *tensors = inputs
+        return _forward(loop, variant, tensors, steps, host)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        (ctx.loop, ctx.variant, ctx.steps, ctx.reach), *tensors = inputs
+        (ctx.loop, ctx.variant, ctx.steps, ctx.reach, ctx.host), *tensors = inputs
         *results, tape = output
         needed = ctx.variant.needed or [False] * len(tensors)
         ctx.set_materialize_grads(False)
@@ -82,7 +88,7 @@ class FusedLoop(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         tape, *saved = ctx.saved_tensors
-        given = gradients[:-1]
+        given = [None if g is None else g.resolve_conj() for g in gradients[:-1]]
         inputs = [ctx.spares[i][0] if tensor is None else tensor for i, tensor in enumerate(saved)]
         presence = _presence(ctx, given)
         if is_plain_backward(tape, *given):
@@ -129,7 +135,8 @@ def _backward_by_kernel(
     }
     targets = [*results.values(), *reached.values()]
     with torch._C._profiler._RecordFunctionFast(f"loopfuse::{loop.place.function} backward"):
-        variant.backward(inputs, [*given, *presence], targets, tape, ctx.steps, loop.resources())
+        arguments = inputs, [*given, *presence], targets, tape, ctx.steps, loop.resources()
+        loop.backward(variant, *arguments, host=ctx.host)
     for position, flags in reached.items():
         if not flags.any():
             del results[position]

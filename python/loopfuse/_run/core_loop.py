@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ from loopfuse import _core
 from loopfuse._errors import Place
 from loopfuse._plan.recording import BRANCH, Input, Recording, Role, replay
 from loopfuse._run import gpu
+from loopfuse._run.host_calls import HostCalls
 from loopfuse._run.placement import without_halves
 from loopfuse._run.reach import OnePassReach, Reach, watch_steps
+from loopfuse._run.unobserved import unobserved
 
 
 class CoreLoop(abc.ABC):
@@ -59,14 +61,35 @@ class CoreLoop(abc.ABC):
             return torch.get_num_threads()
         return dataclasses.replace(self.gpu.queue(), graph_steps=graph_steps)
 
+    @abc.abstractmethod
+    def host_calls(self, variant: _core.Variant | None = None) -> HostCalls | None:
+        """None if it makes none. With a variant, they may keep what its backward needs."""
+
+    def _run(self, kernel: Callable[..., None], host: HostCalls | None, *arguments: Any) -> None:
+        if (host := host or self.host_calls()) is None:
+            kernel(*arguments, None)
+            return
+        with unobserved(), torch.enable_grad():
+            kernel(*arguments, host)
+
     def forward(
-        self, variant: _core.Variant, tensors: Sequence[Tensor], steps: int, resources: Any
+        self,
+        variant: _core.Variant,
+        tensors: Sequence[Tensor],
+        steps: int,
+        resources: Any,
+        host: HostCalls | None = None,
     ) -> tuple[Tensor, ...]:
         """The results, then the tape."""
         results = self.empty_results(steps, variant.rows)
         tape = torch.empty(variant.tape_bytes(steps), dtype=torch.uint8, device=self.device)
-        variant.forward(tensors, results, tape, steps, resources)
+        self._run(variant.forward, host, tensors, results, tape, steps, resources)
         return *results, tape
+
+    def backward(
+        self, variant: _core.Variant, *arguments: Any, host: HostCalls | None = None
+    ) -> None:
+        self._run(variant.backward, host, *arguments)
 
 
 class RecordedLoop(CoreLoop):
@@ -80,8 +103,7 @@ class RecordedLoop(CoreLoop):
         place: Place,
         device: torch.device,
     ) -> None:
-        if gpu.is_gpu(device):
-            recording = without_halves(recording)
+        recording = without_halves(recording)
         description = recording.for_core(inputs, outputs)
         super().__init__(_core.Executable(description, gpu.backend_of(device)), place, device)
         split, given = self.executable.split, {item.tensor: item for item in inputs}
@@ -89,13 +111,20 @@ class RecordedLoop(CoreLoop):
         self.inputs = [
             given.get(tensor, Input(tensor, Role(role))) for tensor, role in split.inputs
         ]
-        self.outputs = split.outputs
+        self.hosted = [recording.calls[position] for position in split.hosted]
+        self.outputs, self._infos = split.outputs, recording.tensors
         self.has_branches = any(call.name == BRANCH for call in self.calls)
         self.roles = {position: item.role for position, item in enumerate(self.inputs)}
         self.carries = [item for item in self.inputs if item.role == Role.CARRY]
         self._finals = [recording.tensors[carry.tensor] for carry in self.carries]
         self._blocks = [recording.tensors[output] for output in self.outputs]
         self.time_axes: dict[int, int] = {}  # where `stack` wanted time in an output, last call
+
+    def host_calls(self, variant: _core.Variant | None = None) -> HostCalls | None:
+        if not self.hosted:
+            return None
+        differentiated = {} if variant is None else variant.host_gradients
+        return HostCalls(self.calls, self._infos, self.device, differentiated)
 
     def empty_results(self, steps: int, rows: int) -> list[Tensor]:
         device = self.device

@@ -72,12 +72,20 @@ class Effects:
                 is_variable = values[holder] is self.frame.variables
                 target = self.frame.assigned if is_variable else values[holder]
                 return functools.partial(set_place, target, key, self._last(value))
-            case Overwrite(read, tensor):
-                return functools.partial(values[read].copy_, self.outputs.finals[tensor])
+            case Overwrite():
+                return self._overwrite(effect)
             case Store():
                 return self._store(effect)
             case Append():
                 return self._append_block(effect) or self._append_each(effect)
+
+    def _overwrite(self, overwrite: Overwrite) -> Action:
+        target, final = self.stretch.values[overwrite.read], self.outputs.finals[overwrite.tensor]
+        if overwrite.is_statistic:
+            target = target.data
+        if target.is_leaf and not overwrite.is_tracked:  # which then stays a leaf
+            target, final = target.detach(), final.detach()
+        return functools.partial(target.copy_, final)
 
     def _last(self, template: Template) -> Any:
         """The value after the last step."""

@@ -1,7 +1,6 @@
 """Runs the trials that the core asks for before it trusts a GPU kernel; see src/api/first_run.h."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,22 +8,9 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._plan.recording import Role
 from loopfuse._run.core_loop import CoreLoop
+from loopfuse._run.unobserved import unobserved
 
 Comparison = tuple[float, float, bool, bool]
-
-
-@contextlib.contextmanager
-def _unobserved() -> Iterator[None]:
-    """Keeps the user's autocast, checkpointing and inference mode away from a check."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(torch._C._DisableAutocast())
-        if torch._C._autograd._saved_tensors_hooks_is_enabled():  # type: ignore[attr-defined]
-            stack.enter_context(
-                torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t)
-            )
-        yield
 
 
 def _first_steps(loop: CoreLoop, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
@@ -34,24 +20,29 @@ def _first_steps(loop: CoreLoop, tensors: Sequence[Tensor], steps: int) -> list[
     ]
 
 
+def _as_doubles(tensor: Tensor) -> Tensor:
+    return (torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor).double()
+
+
 def _norm(tensor: Tensor) -> float:
-    return float(tensor.double().nan_to_num(0, 0, 0).square().sum().sqrt())
+    return float(_as_doubles(tensor).nan_to_num(0, 0, 0).square().sum().sqrt())
 
 
 def _compare(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> list[Comparison]:
     comparisons = []
     for got, result in zip(ours, theirs, strict=True):
         wanted = result.to(got.device)
-        error = _norm(got.double() - wanted.double())
+        error = _norm(_as_doubles(got) - _as_doubles(wanted))
         is_finite_alike = torch.equal(got.isfinite(), wanted.isfinite())
-        comparisons.append((error, _norm(wanted), wanted.is_floating_point(), is_finite_alike))
+        is_float = wanted.is_floating_point() or wanted.is_complex()
+        comparisons.append((error, _norm(wanted), is_float, is_finite_alike))
     return comparisons
 
 
 def try_values(
     loop: CoreLoop, variant: _core.Variant, tensors: Sequence[Tensor], steps: int, graph_steps: int
 ) -> list[Comparison]:
-    with _unobserved():
+    with unobserved():
         inputs = _first_steps(loop, tensors, steps)
         *results, _ = loop.forward(variant, inputs, steps, loop.resources(graph_steps))
         return _compare(*loop.beside_pytorch(inputs, results, steps))
@@ -70,7 +61,7 @@ def try_gradients(
     if not differentiated:
         return []
     generator = torch.Generator().manual_seed(0)  # the user's stream must not move
-    with _unobserved():
+    with unobserved():
         inputs = _first_steps(loop, tensors, steps)
         *results, tape = loop.forward(variant, inputs, steps, loop.resources(graph_steps))
         cotangents = [
@@ -78,11 +69,11 @@ def try_gradients(
             for r, is_given in zip(results, given, strict=True)
         ]
         ours = [torch.empty_like(inputs[i]) for i in differentiated]
-        variant.backward(inputs, cotangents, ours, tape, steps, loop.resources(graph_steps))
+        loop.backward(variant, inputs, cotangents, ours, tape, steps, loop.resources(graph_steps))
         with torch.enable_grad():
             leaves = [inputs[i].requires_grad_() for i in differentiated]
             pairs = zip(loop.replay(inputs, steps), cotangents, strict=True)
-            loss = torch.stack([(r * c).sum() for r, c in pairs if c is not None]).sum()
+            loss = torch.stack([(r * c).real.sum() for r, c in pairs if c is not None]).sum()
         theirs = [torch.zeros_like(leaf) for leaf in leaves]
         if loss.requires_grad:
             theirs = list(torch.autograd.grad(loss, leaves, materialize_grads=True))

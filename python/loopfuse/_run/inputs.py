@@ -90,6 +90,9 @@ def fetch_inputs(
             tensors.append(_fetch_numbers(source, stretch))
         else:
             tensors.append(stretch.fixed(source))
+    for independence in plan.independences:
+        pairs = zip(plan.inputs, tensors, strict=True)
+        independence.check(stretch.values, {item.tensor: tensor for (item, _), tensor in pairs})
     return tensors
 
 

@@ -73,10 +73,12 @@ def _limit_by_source(source: Source, stretch: Stretch) -> None:
 
 def _limit_by_edits(plan: Plan, stretch: Stretch) -> None:
     """Leave to PyTorch an edit that it would reject, or that another input would see."""
-    edited = []
+    edited, untracked = [], set()
     for effect in plan.effects:
         if isinstance(effect, Overwrite):
             edited.append(stretch.values[effect.read])
+            if not effect.is_tracked and edited[-1].is_leaf:
+                untracked.add(id(edited[-1]))
         elif isinstance(effect, Store) and stretch.steps > 0:
             stretch.positions(effect.base, effect.position, effect.mask)
             edited.append(stretch.base(effect.base))
@@ -88,16 +90,17 @@ def _limit_by_edits(plan: Plan, stretch: Stretch) -> None:
     memories = [_memory_of(value) for value in in_reach if isinstance(value, Tensor)]
     for tensor in edited:
         may_have_alias = is_lent(tensor) and sum(map(is_lent, stretch.values)) > 1
-        if not _is_writable(tensor) or may_have_alias or memories.count(_memory_of(tensor)) > 1:
+        is_writable = _is_writable(tensor, is_tracked=id(tensor) not in untracked)
+        if not is_writable or may_have_alias or memories.count(_memory_of(tensor)) > 1:
             stretch.refuse(
                 "a tensor that the step edits in place shares its memory, or cannot be edited",
                 "clone it before the loop, or write `x = x + y` for `x += y`",
             )
 
 
-def _is_writable(tensor: Tensor) -> bool:
+def _is_writable(tensor: Tensor, is_tracked: bool) -> bool:
     base = tensor if tensor._base is None else tensor._base
-    is_trained_leaf = torch.is_grad_enabled() and base.is_leaf and base.requires_grad
+    is_trained_leaf = is_tracked and torch.is_grad_enabled() and base.is_leaf and base.requires_grad
     axes = zip(tensor.stride(), tensor.shape, strict=True)
     overlaps = any(stride == 0 and size > 1 for stride, size in axes)
     is_sealed = tensor.is_inference() and not torch.is_inference_mode_enabled()
@@ -107,4 +110,4 @@ def _is_writable(tensor: Tensor) -> bool:
 def _memory_of(tensor: Tensor) -> int:
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor.untyped_storage().data_ptr()
+    return tensor.untyped_storage().data_ptr() if torch._C._has_storage(tensor) else id(tensor)

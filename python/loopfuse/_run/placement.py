@@ -49,14 +49,15 @@ def _widened(name: str, value: Any) -> Any:
 
 
 def without_halves(recording: Recording) -> Recording:
-    """A GPU kernel computes a step of halves in float32, and only its results are rounded."""
-    return _with_values(recording, _widened)
+    """A kernel computes a step of halves in float32, and only its results are rounded."""
+    has_halves = any(info.dtype in HALVES for info in recording.tensors)
+    return _with_values(recording, _widened) if has_halves else recording
 
 
 def converted(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     if tensor.dtype is dtype and tensor.device == device:
-        return tensor
+        return tensor.resolve_conj() if dtype.is_complex else tensor
     if tensor.is_cpu and device != CPU and tensor.dim() == 0 and not tensor.requires_grad:
         # A copy would wait for the GPU, and could not be part of the user's CUDA graph.
         return torch.full((), tensor.item(), dtype=dtype, device=device)
-    return tensor.to(device, dtype)
+    return tensor.to(device, dtype).resolve_conj()

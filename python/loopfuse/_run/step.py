@@ -45,7 +45,8 @@ class CompiledStep:
         carried = [f"{info.name or 'an earlier element'} {list(info.shape)}" for info in infos]
         moved = [*self._ahead, *self._behind]
         lines = [f"{call.name} at line {call.line.number}, in PyTorch" for call in moved]
-        return StepDescription(self.place, carried, lines)
+        hosted = [f"{call.name} at line {call.line.number}" for call in self.loop.hosted]
+        return StepDescription(self.place, carried, lines, hosted)
 
     def _run_moved(
         self, calls: list[Call], values: dict[int, Tensor], stacked: set[int], reach: Reach
@@ -57,6 +58,11 @@ class CompiledStep:
             wanted = {i.tensor for i in self.loop.inputs}.union(self.outputs)
             wanted |= operands_of(self._behind) if calls is self._ahead else set()
             values.update(run_moved(per_step, values, stacked, wanted, reach))
+        for call in calls:
+            for tensor in values.keys() & call.results:
+                shape = values[tensor].shape[tensor in self._varying :]
+                if shape != self._recording.tensors[tensor].shape:
+                    raise RuntimeError(f"{call.name} gives another shape than at the first step")
 
     def prepare(
         self, tensors: list[Tensor], reach: Reach

@@ -72,10 +72,13 @@ def is_compiled_function(function: Any) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks) or has_outer_hooks(module)
+
+
+def has_outer_hooks(module: nn.Module) -> bool:
+    """Those for backward, and those for all modules."""
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
+        module._backward_hooks
         or module._backward_pre_hooks
         or torch_module._global_forward_hooks
         or torch_module._global_forward_pre_hooks

@@ -25,6 +25,7 @@ class LoopReport:
     carried: list[str] = field(default_factory=list)
     hoisted: list[str] = field(default_factory=list)
     saved: list[str] = field(default_factory=list)
+    host_calls: list[str] = field(default_factory=list)  #: that the kernel has PyTorch run
 
     def __repr__(self) -> str:
         title = f"{self.file}:{self.line}: the loop in {self.function}"
@@ -37,6 +38,8 @@ class LoopReport:
             ("saved", self.saved),
         ):
             lines.append(f"  {label}: " + ("\n    ".join(entries) or "nothing"))
+        if self.host_calls:
+            lines.append("  host calls: " + "\n    ".join(self.host_calls))
         return "\n".join(lines)
 
 
@@ -71,6 +74,7 @@ class Collector(Observer):
         report.steps += steps
         report.carried, report.saved = step.carried, summary.saved
         report.hoisted = summary.hoisted + step.moved
+        report.host_calls = step.hosted
         report.source, report.backward_source = variant.source(False, as_cuda), None
         if variant.needed:
             report.backward_source = variant.source(True, as_cuda)

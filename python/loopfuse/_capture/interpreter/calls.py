@@ -4,7 +4,7 @@ import ast
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import (
     BuiltinFunctionType,
@@ -17,14 +17,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._library.custom_ops import CustomOpDef
+from torch.nn.utils import parametrize
 
 from loopfuse._capture.interpreter import (
     containers,
     custom_function,
+    layers,
     library,
     objects,
     tensors,
     torchscript,
+    transforms,
 )
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import items_of, iterate, plain, printable
@@ -40,6 +44,7 @@ from loopfuse._source.origins import (
     MODULE_CALL,
     SUSPENDS,
     has_hooks,
+    has_outer_hooks,
     is_compiled_function,
     is_library_code,
     is_scripted,
@@ -75,7 +80,11 @@ def call(
         )
     if (handler := library.handler_for(function)) is not None:
         interpreter.world.pin(function)
-        return handler(interpreter, *args, **kwargs)
+        if (result := handler(interpreter, *args, **kwargs)) is not NotImplemented:
+            return result
+    if isinstance(function, CustomOpDef):
+        interpreter.world.pin(function)
+        return tensors.call_native(interpreter, function, args, kwargs)
     if isinstance(function, FunctionType):
         return _call_function(interpreter, function, args, kwargs, node)
     if isinstance(function, type):
@@ -150,15 +159,22 @@ def _call_function(
     if function is MODULE_CALL:
         world.pin(function)
         if world.test(args[0], has_hooks):
-            raise Refusal(
-                f"a hook is registered on the {type(args[0]).__name__} module",
-                "remove the hook, and append what it needs to a list",
-            )
+            if world.test(args[0], has_outer_hooks) or is_scripted(args[0]):
+                raise Refusal(
+                    f"a hook is registered on the {type(args[0]).__name__} module",
+                    "remove the hook, or make it a forward hook of one unscripted module",
+                )
+            return layers.call_with_hooks(interpreter, args[0], args[1:], kwargs)
         if is_scripted(args[0]) and is_scripted(args[0].forward):
             return torchscript.call(interpreter, args[0], args[1:], kwargs)
         return call(
             interpreter, objects.attribute(interpreter, args[0], "forward"), args[1:], kwargs
         )
+    if function is parametrize.cached:
+        world.pin(function)
+        return _Manager(layers.caching_parametrizations, (interpreter,), {})
+    if transforms.is_transform(function):
+        return transforms.call(interpreter, function, args, kwargs)
     if library.is_torch_function(interpreter, function, args):
         world.pin(function)
         with interpreter.recorder.setting(
@@ -176,6 +192,8 @@ def _call_function(
     if is_library_code(function) and (manager := _decorating_manager(function, cells)) is not None:
         world.pin(function)
         with manager:
+            if torch.is_grad_enabled() and not interpreter.recorder.tracks_grad:
+                interpreter.recorder.derivatives.begin()
             return call(interpreter, world.read(cells["func"], "cell_contents"), args, kwargs)
     is_library = is_library_code(function)
     definition = None if function.__code__.co_flags & SUSPENDS else definition_of(function)
@@ -294,9 +312,10 @@ def _run(
 
 
 def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs) -> Any:
-    if kind in _GRAD_MODES or kind in _NO_EFFECT:
+    if kind in (*_GRAD_MODES, *_NO_EFFECT, torch.set_grad_enabled):
         return _Manager(kind, plain(interpreter, args), {})
-    if kind is torch.autocast and kwargs.get("enabled") is False:
+    if kind is torch.autocast:
+        interpreter.recorder.has_autocast |= bool(plain(interpreter, kwargs.get("enabled", True)))
         return _Manager(kind, plain(interpreter, args), plain(interpreter, kwargs))
     if library.is_torch_value_class(kind):
         with interpreter.recorder.setting(checking=True):
@@ -324,7 +343,7 @@ def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs)
 class _Manager:
     """A context manager that is known to be harmless."""
 
-    kind: type
+    kind: Callable[..., Any]
     args: Args
     kwargs: Kwargs
 
@@ -341,5 +360,5 @@ def entered(interpreter: Interpreter, managers: list[Any]) -> Iterator[None]:
             if manager.kind not in _NO_EFFECT:
                 stack.enter_context(manager.kind(*manager.args, **manager.kwargs))
                 if torch.is_grad_enabled() and not interpreter.recorder.tracks_grad:
-                    raise Refusal("the step turns gradients on", "turn them on around the loop")
+                    interpreter.recorder.derivatives.begin()
         yield

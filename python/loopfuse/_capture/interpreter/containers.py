@@ -20,7 +20,7 @@ from loopfuse._capture.interpreter.iteration import (
 from loopfuse._capture.interpreter.members import special_method
 from loopfuse._capture.interpreter.values import DictView, require_number
 from loopfuse._capture.tracing.function_filter import advice_on_unrecorded
-from loopfuse._capture.tracing.world import RecordAgain
+from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._errors import Refusal
 from loopfuse._plan.places import CONTAINERS, MISSING, is_constant
 from loopfuse._plan.scalars import Scalar, is_array, varies
@@ -235,8 +235,6 @@ def unknown_call(name: str) -> Refusal:
         advice = "draw the numbers with `torch.rand`, or into a list before the loop"
     elif owner in ("grad", "backward"):
         advice = advice_on_unrecorded(owner)
-    elif owner == "id":
-        advice = "read the parametrized weight into a variable before the loop, or leave `id` out"
     else:
         advice = "move that call out of the loop"
     return Refusal(f"the step calls `{name}`, which may have side effects", advice)

@@ -91,6 +91,11 @@ def apply(interpreter: Interpreter, kind: Any, args: tuple[Any, ...]) -> Any:
     recorder, context = interpreter.recorder, FunctionContext(args)
     if not torch.is_grad_enabled():
         return _forward(interpreter, kind, context, args)
+    if recorder.differentiates and any(isinstance(a, Tensor) and a.requires_grad for a in args):
+        raise Refusal(
+            f"the step takes a derivative, and calls the custom Function {kind.__name__}",
+            "write that function with PyTorch's operations, and `detach` for a surrogate gradient",
+        )
     if recorder.mask is not None:
         raise Refusal(
             "a custom Function is called at some steps only",
@@ -153,7 +158,7 @@ def _backward(
     recorder = interpreter.recorder
     with recorder.paused():
         cotangents = [torch.ones_like(output) for output in outputs]
-    recorder.add_call("loopfuse::cotangents", {}, [recorder.register(t) for t in cotangents], None)
+    recorder.add_call("loopfuse::cotangents", {}, [recorder.register(t) for t in cotangents], list)
 
     def effects() -> tuple[int, ...]:
         elements = sum(len(buffer.entries) for buffer in interpreter.buffers.all.values())

@@ -1,17 +1,26 @@
 """What the table of library code does for PyTorch's modules."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.utils import _pytree as pytree
 
 from loopfuse._capture.interpreter import objects
 from loopfuse._capture.interpreter.base import Interpreter
-from loopfuse._capture.interpreter.iteration import items_of, plain
+from loopfuse._capture.interpreter.iteration import items_of, iterate, plain
+from loopfuse._capture.tracing.normalization import update_statistics
 from loopfuse._errors import Refusal
+
+_TIED = Refusal(
+    "the step goes through the parameters of a module that holds one of them twice",
+    "pass the parameters to a plain function",
+)
 
 
 def recurrent_layer(interpreter: Interpreter, layer: nn.RNNBase, input: Any, hx: Any = None) -> Any:
@@ -64,14 +73,97 @@ def members_of(interpreter: Interpreter, module: nn.Module, table: str) -> list[
     return list({id(member): member for _, member in entries if member is not None}.values())
 
 
-def first_parameter(interpreter: Interpreter, module: nn.Module) -> Iterator[Any]:
-    """The first parameter, which is all that `next(self.parameters()).device` asks for."""
-    pending = [module]
-    while pending and not (own := members_of(interpreter, pending[0], "_parameters")):
-        pending[:1] = members_of(interpreter, pending[0], "_modules")
-    if pending:
-        yield own[0]
-        raise Refusal(
-            "each step goes through all the parameters of a module",
-            "compute what needs them before the loop",
-        )
+def modules_of(interpreter: Interpreter, module: nn.Module) -> Iterator[Any]:
+    seen, pending = set(), [module]
+    while pending:
+        if id(current := pending.pop()) not in seen:
+            seen.add(id(current))
+            yield current
+            pending += reversed(members_of(interpreter, current, "_modules"))
+
+
+def parameters_of(interpreter: Interpreter, module: nn.Module) -> Iterator[Any]:
+    """Lazily, since `next(self.parameters()).device` asks for just one."""
+    owners = modules_of(interpreter, module)
+    parameters = (p for owner in owners for p in members_of(interpreter, owner, "_parameters"))
+    yield from itertools.islice(parameters, 1)
+    if interpreter.world.test(module, _has_ties):
+        raise _TIED.copy()
+    yield from parameters
+
+
+def _has_ties(module: nn.Module) -> bool:
+    members = [
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    ]
+    return len({id(member) for _, member in members}) < len(members)
+
+
+def call_with_members(
+    interpreter: Interpreter, module: nn.Module, members: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    """`torch.func.functional_call`."""
+    world = interpreter.world
+    if world.test(module, _has_ties):
+        raise _TIED.copy()
+    tables = [members] if isinstance(members, dict) else iterate(interpreter, members)
+    with contextlib.ExitStack() as stack:
+        for name, tensor in (pair for table in tables for pair in items_of(interpreter, table)):
+            *path, last = name.split(".")
+            owner = functools.reduce(
+                functools.partial(objects.attribute, interpreter), path, module
+            )
+            kinds = [objects.attribute(interpreter, owner, k) for k in ("_parameters", "_buffers")]
+            holder = next((kind for kind in kinds if world.holds(kind, last)), None)
+            if holder is None:
+                raise Refusal(f"`{name}` is no parameter or buffer", "leave it out of the dict")
+            stack.enter_context(world.overridden(holder, last, tensor))
+        positional = iterate(interpreter, args) if isinstance(args, tuple) else [args]
+        return interpreter.call(module, *positional, **dict(items_of(interpreter, kwargs or {})))
+
+
+def call_with_hooks(interpreter: Interpreter, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """What nn.Module.__call__ does for a module with forward hooks of its own."""
+    world, get = interpreter.world, functools.partial(objects.attribute, interpreter, module)
+    for key, hook in items_of(interpreter, get("_forward_pre_hooks")):
+        if world.holds(get("_forward_pre_hooks_with_kwargs"), key):
+            changed = interpreter.call(hook, module, args, kwargs)
+            args, kwargs = (args, kwargs) if changed is None else iterate(interpreter, changed)
+        elif (changed := interpreter.call(hook, module, args)) is not None:
+            args = changed if isinstance(changed, tuple) else (changed,)
+    keywords = dict(items_of(interpreter, kwargs))
+    result = interpreter.call(get("forward"), *iterate(interpreter, args), **keywords)
+    for key, hook in items_of(interpreter, get("_forward_hooks")):
+        given = (args, kwargs) if world.holds(get("_forward_hooks_with_kwargs"), key) else (args,)
+        if (changed := interpreter.call(hook, module, *given, result)) is not None:
+            result = changed
+    return result
+
+
+def averaging_batch_norm(interpreter: Interpreter, layer: nn.Module, input: Tensor) -> Any:
+    """With `momentum=None`, BatchNorm's own code turns its counter into a Python number."""
+    get = functools.partial(objects.attribute, interpreter, layer)
+    if get("momentum") is not None or not (get("training") and get("track_running_stats")):
+        return NotImplemented
+    interpreter.call(get("_check_input_dim"), input)
+    count = get("num_batches_tracked").add_(1)
+    running = get("running_mean"), get("running_var")
+    update_statistics(interpreter.recorder, input, running, 1 / count.to(running[0].dtype))
+    epsilon = interpreter.world.fix(get("eps"))
+    return nn.functional.batch_norm(input, None, None, get("weight"), get("bias"), True, 0, epsilon)
+
+
+@contextlib.contextmanager
+def caching_parametrizations(interpreter: Interpreter) -> Iterator[None]:
+    """`with parametrize.cached():` inside the step."""
+    world, variables = interpreter.world, vars(parametrize)
+    world.root("{key}", variables)
+    if world.fix(world.read(variables, "_cache_enabled")):
+        yield
+        return
+    with (
+        world.overridden(variables, "_cache_enabled", 1),
+        world.overridden(variables, "_cache", {}),
+    ):
+        yield

@@ -19,7 +19,14 @@ from torch.utils import _pytree as pytree
 from loopfuse._capture.interpreter import containers, objects, operators, tensors
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import items_of, iterate, plain, printable
-from loopfuse._capture.interpreter.layers import first_parameter, members_of, recurrent_layer
+from loopfuse._capture.interpreter.layers import (
+    averaging_batch_norm,
+    call_with_members,
+    members_of,
+    modules_of,
+    parameters_of,
+    recurrent_layer,
+)
 from loopfuse._capture.interpreter.members import special_method
 from loopfuse._capture.interpreter.scalar_tensors import number_in
 from loopfuse._capture.interpreter.values import Bound, Partial, Super, is_number
@@ -36,13 +43,22 @@ _PURE_MODULES = (
     "torch.functional",
     "torch._tensor",
     "torch.nn.modules.utils",
+    "torch.masked._ops",
+    "torch.sparse",
+    "torch._lowrank",
 )
-_OPERATOR_MODULES = ("torch._C._nn", "torch._C._linalg", "torch._C._special", "torch._C._fft")
+_OPERATOR_MODULES = (
+    "torch._C._nn",
+    "torch._C._linalg",
+    "torch._C._special",
+    "torch._C._fft",
+    "torch._C._sparse",
+)
 _PURE_FUNCTIONS = (
     torch.get_default_dtype, torch.is_grad_enabled, torch.jit.is_scripting, torch.jit.is_tracing,
     torch.compiler.is_compiling, torch.cuda.is_available, torch._C._get_tracing_state,
     torch.backends.mha.get_fastpath_enabled, torch.is_autocast_enabled,
-    torch.overrides.has_torch_function,
+    torch.overrides.has_torch_function, torch.autograd.grad,
     torch.finfo, torch.iinfo, torch.device, torch.Size, divmod, sorted, issubclass,
 )  # fmt: skip
 _NUMPY_MATHS = ("prod", "clip")  # besides its ufuncs
@@ -52,6 +68,9 @@ _INTERPRETED = (
     "torch.nn.modules.",
     "torch.nn.utils.parametrize",
     "torch.nn.utils.parametrizations",
+    "torch.nn.utils.weight_norm",
+    "torch.nn.utils.spectral_norm",
+    "torch.nn.utils.prune",
     "torch.distributions.",
     "loopfuse._scan",
     "loopfuse._twin",
@@ -138,7 +157,7 @@ def exposed(interpreter: Interpreter, value: Any) -> Any:
     if isinstance(value, list | tuple) and not is_constant(value):
         parts = [exposed(interpreter, part) for part in iterate(interpreter, value)]
         return type(value)(*parts) if hasattr(value, "_fields") else type(value)(parts)
-    if pytree.tree_is_leaf(value) and dataclasses.is_dataclass(value):
+    if pytree.tree_is_leaf(value) and dataclasses.is_dataclass(value) and not is_number(value):
         raise Refusal(
             "a step without source text cannot carry a dataclass", "carry a tuple or a dict"
         )
@@ -330,7 +349,11 @@ def _handlers() -> dict[Any, Handler]:
         nn.Module.children: lambda interpreter, module: iter(
             members_of(interpreter, module, "_modules")
         ),
-        nn.Module.parameters: first_parameter,
+        nn.Module.parameters: parameters_of,
+        nn.Module.modules: modules_of,
+        nn.BatchNorm1d.forward: averaging_batch_norm,
+        torch.func.functional_call: call_with_members,
+        id: _identity,
         nn.LSTM.forward: recurrent_layer,
         nn.GRU.forward: recurrent_layer,
         nn.RNN.forward: recurrent_layer,
@@ -338,12 +361,14 @@ def _handlers() -> dict[Any, Handler]:
 
 
 def _variable(interpreter: Interpreter, tensor: Tensor, requires_grad: bool = False) -> Tensor:
-    if requires_grad:
-        raise Refusal(
-            "the step makes a tensor that requires a gradient",
-            "leave out `requires_grad`, or make the tensor before the loop",
-        )
-    return tensor.detach()
+    return tensor.detach().requires_grad_() if requires_grad else tensor.detach()
+
+
+def _identity(interpreter: Interpreter, value: Any) -> int:
+    if isinstance(value, Tensor) or not interpreter.world.is_outside(value):
+        raise containers.unknown_call("id")
+    interpreter.world.pin(value)
+    return id(value)
 
 
 def _assert(interpreter: Interpreter, holds: Any) -> None:

@@ -121,6 +121,9 @@ def set_attribute(interpreter: Interpreter, owner: Any, name: str, value: Any) -
         and tensors.owner_of_data(interpreter, value) is owner
     ):
         return  # the end of `w.data += change`
+    if name == "requires_grad" and isinstance(owner, Tensor):
+        owner.requires_grad_(interpreter.world.fix(value))
+        return
     if isinstance(owner, Tensor | Scalar):
         raise Refusal(
             f"the step sets `{name}` on a {type(owner).__name__}",

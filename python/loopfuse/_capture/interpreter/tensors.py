@@ -22,15 +22,20 @@ from loopfuse._source.origins import is_library_code
 # These see or change something that the ATen calls do not show.
 UNRECORDED = {
     "backward", "register_hook", "register_post_accumulate_grad_hook", "retain_grad",
-    "requires_grad_", "detach_", "tolist", "numpy", "data_ptr", "storage", "untyped_storage",
+    "detach_", "tolist", "numpy", "data_ptr", "storage", "untyped_storage",
     "storage_offset", "stride", "is_contiguous", "is_set_to", "set_", "resize_", "resize_as_",
     "apply_", "map_", "map2_", "share_memory_", "is_shared", "is_inference", "as_subclass",
     "pin_memory", "record_stream", "rename_", "refine_names", "from_numpy", "frombuffer",
-    "from_file", "as_strided", "as_strided_", "dim_order", "equal", "allclose",
+    "from_file", "as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter",
+    "dim_order", "equal", "allclose",
 }  # fmt: skip
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul")
+_PLAIN_SPECIAL_METHODS = {"__init__", "__call__", "__getitem__", "__neg__"} | {
+    f"__{side}{name}__" for name in _OPERATORS for side in ("", "r")
+}
 _METADATA = {
     "shape", "dtype", "device", "ndim", "layout", "is_cuda", "is_cpu", "is_sparse", "is_meta",
-    "is_nested", "is_quantized", "T", "mT", "real",
+    "is_nested", "is_quantized", "T", "mT", "H", "mH", "real", "imag",
 }  # fmt: skip
 # Functions that accept a 0-d tensor wherever they accept a number after their first argument.
 _TAKE_NUMBERS = {
@@ -114,16 +119,13 @@ def call_torch(
     node: Any,
 ) -> Any:
     """Call a function of PyTorch, or a method of the tensor `args[0]`."""
-    if name in UNRECORDED or (name.startswith("__") and name not in ("__init__", "__call__")):
+    if name in UNRECORDED or (name.startswith("__") and name not in _PLAIN_SPECIAL_METHODS):
         raise Refusal(
             f"`{name}` reads or changes a tensor in a way that cannot be recorded",
             advice_on_unrecorded(name),
         )
     if kwargs.get("requires_grad"):
-        raise Refusal(
-            "the step makes a tensor that requires a gradient",
-            "leave out `requires_grad`, or make the tensor before the loop",
-        )
+        interpreter.recorder.derivatives.begin()
     if name in _DATA_EDITS and (owner := owner_of_data(interpreter, args[0])) is not None:
         others = tensors_in([*args[1:], *kwargs.values()])
         if interpreter.recorder.is_unsaved(owner) and not any(
@@ -204,6 +206,10 @@ def tensor_attribute(interpreter: Interpreter, tensor: Tensor, name: str) -> Any
         data = tensor.detach() if interpreter.recorder.tracks_grad else tensor.view_as(tensor)
         interpreter.data_of[interpreter.recorder.index(data)] = tensor
         return data
+    if name == "requires_grad":
+        interpreter.recorder.derivatives.begin()
+        interpreter.recorder.derivatives.reads_flags = True
+        return tensor.requires_grad
     if name in _METADATA:
         if name == "shape":
             interpreter.world.measured.add(id(tensor))

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from loopfuse._capture.planning import templates
 from loopfuse._capture.planning.draft import Draft, describe_value
 from loopfuse._capture.tracing.buffers import Buffer, Entry
-from loopfuse._capture.tracing.world import RecordAgain
+from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
 from loopfuse._plan.plan import Relation

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from loopfuse._capture.planning import templates
 from loopfuse._capture.planning.draft import Draft, describe_value
-from loopfuse._capture.tracing.world import Read, RecordAgain
+from loopfuse._capture.tracing.hints import RecordAgain
+from loopfuse._capture.tracing.world import Read
 from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
 from loopfuse._plan.places import MISSING, is_constant
@@ -46,7 +47,9 @@ def find_carries(draft: Draft) -> list[tuple[Any, Any, Any, bool]]:
         if draft.nexts[index] == index:
             source = draft.sources[index][1]
             assert isinstance(source, sources.Variable)
-            draft.effects.append(effects.Overwrite(source.read, index))
+            is_tracked = any(call.grad_enabled for call in draft.recording.edits_of(index))
+            is_statistic = index in draft.recorder.statistics
+            draft.effects.append(effects.Overwrite(source.read, index, is_tracked, is_statistic))
     return kept
 
 

@@ -68,7 +68,7 @@ class Draft:
                 or self.sources.get(index, (Role.SEQUENCE,))[0] != Role.INVARIANT
             ):
                 return False
-        if any(call.target is not None or call.function is None for call in calls):
+        if any(call.target is not None or not call.is_replayed for call in calls):
             return False
         self.invariants[tensor] = calls, {index: self.sources[index][1] for index in needed}
         return True

@@ -41,7 +41,7 @@ def _all_links(draft: Draft) -> Links:
         if call.name == BRANCH:
             condition, yes, no = call.operands()
             links.branches[call.results[0]] = draft.recorder.numbers[condition], yes, no
-        elif call.function is not None:
+        elif call.is_replayed:
             views = (result for result in call.results if recording.root(result) != result)
             links.views.update({view: (call, next(call.operands())) for view in views})
     links.nexts.update({old: new for old, new in draft.nexts.items() if old not in draft.edited})

@@ -8,6 +8,7 @@ from torch import Tensor
 from loopfuse._capture.planning import templates
 from loopfuse._capture.planning.buffer_plan import gather_instead, guard_lasting_views, plan_buffer
 from loopfuse._capture.planning.carries import find_carries
+from loopfuse._capture.planning.derivative_plan import plan_derivatives
 from loopfuse._capture.planning.draft import Draft, describe_value
 from loopfuse._capture.planning.guards import compile_guard
 from loopfuse._capture.planning.link_plan import plan_links
@@ -30,6 +31,7 @@ def make_plan(draft: Draft) -> Plan:
     finals = _plan_places(draft, kept)
     links = plan_links(draft, finals)
     _choose_inputs(draft)
+    independences = plan_derivatives(draft)
     _guard_strides(draft)
     _guard_axis_order(draft)
     world = draft.world
@@ -47,6 +49,7 @@ def make_plan(draft: Draft) -> Plan:
         draws=draft.recorder.draws,
         links=links,
         checks=tuple(draft.checks),
+        independences=tuple(independences),
         effects=tuple(draft.effects),
         constants=tuple(draft.recorder.constants.values()),
         backward_reads=tuple(world.backward_reads),
@@ -208,8 +211,7 @@ def _guard_strides(draft: Draft) -> None:
 
 def _is_detached(draft: Draft, index: int) -> bool:
     """Whether it is a statistic, which steps edit only with gradients off."""
-    source, root = draft.sources[index][1], draft.recording.root
-    edits = [c for c in draft.recording.calls if c.target is not None and root(c.target) == index]
+    source, edits = draft.sources[index][1], draft.recording.edits_of(index)
     if draft.nexts.get(index) != index or not edits or any(call.grad_enabled for call in edits):
         return False
     assert isinstance(source, sources.Variable)

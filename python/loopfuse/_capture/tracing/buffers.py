@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from loopfuse._capture.tracing.world import RecordAgain, World
+from loopfuse._capture.tracing.hints import RecordAgain
+from loopfuse._capture.tracing.world import World
 from loopfuse._errors import PicksObject, Refusal
 from loopfuse._plan.scalars import Scalar, choose, is_integer, value_of, varies
 
@@ -82,7 +83,7 @@ class Buffers:
         buffer.subscripts.add(node)
         entry, index = self._entry(buffer, position, base.size(dim))
         if entry.value is None:
-            with self.recorder.paused():
+            with self.recorder.outside_the_step(), torch.enable_grad():
                 element = base.select(dim, index)
             if overwrites:
                 entry.value = torch.zeros(element.shape, dtype=element.dtype, device=element.device)

@@ -1,6 +1,5 @@
 """Filters out of a recording the calls of PyTorch that its ATen calls would misrepresent."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,19 +14,11 @@ from loopfuse._errors import Refusal
 # The interpreter refuses these, but a function without source text is not interpreted.
 _UNRECORDED = {
     Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.register_hook,
-    Tensor.requires_grad_, Tensor.backward, torch.autograd.grad, torch.autograd.backward,
+    Tensor.as_strided, torch.as_strided, Tensor.backward, torch.autograd.backward,
 }  # fmt: skip
 _CONSTRUCTORS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}
 _INDEXING = {Tensor.__getitem__, Tensor.__setitem__}
 _READS = {Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__}
-# Their parts read a status to raise an error. Whole, they can run in PyTorch before the loop.
-_CHECKED = {
-    torch.inverse: "inverse",
-    Tensor.inverse: "inverse",
-    torch.linalg.inv: "linalg_inv",
-    torch.linalg.solve: "linalg_solve",
-    torch.linalg.cholesky: "linalg_cholesky",
-}
 
 
 def advice_on_unrecorded(name: str) -> str:
@@ -35,8 +26,10 @@ def advice_on_unrecorded(name: str) -> str:
         return "compute with PyTorch's functions, and convert the results after the loop"
     if name in ("retain_grad", "register_hook"):
         return f"append the tensor to a list, and call `{name}` on the elements after the loop"
-    if name in ("backward", "grad", "requires_grad_"):
-        return "write that derivative out as a formula, or take it after the loop"
+    if name in ("backward", "grad"):
+        return "take that derivative with `torch.autograd.grad`, and keep it in a variable"
+    if name.startswith("as_strided"):
+        return "use `unfold`, `view` or slicing"
     if name in ("equal", "allclose"):
         return "compare elementwise, and choose with torch.where"
     return f"call `{name}` before or after the loop"
@@ -59,17 +52,15 @@ def _repacks(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return any(isinstance(each, list | tuple) and _holds_tensors(each) for each in candidates)
 
 
-def _record_whole(
-    recorder: Recorder, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]
-) -> Tensor:
-    def call(operands: list[Any], **keywords: Any) -> Tensor:
-        return function(*operands, **keywords)
-
-    described = {name: recorder.refs(x) for name, x in {"operands": args, **kwargs}.items()}
-    with recorder.paused():
-        result = function(*args, **kwargs)
-    recorder.add_call(f"aten::{_CHECKED[function]}", described, [recorder.register(result)], call)
-    return result
+def _gradients(recorder: Recorder, outputs: Any, inputs: Any, /, **options: Any) -> Any:
+    """`torch.autograd.grad`, which hands a mode its inputs as a tuple."""
+    derivatives = recorder.derivatives
+    derivatives.begin()
+    targets = [
+        derivatives.target(recorder.input_index(x), x, outputs, recorder.line) for x in inputs
+    ]
+    with recorder.setting(checking=True):
+        return torch.autograd.grad(outputs, targets, **options)
 
 
 class FunctionFilter(TorchFunctionMode):
@@ -86,6 +77,8 @@ class FunctionFilter(TorchFunctionMode):
             )
         if _repacks(func, args, kwargs):
             raise Refusal("a tensor is made from a list of tensors", "use torch.stack")
-        if func in _CHECKED and "out" not in kwargs:
-            return _record_whole(recorder, func, args, kwargs)
+        if func is torch.autograd.grad:
+            return _gradients(recorder, *args, **kwargs)
+        if func is Tensor.requires_grad_:
+            return recorder.derivatives.mark(recorder.input_index(args[0]), *args, **kwargs)
         return func(*args, **kwargs)

@@ -1,11 +1,13 @@
 """Turns the random calls of a step into inputs of it."""
 
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from loopfuse._capture.tracing.protocol import Recorder
 from loopfuse._errors import Refusal
 from loopfuse._plan.draws import Draw
 
@@ -21,20 +23,19 @@ _FILLS = {
 _FACTORIES = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
 
 
-class _Recorder(Protocol):
-    """What a draw needs of the recorder that calls it."""
+@contextmanager
+def forbidden(op: Any) -> Iterator[None]:
+    """Refuses a custom operator that draws random numbers unannounced, and takes them back."""
+    before = None if op.namespace == "aten" else torch.get_rng_state()
+    yield
+    if before is not None and not torch.equal(before, torch.get_rng_state()):
+        torch.set_rng_state(before)
+        raise Refusal(
+            f"the custom operator {op.name()} draws random numbers", "draw them outside it"
+        )
 
-    draws: dict[int, Draw]
-    filled: set[int]
-    mask: Any
 
-    def add_input(self, real: Tensor, /) -> Tensor: ...
-    def index(self, tensor: Tensor, /) -> int: ...
-    def paused(self) -> AbstractContextManager[None]: ...
-    def setting(self, **values: Any) -> AbstractContextManager[None]: ...
-
-
-def record_draw(recorder: _Recorder, op: Any, arguments: dict[str, Any]) -> Any:
+def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
     """Express a random call as a plain draw and arithmetic on it."""
     name = op._schema.name.removeprefix("aten::")
     like, generator = arguments.get("self"), arguments.pop("generator", None)

@@ -8,9 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from loopfuse._capture.tracing import randomness
+from loopfuse._capture.tracing import randomness, rewrites
+from loopfuse._capture.tracing.derivatives import Derivatives
+from loopfuse._capture.tracing.hints import Hints
 from loopfuse._errors import DependsOnValues, Line, Refusal
 from loopfuse._plan.draws import Draw
 from loopfuse._plan.recording import (
@@ -30,6 +33,12 @@ _MULTILINEAR = {"mul", "mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "convolut
 _LINEAR = {"add", "sub", "rsub", "neg", "cat", "stack", "clone", "copy_", "where"}
 # The backward of these does not read their result.
 _KEEP_NO_RESULT = _MULTILINEAR | _LINEAR | {"div", "sum", "mean"}
+
+
+_SHAPE_QUERIES = {aten.is_same_size.default, aten._has_same_storage_numel.default}
+# Tagged as dynamic, but their arguments nearly always settle the shape. A launch checks it.
+_FIXED_SHAPES = ("aten::one_hot", "aten::linalg_lstsq", "aten::_ctc_loss")
+_LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 class ShapeFromValues(DependsOnValues):
@@ -58,10 +67,22 @@ def _by_name(op: Any, given: int, keywords: tuple[str, ...], /, **arguments: Any
     return op(*positional, **{name: arguments[name] for name in keywords})
 
 
+def _unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor that ATen sees for one of torch.func's."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def _is_called_by_autograd() -> bool:
+    """Autograd copies what it saves by a `detach` that skips the dispatcher, and cuts nothing."""
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView)
+
+
 class Recorder(TorchDispatchMode):
     device_types: tuple[str, ...] = ("cpu",)  # that the user of the recording can run on
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: Line, hints: Hints | None = None) -> None:
         super().__init__()
         self.recording = Recording()
         self.line = line
@@ -82,6 +103,10 @@ class Recorder(TorchDispatchMode):
         self.stale: set[int] = set()  # copies whose source has been edited since
         self._copies: list[tuple[int, int]] = []
         self.is_paused = False
+        self.has_autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+        self.statistics: set[int] = set()  # inputs that BatchNorm edits, unseen by autograd
+        self.derivatives = Derivatives(hints or Hints())
+        self.differentiates = self.derivatives.hints.differentiates
         self._indices: dict[int, int] = {}
         self._strides: list[tuple[int, ...]] = []
         self._samples: list[Tensor] = []
@@ -103,26 +128,33 @@ class Recorder(TorchDispatchMode):
     def paused(self) -> Any:
         return self.setting(is_paused=True)
 
+    @contextmanager
+    def outside_the_step(self) -> Iterator[None]:
+        """Paused, and away from any transform that the step is in."""
+        with self.paused(), temporarily_clear_interpreter_stack():
+            yield
+
     def register(self, tensor: Tensor, root: int | None = None) -> int:
         index = self._indices[id(tensor)] = len(self.recording.tensors)
         self._samples.append(tensor)
-        self._strides.append(tensor.stride())
+        is_sparse = tensor.layout != torch.strided
+        self._strides.append(() if is_sparse else tensor.stride())
         root = index if root is None else root
-        info = TensorInfo(tensor.dtype, tuple(tensor.shape), root, device=tensor.device)
+        info = TensorInfo(tensor.dtype, tuple(tensor.shape), root, "", tensor.device, is_sparse)
         self.recording.tensors.append(info)
         return index
 
     def add_input(self, tensor: Tensor) -> Tensor:
         """A stand-in for a tensor from outside, with its values but none of its history."""
-        with self.paused():
-            while torch._C._functorch.is_gradtrackingtensor(tensor):
-                tensor = torch._C._functorch.get_unwrapped(tensor)
+        real = tensor
+        with self.outside_the_step():
+            tensor = _unwrapped(tensor)
             if type(tensor) not in (Tensor, torch.nn.Parameter):
                 raise Refusal(
                     f"tensors of the subclass {type(tensor).__name__} are not fused",
                     "convert it with `as_subclass(torch.Tensor)` before the loop",
                 )
-            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+            if tensor.layout not in _LAYOUTS or tensor.is_nested or tensor.is_neg():
                 raise Refusal(
                     "only dense tensors are fused", "convert it with `to_dense()` before the loop"
                 )
@@ -131,9 +163,14 @@ class Recorder(TorchDispatchMode):
                     f"tensors on the device {tensor.device.type} are not fused",
                     "move the model to the CPU or to a CUDA device",
                 )
-            stand_in = tensor.data
+            stand_in = self.derivatives.stand_in(len(self.recording.tensors), real, tensor.data)
         self.inputs.add(self.register(stand_in))
         return stand_in
+
+    def input_index(self, value: Any) -> int | None:
+        """If it is the very stand-in of an input."""
+        index = self._indices.get(id(value))
+        return index if index in self.inputs else None
 
     def alias(self, real: Tensor, stand_in: Tensor) -> None:
         """For code that cannot be handed the stand-in."""
@@ -141,6 +178,7 @@ class Recorder(TorchDispatchMode):
         self._alive.append(real)
 
     def index(self, tensor: Tensor) -> int:
+        tensor = tensor if id(tensor) in self._indices else _unwrapped(tensor)
         if id(tensor) not in self._indices:
             if not self.captures_unknown:
                 raise Refusal(
@@ -220,7 +258,7 @@ class Recorder(TorchDispatchMode):
         name: str,
         arguments: dict[str, Any],
         results: list[int],
-        function: Callable[..., Any] | None,
+        function: Callable[..., Any],
         target: int | None = None,
     ) -> None:
         if len(self.recording.calls) >= MAX_CALLS:
@@ -229,9 +267,10 @@ class Recorder(TorchDispatchMode):
                 "write its inner loops as operations on whole tensors, or split it into two loops",
             )
         grad_enabled = torch.is_grad_enabled() or not self.tracks_grad
-        function = function if self.replayable else None
         self.recording.calls.append(
-            Call(name, arguments, results, function, self.line, grad_enabled, target)
+            Call(
+                name, arguments, results, function, self.line, grad_enabled, target, self.replayable
+            )
         )
 
     def __torch_dispatch__(
@@ -244,11 +283,12 @@ class Recorder(TorchDispatchMode):
         )
 
     def record(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if op.namespace != "aten":
-            raise Refusal(
-                f"{op.name()} is a custom operator, and may have side effects",
-                "call the operator's Python function directly",
-            )
+        if op in _SHAPE_QUERIES:
+            return op(*args, **kwargs)
+        if op is aten.detach.default and self.differentiates and _is_called_by_autograd():
+            saved = op(*args)
+            self.alias(saved, args[0])
+            return saved
         if self.captures_unknown and self.tracks_grad and not torch._C._is_fwd_grad_enabled():
             raise Refusal(
                 "code without source text calls a custom autograd.Function by a stored `apply`",
@@ -271,7 +311,12 @@ class Recorder(TorchDispatchMode):
             return value
         if op is aten.lift_fresh.default:
             return self._literal(args[0])
-        _refuse_impure(op, arguments)
+        if (rewrite := rewrites.rewrite_of(self, op, arguments)) is not None:
+            with self:
+                return rewrite()
+        if torch.Tag.dynamic_output_shape in op.tags:
+            with self:
+                _fix_shape(op._schema.name, arguments)
         if torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0:
             with self:
                 return randomness.record_draw(self, op, arguments)
@@ -284,7 +329,7 @@ class Recorder(TorchDispatchMode):
             target = self._edit(op, arguments, function)
             self.add_call(name, described, [], function, self.index(target))
             return target
-        with self.paused():
+        with self.paused(), randomness.forbidden(op):
             result = op(*args, **kwargs)
         if not tensors_in(result):
             raise DependsOnValues(
@@ -296,6 +341,14 @@ class Recorder(TorchDispatchMode):
         self.add_call(
             name, described, [self.register(t, root) for t in tensors_in(result)], function
         )
+        return result
+
+    def record_function(self, name: str, function: Callable[..., Any], /, **arguments: Any) -> Any:
+        """Record a pure function of ours as one call."""
+        described = {key: self.refs(value) for key, value in arguments.items()}
+        with self.paused():
+            result = function(**arguments)
+        self.add_call(name, described, [*map(self.register, tensors_in(result))], function)
         return result
 
     def _literal(self, tensor: Tensor) -> Any:
@@ -315,6 +368,11 @@ class Recorder(TorchDispatchMode):
     def _edit(self, op: Any, arguments: dict[str, Any], function: Callable[..., Any]) -> Tensor:
         written = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
         target = arguments[written[0]]
+        if op.namespace != "aten":
+            raise Refusal(
+                f"the custom operator {op.name()} edits its arguments",
+                "have it return its results",
+            )
         if written not in (["self"], ["out"]) or not isinstance(target, Tensor):
             raise Refusal(
                 f"{op._schema.name} edits several tensors in place",
@@ -329,7 +387,8 @@ class Recorder(TorchDispatchMode):
         shape = target.shape
         # The call still runs, on a copy, so that it raises whatever it would raise.
         victim = target.clone() if self.is_input(target) else target
-        function(**arguments | {written[0]: victim})
+        with randomness.forbidden(op):
+            function(**arguments | {written[0]: victim})
         if victim.shape != shape:
             raise Refusal(
                 f"{op._schema.name} resizes its output", "assign its result, in the place of `out=`"
@@ -351,7 +410,8 @@ class Recorder(TorchDispatchMode):
                 f"aten::{name}_ changes the shape of a tensor at some steps only",
                 "assign the result of the method without the underscore",
             )
-        view = self.record(getattr(getattr(aten, name), op._overloadname), *args, **kwargs)
+        overload = "int" if name == "transpose" else op._overloadname
+        view = self.record(getattr(getattr(aten, name), overload), *args, **kwargs)
         op(*args, **kwargs)
         self.alias(tensor, view)
         return tensor
@@ -372,22 +432,18 @@ def _take_branch(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
     return yes if condition else no
 
 
-def _refuse_impure(op: Any, arguments: dict[str, Any]) -> None:
-    name = op._schema.name
-    if (
-        "batch_norm" in name
-        and arguments.get("training")
-        and arguments.get("running_mean") is not None
-    ):
-        raise Refusal(
-            "a training BatchNorm updates its statistics at every step",
-            "use LayerNorm, or track_running_stats=False",
-        )
-    indices = arguments.get("indices") if name == "aten::index" else None
-    selects = indices is None or any(
-        i is not None and i.dtype in (torch.bool, torch.uint8) for i in indices
-    )
-    if torch.Tag.dynamic_output_shape in op.tags and selects and name != "aten::one_hot":
+def _fix_shape(name: str, arguments: dict[str, Any]) -> None:
+    """For an op whose shape may depend on values. Reading the count makes the plan depend on it."""
+    indices = arguments["indices"] if name == "aten::index" else None
+    if name == "aten::repeat_interleave":
+        int(arguments["repeats"].sum())
+    elif name == "aten::masked_select":
+        int(arguments["mask"].sum())
+    elif name not in _FIXED_SHAPES and (indices is None or any(map(_is_mask, indices))):
         raise ShapeFromValues(
             f"the shape of {name} depends on the values of a tensor", "use torch.where"
         )
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)

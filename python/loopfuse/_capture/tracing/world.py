@@ -3,11 +3,12 @@
 Objects that the step creates are its own, and are read and written directly.
 """
 
+import contextlib
 import functools
 import numbers
 import operator
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import (
     CellType,
@@ -18,6 +19,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from loopfuse._capture.tracing import sparse
+from loopfuse._capture.tracing.hints import Hints
 from loopfuse._capture.tracing.recorder import Recorder
 from loopfuse._errors import Line, PicksObject, Refusal, StepsDiffer
 from loopfuse._plan.places import CONTAINERS, MISSING, Attribute, get_place, is_constant, set_place
@@ -62,27 +65,12 @@ class Write(NamedTuple):
     value: Any
 
 
-@dataclass
-class Hints:
-    """What an earlier recording of this step found out too late."""
-
-    counters: set[tuple[Any, ...]] = field(default_factory=set)  # paths of numbers that change
-    growing: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that grow
-    queues: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that shift
-    gathered: set[Any] = field(default_factory=set)  # subscripts that index at run time
-    masked: set[Any] = field(default_factory=set)  # branches that alternate
-
-
 class StillFilling(Refusal):
     """A deque is not full yet. Its steps will be alike once it is."""
 
 
 def _is_filling(queue: deque[Any]) -> bool:
     return queue.maxlen is not None and len(queue) < queue.maxlen <= LONGEST_QUEUE
-
-
-class RecordAgain(BaseException):
-    """The hints have changed."""
 
 
 class World:
@@ -155,6 +143,9 @@ class World:
             stand_in = self.recorder.add_input(real)
             self.recorder.name(stand_in, read.label)
             self.outside[id(stand_in)] = read
+            if sparse.is_sparse(real):
+                with self.recorder.paused():
+                    self.tests.append((read, sparse.count_entries, sparse.count_entries(real)))
             return stand_in
         if type(real) is int or isinstance(real, float):
             return Scalar(real, read.path in self.hints.counters, read=read.index)
@@ -243,6 +234,19 @@ class World:
         else:
             self.journal.append(Write(holder, key, get_place(holder, key)))
             set_place(holder, key, value)
+
+    @contextlib.contextmanager
+    def overridden(self, holder: Any, key: Any, value: Any) -> Iterator[None]:
+        """Have a place outside the step hold `value` for a while, and leave no write behind."""
+        place, temporary = (id(holder), key), Write(holder, key, value)
+        previous, self.writes[place] = self.writes.get(place), temporary
+        try:
+            yield
+        finally:
+            last = self.writes.pop(place)
+            self.writes.update({} if previous is None else {place: previous})
+        if last is not temporary:
+            raise Refusal(f"the step assigns to `{key}` while it is replaced", "edit it in place")
 
     def take_back(self, mark: int) -> dict[tuple[int, Any], Write]:
         """Undo the writes since the journal had length `mark`, and return them."""

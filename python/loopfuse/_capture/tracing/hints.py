@@ -1,0 +1,20 @@
+"""A step is recorded again when it shows something that the recording should have known."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Hints:
+    """What an earlier recording of this step found out too late."""
+
+    counters: set[tuple[Any, ...]] = field(default_factory=set)  # paths of numbers that change
+    growing: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that grow
+    queues: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that shift
+    gathered: set[Any] = field(default_factory=set)  # subscripts that index at run time
+    masked: set[Any] = field(default_factory=set)  # branches that alternate
+    differentiates: bool = False  # whether the step takes derivatives
+
+
+class RecordAgain(BaseException):
+    """The hints have changed."""

@@ -1,0 +1,30 @@
+"""What the parts of the recorder may ask of the whole."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from loopfuse._plan.draws import Draw
+from loopfuse._plan.recording import Recording
+
+
+class Recorder(Protocol):
+    recording: Recording
+    draws: dict[int, Draw]
+    filled: set[int]
+    statistics: set[int]
+    mask: Any
+    tracks_grad: bool
+    has_autocast: bool
+    differentiates: bool
+
+    def add_input(self, real: Tensor, /) -> Tensor: ...
+    def index(self, tensor: Tensor, /) -> int: ...
+    def note_copy(self, copy: Tensor, source: Tensor, /) -> None: ...
+    def paused(self) -> AbstractContextManager[None]: ...
+    def setting(self, **values: Any) -> AbstractContextManager[None]: ...
+    def record_function(
+        self, name: str, function: Callable[..., Any], /, **arguments: Any
+    ) -> Any: ...

@@ -1,0 +1,103 @@
+"""The ATen calls that are recorded as other calls."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+
+from loopfuse._capture.tracing import normalization, sparse
+from loopfuse._capture.tracing.protocol import Recorder
+from loopfuse._errors import Refusal
+from loopfuse._plan.recording import HALVES, THROUGH_HALF
+
+aten = torch.ops.aten
+
+# PyTorch turns these options off when no gradient is needed, as none is for the recorded step. The
+# steps that it stands for cannot be differentiated without them.
+_FOR_BACKWARD = {
+    "aten::_linalg_svd": "compute_uv",
+    "aten::_linalg_eigh": "compute_v",
+    "aten::_scaled_dot_product_efficient_attention": "compute_log_sumexp",
+    "aten::_scaled_dot_product_cudnn_attention": "compute_log_sumexp",
+}
+
+
+def rewrite_of(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Callable[[], Any] | None:
+    """What to run under the recorder in the place of the call, if anything."""
+    name = op._schema.name
+    if sparse.is_product(name, arguments):
+        return functools.partial(sparse.multiply, recorder, name, arguments)
+    if name == "aten::_linalg_check_errors":
+        return functools.partial(_check_status, recorder, op, arguments)
+    if name == "aten::_to_copy" and _rounds_on_purpose(recorder, arguments):
+        return functools.partial(_cast_to_half, recorder, arguments["self"], arguments["dtype"])
+    if recorder.tracks_grad and name in _FOR_BACKWARD and not arguments[_FOR_BACKWARD[name]]:
+        return functools.partial(_by_keyword, op, arguments | {_FOR_BACKWARD[name]: True})
+    if recorder.tracks_grad and name == "aten::_linalg_eigvals":
+        return lambda: torch.linalg.eig(arguments["self"]).eigenvalues
+    if recorder.tracks_grad and name == "aten::_embedding_bag_forward_only":
+        return functools.partial(_by_keyword, aten._embedding_bag.default, arguments)
+    if name == "aten::as_strided":
+        return functools.partial(_by_strides, recorder, arguments)
+    if recorder.differentiates and _has_plain_formula(op):
+        return functools.partial(_by_keyword, op, arguments, decomposition_table[op])
+    return normalization.rewrite_of(recorder, name, arguments)
+
+
+def _by_keyword(op: Any, arguments: dict[str, Any], function: Any = None) -> Any:
+    parameters = op._schema.arguments
+    positional = [arguments[p.name] for p in parameters if not p.kwarg_only]
+    keywords = {p.name: arguments[p.name] for p in parameters if p.kwarg_only}
+    return (function or op)(*positional, **keywords)
+
+
+def _has_plain_formula(op: Any) -> bool:
+    """Whether it is the backward of another op, and PyTorch can write it in everyday ones."""
+    is_backward = op._schema.name.endswith(("_backward", "_backward_data"))
+    formula = decomposition_table.get(op) if is_backward and not op._schema.is_mutable else None
+    return formula is not None and formula.__module__ == "torch._decomp.decompositions"
+
+
+def _check_status(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> None:
+    """A failed factorisation is then like a failed assertion."""
+    with recorder.paused():
+        _by_keyword(op, arguments)
+    with recorder.setting(checking=True):
+        bool((arguments["info"] == 0).all())
+
+
+def _by_strides(recorder: Recorder, arguments: dict[str, Any]) -> Tensor:
+    """PyTorch's own functions make windows so. Where they lie does not depend on the layout."""
+    source, size, stride = arguments["self"], arguments["size"], arguments["stride"]
+    offset = arguments["storage_offset"]
+    start = 0 if offset is None else offset - source.storage_offset()
+    end = start + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
+    if not source.is_contiguous() or start < 0 or end >= source.numel():
+        raise Refusal("a view is made by strides of scattered memory", "make the tensor contiguous")
+    places = torch.full([], start, device=source.device)
+    for count, step in zip(size, stride, strict=True):
+        places = places[..., None] + step * torch.arange(count, device=source.device)
+    windows = source.flatten()[places]
+    recorder.note_copy(windows, source)
+    return windows
+
+
+def _rounds_on_purpose(recorder: Recorder, arguments: dict[str, Any]) -> bool:
+    """Kernels compute halves in float32, but the user may cast to them for the rounding itself."""
+    source, dtype = arguments["self"], arguments["dtype"]
+    stays = arguments["device"] in (None, source.device) and not source.is_complex()
+    return dtype in HALVES and dtype != source.dtype and stays and not recorder.has_autocast
+
+
+def _through_half(source: Tensor, half: str, dtype: torch.dtype) -> Tensor:
+    return source.to(getattr(torch, half)).to(dtype)
+
+
+def _cast_to_half(recorder: Recorder, source: Tensor, dtype: torch.dtype) -> Any:
+    half = str(dtype).removeprefix("torch.")
+    return recorder.record_function(
+        THROUGH_HALF, _through_half, source=source, half=half, dtype=dtype
+    )

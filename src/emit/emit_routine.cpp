@@ -1,0 +1,82 @@
+#include "emit/emit_routine.h"
+
+#include <algorithm>
+#include <set>
+
+#include "emit/embedded.h"
+#include "emit/spelling.h"
+
+namespace loopfuse {
+namespace {
+
+void open_cpu_loops(Writer& out, const std::set<int>& slots, const Node& matrix, int64_t columns) {
+  out.line("using V = lf::Lanes<{}>;", size_of(matrix.dtype));
+  for (const int slot : slots) {
+    out.line("const lf::Array array{0} = frame.arrays[{0}];", slot);
+  }
+  out.open("for (lf::Index t = steps.first; t < steps.last; ++t)");
+  out.open("for (lf::Index row = 0; row < frame.rows; ++row)");
+  out.open("for (lf::Index batch = 0; batch < {}; ++batch)", matrix.shape[0]);
+  out.open("for (lf::Index column = 0; column < {}; column += V::count)", columns);
+}
+
+void open_device_loop(Writer& out, const Node& matrix, int64_t columns) {
+  out.line("using V = lf::Lanes<1>;");
+  out.line("const lf::Index items = lf::size(part.steps) * lf::size(part.rows) * {};",
+           matrix.shape[0] * columns);
+  out.open("for (auto item = team.rank; item < items; item += team.size)");
+  out.line("lf::Index rest = item;");
+  out.line("const lf::Index column = lf::take(rest, {});", columns);
+  out.line("const lf::Index batch = lf::take(rest, {});", matrix.shape[0]);
+  out.line("const lf::Index row = lf::take(rest, part.rows);");
+  out.line("const lf::Index t = lf::take(rest, part.steps);");
+}
+
+}  // namespace
+
+void paste_routines(Writer& out, const Schedule& schedule) {
+  const auto is_routine = [](const Task& task) {
+    return std::holds_alternative<RoutineCall>(task);
+  };
+  if (std::ranges::any_of(schedule.tasks, [&](const std::vector<Task>& tasks) {
+        return std::ranges::any_of(tasks, is_routine);
+      })) {
+    out.paste(kernel_header("routines.h"));
+  }
+}
+
+void emit_routine(Writer& out, const Schedule& schedule, RoutineCall call, Dialect dialect) {
+  const Graph& graph = schedule.loop.graph;
+  const Node& node = graph[call.node];
+  const Node& first = graph[node.operands[0]];
+  std::vector<Id> matrices = node.operands;
+  matrices.push_back(call.node);
+  std::set<int> slots;
+  for (const Id id : matrices) {
+    slots.insert(schedule.accesses[id].slot);
+  }
+
+  const size_t depth = out.depth();
+  const int64_t columns = columns_of(graph, node, dialect);
+  if (dialect == Dialect::Cpu) {
+    open_cpu_loops(out, slots, first, columns);
+  } else {
+    open_device_loop(out, first, columns);
+  }
+  std::vector<std::string> names;
+  for (const Id id : matrices) {
+    const auto& [slot, offset, strides] = schedule.accesses[id];
+    const std::string_view type = c_type(graph[id].dtype);
+    names.push_back(identifier(graph[id].origin.name, "m", count_of(names)));
+    out.line("const lf::Matrix<{}> {} = {{} + {} + batch * {}, {}, {}};", type, names.back(),
+             text(info(dialect).row_pointer, slot, type, "t"), offset, strides[0], strides[1],
+             strides[2]);
+  }
+  Ints settings{first.shape[2], node.shape[2]};
+  settings.insert(settings.end(), node.attributes.begin(), node.attributes.end());
+  out.line("// line {}", node.origin.line);
+  out.line("{}<V, {}>({}, column, frame);", info(node.op).spelling, join(settings), join(names));
+  out.close_to(depth);
+}
+
+}  // namespace loopfuse
