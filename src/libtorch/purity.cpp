@@ -19,6 +19,14 @@ bool have_same_bits(const at::Tensor& a, const at::Tensor& b) {
                                         b.cpu().contiguous().const_data_ptr(), a.nbytes()) == 0);
 }
 
+/// Ops such as `svdvals` take another algorithm when no gradient is needed.
+bool differ_by_rounding(const at::Tensor& a, const at::Tensor& b) {
+  const bool is_double = c10::toRealValueType(b.scalar_type()) == at::kDouble;
+  const double tolerance = is_double ? 1e-10 : 1e-4;  // well over half of the digits
+  const bool is_float = b.is_floating_point() || b.is_complex();
+  return is_float && a.sub(b).norm().le(b.norm().mul(tolerance)).item<bool>();
+}
+
 /// Indexing wraps each number in a new tensor, without an ATen call.
 bool are_same_number(const at::Tensor& a, const at::Tensor& b) {
   return a.dim() == 0 && !a.requires_grad() && !b.requires_grad() && have_same_bits(a, b);
@@ -77,7 +85,7 @@ void require_plain_autograd(const Probe& probe) {
   }
 }
 
-void require_faithful_trace(const Probe& probe) {
+void require_faithful_trace(const Probe& probe, bool has_host_calls) {
   const c10::NoGradGuard no_grad;
   const Recording& recording = probe.trace.recording;
   std::vector<int> compared = probe.trace.results();
@@ -88,7 +96,9 @@ void require_faithful_trace(const Probe& probe) {
   }
   const Tensors replayed = probe.trace.replay(probe.state, probe.x, probe.captured);
   for (const int tensor : compared) {
-    if (!have_same_bits(replayed[tensor], probe.values[tensor])) {
+    const at::Tensor& seen = probe.values[tensor];
+    if (!have_same_bits(replayed[tensor], seen) &&
+        !(has_host_calls && differ_by_rounding(replayed[tensor], seen))) {
       throw Unsupported(
           "a tensor is filled through a pointer, or left uninitialised. If it is a constant, make "
           "it before the scan");

@@ -17,7 +17,7 @@ void require_plain_autograd(const Probe& probe);
 /// Replaying the trace gives what the step gave, so nothing was written through a pointer.
 /// Call it only once the trace is known to edit no captured tensor. It may edit the probe's copies
 /// of the state and of x.
-void require_faithful_trace(const Probe& probe);
+void require_faithful_trace(const Probe& probe, bool has_host_calls);
 
 /// Finds out whether a step kept one of its tensors, by who is left once the loop lets go.
 class EscapeDetector {

@@ -164,7 +164,7 @@ CapturedLoop capture(const StepFunction& step, PlainLoop& loop, const Tensors& g
         text("libtorch has to run {} at each step, and the rest is too little to gain",
              last.trace.describe(call)));
   }
-  require_faithful_trace(last);
+  require_faithful_trace(last, !executable->split().hosted.empty());
   auto trace = std::make_shared<const Trace>(std::move(last.trace));
   return {{std::move(executable), &variant, std::move(trace), device, loop.steps()},
           std::move(last.captured)};

@@ -25,6 +25,8 @@ _BATCH_NORMS = {
 def rewrite_of(recorder: Recorder, name: str, given: dict[str, Any]) -> Callable[[], Any] | None:
     if name in _BATCH_NORMS and given.get("training", True):
         return functools.partial(_batch_norm, recorder, given, _BATCH_NORMS[name])
+    if name == "aten::_native_batch_norm_legit":  # which edits nothing when not training
+        return functools.partial(torch.native_batch_norm, **given)
     if recorder.differentiates and name == "aten::native_layer_norm":
         return functools.partial(_layer_norm, **given)
     if recorder.differentiates and name == "aten::native_group_norm":
@@ -78,7 +80,8 @@ def _batch_norm(recorder: Recorder, given: dict[str, Any], spare: int) -> tuple[
         update_statistics(recorder, x, running, momentum)
     unit, mean, scale = _standardized(x, _all_but_channels(x), epsilon)
     empty = [x.new_empty(0, dtype=torch.uint8) for _ in range(spare)]
-    return _per_channel(unit, given), mean.flatten().clone(), scale.flatten().clone(), *empty
+    saved = [each if recorder.differentiates else each.detach() for each in (mean, scale)]
+    return _per_channel(unit, given), *(each.flatten().clone() for each in saved), *empty
 
 
 def _layer_norm(
