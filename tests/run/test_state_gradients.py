@@ -30,7 +30,7 @@ def lstm_like(xs, w):
 def with_moved_calls(xs, w):
     h, hs, drives, ys = xs[0], [], [], []
     for x in xs:
-        drive = torch.lgamma(2 + (x @ w).sin())
+        drive = torch.sinc(2 + (x @ w).sin())
         h = torch.tanh(drive + h @ w)
         hs.append(h)
         drives.append(drive)
@@ -325,3 +325,16 @@ def test_threads_ask_about_one_graph():
             return list(pool.map(ask, range(48)))
 
     assert_same_use(plain_states, use)
+
+
+def test_gradient_edges_and_hooks_on_several_states():
+    def use(loop):
+        hs, seen = loop(randn(STEPS, 3, 4), randn(4, 4))["hs"], []
+        edges = [torch.autograd.graph.get_gradient_edge(hs[step]) for step in (5, -1)]
+        loss = hs[-1].sum() + hs[5].sum()
+        found = torch.autograd.grad(loss, edges, retain_graph=True)
+        torch.autograd.graph.register_multi_grad_hook([hs[5], hs[9]], seen.append)
+        loss.backward()
+        return found, seen
+
+    assert_same_use(lstm_like, use)

@@ -23,6 +23,7 @@ from loopfuse._run.reach import Reach, is_batched
 from loopfuse._run.step import CompiledStep
 
 Gradients = list[Tensor | None]
+_OWNER = "loopfuse"  # in the metadata of a node that made states
 
 
 class _Maker:
@@ -139,6 +140,7 @@ class StateGradients:
             return
         if (number := node._sequence_nr()) not in self._makers:
             self._makers[number] = _Maker(number)
+            node.metadata[_OWNER] = weakref.ref(self)
             if number != self._exit:
                 node.register_prehook(self._makers[number].note)
         state = _State()
@@ -147,6 +149,10 @@ class StateGradients:
         state.has_own_hooks, state.is_view = False, is_view
         value._backward_hooks = state
         self._states.append(state)
+
+    def state_at(self, edge: GradientEdge) -> _State | None:
+        place = edge.node._sequence_nr(), edge.output_nr  # type: ignore[attr-defined]
+        return next((s for s in self._states if (s.maker.number, s.output) == place), None)
 
     def asked_states(self) -> list[_State]:
         """The latest first."""
@@ -280,6 +286,9 @@ def _call_hooks(state: _State, total: Tensor) -> Tensor:
 
 
 def _state_of(value: Any) -> _State | None:
+    if isinstance(value, GradientEdge):
+        owner = value.node.metadata.get(_OWNER, lambda: None)()
+        return None if owner is None else owner.state_at(value)
     hooks = getattr(value, "_backward_hooks", None)
     if isinstance(hooks, _Unanswerable):
         hooks.refuse()
