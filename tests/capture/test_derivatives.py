@@ -231,3 +231,46 @@ def test_gradients_turned_on_under_no_grad_reach_the_result():
         return h
 
     assert fate_when_right(loop, sequence(), randn(WIDTH)) == {"fuses": False, "warns": True}
+
+
+def test_a_hook_on_the_target_reaches_the_derivative():
+    def descend(xs, start):
+        w = start * 1
+        w.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+        for x in xs:
+            w = w - torch.autograd.grad((x * w).tanh().sum(), w, create_graph=True)[0] / 9
+        return w
+
+    fate_when_right(descend, sequence(), randn(WIDTH))
+
+
+def test_each_indexing_of_the_sequence_is_a_tensor_of_its_own():
+    def loop(xs, h):
+        for t in range(len(xs)):
+            x = xs[t]
+            h = h.tanh() + torch.autograd.grad((x * xs[t]).sin().sum(), x, create_graph=True)[0]
+        return h
+
+    assert_fuses(loop, sequence(), randn(WIDTH))
+
+
+def test_a_derivative_by_the_time():
+    def loop(h):
+        for t in range(30):
+            time = torch.tensor(0.1 * t, dtype=h.dtype, requires_grad=True)
+            h = h.tanh() + torch.autograd.grad(time.sin(), time)[0]
+        return h
+
+    assert_fuses(loop, randn(WIDTH))
+
+
+def learns_online(self, xs):
+    for x in xs:
+        (gradient,) = torch.autograd.grad(self(x).tanh().square().mean(), self.weight)
+        with torch.no_grad():
+            self.weight -= 0.1 * gradient
+    return self.weight.detach().clone()
+
+
+def test_a_parameter_that_the_steps_update_in_place():
+    assert_fuses(learns_online, nn.Linear(WIDTH, 2).double(), sequence())

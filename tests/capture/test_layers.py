@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,16 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 
 import loopfuse
-from oracle import assert_fuses, assert_same, assert_same_use, fusing, outcome, randn
+from loopfuse._driver.policy import Policy
+from oracle import (
+    assert_fuses,
+    assert_same,
+    assert_same_use,
+    fate_when_right,
+    fusing,
+    outcome,
+    randn,
+)
 from step_cases import BATCH, WIDTH, Around, assert_native, host_calls, sequence
 
 
@@ -228,3 +238,53 @@ def test_a_cast_to_a_half_type_rounds(dtype):
     _, rounded = loopfuse.scan(lambda _, x: (None, x.to(dtype).double()), None, xs, strict=True)
     torch.testing.assert_close(rounded, xs.to(dtype).double(), rtol=0, atol=0, equal_nan=True)
     assert_fuses(Around(lambda self, h, x: (self.mix(h) + x).to(dtype).double()), sequence())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "decide",
+    [
+        lambda x: x == 0.1,
+        lambda x: x.clamp(max=0.1) >= 0.1,
+        lambda x: (x * 1e6).isinf(),
+        lambda x: (x / 0).nan_to_num(),
+    ],
+)
+def test_decisions_about_halves_see_rounded_values(dtype, decide):
+    xs = torch.tensor([0.1, 0.3, -1, 0, 0.001]).to(dtype).repeat(8, 1)
+    _, answers = loopfuse.scan(lambda _, x: (None, decide(x)), None, xs, strict=True)
+    assert_same(answers, decide(xs))
+
+
+def test_a_cast_rounds_after_an_autocast_block():
+    def step(self, h, x):
+        with torch.autocast("cpu"):
+            h = self.mix(h)
+        return (h + x).half().double()
+
+    assert_fuses(Around(step), sequence())
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_the_state_attends_to_a_memory(batch_first):
+    def loop(attend, h, memory):
+        for _ in range(10):
+            h = attend(h, memory, memory)[0].tanh()
+        return h
+
+    attend = nn.MultiheadAttention(4, 2, batch_first=batch_first).double()
+    assert_fuses(loop, attend, randn(3, 3, 4), randn(3, 3, 4))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_an_encoder_layer_in_inference_reads_its_mask_as_eager_does(is_causal):
+    @torch.no_grad()
+    def loop(layer, h, mask):
+        for _ in range(10):
+            h = layer(h, src_mask=mask)
+        return h
+
+    layer = nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True).double().eval()
+    mask = torch.full((5, 5), -torch.inf if is_causal else -1.0).double().triu(1)
+    with mock.patch.object(Policy, "wants_launch", return_value=True):
+        assert fate_when_right(loop, layer, randn(3, 5, 4), mask)["fuses"] == is_causal

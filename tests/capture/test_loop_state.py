@@ -209,6 +209,43 @@ def loop_edits_then_replaces_a_dict(xs, h, w):
     return state, first
 
 
+def loop_replaces_then_edits_a_dict(xs, h, w):
+    state = {"h": h}
+    for x in xs:
+        old, state = state, {"h": cell(x, state["h"], w)}
+        old["h"] = x
+    return state, old
+
+
+def loop_hands_on_part_of_a_tuple(xs, h, w):
+    state = (h, w)
+    for x in xs:
+        state = (cell(x, *state), state[1])
+    return state, state[1] is w
+
+
+def loop_hands_on_part_of_a_dict(xs, h, w):
+    state = {"memory": [w], "h": h}
+    for x in xs:
+        state = {**state, "h": cell(x, state["h"], state["memory"][0])}
+    return state
+
+
+def loop_hands_on_a_tensor_that_it_edits(xs, h, w):
+    total = h * 0
+    state = [total, h]
+    for x in xs:
+        state = [state[0].add_(x), cell(x, state[1], w)]
+    return state, state[0] is total
+
+
+def loop_asks_whether_tensors_are_one(xs, h, w):
+    first, tied = h, w
+    for x in xs:
+        h = cell(x, h, w) * (2 if h is first else 1) + (tied is w) + (x is w)
+    return h
+
+
 def loop_deque_as_filter_taps(xs, h, w):
     inputs, outputs = collections.deque([h, h * 2], maxlen=2), collections.deque([h * 3, h * 4])
     for x in xs:

@@ -68,7 +68,7 @@ def trap_iterator(xs, h):
     return h, next(gains)
 
 
-@falls_back
+@fuses
 def trap_python_random(xs, h):
     random.seed(1)
     for x in xs:
@@ -96,7 +96,7 @@ def trap_break_on_index(xs, h):
     return h, t
 
 
-@falls_back
+@fuses
 def trap_break_on_value(xs, h):
     total = h.abs()
     for t, x in enumerate(xs):
@@ -117,7 +117,7 @@ def trap_continue_and_return(xs, h):
     return None
 
 
-@falls_back
+@fuses
 def trap_branch_on_value(xs, h):
     for x in xs:
         h = h + x.abs()
@@ -464,7 +464,7 @@ def trap_batch_norm_statistics(xs, h):
     return h, norm.running_mean, norm.num_batches_tracked
 
 
-@falls_back
+@fuses
 def trap_counter_tensor(xs, h):
     count = torch.zeros((), dtype=torch.int64)
     for x in xs:

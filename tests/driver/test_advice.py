@@ -28,30 +28,32 @@ def run(xs):
 """
 
 CASES = {
-    "printing": (
-        "h = (h + x).tanh(); print(end='' * len(h))",
-        "append the values to a list, and log them after the loop",
-        {"step": "h = (h + x).tanh(); log.append(h)", "after": "print(log)"},
+    "writing to a file": (
+        {
+            "before": "import io; file = io.StringIO()",
+            "step": "h = (h + x).tanh(); file.write('.')",
+        },
+        "out of the loop",
+        {
+            "before": "import io; file = io.StringIO()",
+            "step": "h = h + x",
+            "after": "file.write('.')",
+        },
     ),
-    "Python's random": (
-        "h = (h + x * random.random()).tanh()",
+    "the system's random numbers": (
+        {"before": "r = random.SystemRandom()", "step": "h = (h + x * r.random()).tanh()"},
         "into a list before the loop",
         {"before": "r = [0.1 * i for i in range(50)]", "step": "h = (h + x * r[t]).tanh()"},
     ),
-    "NumPy": (
+    "NumPy on the state": (
         "h = torch.from_numpy(np.tanh(h.detach().numpy())) + x",
-        "compute with PyTorch's functions",
+        "keep the number as a tensor",
         "h = torch.tanh(h) + x",
     ),
-    "a branch on the state": (
-        "h = h + x if h.sum() > 0 else h - x",
-        "torch.where",
-        "h = torch.where(h.sum() > 0, h + x, h - x)",
-    ),
-    "a number from the state": (
-        "h = (x + h.mean().item()).tanh()",
+    "a rounded number from the state": (
+        "h = (x + round(h.mean().item())).tanh()",
         "keep the number as a tensor",
-        "h = (x + h.mean()).tanh()",
+        "h = (x + h.mean().round()).tanh()",
     ),
     "selecting by a mask": (
         "h = (x + h[h > 0].sum()).tanh()",
@@ -81,10 +83,10 @@ CASES = {
     "a derivative through earlier steps": (
         {
             "before": "w = h",
-            "step": "h = x + torch.autograd.grad((h * w).sin().sum(), w, create_graph=True)[0]",
+            "step": "h = x + torch.autograd.grad((h * w).sin().sum(), w, retain_graph=True)[0]",
         },
         "use torch.func.grad",
-        {"before": "w = h", "step": "h = x + torch.func.grad(lambda v: (h * v).sin().sum())(w)"},
+        {"before": "w = h", "step": "h = x + torch.func.grad(lambda v: (h * v).sin().mean())(w)"},
     ),
     "a list of tensors": (
         "h = (h + x * torch.tensor([h.sum(), x.sum()]).sum()).tanh()",

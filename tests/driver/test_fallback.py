@@ -1,6 +1,7 @@
 """What the user is told when a loop is not fused, or is wrong."""
 
 import inspect
+import os
 import traceback
 import warnings
 
@@ -20,11 +21,11 @@ def growing(xs):
     return history
 
 
-def printing(xs):
+def writing(xs):
     h = xs[0]
     for x in xs:
         h = h.tanh() + x
-        print("step")
+        os.write(1, b"step\n")
     return h
 
 
@@ -39,7 +40,7 @@ def from_a_generator(xs):
     ("function", "line", "cause"),
     [
         (growing, "for x", "`history` changes from"),
-        (printing, "print(", "calls `print`"),
+        (writing, "os.write(", "write`"),
         (by_strides, ".as_strided(", "as_strided"),
         (from_a_generator, "for x", "generator"),
     ],
@@ -69,10 +70,10 @@ def test_strict_raises_for_short_time_loops_too(steps):
 
 
 @pytest.mark.filterwarnings("ignore::loopfuse.FallbackWarning")
-def test_effects_happen_once_per_step_and_are_counted(capsys):
+def test_effects_happen_once_per_step_and_are_counted(capfd):
     before = loopfuse.stats()
-    loopfuse.compile(printing)(randn(20, 2, 3))
-    assert capsys.readouterr().out == "step\n" * 20
+    loopfuse.compile(writing)(randn(20, 2, 3))
+    assert capfd.readouterr().out == "step\n" * 20
     assert loopfuse.stats().eager_steps == before.eager_steps + 20
     assert loopfuse.stats().fused_steps == before.fused_steps
 

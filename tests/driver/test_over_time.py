@@ -29,7 +29,7 @@ def state_read_by_a_helper(xs):
 def state_that_changes_rarely(xs):
     memory = {"slow": xs[0]}
     for t, x in enumerate(xs):
-        if x.max() < 100 and t % 30 == 29:
+        if unfusable(x).max() < 100 and t % 30 == 29:
             memory["slow"] = unfusable(memory["slow"] + x)
     return memory["slow"]
 
@@ -46,7 +46,7 @@ def state_from_the_second_run_on(xs):
     def run(h):
         for x in xs:
             y = x if h is None else x + h
-            if y.max() < 100 and h is not None:
+            if unfusable(y).max() < 100 and h is not None:
                 h = y.tanh()
         return y
 
@@ -155,11 +155,11 @@ def test_a_break_counts_only_the_steps_that_ran():
     def loop(h):
         for t in range(100_000):
             h = h * 0.5
-            if h.max() < 2**-20:
+            if unfusable(h).max() < 2**-20:
                 break
 
     before = loopfuse.stats().eager_steps
-    with pytest.warns(loopfuse.FallbackWarning, match="once it is `done`"):
+    with pytest.warns(loopfuse.FallbackWarning, match="as_strided"):
         loopfuse.compile(loop)(torch.ones(3))
     assert loopfuse.stats().eager_steps - before == 21
 

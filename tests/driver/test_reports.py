@@ -375,7 +375,7 @@ def test_a_model_that_a_number_or_a_flag_mends_fuses_at_once():
         for x in xs:
             out.append(x + 0.5 * out[-lag].tanh())
             if logs:
-                print(end="")
+                out[-1].stride()
         return out[-1]
 
     xs, no, yes = randn(50, 2), torch.tensor(False), torch.tensor(True)
@@ -399,6 +399,7 @@ def test_event_driven_code_is_pointed_to_the_simulator():
         while now < 20:
             wait = (1 - v).abs().min() + 0.5
             v, now = (v + wait) % 1, now + wait
+            v = v + v[v > 0.9].sum()
         return v
 
     for loop in (by_queue, by_earliest):

@@ -4,7 +4,8 @@ import ast
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from types import CellType
 from typing import Any
@@ -51,6 +52,7 @@ class Offer:
     position: int
     steps: int  # that remain, at most
     first_argument: str = ""
+    most_guessed: int = sys.maxsize  # steps of a launch whose path depends on tensors
 
     def items(self) -> list[Any]:
         """Each column's source, next position and stride; then the frame's cells."""
@@ -154,7 +156,9 @@ def _alternating_branches(plan: Plan, world: World, steps: int) -> set[Any]:
     branches, values = set(), [read.real for read in world.reads]
     for scalar, _, branch in plan.conditions:
         if branch is not None and scalar.varies:
-            taken = Stretch(plan.invariants, values, min(steps, FIRST_HORIZON)).scalars.of(scalar)
+            taken = Stretch(
+                plan.invariants, values, min(steps, plan.most_steps, FIRST_HORIZON)
+            ).scalars.of(scalar)
             if sum(map(operator.ne, taken, taken[1:])) > MOST_FLIPS:
                 branches.add(branch)
     return branches
@@ -170,12 +174,16 @@ def _settle(offer: Offer, hints: Hints) -> tuple[Plan, World]:
     )
 
 
-def record(offer: Offer) -> Plan:
+def record(offer: Offer, flipping: Set[Any] = frozenset()) -> Plan:
+    """`flipping` are the branches on tensors that earlier launches have guessed wrongly."""
     hints = Hints()
     plan, world = _settle(offer, hints)
     # A step that computes nothing may be one at which an alternating branch is not taken.
     while plan.refusal is None or type(plan.refusal) is NotTimeLoop:
-        if not (alternating := _alternating_branches(plan, world, offer.steps)):
+        guessed = {guess.branch for guess in plan.guesses}
+        if not (
+            alternating := _alternating_branches(plan, world, offer.steps) | (guessed & flipping)
+        ):
             break
         hints = replace(hints, masked=hints.masked | alternating)
         masked, world = _settle(offer, hints)

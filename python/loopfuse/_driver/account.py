@@ -37,11 +37,6 @@ def _further_advice(loop: ast.For | ast.While, refusal: Refusal) -> str:
     finds_earliest = depends_on_values and not methods.isdisjoint(_FINDS_EARLIEST)
     if finds_earliest or not _EVENT_QUEUES.isdisjoint(methods | names.names_in([loop])):
         return "; or, if it goes from one spike to the next, simulate it with `loopfuse.events`"
-    ends_early = isinstance(loop, ast.While) or any(isinstance(n, ast.Break) for n in nodes)
-    if depends_on_values and ends_early:
-        return (
-            "; to end the loop, run a fixed number of steps, and keep the state once it is `done`"
-        )
     return ""
 
 

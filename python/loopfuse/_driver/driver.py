@@ -11,7 +11,7 @@ from loopfuse._driver.history import KnownPlan, history_of
 from loopfuse._driver.modes import refuse_anomaly_mode
 from loopfuse._driver.policy import NEVER, Policy
 from loopfuse._driver.state_probe import MOST_UNLIKE_LAYERS
-from loopfuse._errors import InternalError, Refusal, StepRaised, StepsDiffer
+from loopfuse._errors import DependsOnValues, InternalError, Refusal, StepRaised, StepsDiffer
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream
@@ -20,6 +20,7 @@ from loopfuse._reports import build_refusal
 from loopfuse._run.effects import LoopFrame
 from loopfuse._run.launch import launch
 from loopfuse._run.op_advice import costly_host_calls
+from loopfuse._run.reports import make_reports
 from loopfuse._session import current
 
 ENDLESS = 1 << 20  # steps of a `while` per launch: it bounds the lists of their numbers
@@ -27,6 +28,10 @@ ENDLESS = 1 << 20  # steps of a `while` per launch: it bounds the lists of their
 _UNLIKE_STEPS = StepsDiffer(
     "consecutive steps take different paths, or work on different shapes",
     "pad the items to one shape, and write a choice between paths with torch.where",
+)
+_BAD_GUESSES = DependsOnValues(
+    "its steps keep changing their path, by the values of a tensor",
+    "express the choice with torch.where",
 )
 
 
@@ -41,7 +46,7 @@ class Driver:
 
     def __init__(self, site: Site, stream: Stream | None) -> None:
         self.site, self.stream, self._history = site, stream, history_of(site)
-        length = None if stream is None else len(stream)
+        length = None if stream is None or stream.is_endless() else len(stream)
         self.account = Account(site, self._history, length)
         self.policy = Policy(site, self._history, length)
         self.position, self.next_offer = 0, self.policy.first_offer()
@@ -56,7 +61,9 @@ class Driver:
         return State.GIVEN_UP if self.next_offer == NEVER else State.WAITING
 
     def remaining(self) -> int:
-        return ENDLESS if self.stream is None else len(self.stream) - self.position
+        if self.stream is None or self.stream.is_endless():
+            return ENDLESS
+        return len(self.stream) - self.position
 
     def consider(self, offer: Offer, frame: LoopFrame) -> dict[str, Any]:
         """Fuse as many steps as possible from here on. Returns the variables to assign."""
@@ -77,7 +84,8 @@ class Driver:
     def _find_plan(self, offer: Offer) -> tuple[KnownPlan, Stretch | None]:
         refuse_anomaly_mode()
         try:
-            return self._history.find(offer, self.policy.is_paused)
+            offer.most_guessed = self.policy.most_guessed
+            return self._history.find(offer, self.policy.is_paused, self.policy.wrong_guessers)
         except RecursionError:
             raise TOO_DEEP.copy() from None
 
@@ -92,22 +100,37 @@ class Driver:
             self._primed = plan
             return self.position + 1
         self._primed = None
-        stretch.scalars.end_at(stretch.steps - plan.needs_last_step)
+        if self.stream is not None:
+            stretch.scalars.end_at(self.stream.longest_launch())
         try:
             step = known.compiled()
         except (_core.BuildError, _core.InternalError) as error:
             return self._give_up(error)
         if not self.policy.accepts_host_calls(step):
             return self._give_up(costly_host_calls(step.loop.hosted))
-        if not self.policy.wants_launch(step, stretch.steps):
-            return self._pass_over(plan, stretch.steps, has_state=bool(step.loop.carries))
+        if not self.policy.wants_launch(step, stretch.steps - plan.needs_last_step):
+            return self._pass_over(
+                plan, stretch.steps - plan.needs_last_step, has_state=bool(step.loop.carries)
+            )
         try:
-            launch(plan, step, stretch, frame)
+            outcome = launch(plan, step, stretch, frame)
         except (Refusal, _core.BuildError, RuntimeError, IndexError) as error:
             return self._give_up(error)
-        self.position += stretch.steps
-        self.account.note_launch(stretch.steps, self.position)
-        return self.policy.after_launch(plan, self.position)
+        if stretch.steps > 0:
+            self.position += stretch.steps
+            self.account.note_launch(stretch.steps, self.position)
+            if self.stream is not None:
+                self.stream.skip(stretch.steps)
+            make_reports(plan, stretch)
+            next_offer = self.policy.after_launch(plan, self.position)
+        if outcome.is_complete:
+            return next_offer
+        next_offer = self.policy.after_wrong_guess(
+            known, outcome.branch, stretch.steps, self.position
+        )
+        if next_offer == NEVER:
+            self.account.note_failed_launch(plan.short_runs or _BAD_GUESSES)
+        return next_offer
 
     def _why_so_few_steps(self, plan: Plan, stretch: Stretch | None) -> Refusal:
         refusal = ((stretch and stretch.obstacle) or plan.short_runs or _UNLIKE_STEPS).copy()

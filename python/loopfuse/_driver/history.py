@@ -1,6 +1,7 @@
 """What has been learnt about a loop in earlier runs: above all, its plans."""
 
 import weakref
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from loopfuse._run.measure import measure
 from loopfuse._run.step import CompiledStep
 
 MOST_PLANS = 24  # per loop: each launch tries their guards in turn
+SHORTEST_REMAINDER = 8
 MOST_REFUSALS = 4  # as many as one run can meet before it gives up
 
 
@@ -43,7 +45,13 @@ class KnownPlan:
         if (values := self.plan.guard(offer.variables, items)) is None:
             return None
         if self.refusal is None:
-            stretch = measure(self.plan, values, offer.steps)
+            most = min(
+                self.plan.most_steps, offer.most_guessed if self.plan.guesses else offer.steps
+            )
+            # A remainder of a step or two would be no launch of its own.
+            stretch = measure(
+                self.plan, values, offer.steps if offer.steps < most + SHORTEST_REMAINDER else most
+            )
             return stretch if stretch.steps > 0 or stretch.obstacle else None
         return Stretch({}, values, 0) if self._still_refuses(values) else None
 
@@ -84,7 +92,18 @@ class History:
     unrecorded_runs: int = 0  # that are to pass before it is worth recording again
     verdicts: dict[Any, Verdict] = field(default_factory=dict)  # by cause and length
 
-    def find(self, offer: Offer, is_paused: bool = False) -> tuple[KnownPlan, Stretch | None]:
+    flipping: set[Any] = field(default_factory=set)  # branches on tensors, to record both ways
+    is_guessed_badly: bool = False  # whether a guess failed within the first steps, last time
+
+    def note_flip(self, known: KnownPlan, branch: Any) -> None:
+        """The plan has guessed a branch wrongly after a few steps."""
+        if branch is not None and branch not in self.flipping:
+            self.flipping.add(branch)
+            self.plans = [other for other in self.plans if other is not known]
+
+    def find(
+        self, offer: Offer, is_paused: bool = False, excluded: Container[KnownPlan] = ()
+    ) -> tuple[KnownPlan, Stretch | None]:
         """The plan of the offered step, recorded now if need be, and the steps that it holds for.
 
         While recording `is_paused`, a refusal of a step of other sizes will do.
@@ -93,13 +112,14 @@ class History:
         modes = current_modes(), offer.stream and offer.stream.structure()
         # A refusal's guard covers only the part of the step before it, so those are tried last.
         for known in sorted(self.plans, key=lambda known: known.refusal is not None):
-            if known.modes == modes and (stretch := known.match(offer, items)) is not None:
+            is_candidate = known.modes == modes and known not in excluded
+            if is_candidate and (stretch := known.match(offer, items)) is not None:
                 return known, stretch
         for known in self.refusals if is_paused else []:
             guard = known.plan.loose_guard
             if known.modes == modes and guard and guard(offer.variables, items) is not None:
                 return known, None
-        known = KnownPlan(record(offer), modes, offer.site.place)
+        known = KnownPlan(record(offer, self.flipping), modes, offer.site.place)
         self.recordings += 1
         if known.plan.is_reusable:
             self.plans = [known, *self.plans[: MOST_PLANS - 1]]

@@ -5,8 +5,9 @@ from typing import Any
 
 from loopfuse._driver.loops import unfused_items
 from loopfuse._errors import Refusal
+from loopfuse._plan.lazy_calls import lazy_version
 from loopfuse._plan.site import Site
-from loopfuse._plan.streams import Stream, lazy_version
+from loopfuse._plan.streams import Stream
 
 _IN_COMPREHENSION = Refusal(
     "it is a generator expression, or a comprehension with a condition or inside another",

@@ -17,7 +17,7 @@ from loopfuse._driver.policy import FEWEST_STEPS
 from loopfuse._driver.state_probe import MOST_LAYERS_WITH_DATA, SHORTEST_TIME_LOOP, variables_of
 from loopfuse._errors import Refusal
 from loopfuse._plan.site import Site
-from loopfuse._plan.streams import Stream, stream_of
+from loopfuse._plan.streams import Stream, resumed, stream_of
 from loopfuse._run.effects import LoopFrame
 from loopfuse._run.pending import Pending
 from loopfuse._session import current
@@ -61,6 +61,12 @@ class ForDriver(_FrameDriver):
     stream: Stream
 
     def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._items(sys._getframe(1))
+        finally:
+            self.stream.close()
+
+    def _items(self, frame: FrameType) -> Iterator[Any]:
         stream = self.stream
         while stream.has(self.position):
             if self.state is State.OFFERING and self.remaining() >= self.policy.fewest_steps:
@@ -70,7 +76,7 @@ class ForDriver(_FrameDriver):
                 yield stream.item(self.position - 1)
                 self.account.count(self.position)
             else:
-                yield from self._eager_items(sys._getframe(1))
+                yield from self._eager_items(frame)
         self.finish()
 
     def _eager_items(self, frame: FrameType) -> Iterator[Any]:
@@ -146,6 +152,7 @@ def unfused_items(site: Site, iterable: Any, refusal: Refusal) -> Any:
 def enter_for(site: Site, iterable: Any) -> Any:
     """What a rewritten `for` iterates over."""
     stream = stream_of(iterable)
+    stream = resumed(iterable) if stream is None else stream
     if stream is None:
         refusal = Refusal(
             f"it runs over a {type(iterable).__name__}, which gives its items one at a time",
@@ -155,4 +162,4 @@ def enter_for(site: Site, iterable: Any) -> Any:
         return unfused_items(site, iterable, refusal)
     if len(stream) >= (FEWEST_STEPS if current.options.strict else SHORTEST_TIME_LOOP):
         return ForDriver(site, stream)
-    return iterable.rest(0) if stream is iterable else iterable
+    return iterable.realise() if stream is iterable else iterable

@@ -1,6 +1,7 @@
 """When to offer a loop's steps, when to give up on them, and when to stop recording them."""
 
 import sys
+from typing import Any
 
 from loopfuse._capture.tracing.world import LONGEST_QUEUE, StillFilling
 from loopfuse._driver.history import History, KnownPlan
@@ -18,6 +19,8 @@ MOST_IDLE_STRIKES = 2  # likewise, of steps that compute no tensor: only the fir
 MOST_SHORT_STRETCHES = 4  # more than a special start, middle and end would leave
 SHORTEST_WAIT = 8  # steps that must remain, for a launch after a wait to gain anything
 MOST_WASTED_RUNS = 4  # of recording in vain: enough for a warm-up with other shapes or flags
+FIRST_GUESS = 32  # steps; each later launch takes twice as many, which bounds the waste
+SHORT_GUESS = 12  # steps, within which a wrong guess costs more than the right ones gained
 LONGEST_PAUSE = 1024  # runs without a recording, which takes as long as some hundred steps
 
 
@@ -29,9 +32,11 @@ class Policy:
         self._is_strict = current.options.strict
         self.fewest_steps = 1 if site.is_function and self._is_strict else FEWEST_STEPS
         self.has_waited = False  # through steps that compute no tensor
-        self._strikes = self._short_stretches = 0
+        self._strikes = self._short_stretches = self._short_guesses = 0
         self._earlier_recordings = history.recordings
         self._has_fused = False
+        self.most_guessed = FIRST_GUESS
+        self.wrong_guessers: list[KnownPlan] = []  # plans that have just failed at their first step
         self._only_refuser: KnownPlan | None = None  # of every step so far
         # Steps that no guard matches twice would otherwise be recorded on every run.
         needs_exact_cause = self._is_strict or current.observer is not None
@@ -40,7 +45,9 @@ class Policy:
             history.unrecorded_runs -= 1
 
     def first_offer(self) -> int:
-        return NEVER if current.observer is not None and current.observer.forbids_fusion else 0
+        if current.observer is not None and current.observer.forbids_fusion:
+            return NEVER
+        return SHORT_GUESS if self._history.is_guessed_badly and not self._is_strict else 0
 
     def after_inner_time_loop(self) -> int:
         """A refused loop around a time loop is left alone, so that the inner one fuses."""
@@ -67,7 +74,25 @@ class Policy:
     def after_launch(self, plan: Plan, end: int) -> int:
         self._strikes, self._only_refuser, self._has_fused = 0, None, True
         self._history.wasted_runs = self._history.unrecorded_runs = 0
+        self.most_guessed, self.wrong_guessers = 2 * self.most_guessed, []
+        self._history.is_guessed_badly &= end < 2 * FIRST_GUESS
         return end + 1 if plan.needs_last_step else end
+
+    def after_wrong_guess(self, known: KnownPlan, branch: Any, kept: int, position: int) -> int:
+        """The launch has `kept` some steps. PyTorch runs the one that goes another way."""
+        self.most_guessed = FIRST_GUESS
+        self._history.is_guessed_badly |= position < SHORT_GUESS
+        if kept < SHORT_GUESS:
+            self._history.note_flip(known, branch)
+            self._short_guesses += 1
+        else:
+            self._short_guesses = 0
+        if kept == 0:
+            self.wrong_guessers.append(known)
+        if self._short_guesses > MOST_SHORT_STRETCHES:
+            self._remember_futility()
+            return NEVER
+        return position + 1 + known.plan.needs_last_step
 
     def after_refusal(self, refusal: Refusal, known: KnownPlan | None, position: int) -> int:
         """`known` is the plan that refused, if any."""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from loopfuse._capture.record import Offer
 from loopfuse._driver.history import MOST_PLANS, KnownPlan, history_of
-from loopfuse._errors import Place, Refusal
+from loopfuse._errors import DependsOnValues, Place, Refusal
 from loopfuse._ode.field import Field, RecordedField
 from loopfuse._ode.system import System
 from loopfuse._plan import effects
@@ -82,8 +82,15 @@ def _find_plan(site: Site, variables: dict[str, Any]) -> tuple[KnownPlan, Stretc
 def _require_pure(plan: Plan, arguments: int) -> None:
     """A solver calls the function at trial points and out of order."""
     roles = [item.role for item, _ in plan.inputs]
-    if plan.draws:
+    if plan.draws or plan.python_draws:
         raise Refusal("the function draws random numbers", "draw them before the solve")
+    if plan.reports:
+        raise Refusal("the function prints or logs", "do that with the solution, after the solve")
+    if plan.late is not None:
+        raise DependsOnValues(
+            "the function branches on, or takes a Python number from, a tensor that changes",
+            "express the choice with torch.where, or keep the number as a tensor",
+        )
     if Role.SEQUENCE in roles or any(varies(condition.scalar) for condition in plan.conditions):
         raise Refusal(
             "the function's result depends on how often it has been called",

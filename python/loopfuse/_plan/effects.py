@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from loopfuse._errors import Line
 from loopfuse._plan.scalars import Scalar
 from loopfuse._plan.sources import Base
 
@@ -83,6 +84,17 @@ class Append:
     values: Sequence[tuple[Template, Any]]  # each with its mask
     in_front: bool
     copied_to: str  # the variable that gets a longer copy, if the list itself is to stay
+
+
+@dataclass(frozen=True)
+class Report:
+    """A call such as `print`. Its arguments are constants and scalars."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    mask: Any
+    line: Line
 
 
 Effect = Assign | Overwrite | Store | Append

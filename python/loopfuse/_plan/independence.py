@@ -42,6 +42,9 @@ class Independence(NamedTuple):
     def check(self, values: Sequence[Any], inputs: Mapping[int, Tensor]) -> None:
         """`values` are what the guard has read."""
         target, *twins = (values[read] for read in self.reads)
+        if target._backward_hooks:
+            reason = "a derivative inside the step is about a tensor that has a hook"
+            raise Refusal(reason, "apply the hook's function to the derivative", self.line)
         others = [inputs[tensor] for tensor in self.others if tensor in inputs]
         if any(twin is not target for twin in twins) or reaches(others, target):
             raise Refusal(*THROUGH_HISTORY, self.line)

@@ -1,5 +1,6 @@
 """What one recording of a step says about all the steps that are like it."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,11 +9,11 @@ from torch import Tensor
 
 from loopfuse._errors import Line, Refusal
 from loopfuse._plan.draws import Draw
-from loopfuse._plan.effects import Effect
+from loopfuse._plan.effects import Effect, Report
 from loopfuse._plan.independence import Independence
 from loopfuse._plan.links import Links
 from loopfuse._plan.recording import Call, Input, Recording
-from loopfuse._plan.scalars import Condition, Scalar
+from loopfuse._plan.scalars import Condition, PythonDraws, Scalar
 from loopfuse._plan.sources import Base, Source
 
 # Takes the frame's variables and the loop's items. Gives each value read, or None on a mismatch.
@@ -38,6 +39,14 @@ class Check(NamedTuple):
     line: Line
 
 
+class LateValues(NamedTuple):
+    """The scalars of a step that are known only after its kernel."""
+
+    leaves: Sequence[Scalar]
+    guesses: Sequence[Condition]  # a launch keeps the steps before the first at which one fails
+    scalars: Sequence[Scalar]
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     # Which steps it holds for.
@@ -53,6 +62,10 @@ class Plan:
 
     short_runs: Refusal | None = None  # why the two sides of an alternating branch cannot fuse
     scalars: Sequence[Scalar] = ()
+    late: LateValues | None = None
+    python_draws: PythonDraws | None = None
+    reports: Sequence[Report] = ()
+    most_steps: int = sys.maxsize  # of one launch
     bounds: Sequence[Source] = ()  # read by the step, used or not
     relations: Sequence[Relation] = ()
     recording: Recording = field(default_factory=Recording)
@@ -70,3 +83,7 @@ class Plan:
     # and one step last if that leaves values behind which the kernel does not produce.
     needs_first_step: bool = False
     needs_last_step: bool = False
+
+    @property
+    def guesses(self) -> Sequence[Condition]:
+        return () if self.late is None else self.late.guesses

@@ -2,15 +2,20 @@
 
 The recorder keeps each as an expression. A launch evaluates it for all steps at once, to learn
 which steps take the recorded path, where they index, and what numbers they give to tensors.
+
+A number that comes from a changing tensor is *late*: it is evaluated after the kernel. Text and
+NumPy arrays that are made of such numbers are scalars too.
 """
 
 import contextlib
 import itertools
 import numbers
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from loopfuse._plan.generators import restored
 
 # PyTorch runs the step that has one of these, and raises or handles it as the user wrote.
 _ERRORS = (ArithmeticError, LookupError, TypeError, ValueError)
@@ -25,6 +30,19 @@ class Scalar:
     read: int | None = None  # for a leaf: which value read from outside the step it starts as
     tensor: int | None = None  # for a leaf: which tensor it is the number in
     next: Any = None  # for a carried leaf: what the following step sees
+    draws: "PythonDraws | None" = None  # if it is one of these
+
+    @property
+    def is_carried(self) -> bool:
+        return self.varies and self.function is None and self.tensor is None
+
+
+@dataclass(eq=False)
+class PythonDraws:
+    """The calls that a step makes of `random` and of NumPy's generators."""
+
+    calls: list[tuple[Scalar, Any]] = field(default_factory=list)  # in order, each with its mask
+    generators: dict[int, Any] = field(default_factory=dict)  # by identity
 
 
 def value_of(item: Any) -> Any:
@@ -35,6 +53,22 @@ def varies(item: Any) -> bool:
     return isinstance(item, Scalar) and item.varies
 
 
+def sources_of(*items: Any) -> list[Scalar]:
+    """The scalars that the items are computed from, at this step or earlier, and themselves."""
+    found = list({item: None for item in items if isinstance(item, Scalar)})
+    seen = set(found)
+    for scalar in found:
+        for source in (*scalar.operands, scalar.next):
+            if isinstance(source, Scalar) and source not in seen:
+                seen.add(source)
+                found.append(source)
+    return found
+
+
+def is_late(item: Any) -> bool:
+    return varies(item) and any(s.varies and s.tensor is not None for s in sources_of(item))
+
+
 def is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
@@ -42,6 +76,22 @@ def is_integer(value: Any) -> bool:
 def is_array(value: Any) -> bool:
     """Whether it is a NumPy array, without importing NumPy."""
     return type(value).__name__ == "ndarray" and type(value).__module__ == "numpy"
+
+
+@dataclass
+class Gather:
+    """The function of a scalar that is a list, tuple or dict of others."""
+
+    kind: type
+    keys: Sequence[Any] | None
+
+    def __call__(self, *parts: Any) -> Any:
+        return self.kind(parts if self.keys is None else zip(self.keys, parts, strict=True))
+
+
+def gathered(kind: type, parts: Sequence[Any], keys: Sequence[Any] | None = None) -> Scalar:
+    gather = Gather(kind, keys)
+    return Scalar(gather(*map(value_of, parts)), any(map(varies, parts)), gather, tuple(parts))
 
 
 def choose(condition: Any, yes: Any, no: Any) -> Any:
@@ -61,15 +111,30 @@ class Evaluation:
         if not isinstance(item, Scalar):
             return item
         if item not in self._known:
-            if item.function is not None:
+            if item.draws is not None:
+                self._foresee(item.draws)
+            elif item.function is not None:
                 self._known[item] = self._apply(item.function, item)
             else:
                 self._known[item] = self._carried(item) if item.varies else self._leaf(item)
         return self._known[item]
 
+    def supply(self, leaf: Scalar, values: Sequence[Any]) -> None:
+        """Give a late leaf its value at each step."""
+        self._known[leaf] = values
+
+    def draw_for_real(self, draws: PythonDraws) -> None:
+        """Leave the generators where the steps would."""
+        for _ in itertools.islice(self._draw_steps(draws), self.steps):
+            pass
+
     def per_step(self, item: Any) -> Sequence[Any]:
         values = self.of(item)
-        return values[: self.steps] if varies(item) else [values] * self.steps
+        if varies(item):
+            return values[: self.steps]
+        if is_array(values) and item.function is not None:  # each step makes its own
+            return [values.copy() for _ in range(self.steps)]
+        return [values] * self.steps
 
     def taken(self, mask: Any) -> Sequence[Any]:
         """Whether each step takes a branch. With no mask, all do."""
@@ -121,33 +186,51 @@ class Evaluation:
             return self._collect(
                 itertools.accumulate(itertools.repeat(amount), update.function, initial=first)
             )
-        return self._collect(self._step_by_step(leaf))
+        return self._collect(step.value(leaf) for step in self._steps(leaf))
 
-    def _step_by_step(self, wanted: Scalar) -> Any:
-        leaves = [wanted]
-        for leaf in leaves:
-            leaves.extend(_carried_leaves(leaf.next, set()) - set(leaves))
-        state = {leaf: self._leaf(leaf) for leaf in leaves}
+    def _foresee(self, draws: PythonDraws) -> None:
+        with restored(draws.generators.values()):
+            rows = self._collect(self._draw_steps(draws))
+        for position, (scalar, _) in enumerate(draws.calls):
+            self._known[scalar] = [row[position] for row in rows]
 
-        def evaluate(item: Any) -> Any:
-            if not varies(item):
-                return self.of(item)
-            if item not in state:
-                state[item] = item.function(*map(evaluate, item.operands))
-            return state[item]
+    def _draw_steps(self, draws: PythonDraws) -> Iterator[list[Any]]:
+        for step in self._steps(*itertools.chain(*draws.calls), is_drawing=True):
+            yield [step.draw(scalar, mask) for scalar, mask in draws.calls]
 
+    def _steps(self, *wanted: Any, is_drawing: bool = False) -> Iterator["_Step"]:
+        carried = [scalar for scalar in sources_of(*wanted) if scalar.is_carried]
+        step = _Step(self, 0, {leaf: self._leaf(leaf) for leaf in carried}, is_drawing)
         while True:
-            yield state[wanted]
-            state = {leaf: evaluate(leaf.next) for leaf in leaves}
+            yield step
+            known = {leaf: step.value(leaf.next) for leaf in carried}
+            step = _Step(self, step.number + 1, known, is_drawing)
 
 
-def _carried_leaves(item: Any, seen: set[Scalar]) -> set[Scalar]:
-    if not varies(item) or item in seen:
-        return set()
-    seen.add(item)
-    if item.function is None:
-        return {item}
-    return set().union(*(_carried_leaves(operand, seen) for operand in item.operands))
+@dataclass(slots=True)
+class _Step:
+    """The values of scalars at one step, for those that cannot be found for all steps at once."""
+
+    whole: Evaluation
+    number: int
+    known: dict[Scalar, Any]
+    is_drawing: bool
+
+    def value(self, item: Any) -> Any:
+        if not varies(item):
+            return self.whole.of(item)
+        if item not in self.known:
+            if item.tensor is not None or (item.draws is not None and not self.is_drawing):
+                self.known[item] = self.whole.of(item)[self.number]
+            else:
+                self.known[item] = item.function(*map(self.value, item.operands))
+        return self.known[item]
+
+    def draw(self, item: Scalar, mask: Any) -> Any:
+        """A draw that the step does not make keeps its recorded value, which nothing then uses."""
+        if mask is not None and not self.value(mask):
+            self.known[item] = item.value
+        return self.value(item)
 
 
 def _as_range(function: Any, operands: list[Any], flags: list[bool], steps: int) -> range | None:

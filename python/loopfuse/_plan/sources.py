@@ -67,3 +67,8 @@ def signature(element: Any) -> tuple[Any, ...]:
         return element.shape, element.dtype, element.device, element.layout
     leaves, structure = pytree.tree_flatten(element)
     return structure, *(signature(leaf) if type(leaf) is Tensor else None for leaf in leaves)
+
+
+def is_fresh_view(source: Source | None) -> bool:
+    """Whether each step makes its own view of a sequence."""
+    return isinstance(source, Elements) and source.like is None and source.lag is None

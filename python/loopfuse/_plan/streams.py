@@ -1,15 +1,19 @@
 """What a `for` loop runs over, in a form that gives any step without producing the earlier ones."""
 
+import collections
+import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from loopfuse._plan.scalars import is_array
+
+_RESUMABLE = (type(iter(range(1))), type(reversed([0])), reversed)
 
 
 class Stream:
@@ -38,6 +42,19 @@ class Stream:
         """An item, from one value per column."""
         raise NotImplementedError
 
+    def is_endless(self) -> bool:
+        return len(self) > sys.maxsize // 2
+
+    # The rest is for streams that stand for an object of the user's, which must keep up.
+    def longest_launch(self) -> int:
+        return sys.maxsize
+
+    def skip(self, steps: int) -> None:
+        """A launch has taken that many items."""
+
+    def close(self) -> None:
+        """The loop has ended, or has been left."""
+
 
 @dataclass
 class Column(Stream):
@@ -46,11 +63,12 @@ class Column(Stream):
     source: Tensor | Sequence[Any] | None
     order: range
     dim: int = 0
+    is_part: bool = False  # of a list, whose later elements are not among them
     _is_held: bool = False
     _unbound: Sequence[Tensor] = ()
 
     def __len__(self) -> int:
-        if isinstance(self.source, list) and self.order.step == 1:
+        if isinstance(self.source, list) and self.order.step == 1 and not self.is_part:
             return len(self.source)  # it may grow while the loop runs
         return len(self.order)
 
@@ -117,8 +135,98 @@ class Zip(Stream):
     def assemble(self, values: Iterator[Any]) -> Any:
         return self.pack([part.assemble(values) for part in self.parts])
 
+    def longest_launch(self) -> int:
+        return min(part.longest_launch() for part in self.parts)
 
-def _unbind(input: Any, dim: Any = 0) -> Column | None:
+    def skip(self, steps: int) -> None:
+        for part in self.parts:
+            part.skip(steps)
+
+    def close(self) -> None:
+        for part in self.parts:
+            part.close()
+
+
+class Progress(Zip):
+    """A bar of tqdm's, around its one part. As there, an item counts once its step is over."""
+
+    MOST_LAUNCHES = 50  # so that the bar moves
+    SHORTEST_LAUNCH = 64  # steps
+
+    def __init__(self, bar: Any, inner: Stream) -> None:
+        super().__init__([inner], operator.itemgetter(0))
+        self._bar, self._uncounted = bar, 0
+
+    def structure(self) -> Any:
+        return self.parts[0].structure()
+
+    def _count(self, steps: int) -> None:
+        self._bar.update(self._uncounted + steps)
+        self._uncounted = 0
+
+    def has(self, position: int) -> bool:
+        self._count(0)
+        return super().has(position)
+
+    def item(self, position: int) -> Any:
+        self._count(0)
+        self._uncounted = 1
+        return super().item(position)
+
+    def rest(self, position: int) -> Iterator[Any]:
+        for item in super().rest(position):
+            self._uncounted = 1
+            yield item
+            self._count(0)
+
+    def longest_launch(self) -> int:
+        return max(len(self) // self.MOST_LAUNCHES, self.SHORTEST_LAUNCH)
+
+    def skip(self, steps: int) -> None:
+        self._count(steps)
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+class Resumed(Column):
+    """An iterator over a range or a list that was made before the loop, and may be used after."""
+
+    def __init__(self, iterator: Iterator[Any], source: Any, order: range) -> None:
+        super().__init__(source, order)
+        self._iterator, self._whole_order = iterator, order
+
+    def has(self, position: int) -> bool:
+        # The step may have taken items itself.
+        taken = len(self._whole_order) - operator.length_hint(self._iterator)
+        self.order = self._whole_order[taken - position :]
+        return position < len(self.order)
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def item(self, position: int) -> Any:
+        return next(self._iterator)
+
+    def rest(self, position: int) -> Iterator[Any]:
+        return self._iterator
+
+    def skip(self, steps: int) -> None:
+        collections.deque(itertools.islice(self._iterator, steps), maxlen=0)
+
+
+def resumed(iterator: Any) -> Resumed | None:
+    """For what `reversed` or `iter` has given of a range, or `reversed` of a list or tuple."""
+    if type(iterator) not in _RESUMABLE or not (left := operator.length_hint(iterator)):
+        return None
+    (sequence,) = iterator.__reduce__()[1]
+    if type(sequence) is range:
+        return Resumed(iterator, None, sequence[-left:])
+    is_plain = type(sequence) in (list, tuple)
+    return Resumed(iterator, sequence, range(left - 1, -1, -1)) if is_plain else None
+
+
+def unbind(input: Any, dim: Any = 0) -> Column | None:
     if type(input) not in (Tensor, nn.Parameter) or type(dim) is not int:
         return None
     if not -input.dim() <= dim < input.dim() or input.layout != torch.strided or input.is_nested:
@@ -133,87 +241,11 @@ def stream_of(iterable: Any) -> Stream | None:
         return Column(None, iterable)
     if type(iterable) in (list, tuple) or (is_array(iterable) and iterable.ndim == 1):
         return Column(iterable, range(len(iterable)))
-    return _unbind(iterable)
+    if _is_progress_bar(iterable) and (inner := stream_of(iterable.iterable)) is not None:
+        return Progress(iterable, inner)
+    return unbind(iterable)
 
 
-def _split(tensor: Any, split_size: Any, dim: Any = 0) -> Column | None:
-    column = _unbind(tensor, dim)
-    if column is None or type(split_size) is not int or not 0 < split_size <= len(column):
-        return None
-    if len(column) % split_size != 0:
-        return None
-    return _unbind(tensor.unflatten(column.dim, (-1, split_size)), column.dim)
-
-
-def _chunk(input: Any, chunks: Any, dim: Any = 0) -> Column | None:
-    column = _unbind(input, dim)
-    if column is None or type(chunks) is not int or chunks < 1 or len(column) % chunks != 0:
-        return None
-    return _split(input, len(column) // chunks, dim)
-
-
-def _zip(*iterables: Any, strict: bool = False) -> Zip | None:
-    parts = [part for part in map(stream_of, iterables) if part is not None]
-    if not parts or len(parts) < len(iterables) or (strict and len(set(map(len, parts))) > 1):
-        return None
-    return Zip(parts)
-
-
-def _enumerate(iterable: Any, start: Any = 0) -> Zip | None:
-    return _zip(range(start, start + sys.maxsize), iterable) if type(start) is int else None
-
-
-def _list(iterable: Any) -> Zip | None:
-    """`list(enumerate(xs))` and `list(zip(xs, ys))`, which are written to be reversed."""
-    if not isinstance(iterable, Zip) or not all(type(p) is Column for p in iterable.parts):
-        return None
-    columns = [
-        Column(
-            tuple(c.source) if type(c.source) is list else c.source, c.order[: len(iterable)], c.dim
-        )
-        for c in iterable.columns()
-    ]
-    return Zip([*columns], is_list=True)
-
-
-def _reversed(sequence: Any) -> Stream | None:
-    if isinstance(sequence, Zip) and sequence.is_list:
-        return Zip([Column(c.source, c.order[::-1], c.dim) for c in sequence.columns()])
-    column = stream_of(sequence)
-    if isinstance(sequence, Tensor) or not isinstance(column, Column):
-        return None  # PyTorch reverses a tensor into a copy
-    return Column(column.source, column.order[::-1], column.dim)
-
-
-_BY_IDENTITY: dict[int, Callable[..., Stream | None]] = {
-    id(zip): _zip,
-    id(enumerate): _enumerate,
-    id(list): _list,
-    id(reversed): _reversed,
-    id(torch.unbind): _unbind,
-    id(torch.split): _split,
-    id(torch.chunk): _chunk,
-}
-_TENSOR_METHODS: dict[str, Callable[..., Stream | None]] = {
-    "unbind": _unbind,
-    "split": _split,
-    "chunk": _chunk,
-}
-
-
-def lazy_version(callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Stream | None:
-    """The stream that stands for `callee(*args, **kwargs)`, if there is one."""
-    make, receiver = _BY_IDENTITY.get(id(callee)), []
-    if isinstance(callee, BuiltinMethodType | MethodType) and isinstance(callee.__self__, Tensor):
-        make, receiver = _TENSOR_METHODS.get(callee.__name__), [callee.__self__]
-    try:
-        stream = make(*receiver, *args, **kwargs) if make else None
-    except TypeError:  # the real call will complain, or knows arguments that these do not
-        return None
-
-    def realise() -> Any:
-        return callee(*(a.realise() if isinstance(a, Stream) else a for a in args), **kwargs)
-
-    if stream is not None:
-        stream.realise = realise
-    return stream
+def _is_progress_bar(iterable: Any) -> bool:
+    method = getattr(type(iterable), "__iter__", None)
+    return str(getattr(method, "__module__", "")).startswith("tqdm.")

@@ -26,6 +26,7 @@ class Stretch:
         # No method of ours, or the two would form a cycle that keeps the tensors alive.
         self.scalars = Evaluation(steps, functools.partial(_leaf_value, invariants, values))
         self.obstacle: Refusal | None = None  # why it has no steps, if the user should know
+        self.failed_branch: Any = None  # the `if` on a tensor that has ended it
         self._computed: dict[Any, Tensor] = {}
 
     @property

@@ -1,6 +1,7 @@
 """Works out what a launch's steps would have done to Python objects and to the user's tensors."""
 
 import functools
+import operator
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -103,18 +104,18 @@ class Effects:
             case _:
                 return plain_value(template, self.stretch)
 
-    def _each(self, template: Template) -> Sequence[Any]:
-        """The value after every step."""
-        steps = range(self.stretch.steps)
+    def _each(self, template: Template, steps: Sequence[int]) -> Sequence[Any]:
+        """The value after each of these steps."""
         match template:
             case Computed(scalar):
-                return self.stretch.scalars.per_step(scalar)
+                return [*map(self.stretch.scalars.per_step(scalar).__getitem__, steps)]
             case Result(tensor):
                 return self.outputs.elements(tensor, steps)
             case Built(build, parts):
-                columns = [self._each(part) for part in parts]
-                values = [build([column[step] for column in columns]) for step in steps]
-                values[-1] = self._built.setdefault(template, values[-1])
+                columns = [self._each(part, steps) for part in parts]
+                values = [build([column[i] for column in columns]) for i in range(len(steps))]
+                if steps and steps[-1] == self.stretch.steps - 1:
+                    values[-1] = self._built.setdefault(template, values[-1])
                 return values
             case _:
                 return [self._last(template)] * len(steps)
@@ -141,8 +142,8 @@ class Effects:
         taken = self._taken_steps(store.mask)
         steps = range(self.stretch.steps) if taken is None else taken
         if not isinstance(base, Tensor):
-            values = self._each(store.value)
-            return lambda: [base.__setitem__(positions[step], values[step]) for step in steps]
+            pairs = zip(steps, self._each(store.value, steps), strict=True)
+            return lambda: [base.__setitem__(positions[step], value) for step, value in pairs]
         assert isinstance(store.value, Result)
         tensor = store.value.tensor
         block, self.time_axes[tensor] = self.outputs.blocks[tensor], dim
@@ -164,17 +165,24 @@ class Effects:
             return None
         is_tree = pending.takes_trees and _is_tree_of_tensors(template)
         steps = self._taken_steps(mask)
-        if steps == [] or not (is_tree or isinstance(template, Result)):
+        # A block would keep all the steps alive, for the sake of a few.
+        is_sparse = steps is not None and 2 * len(steps) < self.stretch.steps
+        if (
+            (is_sparse and not is_tree)
+            or steps == []
+            or not (is_tree or isinstance(template, Result))
+        ):
             return None
         return functools.partial(pending.append, items, self._blocks(template, steps))
 
     def _append_each(self, append: Append) -> Action:
-        items, scalars = self.stretch.values[append.read], self.stretch.scalars
-        columns = [
-            zip(self._each(template), scalars.taken(mask), strict=True)
-            for template, mask in append.values
-        ]
-        added = [value for row in zip(*columns, strict=True) for value, taken in row if taken]
+        items, rows = self.stretch.values[append.read], []
+        for position, (template, mask) in enumerate(append.values):
+            taken = self._taken_steps(mask)
+            steps = range(self.stretch.steps) if taken is None else taken
+            values = self._each(template, steps)
+            rows += [((step, position), value) for step, value in zip(steps, values, strict=True)]
+        added = [value for _, value in sorted(rows, key=operator.itemgetter(0))]
         if append.copied_to:
             longer = type(items)([*added[::-1], *items] if append.in_front else [*items, *added])
             return functools.partial(set_place, self.frame.assigned, append.copied_to, longer)

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 
 from loopfuse._plan import sources
 from loopfuse._plan.plan import Plan
+from loopfuse._plan.scalars import is_array
 from loopfuse._plan.sources import Elements, Source
 from loopfuse._plan.stretch import Stretch
 from loopfuse._run.reach import Reach, stack_steps
@@ -74,6 +75,8 @@ def _fetch_numbers(source: sources.Number, stretch: Stretch) -> Tensor:
     values = stretch.scalars.per_step(source.scalar)
     if isinstance(values, range):
         return torch.arange(values.start, values.stop, values.step).to(source.dtype)
+    if is_array(values[0]):
+        return torch.stack([torch.tensor(array, dtype=source.dtype) for array in values])
     return torch.tensor(values, dtype=source.dtype)
 
 

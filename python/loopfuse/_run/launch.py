@@ -1,6 +1,6 @@
 """A launch: one run of a kernel over a stretch of steps, from drawing its noise to its effects."""
 
-from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from loopfuse._run.autograd_node import run_loop
 from loopfuse._run.backward_reads import check_for_backward
 from loopfuse._run.effects import Effects, LoopFrame
 from loopfuse._run.inputs import fetch_inputs, originals_of
+from loopfuse._run.late_values import settle_late_values
 from loopfuse._run.noise import drawn
 from loopfuse._run.outputs import Outputs
 from loopfuse._run.reach import Reach
@@ -25,8 +26,42 @@ _NARROW_ROWS = Refusal(
 )
 
 
-def launch(plan: Plan, step: CompiledStep, stretch: Stretch, frame: LoopFrame) -> None:
-    """If it raises, none of the steps has had any effect."""
+class Outcome(NamedTuple):
+    is_complete: bool  # false if the step after the kept ones goes another way than was guessed
+    branch: Any = None  # the `if` at which it does
+
+
+class _EndsEarlier(Exception):
+    """The stretch has been shortened, so the kernel's results are of no use."""
+
+
+def launch(plan: Plan, step: CompiledStep, stretch: Stretch, frame: LoopFrame) -> Outcome:
+    """Shortens the stretch to the steps that it keeps. If it raises, none has had any effect."""
+    if plan.late is None:
+        stretch.scalars.end_at(stretch.steps - plan.needs_last_step)
+        _run_steps(plan, step, stretch, frame)
+        return Outcome(is_complete=True)
+    # The step that PyTorch is to run last must be known to take the recorded path too.
+    planned, spare = stretch.steps, int(plan.needs_last_step)
+    while stretch.steps > 0:
+        try:
+            _run_steps(plan, step, stretch, frame, spare)
+            break
+        except _EndsEarlier:
+            spare = 0
+        except (RuntimeError, IndexError):
+            if not plan.guesses or stretch.steps == 1:
+                raise
+            stretch.scalars.end_at(stretch.steps // 2)  # it may be past the loop's exit
+            planned = stretch.steps
+    is_complete = stretch.steps > 0 and stretch.steps + plan.needs_last_step == planned
+    return Outcome(is_complete, stretch.failed_branch)
+
+
+def _run_steps(
+    plan: Plan, step: CompiledStep, stretch: Stretch, frame: LoopFrame, spare: int = 0
+) -> None:
+    """With `spare`, it only finds out how many steps to keep, and leaves out that many more."""
     options, reach = current.options, Reach(stretch.steps)
     step.loop.executable.rethrow_failure()
     with drawn(plan.draws, stretch.scalars) as noise:
@@ -36,12 +71,20 @@ def launch(plan: Plan, step: CompiledStep, stretch: Stretch, frame: LoopFrame) -
             raise _NARROW_ROWS.copy()
         tensors = step.protect(variant, known, tensors, reach, saves_memory=options.memory == "low")
         results = run_loop(step.loop, variant, tensors, stretch.steps, reach)
+        blocks = step.complete(known, results, reach)
+        if plan.late is not None:
+            settle_late_values(plan.late, stretch, blocks)
+            stretch.scalars.end_at(max(stretch.steps - spare, 0))
+            if stretch.steps < reach.steps:
+                raise _EndsEarlier
         if current.observer is not None:
             current.observer.launched(step.describe(), variant, stretch.steps)
-        outputs = _outputs_of(plan, step, stretch, known, results, reach)
+        outputs = _outputs_of(plan, step, stretch, known, step.finals(results), blocks, reach)
         effects = Effects(plan, stretch, outputs, frame, step.loop.time_axes)
         for action in [effects.prepare(effect) for effect in plan.effects]:
             action()
+        if plan.python_draws is not None:
+            stretch.scalars.draw_for_real(plan.python_draws)
 
 
 def _outputs_of(
@@ -49,10 +92,10 @@ def _outputs_of(
     step: CompiledStep,
     stretch: Stretch,
     known: dict[int, Tensor],
-    results: Sequence[Tensor],
+    finals: dict[int, Tensor],
+    blocks: dict[int, Tensor],
     reach: Reach,
 ) -> Outputs:
-    finals, blocks = step.finals(results), step.complete(known, results, reach)
     for check in plan.checks:
         if not torch.all(blocks[check.tensor] == check.expected):
             reason = "a check on the values of a tensor fails at some step"

@@ -151,7 +151,7 @@ class StateGradients:
         self._states.append(state)
 
     def state_at(self, edge: GradientEdge) -> _State | None:
-        place = edge.node._sequence_nr(), edge.output_nr  # type: ignore[attr-defined]
+        place = edge.node._sequence_nr(), edge.output_nr
         return next((s for s in self._states if (s.maker.number, s.output) == place), None)
 
     def asked_states(self) -> list[_State]:
@@ -287,7 +287,7 @@ def _call_hooks(state: _State, total: Tensor) -> Tensor:
 
 def _state_of(value: Any) -> _State | None:
     if isinstance(value, GradientEdge):
-        owner = value.node.metadata.get(_OWNER, lambda: None)()
+        owner = value.node.metadata.get(_OWNER, lambda: None)()  # type: ignore[attr-defined]
         return None if owner is None else owner.state_at(value)
     hooks = getattr(value, "_backward_hooks", None)
     if isinstance(hooks, _Unanswerable):

@@ -38,4 +38,5 @@ class Interpreter(abc.ABC):
         """A value that changes whenever the step does something that outlasts an expression."""
         written = sum(self.world.is_outside(write.holder) for write in self.world.journal)
         entries = sum(e.written for b in self.buffers.all.values() for e in b.entries.values())
-        return written, entries, len(self.recorder.edited_inputs())
+        calls = len(self.world.reports) + len(self.world.draws.calls)
+        return written, entries, calls, len(self.recorder.edited_inputs())

@@ -31,10 +31,10 @@ def _run_masked(
 
 def _flag(interpreter: Interpreter, condition: Scalar) -> Tensor:
     """One input for each condition, so that the core can tell which branches go together."""
-    known = (index for index, number in interpreter.recorder.numbers.items() if number is condition)
-    flags = (flag for flag in map(interpreter.recorder.sample, known) if flag.dtype is torch.bool)
-    flag = next(flags, None)
-    return as_tensor(interpreter, condition, torch.bool) if flag is None else flag
+    flags = interpreter.recorder.flags
+    if condition not in flags:
+        flags[condition] = as_tensor(interpreter, condition, torch.bool)
+    return flags[condition]
 
 
 def _merge(interpreter: Interpreter, condition: Scalar, yes: Any, no: Any) -> Any:

@@ -25,8 +25,10 @@ from loopfuse._capture.interpreter import (
     custom_function,
     layers,
     library,
+    numpy_calls,
     objects,
     tensors,
+    text,
     torchscript,
     transforms,
 )
@@ -34,10 +36,13 @@ from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import items_of, iterate, plain, printable
 from loopfuse._capture.interpreter.members import special_method
 from loopfuse._capture.interpreter.values import Bound, Partial
+from loopfuse._capture.tracing.halves import has_autocast
 from loopfuse._capture.tracing.scope import Closure, Scope
 from loopfuse._capture.tracing.snapshot import Snapshot
 from loopfuse._errors import Refusal
+from loopfuse._plan.generators import is_generator
 from loopfuse._plan.places import MISSING, is_constant
+from loopfuse._plan.scalars import is_array, value_of
 from loopfuse._source import names
 from loopfuse._source.definitions import Definition, definition_of
 from loopfuse._source.origins import (
@@ -78,6 +83,9 @@ def call(
             args,
             kwargs,
         )
+    if isinstance(function, MethodType | BuiltinFunctionType) and is_generator(function.__self__):
+        interpreter.world.pin(function)  # as `random.random`
+        return numpy_calls.draw(interpreter, function.__self__, function.__name__, args, kwargs)
     if (handler := library.handler_for(function)) is not None:
         interpreter.world.pin(function)
         if (result := handler(interpreter, *args, **kwargs)) is not NotImplemented:
@@ -133,6 +141,15 @@ def _call_builtin_method(
         return tensors.call_torch(
             interpreter, getattr(Tensor, name), name, (receiver, *args), kwargs, node
         )
+    if is_generator(receiver):
+        return numpy_calls.draw(interpreter, receiver, name, args, kwargs)
+    if is_array(value_of(receiver)) and name in numpy_calls.PURE:
+        return numpy_calls.call_method(interpreter, receiver, name, args, kwargs)
+    if text.is_reporting_method(receiver, name):
+        interpreter.world.pin(receiver)
+        return text.report(interpreter, getattr(receiver, name), args, kwargs)
+    if isinstance(receiver, str) and name == "format":
+        return text.compute(interpreter, receiver.format, args, kwargs)
     if isinstance(receiver, type) and issubclass(receiver, torch.autograd.Function) and not kwargs:
         return custom_function.apply(interpreter, receiver, args)
     if isinstance(receiver, custom_function.FunctionContext) and name != "__setattr__":
@@ -315,7 +332,6 @@ def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs)
     if kind in (*_GRAD_MODES, *_NO_EFFECT, torch.set_grad_enabled):
         return _Manager(kind, plain(interpreter, args), {})
     if kind is torch.autocast:
-        interpreter.recorder.has_autocast |= bool(plain(interpreter, kwargs.get("enabled", True)))
         return _Manager(kind, plain(interpreter, args), plain(interpreter, kwargs))
     if library.is_torch_value_class(kind):
         with interpreter.recorder.setting(checking=True):
@@ -359,6 +375,8 @@ def entered(interpreter: Interpreter, managers: list[Any]) -> Iterator[None]:
                 )
             if manager.kind not in _NO_EFFECT:
                 stack.enter_context(manager.kind(*manager.args, **manager.kwargs))
+                if manager.kind is torch.autocast:
+                    stack.enter_context(interpreter.recorder.setting(has_autocast=has_autocast()))
                 if torch.is_grad_enabled() and not interpreter.recorder.tracks_grad:
                     interpreter.recorder.derivatives.begin()
         yield

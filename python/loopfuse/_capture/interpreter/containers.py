@@ -1,12 +1,13 @@
 """Lists, tuples and dicts: indexing, iteration and their methods."""
 
 import collections
+import copy
 import operator
 from typing import Any
 
 from torch import Tensor
 
-from loopfuse._capture.interpreter import indexing
+from loopfuse._capture.interpreter import indexing, numpy_calls
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import (
     elements_of,
@@ -23,13 +24,18 @@ from loopfuse._capture.tracing.function_filter import advice_on_unrecorded
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._errors import Refusal
 from loopfuse._plan.places import CONTAINERS, MISSING, is_constant
-from loopfuse._plan.scalars import Scalar, is_array, varies
+from loopfuse._plan.scalars import Scalar, is_array, value_of, varies
 
 _DEFAULT_FACTORY = operator.attrgetter("default_factory")
 
 
 def _is_container(value: Any) -> bool:
     return isinstance(value, CONTAINERS) and not is_constant(value)
+
+
+def _part_of_array(array: Any, key: Any) -> Any:
+    """A copy, since a launch may keep it while the array changes."""
+    return copy.copy(array[key])
 
 
 def _position(interpreter: Interpreter, sequence: Any, key: Any) -> int:
@@ -43,8 +49,8 @@ def get_item(interpreter: Interpreter, holder: Any, key: Any, node: Any = None) 
     if isinstance(holder, Tensor):
         return indexing.get_item(interpreter, holder, key, node)
     key = interpreter.buffers.as_number(key) or key if isinstance(key, Tensor) else key
-    if is_array(holder) and interpreter.world.is_outside(holder) and isinstance(key, Scalar | int):
-        return interpreter.buffers.look_up(holder, key)
+    if is_array(value_of(holder)):
+        return numpy_calls.compute(interpreter, _part_of_array, (holder, key))
     if isinstance(holder, range) and varies(key):
         return interpreter.world.compute(operator.getitem, holder, key)
     if is_constant(holder):
@@ -229,9 +235,9 @@ def _dict_method(
 
 def unknown_call(name: str) -> Refusal:
     owner = name.partition(".")[0]
-    if owner in ("print", "Logger", "tqdm", "SummaryWriter", "TextIOWrapper"):
+    if owner in ("Logger", "tqdm", "SummaryWriter", "TextIOWrapper"):
         advice = "append the values to a list, and log them after the loop"
-    elif owner in ("Random", "RandomState", "Generator"):
+    elif owner.endswith("Random"):
         advice = "draw the numbers with `torch.rand`, or into a list before the loop"
     elif owner in ("grad", "backward"):
         advice = advice_on_unrecorded(owner)

@@ -16,6 +16,7 @@ from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import items_of, iterate, plain
 from loopfuse._capture.tracing.normalization import update_statistics
 from loopfuse._errors import Refusal
+from loopfuse._plan.recording import tensors_in
 
 _TIED = Refusal(
     "the step goes through the parameters of a module that holds one of them twice",
@@ -152,6 +153,21 @@ def averaging_batch_norm(interpreter: Interpreter, layer: nn.Module, input: Tens
     update_statistics(interpreter.recorder, input, running, 1 / count.to(running[0].dtype))
     epsilon = interpreter.world.fix(get("eps"))
     return nn.functional.batch_norm(input, None, None, get("weight"), get("bias"), True, 0, epsilon)
+
+
+def check_encoder_masks(
+    interpreter: Interpreter, layer: nn.Module, src: Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """In inference, eager may take a fast path that reads any number in a mask as `True`."""
+    if objects.attribute(interpreter, layer, "training") or interpreter.recorder.tracks_grad:
+        return NotImplemented
+    for mask in tensors_in([*args, *kwargs.values()]):
+        if mask.is_floating_point() and interpreter.truth(((mask != 0) & ~mask.isneginf()).any()):
+            raise Refusal(
+                "an encoder layer in inference has a mask that adds finite numbers",
+                "use a mask of booleans, or call its `self_attn` yourself",
+            )
+    return NotImplemented
 
 
 @contextlib.contextmanager

@@ -16,12 +16,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from loopfuse._capture.interpreter import containers, objects, operators, tensors
+from loopfuse._capture.interpreter import containers, numpy_calls, objects, operators, tensors, text
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import items_of, iterate, plain, printable
 from loopfuse._capture.interpreter.layers import (
     averaging_batch_norm,
     call_with_members,
+    check_encoder_masks,
     members_of,
     modules_of,
     parameters_of,
@@ -61,7 +62,6 @@ _PURE_FUNCTIONS = (
     torch.overrides.has_torch_function, torch.autograd.grad,
     torch.finfo, torch.iinfo, torch.device, torch.Size, divmod, sorted, issubclass,
 )  # fmt: skip
-_NUMPY_MATHS = ("prod", "clip")  # besides its ufuncs
 _STATELESS_LAYERS = ("activation", "flatten", "pooling", "padding", "loss", "dropout")
 # Library code that is interpreted like the user's.
 _INTERPRETED = (
@@ -190,7 +190,7 @@ def _isinstance(interpreter: Interpreter, value: Any, kinds: Any) -> bool:
 
 def _getattr(interpreter: Interpreter, owner: Any, name: str, default: Any = MISSING) -> Any:
     try:
-        return objects.attribute(interpreter, owner, name)
+        return objects.attribute(interpreter, owner, printable(interpreter, name))
     except AttributeError:
         if default is MISSING:
             raise
@@ -305,7 +305,7 @@ def _handlers() -> dict[Any, Handler]:
         any: lambda interpreter, values: any(map(interpreter.truth, iterate(interpreter, values))),
         all: lambda interpreter, values: all(map(interpreter.truth, iterate(interpreter, values))),
         len: containers.length,
-        str: lambda interpreter, value: str(printable(interpreter, value)),
+        str: lambda interpreter, value: text.compute(interpreter, str, [value]),
         range: _range,
         slice: lambda interpreter, *parts: slice(*parts),
         iter: iterate,
@@ -352,6 +352,7 @@ def _handlers() -> dict[Any, Handler]:
         nn.Module.parameters: parameters_of,
         nn.Module.modules: modules_of,
         nn.BatchNorm1d.forward: averaging_batch_norm,
+        nn.TransformerEncoderLayer.forward: check_encoder_masks,
         torch.func.functional_call: call_with_members,
         id: _identity,
         nn.LSTM.forward: recurrent_layer,
@@ -378,10 +379,12 @@ def _assert(interpreter: Interpreter, holds: Any) -> None:
 
 
 def handler_for(function: Any) -> Handler | None:
-    if type(function).__name__ == "ufunc":  # NumPy's maths, on numbers only
-        return _numeric(function, _refuse_numpy)
-    if type(function).__name__ == "_ArrayFunctionDispatcher" and function.__name__ in _NUMPY_MATHS:
-        return _numeric(function, _refuse_numpy)
+    if numpy_calls.is_pure_function(function):
+        return lambda interpreter, *args, **kwargs: numpy_calls.compute(
+            interpreter, function, args, kwargs
+        )
+    if text.is_reporting_function(function):
+        return lambda interpreter, *args, **kwargs: text.report(interpreter, function, args, kwargs)
     if not isinstance(function, type | FunctionType | BuiltinFunctionType):
         return None
     if (
@@ -391,7 +394,3 @@ def handler_for(function: Any) -> Handler | None:
     ):
         return _replace
     return _handlers().get(function)
-
-
-def _refuse_numpy(*args: Any) -> None:
-    raise Refusal("the step hands a tensor to NumPy", "use the PyTorch function")

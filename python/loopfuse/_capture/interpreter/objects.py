@@ -14,13 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loopfuse._capture.interpreter import tensors
+from loopfuse._capture.interpreter import numpy_calls, tensors, text
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.members import bind, inner_function, look_up, special_method
 from loopfuse._capture.interpreter.values import Bound, Super
 from loopfuse._errors import Refusal
+from loopfuse._plan.generators import is_generator
 from loopfuse._plan.places import MISSING, Attribute, is_constant
-from loopfuse._plan.scalars import Scalar
+from loopfuse._plan.scalars import Scalar, is_array, value_of
 from loopfuse._twin import Twin
 
 
@@ -77,6 +78,10 @@ def attribute(interpreter: Interpreter, owner: Any, name: str) -> Any:
         if (value := world.read(owner, name)) is MISSING:
             raise AttributeError(name)
         return value
+    if is_generator(owner) or text.is_reporting_method(owner, name):
+        return Bound(name, owner)
+    if is_array(value_of(owner)) and name in numpy_calls.PURE:
+        return Bound(name, owner)
     if isinstance(owner, enum.Enum) and name not in ("name", "value"):
         world.root("{key}", owner)  # a member can have attributes and methods, as any object
     elif isinstance(owner, Scalar) or is_constant(owner):
@@ -157,6 +162,11 @@ def _set_on_module(interpreter: Interpreter, module: nn.Module, name: str, value
     read = world.outside.get(id(value))
     registers = isinstance(read.real if read else value, nn.Parameter | nn.Module)
     tables = {table: world.read(own, table) for table in ("_parameters", "_modules", "_buffers")}
+    if (
+        world.holds(tables["_parameters"], name)
+        and world.read(tables["_parameters"], name) is value
+    ):
+        return  # as after `self.weight -= change`
     if registers or any(world.holds(tables[table], name) for table in ("_parameters", "_modules")):
         raise Refusal(
             f"the step replaces the parameter or submodule `{name}`",

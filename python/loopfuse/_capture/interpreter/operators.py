@@ -7,14 +7,15 @@ from typing import Any
 
 from torch import Tensor
 
-from loopfuse._capture.interpreter import containers, tensors
+from loopfuse._capture.interpreter import containers, numpy_calls, tensors, text
 from loopfuse._capture.interpreter.base import Interpreter
-from loopfuse._capture.interpreter.iteration import iterate, printable
+from loopfuse._capture.interpreter.iteration import iterate
 from loopfuse._capture.interpreter.members import special_method
+from loopfuse._capture.interpreter.scalar_tensors import number_in
 from loopfuse._capture.interpreter.values import DictView, is_number
 from loopfuse._errors import Refusal
 from loopfuse._plan.places import CONTAINERS, MISSING, is_constant
-from loopfuse._plan.scalars import Scalar, value_of
+from loopfuse._plan.scalars import Scalar, is_array, value_of
 
 BINARY = {
     ast.Add: "add",
@@ -54,6 +55,8 @@ def condition(interpreter: Interpreter, value: Any) -> Any:
         return value if type(value.value) is bool else interpreter.world.compute(bool, value)
     if isinstance(value, Tensor) and (element := interpreter.buffers.as_number(value)) is not None:
         return condition(interpreter, element)
+    if isinstance(value, Tensor) and value.numel() == 1 and not interpreter.recorder.checking:
+        return condition(interpreter, number_in(interpreter, value))
     if isinstance(value, Tensor) or is_constant(value):
         return bool(value)
     if isinstance(value, DictView):
@@ -71,13 +74,13 @@ def identical(interpreter: Interpreter, left: Any, right: Any) -> bool:
         return interpreter.world.assume(left) is interpreter.world.assume(right)
     if (is_constant(left) or is_constant(right)) and not (is_number(left) and is_number(right)):
         return False
+    if isinstance(left, Tensor) and isinstance(right, Tensor):
+        return interpreter.world.is_same_tensor(left, right)
     if not any(
         interpreter.world.is_outside(side) or isinstance(side, Scalar) for side in (left, right)
     ):
         return False
-    if any(
-        isinstance(side, Tensor) and interpreter.recorder.is_new(side) for side in (left, right)
-    ):
+    if isinstance(left, Tensor) or isinstance(right, Tensor):
         return False
     raise Refusal(
         "the step asks whether two objects are the same one", "make that test before the loop"
@@ -100,10 +103,15 @@ def binary(
     interpreter: Interpreter, name: str, left: Any, right: Any, in_place: bool = False
 ) -> Any:
     function = getattr(operator, f"__{name}__")
-    if is_number(left) and is_number(right):
+    if in_place and is_array(value_of(left)):
+        raise Refusal("the step edits a NumPy array in place", "write `a = a + b` for `a += b`")
+    if any(is_array(value_of(side)) for side in (left, right)):
+        if not any(isinstance(side, Tensor) for side in (left, right)):
+            return numpy_calls.compute(interpreter, function, (left, right))
+    elif is_number(left) and is_number(right):
         return interpreter.world.compute(function, left, right)
     if isinstance(left, str):
-        return function(left, printable(interpreter, right))
+        return text.compute(interpreter, function, (left, right))
     if type(left) is frozenset and in_place:  # it may stand for a set that the step made
         raise Refusal("the step changes a set", "append to a list, and make the set after the loop")
     if type(left) is list and in_place:

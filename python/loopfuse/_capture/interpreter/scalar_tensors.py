@@ -1,24 +1,67 @@
 """Goes between Python numbers and 0-d tensors."""
 
+import numbers
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from loopfuse._capture.interpreter.base import Interpreter
-from loopfuse._plan.scalars import Scalar
+from loopfuse._capture.tracing.world import USED_TOO_EARLY
+from loopfuse._plan.scalars import Scalar, is_array, is_late, value_of
+
+_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, abs)
+_TESTS: dict[Any, Callable[..., Tensor]] = {
+    operator.eq: torch.eq,
+    operator.ne: torch.ne,
+    operator.lt: torch.lt,
+    operator.le: torch.le,
+    operator.gt: torch.gt,
+    operator.ge: torch.ge,
+    operator.not_: torch.logical_not,
+    bool: Tensor.bool,
+    float: Tensor.double,
+}
 
 
 def as_tensor(interpreter: Interpreter, number: Any, dtype: torch.dtype) -> Tensor:
     """A 0-d input that holds the number, so that another value needs no other kernel."""
     if not isinstance(number, Scalar):
         return torch.full((), number, dtype=dtype)
+    if is_late(number):
+        return _in_kernel(interpreter, number).to(dtype)
     recorder = interpreter.recorder
-    with recorder.paused():
+    if is_array(number.value):
+        interpreter.world.assume_type(number)
+    with recorder.outside_the_step():
         sample = torch.tensor(number.value, dtype=dtype)
     stand_in = recorder.add_input(sample)
     recorder.numbers[recorder.index(stand_in)] = number
     return stand_in
+
+
+def _in_kernel(interpreter: Interpreter, item: Any) -> Tensor:
+    """A late number that goes back into a tensor. Its arithmetic is done again, on tensors."""
+    dtype = _DTYPES.get(type(value_of(item)))
+    if dtype is None:
+        raise USED_TOO_EARLY.copy()
+    if not is_late(item):
+        if isinstance(item, Scalar):
+            interpreter.world.assume_type(item)
+        return as_tensor(interpreter, item, dtype)
+    if item.tensor is not None:
+        return interpreter.recorder.sample(item.tensor).reshape(()).to(dtype)
+    operands = [_in_kernel(interpreter, operand) for operand in item.operands]
+    if item.function in _ARITHMETIC:
+        result: Tensor = item.function(*(operand.to(dtype) for operand in operands))
+    elif item.function in _TESTS:
+        result = _TESTS[item.function](*operands)
+    else:
+        raise USED_TOO_EARLY.copy()
+    return result.to(dtype)
 
 
 def numbers_to_tensors(interpreter: Interpreter, values: list[Any]) -> list[Any]:
@@ -28,6 +71,8 @@ def numbers_to_tensors(interpreter: Interpreter, values: list[Any]) -> list[Any]
     peer = next((tensor for tensor in peers if tensor.is_floating_point()), peers[0])
 
     def convert(number: Scalar) -> Any:
+        if not isinstance(number.value, numbers.Real) and type(number.value).__name__ != "bool":
+            return number
         if peer.is_floating_point():
             return as_tensor(interpreter, number, peer.dtype)
         interpreter.world.assume_type(number)
@@ -45,11 +90,24 @@ def numbers_to_tensors(interpreter: Interpreter, values: list[Any]) -> list[Any]
 
 
 def number_in(interpreter: Interpreter, tensor: Tensor) -> Scalar:
-    """`tensor.item()`. The plan refuses it later unless the tensor is the same at every step."""
+    """`tensor.item()`. If it turns out to change from step to step, the step is recorded again."""
     if (number := interpreter.buffers.as_number(tensor)) is not None:
         return number
+    if interpreter.recorder.line in interpreter.world.hints.changing:
+        return late_value(interpreter, tensor, Tensor.item)
     with interpreter.recorder.paused():
         value = tensor.item()
     scalar = Scalar(value, False, tensor=interpreter.recorder.index(tensor))
     interpreter.world.extracted.append((scalar, interpreter.recorder.line))
     return scalar
+
+
+def late_value(
+    interpreter: Interpreter, tensor: Tensor, convert: Callable[[Tensor], Any]
+) -> Scalar:
+    """`convert(tensor)`, which a launch takes from the kernel's results."""
+    snapshot = tensor.detach().clone()
+    with interpreter.recorder.paused():
+        value = convert(snapshot)
+    interpreter.world.late.append(Scalar(value, True, tensor=interpreter.recorder.index(snapshot)))
+    return interpreter.world.late[-1]

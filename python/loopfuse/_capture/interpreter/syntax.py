@@ -19,6 +19,7 @@ from loopfuse._capture.interpreter import (
     patterns,
     selections,
     tensors,
+    text,
 )
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import (
@@ -47,6 +48,7 @@ _COMPARISONS = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_CONVERSIONS = {ord("r"): repr, ord("s"): str, ord("a"): ascii}
 _UNARY: dict[type, Callable[[Any], Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
@@ -472,18 +474,14 @@ class SyntaxWalker(Interpreter):
             )
         return self.evaluate(node.body if self.truth(condition, node) else node.orelse, scope)
 
-    def _JoinedStr(self, node: ast.JoinedStr, scope: Scope) -> str:
-        return "".join(self.evaluate(part, scope) for part in node.values)
+    def _JoinedStr(self, node: ast.JoinedStr, scope: Scope) -> Any:
+        return text.compute(self, "".join, [[self.evaluate(part, scope) for part in node.values]])
 
-    def _FormattedValue(self, node: ast.FormattedValue, scope: Scope) -> str:
-        value = printable(self, self.evaluate(node.value, scope))
-        conversions: dict[int, Callable[[Any], Any]] = {
-            ord("r"): repr,
-            ord("s"): str,
-            ord("a"): ascii,
-        }
-        value = conversions[node.conversion](value) if node.conversion in conversions else value
-        return format(value, self.evaluate(node.format_spec, scope) or "")
+    def _FormattedValue(self, node: ast.FormattedValue, scope: Scope) -> Any:
+        value = self.evaluate(node.value, scope)
+        if node.conversion in _CONVERSIONS:
+            value = text.compute(self, _CONVERSIONS[node.conversion], [value])
+        return text.formatted(self, value, self.evaluate(node.format_spec, scope) or "")
 
     def _comprehend(self, clauses: Sequence[ast.comprehension], scope: Scope) -> Iterator[Scope]:
         """The comprehension's own scope, once for each element."""

@@ -11,7 +11,12 @@ from torch import Tensor
 from loopfuse._capture.interpreter import indexing
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import plain
-from loopfuse._capture.interpreter.scalar_tensors import as_tensor, number_in, numbers_to_tensors
+from loopfuse._capture.interpreter.scalar_tensors import (
+    as_tensor,
+    late_value,
+    number_in,
+    numbers_to_tensors,
+)
 from loopfuse._capture.interpreter.values import Bound
 from loopfuse._capture.tracing.function_filter import advice_on_unrecorded
 from loopfuse._errors import Refusal
@@ -91,14 +96,29 @@ def _fill(
     in_list = isinstance(args[position], list)
     number = args[position][0] if in_list else args[position]
     sample = [number.value] if in_list else number.value
-    shaped = call_native(
-        interpreter, function, (*args[:position], sample, *args[position + 1 :]), kwargs
-    )
+    before, after = args[:position], args[position + 1 :]
+    with interpreter.recorder.paused():  # only its shape and kind are used
+        shaped = call_native(
+            interpreter,
+            lambda *rest, **named: function(*rest[:position], sample, *rest[position:], **named),
+            (*before, *after),
+            kwargs,
+        )
     interpreter.world.assume_type(number)
     is_exact = shaped.is_floating_point() or type(value_of(number)) is not float
     dtype = shaped.dtype if is_exact else torch.float64
     value = as_tensor(interpreter, number, dtype).to(shaped.device, shaped.dtype)
-    return value.expand(shaped.shape).clone()
+    return value.expand(shaped.shape).clone().requires_grad_(shaped.requires_grad)
+
+
+def _converted(interpreter: Interpreter, convert: Any, tensor: Tensor) -> Any:
+    """`numpy` or `tolist`."""
+    if convert is Tensor.numpy:
+        interpreter.recorder.derivatives.begin_reading_flags()
+        if tensor.requires_grad:
+            raise RuntimeError("Can't call numpy() on Tensor that requires grad")
+        interpreter.recorder.lent.add(interpreter.recorder.index(tensor))
+    return late_value(interpreter, tensor, convert)
 
 
 def owner_of_data(interpreter: Interpreter, value: Any) -> Tensor | None:
@@ -119,6 +139,10 @@ def call_torch(
     node: Any,
 ) -> Any:
     """Call a function of PyTorch, or a method of the tensor `args[0]`."""
+    if name in ("numpy", "tolist") and len(args) == 1 and not kwargs:
+        return _converted(interpreter, function, args[0])
+    if name == "from_numpy" and isinstance(args[0], Scalar):
+        return _fill(interpreter, torch.as_tensor, args, kwargs, 0)
     if name in UNRECORDED or (name.startswith("__") and name not in _PLAIN_SPECIAL_METHODS):
         raise Refusal(
             f"`{name}` reads or changes a tensor in a way that cannot be recorded",
@@ -207,8 +231,7 @@ def tensor_attribute(interpreter: Interpreter, tensor: Tensor, name: str) -> Any
         interpreter.data_of[interpreter.recorder.index(data)] = tensor
         return data
     if name == "requires_grad":
-        interpreter.recorder.derivatives.begin()
-        interpreter.recorder.derivatives.reads_flags = True
+        interpreter.recorder.derivatives.begin_reading_flags()
         return tensor.requires_grad
     if name in _METADATA:
         if name == "shape":

@@ -29,7 +29,7 @@ def find_carries(draft: Draft) -> list[tuple[Any, Any, Any, bool]]:
             raise Refusal(f"the step adds the key {key!r} to a dict", "add the key before the loop")
         if holder is not draft.scope.variables:
             draft.changed.append(world.outside[id(holder)])
-        if read is not None:
+        if read is not None and id(holder) not in draft.replaced:
             _match(draft, read, value)
         if read is not None or not draft.scope.is_temporary(holder, key):
             kept.append((holder, key, value, read is not None))
@@ -50,7 +50,10 @@ def find_carries(draft: Draft) -> list[tuple[Any, Any, Any, bool]]:
             is_tracked = any(call.grad_enabled for call in draft.recording.edits_of(index))
             is_statistic = index in draft.recorder.statistics
             draft.effects.append(effects.Overwrite(source.read, index, is_tracked, is_statistic))
-    return kept
+    return [
+        (holder, key, value, is_carried and id(holder) not in draft.replaced)
+        for holder, key, value, is_carried in kept
+    ]
 
 
 def _match(draft: Draft, read: Read, new: Any) -> None:
@@ -101,6 +104,7 @@ def _match_parts(draft: Draft, read: Read, new: Any) -> bool:
     for (old_holder, key), (new_holder, _) in zip(before, after, strict=True):
         if (id(old_holder), key) in world.writes:
             draft.needs_first_step = True
+            draft.replaced.add(id(old_holder))
         part = world.first_read(old_holder, key)
         if isinstance(part.seen, Tensor):
             index = draft.index(part.seen)

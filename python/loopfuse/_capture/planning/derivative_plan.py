@@ -67,10 +67,8 @@ def _tainted_carries(draft: Draft, target: int) -> set[int]:
 def _independence(draft: Draft, asked: Derivative) -> list[Independence]:
     leaves = draft.recorder.derivatives.leaves
     source = draft.sources.get(asked.target, (None, None))[1]
-    if isinstance(source, sources.Noise):
+    if isinstance(source, sources.Noise) or sources.is_fresh_view(source):
         return []
-    if isinstance(source, sources.Elements) and source.like is None and source.lag is None:
-        return []  # each step makes its own view of the sequence
     twins = {i for i, leaf in leaves.items() if leaf is leaves[asked.target]}
     used = {i for i, leaf in leaves.items() if reaches(asked.outputs, leaf)} - twins
     twins_part = len(twins) > 1 and any(draft.nexts.get(twin, twin) != twin for twin in twins)

@@ -52,6 +52,7 @@ class Draft:
         self.checks: list[Check] = []
         self.effects: list[effects.Effect] = []
         self.indexed_lists: list[int] = []
+        self.replaced: set[int] = set()  # containers that the step edits, and then leaves behind
         self.needs_first_step = self.needs_last_step = False
 
     def index(self, tensor: Tensor) -> int:

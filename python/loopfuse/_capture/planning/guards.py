@@ -86,6 +86,10 @@ def compile_guard(world: World, edited: list[Read], is_loose: bool = False) -> G
     for read, test, expected in world.tests:
         if not (is_loose and test is len):
             source.require(f"{source.name(test)}(v{read.index}) == {source.name(expected)}")
+    for left, right, is_same in world.identities:
+        if world.is_outside(left) and world.is_outside(right):
+            first, second = (world.outside[id(side)].index for side in (left, right))
+            source.require(f"(v{first} is v{second}) is {is_same}")
     objects = [read for read in world.outside.values() if not isinstance(read.real, Tensor)]
     for read in edited:
         for other in objects:

@@ -37,10 +37,11 @@ def plan_links(draft: Draft, finals: list[int]) -> Links:
 
 def _all_links(draft: Draft) -> Links:
     links, recording = Links(), draft.recording
+    conditions = {draft.index(flag): scalar for scalar, flag in draft.recorder.flags.items()}
     for call in recording.calls:
         if call.name == BRANCH:
             condition, yes, no = call.operands()
-            links.branches[call.results[0]] = draft.recorder.numbers[condition], yes, no
+            links.branches[call.results[0]] = conditions[condition], yes, no
         elif call.is_replayed:
             views = (result for result in call.results if recording.root(result) != result)
             links.views.update({view: (call, next(call.operands())) for view in views})

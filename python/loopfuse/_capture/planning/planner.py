@@ -11,25 +11,35 @@ from loopfuse._capture.planning.carries import find_carries
 from loopfuse._capture.planning.derivative_plan import plan_derivatives
 from loopfuse._capture.planning.draft import Draft, describe_value
 from loopfuse._capture.planning.guards import compile_guard
+from loopfuse._capture.planning.late_plan import (
+    guard_lent_tensors,
+    late_values,
+    most_steps,
+    plan_late_values,
+)
 from loopfuse._capture.planning.link_plan import plan_links
-from loopfuse._errors import DependsOnValues, NotTimeLoop, Refusal
+from loopfuse._capture.tracing.hints import RecordAgain
+from loopfuse._errors import DependsOnValues, NotTimeLoop, Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
 from loopfuse._plan.places import MISSING
 from loopfuse._plan.plan import Check, Plan
 from loopfuse._plan.recording import Input, Role, operands_of
-from loopfuse._plan.scalars import Scalar
+from loopfuse._plan.scalars import Scalar, is_late
 
 
 def make_plan(draft: Draft) -> Plan:
     _find_sources(draft)
     kept = find_carries(draft)
     _sort_value_reads(draft)
+    plan_late_values(draft)
     for buffer in draft.interpreter.buffers.all.values():
         plan_buffer(draft, buffer)
     for buffer in draft.bases:
         guard_lasting_views(draft, buffer)
     finals = _plan_places(draft, kept)
     links = plan_links(draft, finals)
+    guard_lent_tensors(draft)
+    _require_steady_identities(draft)
     _choose_inputs(draft)
     independences = plan_derivatives(draft)
     _guard_strides(draft)
@@ -37,10 +47,14 @@ def make_plan(draft: Draft) -> Plan:
     world = draft.world
     return Plan(
         guard=compile_guard(world, draft.changed),
-        conditions=tuple(world.conditions),
+        conditions=tuple(c for c in world.conditions if not is_late(c.scalar)),
         invariants=draft.invariants,
         is_reusable=not draft.interpreter.ran_hidden_code,
-        scalars=tuple(world.scalars),
+        scalars=tuple(scalar for scalar in world.scalars if not is_late(scalar)),
+        late=late_values(draft),
+        python_draws=world.draws if world.draws.calls else None,
+        reports=tuple(world.reports),
+        most_steps=most_steps(draft),
         bounds=tuple(draft.bounds),
         relations=tuple(draft.relations),
         recording=draft.recording,
@@ -85,9 +99,12 @@ def _find_sources(draft: Draft) -> None:
 def _sort_value_reads(draft: Draft) -> None:
     advice = "express the choice with torch.where, or keep the number as a tensor"
     reason = "the step branches on, or takes a Python number from, a tensor that changes"
-    for scalar, line in draft.world.extracted:
-        if not draft.is_invariant(scalar.tensor or 0):
-            raise DependsOnValues(reason, advice, line)
+    extracted = draft.world.extracted
+    if changing := {
+        line for scalar, line in extracted if not draft.is_invariant(scalar.tensor or 0)
+    }:
+        draft.world.hints.changing |= changing
+        raise RecordAgain
     producers = {result: call for call in draft.recording.calls for result in call.results}
     for read in draft.recorder.value_reads:
         if draft.is_invariant(read.tensor):
@@ -115,6 +132,19 @@ def _sort_value_reads(draft: Draft) -> None:
         draft.uses[tensor] += 1
 
 
+def _with_originals(draft: Draft, template: effects.Template) -> effects.Template:
+    """A tensor that the steps only hand on, or edit in place, stays the user's own object."""
+    if isinstance(template, effects.Built):
+        parts = [_with_originals(draft, part) for part in template.parts]
+        is_same = all(map(operator.is_, parts, template.parts))
+        return template if is_same else effects.Built(template.build, parts)
+    if isinstance(template, effects.Result):
+        read = draft.world.outside.get(id(draft.recorder.sample(template.tensor)))
+        if read is not None and draft.nexts.get(template.tensor) in (None, template.tensor):
+            return effects.Outside(read.index)
+    return template
+
+
 def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> list[int]:
     """Returns the final values that are left in places."""
     assigned_finals: list[int] = []
@@ -123,22 +153,24 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> list[i
     held: list[int] = []
     for holder, key, value, is_carried in kept:
         template = draft.templates.of(value)
-        indices = [] if template is None else templates.results_in(template)
-        held += indices
+        held += [] if template is None else templates.results_in(template)
         if is_carried and template is None:
             raise Refusal(
                 f"`{key}` holds {describe_value(value)}, which cannot be rebuilt after the loop",
                 "carry its tensors instead, in variables or a tuple",
             )
-        if template is None or not finals.issuperset(indices) or value is MISSING:
+        assigned = None if template is None else _with_originals(draft, template)
+        indices = [] if assigned is None else templates.results_in(assigned)
+        if assigned is None or not finals.issuperset(indices) or value is MISSING:
+            # The last step makes the value anew, which it cannot do for one that it reads.
+            assert not is_carried or value is MISSING
             draft.needs_last_step = True
         else:
-            stays = (
-                isinstance(template, effects.Result) and draft.nexts.get(indices[0]) == indices[0]
+            # A rebuilt container is no longer the very one that the last step put in a list.
+            draft.needs_last_step |= (
+                isinstance(assigned, effects.Built) and assigned is not template
             )
-            source = draft.world.outside.get(id(value)) if stays else None
-            assigned = effects.Outside(source.index) if source else template
-            assigned_finals += templates.results_in(assigned)
+            assigned_finals += indices
             draft.effects.append(
                 effects.Assign(draft.world.outside[id(holder)].index, key, assigned)
             )
@@ -169,6 +201,30 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> list[i
             "give one of them a copy",
         )
     return assigned_finals
+
+
+def _require_steady_identities(draft: Draft) -> None:
+    """The guard tests `a is b` for the first step. The answer must hold for the later ones."""
+    recorder = draft.recorder
+
+    def is_fresh(index: int) -> bool:
+        source = draft.sources.get(index, (None, None))[1]
+        return sources.is_fresh_view(source) or recorder.is_new(recorder.sample(index))
+
+    for left, right, is_same in draft.world.identities:
+        before = [draft.index(left), draft.index(right)]
+        after = [draft.nexts.get(index, index) for index in before]
+        if after[0] == after[1] or any(map(is_fresh, after)):
+            is_steady = is_same == (after[0] == after[1])
+        else:
+            is_steady = set(after) == set(before) and all(
+                map(draft.world.is_outside, (left, right))
+            )
+        if not is_steady:
+            raise StepsDiffer(
+                "two tensors may be the same object at some steps only",
+                "make that test before the loop",
+            )
 
 
 def _axis_order(tensor: Tensor) -> list[int]:

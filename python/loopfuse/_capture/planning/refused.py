@@ -4,7 +4,7 @@ from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.planning.guards import compile_guard
 from loopfuse._errors import Refusal, StepRaised
 from loopfuse._plan.plan import Invariants, Plan
-from loopfuse._plan.scalars import Scalar
+from loopfuse._plan.scalars import Scalar, is_late, sources_of
 
 
 def refused_plan(
@@ -17,10 +17,11 @@ def refused_plan(
         elif is_whole_step and type(read.real) is int and read.path[0] != "items":
             read.pinned = True  # it may be a lag, which a shorter one would mend
     flags = [read.tensor for read in world.recorder.value_reads]
-    flags += [scalar.tensor or 0 for scalar, _ in world.extracted]
+    has_flags = bool(world.extracted) or not world.recorder.inputs.isdisjoint(flags)
     # No guard sees the values of a tensor, which may be what switches the refused code on.
-    depends_on_flags = not is_whole_step and not world.recorder.inputs.isdisjoint(flags)
+    depends_on_flags = has_flags and not is_whole_step
     is_unguarded = interpreter.ran_hidden_code or isinstance(refusal, StepRaised)
+    is_unguarded |= any(is_late(condition.scalar) for condition in world.conditions)
     conditions = [c for c in world.conditions if _can_evaluate(c.scalar, invariants)]
     leaves = [leaf for condition in conditions for leaf in _leaves(condition.scalar)]
     return Plan(
@@ -30,20 +31,15 @@ def refused_plan(
         is_reusable=not (depends_on_flags or is_unguarded),
         refusal=refusal,
         loose_guard=compile_guard(world, [], is_loose=True),
-        depends_on_numbers_only=all(
-            leaf.tensor is None and type(leaf.value) in (int, float) for leaf in leaves
-        ),
+        depends_on_numbers_only=not world.draws.calls
+        and all(leaf.tensor is None and type(leaf.value) in (int, float) for leaf in leaves),
     )
 
 
 def _leaves(scalar: Scalar) -> list[Scalar]:
-    found, seen = [scalar], {scalar}
-    for item in found:
-        operands = {operand for operand in item.operands if isinstance(operand, Scalar)} - seen
-        found += operands
-        seen |= operands
-    return [item for item in found if item.function is None]
+    return [item for item in sources_of(scalar) if item.function is None]
 
 
 def _can_evaluate(scalar: Scalar, invariants: Invariants) -> bool:
-    return all(leaf.tensor is None or leaf.tensor in invariants for leaf in _leaves(scalar))
+    is_known = all(leaf.tensor is None or leaf.tensor in invariants for leaf in _leaves(scalar))
+    return is_known and not is_late(scalar)

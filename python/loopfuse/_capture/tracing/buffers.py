@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from loopfuse._capture.tracing.hints import RecordAgain
-from loopfuse._capture.tracing.world import World
+from loopfuse._capture.tracing.world import USED_TOO_EARLY, World
 from loopfuse._errors import PicksObject, Refusal
-from loopfuse._plan.scalars import Scalar, choose, is_integer, value_of, varies
+from loopfuse._plan.scalars import Scalar, choose, is_integer, is_late, value_of, varies
 
 
 @dataclass(eq=False)
@@ -52,6 +52,8 @@ class Buffers:
 
     def _entry(self, buffer: Buffer, position: Any, size: int) -> tuple[Entry, int]:
         world, index = self.world, operator.index(value_of(position))
+        if is_late(position):
+            raise USED_TOO_EARLY.copy()
         if self.mask is not None and size > 0:
             index = max(-size, min(index, size - 1))  # the branch may not be taken at this step
         elif not -size <= index < size:
@@ -90,7 +92,8 @@ class Buffers:
             else:
                 entry.value = entry.found = self.recorder.add_input(element)
         result: Tensor = entry.value
-        return result
+        # To autograd, each `xs[t]` in the step is a tensor of its own.
+        return result.view_as(result) if self.recorder.differentiates else result
 
     def growing(self, items: Any) -> Buffer | None:
         """The list's buffer, if steps append to it."""
@@ -146,9 +149,7 @@ class Buffers:
         """A number from a list or an array that the steps leave alone."""
         kind = type(table[value_of(position)])
         if not issubclass(kind, numbers.Real) and kind.__name__ != "bool":
-            raise Refusal(
-                "the step takes a part of a NumPy array", "convert it to a tensor before the loop"
-            )
+            raise Refusal("the step takes an object from a NumPy array", "use an array of numbers")
         whole = Scalar(table, False, read=self.world.outside[id(table)].index)
         return self.world.compute(_same_kind, whole, position, kind)
 

@@ -37,6 +37,10 @@ class Derivatives:
             self.hints.differentiates = True
             raise RecordAgain
 
+    def begin_reading_flags(self) -> None:
+        self.begin()
+        self.reads_flags = True
+
     def stand_in(self, index: int, real: Tensor, data: Tensor) -> Tensor:
         """The stand-ins of one tensor share a leaf, at which their gradients add up."""
         if not (self.hints.differentiates and real.requires_grad):

@@ -13,6 +13,7 @@ class Hints:
     queues: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that shift
     gathered: set[Any] = field(default_factory=set)  # subscripts that index at run time
     masked: set[Any] = field(default_factory=set)  # branches that alternate
+    changing: set[Any] = field(default_factory=set)  # lines that read a tensor that changes
     differentiates: bool = False  # whether the step takes derivatives
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from loopfuse._capture.tracing import randomness, rewrites
+from loopfuse._capture.tracing import halves, randomness, rewrites
 from loopfuse._capture.tracing.derivatives import Derivatives
 from loopfuse._capture.tracing.hints import Hints
 from loopfuse._errors import DependsOnValues, Line, Refusal
@@ -90,6 +90,8 @@ class Recorder(TorchDispatchMode):
         self.inputs: set[int] = set()
         self.constants: dict[int, Tensor] = {}
         self.numbers: dict[int, Any] = {}  # inputs that hold a Python number
+        self.flags: dict[Any, Tensor] = {}  # by the condition of each masked branch
+        self.lent: set[int] = set()  # tensors whose memory NumPy would share
         self.frozen: set[int] = set()  # copies that stand for views: an edit would be lost
         self.draws: dict[int, Draw] = {}
         self.value_reads: list[ValueRead] = []
@@ -103,7 +105,8 @@ class Recorder(TorchDispatchMode):
         self.stale: set[int] = set()  # copies whose source has been edited since
         self._copies: list[tuple[int, int]] = []
         self.is_paused = False
-        self.has_autocast = any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+        self.has_autocast = halves.has_autocast()
+        self.has_rounded = False  # the operands of the call that comes next
         self.statistics: set[int] = set()  # inputs that BatchNorm edits, unseen by autograd
         self.derivatives = Derivatives(hints or Hints())
         self.differentiates = self.derivatives.hints.differentiates

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 
-from loopfuse._capture.tracing import normalization, sparse
+from loopfuse._capture.tracing import halves, normalization, sparse
 from loopfuse._capture.tracing.protocol import Recorder
 from loopfuse._errors import Refusal
-from loopfuse._plan.recording import HALVES, THROUGH_HALF
 
 aten = torch.ops.aten
 
@@ -32,8 +31,8 @@ def rewrite_of(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Callab
         return functools.partial(sparse.multiply, recorder, name, arguments)
     if name == "aten::_linalg_check_errors":
         return functools.partial(_check_status, recorder, op, arguments)
-    if name == "aten::_to_copy" and _rounds_on_purpose(recorder, arguments):
-        return functools.partial(_cast_to_half, recorder, arguments["self"], arguments["dtype"])
+    if (rounding := halves.rewrite_of(recorder, op, arguments)) is not None:
+        return rounding
     if recorder.tracks_grad and name in _FOR_BACKWARD and not arguments[_FOR_BACKWARD[name]]:
         return functools.partial(_by_keyword, op, arguments | {_FOR_BACKWARD[name]: True})
     if recorder.tracks_grad and name == "aten::_linalg_eigvals":
@@ -85,21 +84,3 @@ def _by_strides(recorder: Recorder, arguments: dict[str, Any]) -> Tensor:
     windows = source.flatten()[places]
     recorder.note_copy(windows, source)
     return windows
-
-
-def _rounds_on_purpose(recorder: Recorder, arguments: dict[str, Any]) -> bool:
-    """Kernels compute halves in float32, but the user may cast to them for the rounding itself."""
-    source, dtype = arguments["self"], arguments["dtype"]
-    stays = arguments["device"] in (None, source.device) and not source.is_complex()
-    return dtype in HALVES and dtype != source.dtype and stays and not recorder.has_autocast
-
-
-def _through_half(source: Tensor, half: str, dtype: torch.dtype) -> Tensor:
-    return source.to(getattr(torch, half)).to(dtype)
-
-
-def _cast_to_half(recorder: Recorder, source: Tensor, dtype: torch.dtype) -> Any:
-    half = str(dtype).removeprefix("torch.")
-    return recorder.record_function(
-        THROUGH_HALF, _through_half, source=source, half=half, dtype=dtype
-    )

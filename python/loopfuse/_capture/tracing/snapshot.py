@@ -16,7 +16,7 @@ from loopfuse._source.origins import is_library_code
 
 MOST_OBJECTS = 10_000  # nearest first, so that a data set within reach costs little
 _OPAQUE = (*weakref.ProxyTypes, Tensor, ModuleType, str, bytes, int, float, type(None))
-_IMPLICIT_NAMES = ("__call__", "forward", "_modules", "_buffers")
+_IMPLICIT_NAMES = ("__call__", "forward", "_modules", "_buffers", "_parameters")
 
 
 def names_in_code(code: CodeType) -> Iterator[str]:

@@ -22,17 +22,34 @@ from torch import Tensor
 from loopfuse._capture.tracing import sparse
 from loopfuse._capture.tracing.hints import Hints
 from loopfuse._capture.tracing.recorder import Recorder
-from loopfuse._errors import Line, PicksObject, Refusal, StepsDiffer
+from loopfuse._errors import DependsOnValues, Line, PicksObject, Refusal, StepsDiffer
 from loopfuse._plan.places import CONTAINERS, MISSING, Attribute, get_place, is_constant, set_place
-from loopfuse._plan.scalars import Condition, Scalar, value_of, varies
+from loopfuse._plan.scalars import (
+    Condition,
+    Gather,
+    PythonDraws,
+    Scalar,
+    is_array,
+    is_late,
+    value_of,
+    varies,
+)
 
 LONGEST_QUEUE = 64  # each element is a carry, which the kernel copies at every step
+USED_TOO_EARLY = DependsOnValues(
+    "the step needs a Python number from a tensor that changes, before a kernel could give it",
+    "express the choice with torch.where, or keep the number as a tensor",
+)
 _MAXLEN = operator.attrgetter("maxlen")
 
 
 @functools.lru_cache(maxsize=1024)
 def _membership(key: Any) -> Callable[[Any], Any]:
     return operator.methodcaller("__contains__", key)
+
+
+def _kind_of(value: Any) -> Any:
+    return (value.shape, value.dtype) if is_array(value) else type(value)
 
 
 @dataclass(eq=False)
@@ -78,8 +95,12 @@ class World:
         self.recorder, self.hints = recorder, hints
         self.reads: list[Read] = []
         self.tests: list[tuple[Read, Callable[[Any], Any], Any]] = []  # test(value) == expected
+        self.identities: list[tuple[Tensor, Tensor, bool]] = []  # answers to `a is b`
         self.scalars: list[Scalar] = []
         self.extracted: list[tuple[Scalar, Line]] = []  # numbers taken out of tensors
+        self.late: list[Scalar] = []  # those of them that differ from step to step
+        self.draws = PythonDraws()
+        self.reports: list[Any] = []  # calls such as `print`; see interpreter/text.py
         self.conditions: list[Condition] = []
         self.outside: dict[int, Read] = {}  # objects by identity, and tensors by their stand-in's
         self.places: dict[tuple[int, Any], Read] = {}
@@ -192,6 +213,13 @@ class World:
                 self.tests.append(entry)
         return result
 
+    def is_same_tensor(self, left: Tensor, right: Tensor) -> bool:
+        """Whether two stand-ins are for one object."""
+        first, second = (self.outside.get(id(side)) for side in (left, right))
+        is_same = first is not None and second is not None and first.real is second.real
+        self.identities.append((left, right, is_same))
+        return is_same
+
     def pin(self, value: Any) -> None:
         """The recording holds only for this very object."""
         if self.is_outside(value):
@@ -268,9 +296,11 @@ class World:
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Apply a pure function of numbers, keeping the expression if an operand has one."""
         value = function(*map(value_of, operands))
-        if not any(isinstance(operand, Scalar) for operand in operands):
+        if not any(isinstance(operand, Scalar) for operand in operands) and not is_array(value):
             return value
-        if not isinstance(value, numbers.Real) and type(value).__name__ != "bool":
+        is_number = isinstance(value, numbers.Real) or type(value).__name__ == "bool"
+        is_changing_text = isinstance(value, str) and any(map(varies, operands))
+        if not (is_number or is_changing_text or is_array(value)):
             return function(*map(self.fix, operands))
         self.scalars.append(Scalar(value, any(map(varies, operands)), function, operands))
         return self.scalars[-1]
@@ -279,6 +309,13 @@ class World:
         """The item's value. The recording then holds only for steps where it is the same."""
         if not isinstance(item, Scalar):
             return item
+        if isinstance(item.function, Gather):
+            return item.function(*map(self.assume, item.operands))
+        if is_array(item.value) or isinstance(item.value, list | Tensor):
+            raise Refusal(
+                "an array that the step makes is used where only a constant can be fused",
+                "convert it with `torch.tensor`",
+            )
         if item.read is not None and not item.varies:
             self.reads[item.read].pinned = True
         else:
@@ -287,11 +324,13 @@ class World:
 
     def assume_type(self, item: Scalar) -> type:
         """`max(0, t - 0.5)` is an int at some steps and a float at others."""
-        self.assume(Scalar(type(item.value), item.varies, type, (item,)))
+        self.assume(Scalar(_kind_of(item.value), item.varies, _kind_of, (item,)))
         return type(item.value)
 
     def fix(self, item: Any) -> Any:
         """The value of a number that is used where only a constant will do."""
+        if is_late(item) and not isinstance(item.value, bool):
+            raise USED_TOO_EARLY.copy()
         if varies(item) and not isinstance(item.value, bool):
             raise StepsDiffer(
                 "a number that changes with the step is used where only a constant can be fused",
@@ -301,6 +340,8 @@ class World:
 
     def fix_key(self, item: Any) -> Any:
         """The value of a number that picks one of several objects."""
+        if is_late(item) and not isinstance(item.value, bool):
+            raise USED_TOO_EARLY.copy()
         if varies(item) and not isinstance(item.value, bool):
             raise PicksObject(
                 "each step picks a different object by its index",

@@ -1,0 +1,118 @@
+"""NumPy on numbers and arrays, and the random generators of Python and NumPy.
+
+Their results are scalars, so a launch makes the same calls for every step.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from loopfuse._capture.interpreter.base import Interpreter
+from loopfuse._capture.interpreter.iteration import elements_of, slice_parts
+from loopfuse._capture.interpreter.values import is_number
+from loopfuse._capture.tracing.world import USED_TOO_EARLY
+from loopfuse._errors import Refusal
+from loopfuse._plan.generators import restored
+from loopfuse._plan.places import is_constant
+from loopfuse._plan.scalars import Scalar, gathered, is_array, is_late, value_of, varies
+
+# Beside the ufuncs. Those that arrays have as methods count too.
+PURE = {
+    "all", "allclose", "any", "arange", "argmax", "argmin", "array", "astype", "clip",
+    "concatenate", "copy", "cumsum", "dot", "flatten", "full", "interp", "isclose", "item",
+    "linspace", "max", "mean", "median", "min", "ones", "prod", "ravel", "reshape", "round",
+    "searchsorted", "squeeze", "stack", "std", "sum", "var", "where", "zeros", "norm",
+}  # fmt: skip
+_NO_DRAWS = {"seed", "shuffle", "setstate", "set_state", "getstate", "get_state", "spawn"}
+
+
+def is_pure_function(function: Any) -> bool:
+    is_numpys = str(getattr(function, "__module__", "")).partition(".")[0] == "numpy"
+    is_listed = is_numpys and not isinstance(function, type) and callable(function)
+    return type(function).__name__ == "ufunc" or (
+        is_listed and getattr(function, "__name__", "") in PURE
+    )
+
+
+def operand_of(interpreter: Interpreter, value: Any) -> Any:
+    """As a constant or a scalar."""
+    world = interpreter.world
+    if isinstance(value, Scalar) or is_constant(value):
+        return value
+    if is_array(value) and world.is_outside(value):
+        return Scalar(value, False, read=world.outside[id(value)].index)
+    if type(value) in (list, tuple):
+        parts = [operand_of(interpreter, part) for part in elements_of(interpreter, value)]
+        return gathered(type(value), parts)
+    if isinstance(value, slice):
+        parts = [operand_of(interpreter, part) for part in slice_parts(interpreter, value)]
+        return Scalar(slice(*map(value_of, parts)), any(map(varies, parts)), slice, tuple(parts))
+    if isinstance(value, Tensor):
+        raise Refusal("the step hands a tensor to NumPy", "use the PyTorch function")
+    raise Refusal(
+        f"a {type(value).__name__} is passed to code that cannot be followed",
+        "convert it to a tensor or a number before the loop",
+    )
+
+
+def with_keywords(function: Callable[..., Any], names: Sequence[str]) -> Callable[..., Any]:
+    """One that takes the named arguments last, by position."""
+
+    def call(*values: Any) -> Any:
+        count = len(values) - len(names)
+        return function(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+    return call if names else function
+
+
+def _operands(interpreter: Interpreter, args: Any, kwargs: dict[str, Any]) -> list[Any]:
+    if "out" in kwargs:
+        raise Refusal("the step edits a NumPy array in place", "leave out `out`")
+    return [operand_of(interpreter, value) for value in (*args, *kwargs.values())]
+
+
+def compute(
+    interpreter: Interpreter, function: Any, args: Any, kwargs: dict[str, Any] | None = None
+) -> Any:
+    kwargs = kwargs or {}
+    if len(args) > getattr(function, "nin", len(args)):
+        kwargs = kwargs | {"out": args[-1]}
+    operands = _operands(interpreter, args, kwargs)
+    return interpreter.world.compute(with_keywords(function, list(kwargs)), *operands)
+
+
+def _call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return getattr(receiver, name)(*args, **kwargs)
+
+
+def call_method(
+    interpreter: Interpreter, array: Any, name: str, args: Any, kwargs: dict[str, Any]
+) -> Any:
+    return compute(interpreter, functools.partial(_call_method, name), (array, *args), kwargs)
+
+
+def draw(
+    interpreter: Interpreter, generator: Any, name: str, args: Any, kwargs: dict[str, Any]
+) -> Scalar:
+    world, mask = interpreter.world, interpreter.buffers.mask
+    if name in _NO_DRAWS or name.startswith("_"):
+        raise Refusal(f"the step calls `{name}` of a generator", "move that call out of the loop")
+    world.pin(generator)
+    operands = _operands(interpreter, args, kwargs)
+    if is_late(mask) or any(map(is_late, operands)):
+        raise USED_TOO_EARLY.copy()
+    function = with_keywords(getattr(generator, name), list(kwargs))
+    draws = world.draws
+    draws.generators[id(generator)] = generator
+    scalar = Scalar(None, True, function, tuple(operands), draws=draws)
+    with restored(draws.generators.values()):  # the step's earlier draws come first
+        for earlier, earlier_mask in draws.calls:
+            if earlier.function is not None and (earlier_mask is None or value_of(earlier_mask)):
+                earlier.function(*map(value_of, earlier.operands))
+        scalar.value = function(*map(value_of, operands))
+    if not is_number(scalar.value) and not is_array(scalar.value):
+        raise Refusal(f"`{name}` draws something other than numbers", "draw a position instead")
+    draws.calls.append((scalar, mask))
+    return scalar

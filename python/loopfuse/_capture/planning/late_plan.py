@@ -1,0 +1,91 @@
+"""Plans for the Python values that come out of a kernel, and bounds their memory."""
+
+import math
+import sys
+
+from torch.utils import _pytree as pytree
+
+from loopfuse._capture.planning import templates
+from loopfuse._capture.planning.draft import Draft
+from loopfuse._capture.tracing.world import USED_TOO_EARLY
+from loopfuse._errors import DependsOnValues, Refusal
+from loopfuse._plan.effects import Append
+from loopfuse._plan.plan import LateValues
+from loopfuse._plan.scalars import is_array, is_late
+
+MOST_PASSING_BYTES = 4 << 20  # writing them takes several times as long as starting a launch
+FEWEST_BOUNDED_STEPS = 16  # so that a large state is not copied in and out at every step
+STEPS_BETWEEN_REPORTS = 1024  # a user who prints wants to see progress
+
+
+def plan_late_values(draft: Draft) -> None:
+    """Whatever a launch needs before its kernel must not be late."""
+    world, recorder = draft.world, draft.recorder
+    if not world.late:
+        return
+    early = [*recorder.numbers.values(), *(draw.mask for draw in recorder.draws.values())]
+    early += [each for call in world.draws.calls for each in call]
+    for buffer in draft.interpreter.buffers.all.values():
+        edited = draft.recording.edited_roots()
+        for entry in buffer.entries.values():
+            if entry.appended and not buffer.is_indexed:
+                continue
+            is_written = entry.written or entry.found is None
+            is_edited = (
+                buffer.length is None
+                and entry.value is not None
+                and any(
+                    draft.recording.root(draft.index(leaf)) in edited
+                    for leaf in pytree.tree_leaves(entry.value)
+                )
+            )
+            if not is_written and not is_edited and is_late(entry.mask):
+                entry.mask = None  # reading it at every step does no harm
+            early += [entry.position, entry.mask]
+    if any(map(is_late, early)):
+        raise USED_TOO_EARLY.copy()
+    has_guesses = any(is_late(condition.scalar) for condition in world.conditions)
+    if has_guesses and not all(draw.sample.is_cpu for draw in recorder.draws.values()):
+        # A step that was guessed wrongly would be drawn again, which changes the distribution.
+        raise DependsOnValues(
+            "the step branches on a tensor that changes, and draws random numbers on a GPU",
+            "draw them before the loop",
+        )
+    draft.uses.update(leaf.tensor for leaf in world.late if leaf.tensor is not None)
+
+
+def guard_lent_tensors(draft: Draft) -> None:
+    """`numpy()` shares the tensor's memory in eager, but gives a copy here."""
+    root = draft.recording.root
+    lent = set(map(root, draft.recorder.lent))
+    lasting = {*draft.recording.edited_roots(), *map(root, draft.stored)}
+    if not lent.isdisjoint(lasting | (draft.recorder.inputs - draft.nexts.keys())):
+        raise Refusal(
+            "the step shares a tensor with NumPy, and also keeps or edits it",
+            "call `numpy()` on a clone",
+        )
+    draft.needs_last_step |= not lent.isdisjoint(map(root, draft.carried))
+
+
+def late_values(draft: Draft) -> LateValues | None:
+    world = draft.world
+    if not world.late:
+        return None
+    guesses = [condition for condition in world.conditions if is_late(condition.scalar)]
+    return LateValues(world.late, guesses, list(filter(is_late, world.scalars)))
+
+
+def most_steps(draft: Draft) -> int:
+    """Of one launch. It holds some values for all its steps, which eager drops after each."""
+    world = draft.world
+    passing = {*draft.recorder.draws, *(check.tensor for check in draft.checks)}
+    passing.update(leaf.tensor for leaf in world.late if leaf.tensor is not None)
+    for effect in draft.effects:
+        for template, mask in effect.values if isinstance(effect, Append) else ():
+            passing.update(() if mask is None else templates.results_in(template))
+    infos = [draft.recording.tensors[tensor] for tensor in passing]
+    size = sum(math.prod(info.shape) * info.kernel_dtype.itemsize for info in infos)
+    scalars = [*world.scalars, *(scalar for scalar, _ in world.draws.calls)]
+    size += sum(s.value.nbytes for s in scalars if s.varies and is_array(s.value))
+    by_memory = max(MOST_PASSING_BYTES // size, FEWEST_BOUNDED_STEPS) if size else sys.maxsize
+    return min(by_memory, STEPS_BETWEEN_REPORTS) if world.reports else by_memory

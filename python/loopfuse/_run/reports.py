@@ -1,0 +1,38 @@
+"""Makes the calls of a launch's steps that only report, such as `print`, in eager's order."""
+
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from loopfuse._errors import Line
+from loopfuse._plan.plan import Plan
+from loopfuse._plan.stretch import Stretch
+
+_call = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 (on one line)
+
+
+@functools.lru_cache(maxsize=256)
+def _caller_at(line: Line) -> Callable[..., Any]:
+    """A log record names the file and line that it was made at."""
+    return FunctionType(
+        _call.__code__.replace(co_filename=line.file, co_firstlineno=line.number), {}
+    )
+
+
+def make_reports(plan: Plan, stretch: Stretch) -> None:
+    per_step = stretch.scalars.per_step
+    columns = [
+        (
+            report,
+            stretch.scalars.taken(report.mask),
+            [per_step(value) for value in report.args],
+            {name: per_step(value) for name, value in report.kwargs.items()},
+        )
+        for report in plan.reports
+    ]
+    for step in range(stretch.steps if columns else 0):
+        for report, is_taken, args, kwargs in columns:
+            if is_taken[step]:
+                named = {name: values[step] for name, values in kwargs.items()}
+                _caller_at(report.line)(report.function, [values[step] for values in args], named)

@@ -1,0 +1,145 @@
+"""Python beside the tensor work: draws, text, NumPy, progress bars and iterators."""
+
+import io
+import itertools
+import logging
+import random
+
+import numpy as np
+import pytest
+import torch
+from tqdm import tqdm
+
+import loopfuse
+from loop_cases import cases, cell, check_loop
+from oracle import assert_same_use, fallbacks, fusing, randn
+
+
+def loop_pythons_random(xs, h, w):
+    generator = random.Random(3)
+    for x in xs:
+        h = cell(x if generator.random() < 0.5 else h, h, w) + generator.gauss(0, 1)
+    return h, generator.random()
+
+
+def loop_draws_in_a_branch(xs, h, w):
+    generator = np.random.default_rng(3)
+    for t, x in enumerate(xs):
+        if t % 2:
+            x = x + torch.from_numpy(generator.normal(size=5))
+        h = cell(x, h, w) * generator.uniform(0.5, 1)
+    return h, generator.random()
+
+
+def loop_numpy_lookups(xs, h, w):
+    table = np.linspace(0, 1, 24 * 5).reshape(24, 5)
+    for t, x in enumerate(xs):
+        h = cell(x, h, w) * np.interp(t, [0, 30], [1, 2]) + torch.tensor(np.sin(table[t]))
+    return h
+
+
+def loop_numbers_into_lists(xs, h, w):
+    means, rows, arrays, total = [], [], [], 0.0
+    for x in xs:
+        h = cell(x, h, w)
+        means.append(h.mean().item())
+        rows.append(h[0].tolist())
+        arrays.append((2 * h).detach().numpy())
+        total += float(h.detach().sum())
+    return h, *(torch.tensor(np.array(each)) for each in (means, rows, arrays, total))
+
+
+def loop_each_step_makes_its_own_array(xs, h, w):
+    arrays = []
+    for x in xs:
+        h = cell(x, h, w)
+        arrays.append(np.zeros(2))
+    arrays[3] += 1
+    return h, torch.tensor(np.array(arrays))
+
+
+def loop_stored_reversed(xs, h, w):
+    order = reversed(range(len(xs)))
+    next(order)
+    for t in order:
+        h = cell(xs[t], h, w)
+        if t == 3:
+            break
+    return h, list(order)
+
+
+def loop_islice(xs, h, w):
+    for x in itertools.islice(xs, 1, 20, 2):
+        h = cell(x, h, w)
+    return h
+
+
+def loop_pairwise(xs, h, w):
+    for before, after in itertools.pairwise(xs):
+        h = cell(after - before, h, w)
+    return h
+
+
+def loop_count(xs, h, w):
+    for t in itertools.count(2):
+        if t == len(xs):
+            break
+        h = cell(xs[t], h, w)
+    return h, t
+
+
+@pytest.mark.parametrize("loop", cases(globals(), "loop_"))
+def test_fuses(loop):
+    check_loop(loop)
+
+
+def test_prints_and_logs_come_in_eagers_order(capsys):
+    logger = logging.getLogger("a model")
+    logger.addHandler(logging.StreamHandler(stream := io.StringIO()))
+    logger.handlers[-1].setFormatter(logging.Formatter("%(lineno)d %(message)s"))
+
+    def loop(xs):
+        h = xs[0]
+        for t, x in enumerate(xs):
+            h = (h + x).tanh()
+            print("step", t, file=stream)
+            if t % 3 == 0:
+                logger.warning("mean %.4f", h.mean().item())
+                print(f"{t:3d}: {h.sum():.5f}", h.detach())
+        return h
+
+    def use(model):
+        stream.seek(stream.truncate(0))
+        return model(randn(40, 3)), stream.getvalue(), capsys.readouterr().out
+
+    assert_same_use(loop, use)
+
+
+def test_a_progress_bar_keeps_moving():
+    counts = []
+
+    class Bar(tqdm):
+        def update(self, n=1):
+            super().update(n)
+            counts.append(self.n)
+
+    def loop(h, bar):
+        for _ in bar:
+            h = h.tanh() + 1
+        return h
+
+    with fusing(1000):
+        loopfuse.compile(loop, strict=True)(randn(3), Bar(range(1000), file=io.StringIO()))
+    assert counts[-1] == 1000
+    assert len(set(counts)) > 10
+
+
+def test_a_solver_does_not_fuse_away_a_print(capsys):
+    def decay(t, y):
+        print("called")
+        return -y
+
+    with fallbacks() as messages:
+        loopfuse.odeint(decay, randn(3), torch.linspace(0, 1, 11).double(), method="euler")
+    assert "prints or logs" in messages[0]
+    assert capsys.readouterr().out == "called\n" * 10
