@@ -146,3 +146,16 @@ def test_an_error_in_python_is_raised_at_its_step():
     with fusing(40), pytest.raises(ZeroDivisionError):
         loopfuse.compile(loop, strict=True)(torch.tensor(50.0), actual)
     assert_same(actual, expected)
+
+
+def test_an_exit_when_two_tensors_are_close():
+    def settle(x, w):
+        h = torch.zeros_like(x)
+        for _ in range(500):
+            following = 0.8 * h + 0.2 * cell(x, h, 0.1 * w)
+            if torch.allclose(following, h, atol=1e-7) or following.equal(x):
+                break
+            h = following
+        return h
+
+    assert_fuses(settle, randn(3, 4), randn(4, 4))

@@ -246,6 +246,53 @@ def loop_asks_whether_tensors_are_one(xs, h, w):
     return h
 
 
+def loop_reads_a_window_of_its_output(xs, h, w):
+    out = torch.cat([xs[:4] * h, torch.zeros_like(xs)])
+    for n, x in enumerate(xs):
+        out[n + 4] = cell(x, (out[n : n + 4] + xs[:4]).sin().sum(0), w)
+    return out
+
+
+def loop_reads_a_window_along_the_last_axis(xs, h, w):
+    out = xs.movedim(0, -1).clone()
+    for n in range(3, len(xs)):
+        out[..., n] = cell(out[..., n], out[..., n - 3 : n].clone() @ w[0, :3], w)
+    return out
+
+
+def loop_reads_the_end_of_a_growing_cat(xs, h, w):
+    path = h[None]
+    for x in xs:
+        path = torch.cat([path, cell(x, path[-1], w)[None]])
+    return path
+
+
+def loop_reads_a_growing_cat_before_and_after(xs, h, w):
+    path, ends = xs[:3].transpose(0, 1), []
+    for x in xs:
+        path = torch.cat([path, cell(x, path[:, -3:-1].sum(1) * h, w)[:, None]], 1)
+        h = path[:, -2] - path[:, -1]
+        ends.append(path[:, -2:])
+    return path, h, ends
+
+
+def loop_stores_the_state_before_it_changes(xs, h, w):
+    state, earlier = (h, {"c": h * 2, "count": 0}), []
+    for x in xs:
+        earlier.append(state)
+        old, (h, rest) = state, state
+        state = (cell(x, h, w), {"c": rest["c"] + h, "count": rest["count"] + 1})
+    return earlier, old, state
+
+
+def loop_stores_transitions(xs, h, w):
+    state, transitions = (h, h * 2), [None] * len(xs)
+    for t, x in enumerate(xs):
+        following = (cell(x, state[1], w), state[0])
+        transitions[t], state = (state, following), following
+    return transitions
+
+
 def loop_deque_as_filter_taps(xs, h, w):
     inputs, outputs = collections.deque([h, h * 2], maxlen=2), collections.deque([h * 3, h * 4])
     for x in xs:

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 import loopfuse
 from loop_cases import cases, cell, check_loop
-from oracle import assert_same_use, fallbacks, fusing, randn
+from oracle import assert_same_use, fallbacks, fate_when_right, fusing, randn
 
 
 def loop_pythons_random(xs, h, w):
@@ -93,10 +93,73 @@ def test_fuses(loop):
     check_loop(loop)
 
 
+def shares_an_edit_with_an_array(xs):
+    h, levels = xs[0], np.ones((2, 3))
+    for t, x in enumerate(xs):
+        level = torch.from_numpy(levels[t % 2])
+        level *= 0.9
+        h = (h + x).tanh() + level
+    return h, levels.tolist()
+
+
+def shares_rows_with_an_array(xs):
+    h, table, rows = xs[0], np.ones((len(xs), 3)), []
+    for t, x in enumerate(xs):
+        h = (h + x).tanh()
+        rows.append(table[t])
+    table *= 2
+    return h, np.array(rows).tolist()
+
+
+def shares_an_array_as_the_last_argument(xs):
+    h, count = xs[0], np.zeros(1)
+    for x in xs:
+        h = (h + x).tanh()
+        np.clip(count + 1, 0, 1000, count)
+    return h, count.tolist()
+
+
+def shares_a_count_with_a_bar(xs):
+    h, bar = xs[0], tqdm(file=io.StringIO())
+    for x in xs:
+        h = (h + x).tanh()
+        bar.update()
+        if bar.n >= 50:
+            break
+    return h
+
+
+def shares_a_large_integer_with_a_tensor(xs):
+    h, count = xs[0], torch.tensor(2_097_100)
+    for x in xs:
+        count = count + 1
+        h = 0.5 * h + x + count.item() * count.item() * count.item() / 1e19
+    return h
+
+
+@pytest.mark.parametrize("loop", cases(globals(), "shares_"))
+def test_what_python_and_tensors_share_is_right(loop):
+    fate_when_right(loop, randn(70, 3))
+
+
+def test_a_print_that_raises_leaves_the_state_of_its_step():
+    def loop(h):
+        file = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+        try:
+            for t in range(60):
+                h = h + 1
+                print(f"{t + 100:c}", file=file)
+        except UnicodeError:
+            file.flush()
+        return h, t, file.buffer.getvalue()
+
+    assert_same_use(loop, lambda model: model(randn(3)))
+
+
 def test_prints_and_logs_come_in_eagers_order(capsys):
     logger = logging.getLogger("a model")
     logger.addHandler(logging.StreamHandler(stream := io.StringIO()))
-    logger.handlers[-1].setFormatter(logging.Formatter("%(lineno)d %(message)s"))
+    logger.handlers[-1].setFormatter(logging.Formatter("%(funcName)s %(lineno)d %(message)s"))
 
     def loop(xs):
         h = xs[0]

@@ -27,6 +27,40 @@ def trap_counter_switches_late(xs, h):
     return h, count
 
 
+@falls_back
+def trap_growing_cat_read_from_the_front(xs, h):
+    path = h[None]
+    for x in xs:
+        path = torch.cat([path, (x + path[-1] + path[1:].sum(0)).tanh()[None]])
+    return path
+
+
+@falls_back
+def trap_growing_cat_measured(xs, h):
+    path = h[None]
+    for x in xs:
+        path = torch.cat([path, (x + path[-1] / len(path)).tanh()[None]])
+    return path
+
+
+@falls_back
+def trap_growing_cat_kept_before_it_grows(xs, h):
+    path, earlier = h[None], []
+    for x in xs:
+        earlier.append(path)
+        path = torch.cat([path, (x + path[-1]).tanh()[None]])
+    return earlier
+
+
+@falls_back
+def trap_growing_cat_in_two_variables(xs, h):
+    path, last = h[None], h[None]
+    for x in xs:
+        step = (x + path[-1] + last.mean(0)).tanh()
+        last, path = path, torch.cat([path, step[None]])
+    return path, last
+
+
 @fuses
 def trap_nonlinear_counter(xs, h):
     a, b = 1, 1

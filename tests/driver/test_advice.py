@@ -60,11 +60,6 @@ CASES = {
         "use torch.where",
         "h = (x + torch.where(h > 0, h, 0).sum()).tanh()",
     ),
-    "a test for convergence": (
-        "h = (h + x).tanh() * (2 if torch.equal(h, x) else 1)",
-        "compare elementwise",
-        "h = (h + x).tanh() * torch.where((h == x).all(), 2, 1)",
-    ),
     "strides": (
         "h = (x + h.as_strided((3, 1), (4, 1))).tanh()",
         "use `unfold`, `view` or slicing",

@@ -171,7 +171,7 @@ def test_many_layers_only_warn_when_strict():
         return x
 
     with pytest.warns(loopfuse.FallbackWarning, match="picks a different object"):
-        loopfuse.compile(deep, strict=True)(randn(3), [nn.Tanh() for _ in range(100)])
+        loopfuse.compile(deep, strict=True)(randn(3), [nn.Tanh(), nn.ELU()] * 50)
 
 
 def test_writing_through_locals_is_left_to_python():

@@ -102,7 +102,7 @@ def warns_of_the_values_of_a_dict(xs):
 def warns_of_a_layer_for_each_step(xs):
     h = xs[0]
     for t in range(24):
-        h = plain(xs[t], LAYERS[t % len(LAYERS)](h))
+        h = plain(xs[t], (torch.sin, torch.cos, torch.abs)[t % 3](h))
     return h
 
 

@@ -37,6 +37,7 @@ TOO_DEEP = Refusal(
     "its calls or expressions are nested too deeply",
     "split long expressions into statements, and write deep recursion as a loop",
 )
+MOST_LAYERS_WITH_DATA = 16  # that each take a slice of a tensor, as stacked cells do
 MOST_FLIPS = 2  # a branch that changes more often than this becomes a mask
 
 
@@ -53,6 +54,10 @@ class Offer:
     steps: int  # that remain, at most
     first_argument: str = ""
     most_guessed: int = sys.maxsize  # steps of a launch whose path depends on tensors
+
+    @property
+    def may_pick(self) -> bool:
+        return self.position + self.steps > MOST_LAYERS_WITH_DATA
 
     def items(self) -> list[Any]:
         """Each column's source, next position and stride; then the frame's cells."""
@@ -128,7 +133,9 @@ def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
     site, items = offer.site, offer.items()
     recorder = Recorder(site.place.line, hints)
     recorder.device_types = ("cpu", "cuda")
+    recorder.function_name = site.place.function.rpartition(".")[2]
     world = World(recorder, hints)
+    world.may_pick = offer.may_pick
     world.root("variables", offer.variables)
     world.root("items", items)
     length = UNROLLED_IN_WHILE if offer.stream is None else offer.steps

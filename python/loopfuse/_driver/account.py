@@ -4,10 +4,10 @@ import ast
 from types import FrameType
 
 from loopfuse._capture.interpreter.syntax import ALWAYS_UNROLLED
+from loopfuse._capture.record import MOST_LAYERS_WITH_DATA
 from loopfuse._driver.history import History, Verdict
 from loopfuse._driver.state_probe import (
     MOST_LAYERS,
-    MOST_LAYERS_WITH_DATA,
     SHORTEST_TIME_LOOP,
     StateProbe,
 )

@@ -20,7 +20,6 @@ from loopfuse._reports import build_refusal
 from loopfuse._run.effects import LoopFrame
 from loopfuse._run.launch import launch
 from loopfuse._run.op_advice import costly_host_calls
-from loopfuse._run.reports import make_reports
 from loopfuse._session import current
 
 ENDLESS = 1 << 20  # steps of a `while` per launch: it bounds the lists of their numbers
@@ -121,7 +120,6 @@ class Driver:
             self.account.note_launch(stretch.steps, self.position)
             if self.stream is not None:
                 self.stream.skip(stretch.steps)
-            make_reports(plan, stretch)
             next_offer = self.policy.after_launch(plan, self.position)
         if outcome.is_complete:
             return next_offer

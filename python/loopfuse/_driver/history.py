@@ -7,7 +7,7 @@ from typing import Any
 
 from loopfuse._capture.record import Offer, record
 from loopfuse._driver.modes import current_modes
-from loopfuse._errors import Place, Refusal
+from loopfuse._errors import PicksObject, Place, Refusal
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.site import Site
 from loopfuse._plan.stretch import Stretch
@@ -27,6 +27,7 @@ class KnownPlan:
         self.refusal = plan.refusal  # the core may add one, when it first sees the step
         # A run of this length met only this refusal, so the next one gives up at its first step.
         self.futile_length = 0
+        self.could_pick = False  # whether its loop was long enough to pick objects by the step
         self._step: CompiledStep | None = None
         self._refused_numbers: list[Any] | None = None  # see `_still_refuses`
 
@@ -42,6 +43,8 @@ class KnownPlan:
 
     def match(self, offer: Offer, items: list[Any]) -> Stretch | None:
         """The offered steps that it holds for, if any."""
+        if isinstance(self.refusal, PicksObject) and offer.may_pick and not self.could_pick:
+            return None
         if (values := self.plan.guard(offer.variables, items)) is None:
             return None
         if self.refusal is None:
@@ -120,6 +123,7 @@ class History:
             if known.modes == modes and guard and guard(offer.variables, items) is not None:
                 return known, None
         known = KnownPlan(record(offer, self.flipping), modes, offer.site.place)
+        known.could_pick = offer.may_pick
         self.recordings += 1
         if known.plan.is_reusable:
             self.plans = [known, *self.plans[: MOST_PLANS - 1]]

@@ -9,12 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from loopfuse._capture.record import Offer
+from loopfuse._capture.record import MOST_LAYERS_WITH_DATA, Offer
 from loopfuse._driver.account import Account
 from loopfuse._driver.driver import Driver, State
 from loopfuse._driver.history import history_of
 from loopfuse._driver.policy import FEWEST_STEPS
-from loopfuse._driver.state_probe import MOST_LAYERS_WITH_DATA, SHORTEST_TIME_LOOP, variables_of
+from loopfuse._driver.state_probe import SHORTEST_TIME_LOOP, variables_of
 from loopfuse._errors import Refusal
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream, resumed, stream_of

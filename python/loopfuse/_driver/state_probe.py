@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from loopfuse._capture.record import MOST_LAYERS_WITH_DATA
 from loopfuse._capture.tracing.snapshot import Snapshot, names_in_code
 from loopfuse._errors import DependsOnValues, PicksObject, Refusal, StepsDiffer
 from loopfuse._plan.places import is_constant
@@ -23,7 +24,6 @@ from loopfuse._source import names
 SHORTEST_TIME_LOOP = 4  # fewer steps are gates or directions
 # The depths of common models, which are guesses.
 MOST_UNLIKE_LAYERS = 8  # that differ in their shapes, as the levels of a pyramid do
-MOST_LAYERS_WITH_DATA = 16  # that each take a slice of a tensor, as stacked cells do
 MOST_LAYERS = 64
 
 _LAYER_LISTS = (nn.ModuleList, nn.ParameterList, nn.Sequential, nn.ModuleDict, nn.ParameterDict)

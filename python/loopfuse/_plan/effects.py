@@ -6,7 +6,7 @@ from typing import Any
 
 from loopfuse._errors import Line
 from loopfuse._plan.scalars import Scalar
-from loopfuse._plan.sources import Base
+from loopfuse._plan.sources import Base, Picked
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,6 +69,15 @@ class Overwrite:
 
 
 @dataclass(frozen=True)
+class OverwriteEach:
+    """A tensor that each step picks, and edits in place with gradients off."""
+
+    source: Picked
+    tensor: int
+    is_statistic: bool
+
+
+@dataclass(frozen=True)
 class Store:
     """`out[t] = h`, for a tensor or a list."""
 
@@ -95,6 +104,7 @@ class Report:
     kwargs: dict[str, Any]
     mask: Any
     line: Line
+    function_name: str  # of the caller
 
 
-Effect = Assign | Overwrite | Store | Append
+Effect = Assign | Overwrite | OverwriteEach | Store | Append

@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -12,15 +12,15 @@ def is_generator(value: Any) -> bool:
     return kind is random.Random or (is_numpys and kind.__name__ in ("RandomState", "Generator"))
 
 
-@contextlib.contextmanager
-def restored(generators: Iterable[Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for generator in generators:
-            if isinstance(generator, random.Random):
-                stack.callback(generator.setstate, generator.getstate())
-            elif hasattr(generator, "get_state"):
-                stack.callback(generator.set_state, generator.get_state(legacy=False))
-            else:
-                bits = generator.bit_generator
-                stack.callback(setattr, bits, "state", bits.state)
-        yield
+def saved_states(generators: Iterable[Any]) -> contextlib.ExitStack:
+    """Closing it puts the generators back where they are now."""
+    stack = contextlib.ExitStack()
+    for generator in generators:
+        if isinstance(generator, random.Random):
+            stack.callback(generator.setstate, generator.getstate())
+        elif hasattr(generator, "get_state"):
+            stack.callback(generator.set_state, generator.get_state(legacy=False))
+        else:
+            bits = generator.bit_generator
+            stack.callback(setattr, bits, "state", bits.state)
+    return stack

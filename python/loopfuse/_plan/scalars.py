@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from loopfuse._plan.generators import restored
+from loopfuse._plan.generators import saved_states
 
 # PyTorch runs the step that has one of these, and raises or handles it as the user wrote.
 _ERRORS = (ArithmeticError, LookupError, TypeError, ValueError)
@@ -105,6 +105,7 @@ class Evaluation:
         self.steps = steps
         self._leaf = leaf
         self._known: dict[Scalar, Any] = {}
+        self._resumptions: dict[int, contextlib.ExitStack] = {}  # of generators, after some steps
 
     def of(self, item: Any) -> Any:
         """A sequence with an entry per step if the item varies, or else its one value."""
@@ -125,6 +126,9 @@ class Evaluation:
 
     def draw_for_real(self, draws: PythonDraws) -> None:
         """Leave the generators where the steps would."""
+        if self.steps in self._resumptions:
+            self._resumptions[self.steps].close()
+            return
         for _ in itertools.islice(self._draw_steps(draws), self.steps):
             pass
 
@@ -133,7 +137,7 @@ class Evaluation:
         if varies(item):
             return values[: self.steps]
         if is_array(values) and item.function is not None:  # each step makes its own
-            return [values.copy() for _ in range(self.steps)]
+            return [item.function(*map(self.of, item.operands)) for _ in range(self.steps)]
         return [values] * self.steps
 
     def taken(self, mask: Any) -> Sequence[Any]:
@@ -189,8 +193,14 @@ class Evaluation:
         return self._collect(step.value(leaf) for step in self._steps(leaf))
 
     def _foresee(self, draws: PythonDraws) -> None:
-        with restored(draws.generators.values()):
-            rows = self._collect(self._draw_steps(draws))
+        def drawn_rows() -> Iterator[list[Any]]:
+            for count, row in enumerate(self._draw_steps(draws), start=1):
+                if count >= self.steps - 1:  # PyTorch may have to run the last step
+                    self._resumptions[count] = saved_states(draws.generators.values())
+                yield row
+
+        with saved_states(draws.generators.values()):
+            rows = self._collect(drawn_rows())
         for position, (scalar, _) in enumerate(draws.calls):
             self._known[scalar] = [row[position] for row in rows]
 

@@ -17,6 +17,15 @@ class Variable:
 
 
 @dataclass(frozen=True)
+class Tail:
+    """The end of a tensor that grows."""
+
+    read: int
+    dim: int
+    length: int
+
+
+@dataclass(frozen=True)
 class Constant:
     tensor: Tensor
 
@@ -54,7 +63,15 @@ class Elements:
     is_edited: bool = False
 
 
-Source = Variable | Constant | Number | Noise | Elements
+@dataclass(frozen=True)
+class Picked:
+    """A tensor of an object that each step picks. `picks` has a step's values, by their reads."""
+
+    picks: Scalar
+    read: int
+
+
+Source = Variable | Tail | Constant | Number | Noise | Elements | Picked
 
 
 def is_users(source: Source) -> bool:

@@ -27,6 +27,7 @@ class Stretch:
         self.scalars = Evaluation(steps, functools.partial(_leaf_value, invariants, values))
         self.obstacle: Refusal | None = None  # why it has no steps, if the user should know
         self.failed_branch: Any = None  # the `if` on a tensor that has ended it
+        self.has_reported = False  # whether its steps' prints and logs have been made
         self._computed: dict[Any, Tensor] = {}
 
     @property
@@ -43,6 +44,9 @@ class Stretch:
             case sources.Variable(read, is_edited):
                 tensor: Tensor = self.values[read]
                 return tensor.clone() if is_edited else tensor
+            case sources.Tail(read, dim, length):
+                tensor = self.values[read]
+                return tensor.narrow(dim, -length, length)
             case sources.Number(scalar, dtype):
                 return torch.tensor(self.scalars.of(scalar), dtype=dtype)
         assert isinstance(source, sources.Constant)
@@ -55,6 +59,9 @@ class Stretch:
             values = {index: self.fixed(source) for index, source in inputs.items()}
             self._computed[tensor] = replay(calls, values)[tensor]
         return self._computed[tensor]
+
+    def picked(self, source: sources.Picked) -> list[Tensor]:
+        return [values[source.read] for values in self.scalars.per_step(source.picks)]
 
     def base(self, base: Base) -> Any:
         return self.invariant(base.tensor) if base.read is None else self.values[base.read]

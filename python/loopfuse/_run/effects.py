@@ -19,6 +19,7 @@ from loopfuse._plan.effects import (
     Grown,
     Outside,
     Overwrite,
+    OverwriteEach,
     Result,
     Store,
     Template,
@@ -75,6 +76,12 @@ class Effects:
                 return functools.partial(set_place, target, key, self._last(value))
             case Overwrite():
                 return self._overwrite(effect)
+            case OverwriteEach(source, tensor, is_statistic):
+                targets = [
+                    t.data if is_statistic else t.detach() for t in self.stretch.picked(source)
+                ]
+                finals = self.outputs.blocks[tensor].detach().unbind()
+                return functools.partial(torch._foreach_copy_, targets, finals)
             case Store():
                 return self._store(effect)
             case Append():

@@ -87,6 +87,8 @@ def fetch_inputs(
     for item, source in plan.inputs:
         if isinstance(source, Elements):
             tensors.append(_fetch_elements(source, item.tensor, stretch, reach))
+        elif isinstance(source, sources.Picked):
+            tensors.append(stack_steps(reach, item.tensor, stretch.picked(source)))
         elif isinstance(source, sources.Noise):
             tensors.append(noise[source.tensor])
         elif isinstance(source, sources.Number) and source.scalar.varies:
@@ -100,6 +102,9 @@ def fetch_inputs(
 
 
 def originals_of(source: Source, stretch: Stretch) -> Originals:
+    if isinstance(source, sources.Picked):
+        picked = stretch.picked(source)
+        return Originals(picked.__getitem__, picked)
     if not isinstance(source, Elements):
         tensor = stretch.fixed(source)
         return Originals(lambda step: tensor, [tensor])

@@ -16,6 +16,7 @@ from loopfuse._run.late_values import settle_late_values
 from loopfuse._run.noise import drawn
 from loopfuse._run.outputs import Outputs
 from loopfuse._run.reach import Reach
+from loopfuse._run.reports import make_reports
 from loopfuse._run.state_gradients import StateGradients
 from loopfuse._run.step import CompiledStep
 from loopfuse._session import current
@@ -37,12 +38,10 @@ class _EndsEarlier(Exception):
 
 def launch(plan: Plan, step: CompiledStep, stretch: Stretch, frame: LoopFrame) -> Outcome:
     """Shortens the stretch to the steps that it keeps. If it raises, none has had any effect."""
-    if plan.late is None:
-        stretch.scalars.end_at(stretch.steps - plan.needs_last_step)
-        _run_steps(plan, step, stretch, frame)
-        return Outcome(is_complete=True)
     # The step that PyTorch is to run last must be known to take the recorded path too.
     planned, spare = stretch.steps, int(plan.needs_last_step)
+    if plan.late is None:
+        stretch.scalars.end_at(planned - spare)
     while stretch.steps > 0:
         try:
             _run_steps(plan, step, stretch, frame, spare)
@@ -77,11 +76,17 @@ def _run_steps(
             stretch.scalars.end_at(max(stretch.steps - spare, 0))
             if stretch.steps < reach.steps:
                 raise _EndsEarlier
-        if current.observer is not None:
-            current.observer.launched(step.describe(), variant, stretch.steps)
         outputs = _outputs_of(plan, step, stretch, known, step.finals(results), blocks, reach)
         effects = Effects(plan, stretch, outputs, frame, step.loop.time_axes)
-        for action in [effects.prepare(effect) for effect in plan.effects]:
+        actions = [effects.prepare(effect) for effect in plan.effects]
+        if not stretch.has_reported:
+            stretch.has_reported = True
+            make_reports(plan, stretch)
+            if stretch.steps < reach.steps:
+                raise _EndsEarlier
+        if current.observer is not None:
+            current.observer.launched(step.describe(), variant, stretch.steps)
+        for action in actions:
             action()
         if plan.python_draws is not None:
             stretch.scalars.draw_for_real(plan.python_draws)

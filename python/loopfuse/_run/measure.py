@@ -1,5 +1,6 @@
 """Finds how many of a loop's next steps are like the one that a plan was recorded from."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from loopfuse._plan import sources
-from loopfuse._plan.effects import Overwrite, Store
+from loopfuse._plan.effects import Overwrite, OverwriteEach, Store
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.sources import Source, signature
 from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
@@ -79,6 +80,10 @@ def _limit_by_edits(plan: Plan, stretch: Stretch) -> None:
             edited.append(stretch.values[effect.read])
             if not effect.is_tracked and edited[-1].is_leaf:
                 untracked.add(id(edited[-1]))
+        elif isinstance(effect, OverwriteEach):
+            picked = stretch.picked(effect.source)
+            edited += picked
+            untracked.update(map(id, picked))
         elif isinstance(effect, Store) and stretch.steps > 0:
             stretch.positions(effect.base, effect.position, effect.mask)
             edited.append(stretch.base(effect.base))
@@ -87,11 +92,13 @@ def _limit_by_edits(plan: Plan, stretch: Stretch) -> None:
         return
     lists = [stretch.values[read] for read in plan.indexed_lists]
     in_reach = [*pytree.tree_leaves(lists), *stretch.values, *plan.constants]
-    memories = [_memory_of(value) for value in in_reach if isinstance(value, Tensor)]
+    for _, source in plan.inputs:
+        in_reach += stretch.picked(source) if isinstance(source, sources.Picked) else []
+    memories = Counter(_memory_of(value) for value in in_reach if isinstance(value, Tensor))
     for tensor in edited:
         may_have_alias = is_lent(tensor) and sum(map(is_lent, stretch.values)) > 1
         is_writable = _is_writable(tensor, is_tracked=id(tensor) not in untracked)
-        if not is_writable or may_have_alias or memories.count(_memory_of(tensor)) > 1:
+        if not is_writable or may_have_alias or memories[_memory_of(tensor)] > 1:
             stretch.refuse(
                 "a tensor that the step edits in place shares its memory, or cannot be edited",
                 "clone it before the loop, or write `x = x + y` for `x += y`",

@@ -13,14 +13,15 @@ _call = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 (
 
 
 @functools.lru_cache(maxsize=256)
-def _caller_at(line: Line) -> Callable[..., Any]:
-    """A log record names the file and line that it was made at."""
+def _caller_at(line: Line, name: str) -> Callable[..., Any]:
+    """A log record names the file, line and function that it was made at."""
     return FunctionType(
-        _call.__code__.replace(co_filename=line.file, co_firstlineno=line.number), {}
+        _call.__code__.replace(co_filename=line.file, co_firstlineno=line.number, co_name=name), {}
     )
 
 
 def make_reports(plan: Plan, stretch: Stretch) -> None:
+    """If one raises, the stretch ends before its step. PyTorch then raises it again."""
     per_step = stretch.scalars.per_step
     columns = [
         (
@@ -35,4 +36,9 @@ def make_reports(plan: Plan, stretch: Stretch) -> None:
         for report, is_taken, args, kwargs in columns:
             if is_taken[step]:
                 named = {name: values[step] for name, values in kwargs.items()}
-                _caller_at(report.line)(report.function, [values[step] for values in args], named)
+                caller = _caller_at(report.line, report.function_name)
+                try:
+                    caller(report.function, [values[step] for values in args], named)
+                except Exception:
+                    stretch.scalars.end_at(step)
+                    return

@@ -323,7 +323,8 @@ def _run(
     if isinstance(definition, ast.Lambda):
         result = interpreter.evaluate(definition.body, scope)
     else:
-        result = interpreter.run_body(definition.body, scope)
+        with interpreter.recorder.setting(function_name=definition.name):
+            result = interpreter.run_body(definition.body, scope)
     interpreter.world.finished_frames[id(scope.variables)] = scope.variables
     return result
 

@@ -1,7 +1,6 @@
 """Lists, tuples and dicts: indexing, iteration and their methods."""
 
 import collections
-import copy
 import operator
 from typing import Any
 
@@ -20,10 +19,11 @@ from loopfuse._capture.interpreter.iteration import (
 )
 from loopfuse._capture.interpreter.members import special_method
 from loopfuse._capture.interpreter.values import DictView, require_number
+from loopfuse._capture.tracing import picks
 from loopfuse._capture.tracing.function_filter import advice_on_unrecorded
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._errors import Refusal
-from loopfuse._plan.places import CONTAINERS, MISSING, is_constant
+from loopfuse._plan.places import CONTAINERS, MISSING, get_place, is_constant
 from loopfuse._plan.scalars import Scalar, is_array, value_of, varies
 
 _DEFAULT_FACTORY = operator.attrgetter("default_factory")
@@ -31,11 +31,6 @@ _DEFAULT_FACTORY = operator.attrgetter("default_factory")
 
 def _is_container(value: Any) -> bool:
     return isinstance(value, CONTAINERS) and not is_constant(value)
-
-
-def _part_of_array(array: Any, key: Any) -> Any:
-    """A copy, since a launch may keep it while the array changes."""
-    return copy.copy(array[key])
 
 
 def _position(interpreter: Interpreter, sequence: Any, key: Any) -> int:
@@ -50,7 +45,7 @@ def get_item(interpreter: Interpreter, holder: Any, key: Any, node: Any = None) 
         return indexing.get_item(interpreter, holder, key, node)
     key = interpreter.buffers.as_number(key) or key if isinstance(key, Tensor) else key
     if is_array(value_of(holder)):
-        return numpy_calls.compute(interpreter, _part_of_array, (holder, key))
+        return numpy_calls.compute(interpreter, operator.getitem, (holder, key))
     if isinstance(holder, range) and varies(key):
         return interpreter.world.compute(operator.getitem, holder, key)
     if is_constant(holder):
@@ -179,6 +174,9 @@ def _dict_method(
     interpreter: Interpreter, mapping: Any, name: str, args: tuple[Any, ...], kwargs: Any
 ) -> Any:
     world = interpreter.world
+    is_lookup = name in ("__getitem__", "get") and picks.can_pick(world, mapping, args[0])
+    if is_lookup and get_place(mapping, args[0].value) is not MISSING:
+        return picks.pick(world, mapping, args[0], get_place)
     if args and varies(args[0]) and type(mapping.get(args[0].value)) is Tensor:
         raise Refusal("the step keeps tensors in a dict by their index", "use a list")
     match name, args:

@@ -9,6 +9,7 @@ from torch import Tensor
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import iterate, plain, slice_parts
 from loopfuse._capture.interpreter.scalar_tensors import as_tensor
+from loopfuse._capture.tracing.buffers import LONGEST_LAG
 from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan.scalars import Scalar, is_integer, value_of, varies
 
@@ -84,7 +85,7 @@ def _locate(
         )
     if node in interpreter.world.hints.gathered:
         return tensor, _gathering(interpreter, index)
-    overwrites = overwrites and _selects_all(before + after)
+    is_target, overwrites = overwrites, overwrites and _selects_all(before + after)
     if not isinstance(entry, slice):
         element = interpreter.buffers.tensor_element(tensor, dim, entry, node, overwrites)
         return _locate(interpreter, element, before + after, node, False)
@@ -93,7 +94,11 @@ def _locate(
         element = interpreter.buffers.tensor_element(
             tensor, dim, start, node, overwrites
         ).unsqueeze(dim)
+    elif node in interpreter.world.hints.split_windows and not is_target:
+        element = interpreter.buffers.split_window(tensor, dim, start, length, node)
     else:
+        if length <= LONGEST_LAG and not is_target:
+            interpreter.buffers.short_windows.add(node)
         windows = tensor.unfold(dim, length, 1)
         element = interpreter.buffers.tensor_element(windows, dim, start, node, False).movedim(
             -1, dim

@@ -1,6 +1,7 @@
 """The table of library code that a step may call. Most coverage work is a new row here."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -31,6 +32,7 @@ from loopfuse._capture.interpreter.layers import (
 from loopfuse._capture.interpreter.members import special_method
 from loopfuse._capture.interpreter.scalar_tensors import number_in
 from loopfuse._capture.interpreter.values import Bound, Partial, Super, is_number
+from loopfuse._capture.tracing import picks
 from loopfuse._capture.tracing.scope import Closure
 from loopfuse._errors import Refusal
 from loopfuse._plan.places import MISSING, is_constant
@@ -188,7 +190,10 @@ def _isinstance(interpreter: Interpreter, value: Any, kinds: Any) -> bool:
     )
 
 
-def _getattr(interpreter: Interpreter, owner: Any, name: str, default: Any = MISSING) -> Any:
+def _getattr(interpreter: Interpreter, owner: Any, name: Any, default: Any = MISSING) -> Any:
+    if not isinstance(owner, Tensor) and picks.can_pick(interpreter.world, owner, name):
+        with contextlib.suppress(LookupError):
+            return picks.pick(interpreter.world, owner, name, picks.member)
     try:
         return objects.attribute(interpreter, owner, printable(interpreter, name))
     except AttributeError:

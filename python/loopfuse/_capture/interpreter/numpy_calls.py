@@ -14,7 +14,7 @@ from loopfuse._capture.interpreter.iteration import elements_of, slice_parts
 from loopfuse._capture.interpreter.values import is_number
 from loopfuse._capture.tracing.world import USED_TOO_EARLY
 from loopfuse._errors import Refusal
-from loopfuse._plan.generators import restored
+from loopfuse._plan.generators import saved_states
 from loopfuse._plan.places import is_constant
 from loopfuse._plan.scalars import Scalar, gathered, is_array, is_late, value_of, varies
 
@@ -25,6 +25,7 @@ PURE = {
     "linspace", "max", "mean", "median", "min", "ones", "prod", "ravel", "reshape", "round",
     "searchsorted", "squeeze", "stack", "std", "sum", "var", "where", "zeros", "norm",
 }  # fmt: skip
+_EDITS_ARRAY = Refusal("the step edits a NumPy array in place", "leave out `out`")
 _NO_DRAWS = {"seed", "shuffle", "setstate", "set_state", "getstate", "get_state", "spawn"}
 
 
@@ -67,20 +68,33 @@ def with_keywords(function: Callable[..., Any], names: Sequence[str]) -> Callabl
     return call if names else function
 
 
-def _operands(interpreter: Interpreter, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    if "out" in kwargs:
-        raise Refusal("the step edits a NumPy array in place", "leave out `out`")
-    return [operand_of(interpreter, value) for value in (*args, *kwargs.values())]
+def _locked(value: Any) -> Any:
+    if is_array(value):
+        value = value.view()
+        value.flags.writeable = False
+    return value
+
+
+def _try_out(function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    """Refuses a call that would write to an array, as through `out`."""
+    try:
+        return function(*(_locked(value_of(operand)) for operand in operands))
+    except ValueError as error:
+        if "read-only" not in str(error) and "writable" not in str(error):
+            raise
+        raise _EDITS_ARRAY.copy() from None
 
 
 def compute(
     interpreter: Interpreter, function: Any, args: Any, kwargs: dict[str, Any] | None = None
 ) -> Any:
     kwargs = kwargs or {}
-    if len(args) > getattr(function, "nin", len(args)):
-        kwargs = kwargs | {"out": args[-1]}
-    operands = _operands(interpreter, args, kwargs)
-    return interpreter.world.compute(with_keywords(function, list(kwargs)), *operands)
+    operands = [operand_of(interpreter, value) for value in (*args, *kwargs.values())]
+    function = with_keywords(function, list(kwargs))
+    if "out" in kwargs:  # which may be a tuple of arrays
+        raise _EDITS_ARRAY.copy()
+    _try_out(function, operands)
+    return interpreter.world.compute(function, *operands)
 
 
 def _call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -100,18 +114,18 @@ def draw(
     if name in _NO_DRAWS or name.startswith("_"):
         raise Refusal(f"the step calls `{name}` of a generator", "move that call out of the loop")
     world.pin(generator)
-    operands = _operands(interpreter, args, kwargs)
+    operands = [operand_of(interpreter, value) for value in (*args, *kwargs.values())]
     if is_late(mask) or any(map(is_late, operands)):
         raise USED_TOO_EARLY.copy()
     function = with_keywords(getattr(generator, name), list(kwargs))
     draws = world.draws
     draws.generators[id(generator)] = generator
     scalar = Scalar(None, True, function, tuple(operands), draws=draws)
-    with restored(draws.generators.values()):  # the step's earlier draws come first
+    with saved_states(draws.generators.values()):  # the step's earlier draws come first
         for earlier, earlier_mask in draws.calls:
             if earlier.function is not None and (earlier_mask is None or value_of(earlier_mask)):
                 earlier.function(*map(value_of, earlier.operands))
-        scalar.value = function(*map(value_of, operands))
+        scalar.value = _try_out(function, operands)
     if not is_number(scalar.value) and not is_array(scalar.value):
         raise Refusal(f"`{name}` draws something other than numbers", "draw a position instead")
     draws.calls.append((scalar, mask))

@@ -80,6 +80,8 @@ def attribute(interpreter: Interpreter, owner: Any, name: str) -> Any:
         return value
     if is_generator(owner) or text.is_reporting_method(owner, name):
         return Bound(name, owner)
+    if text.is_reporting_method(owner, "set_postfix"):
+        raise Refusal(f"the step uses `{name}` of a progress bar", "keep a count of your own")
     if is_array(value_of(owner)) and name in numpy_calls.PURE:
         return Bound(name, owner)
     if isinstance(owner, enum.Enum) and name not in ("name", "value"):

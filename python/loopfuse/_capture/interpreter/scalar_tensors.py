@@ -56,6 +56,10 @@ def _in_kernel(interpreter: Interpreter, item: Any) -> Tensor:
         return interpreter.recorder.sample(item.tensor).reshape(()).to(dtype)
     operands = [_in_kernel(interpreter, operand) for operand in item.operands]
     if item.function in _ARITHMETIC:
+        if dtype is torch.int64:  # Python's integers do not wrap around
+            fits = interpreter.world.compute(operator.contains, range(-(2**63), 2**63), item)
+            if not interpreter.world.assume(fits):
+                raise USED_TOO_EARLY.copy()
         result: Tensor = item.function(*(operand.to(dtype) for operand in operands))
     elif item.function in _TESTS:
         result = _TESTS[item.function](*operands)

@@ -21,7 +21,7 @@ from loopfuse._capture.interpreter.values import Bound
 from loopfuse._capture.tracing.function_filter import advice_on_unrecorded
 from loopfuse._errors import Refusal
 from loopfuse._plan.recording import SPLITS_TIES, tensors_in
-from loopfuse._plan.scalars import Scalar, value_of, varies
+from loopfuse._plan.scalars import Scalar, is_array, value_of, varies
 from loopfuse._source.origins import is_library_code
 
 # These see or change something that the ATen calls do not show.
@@ -32,7 +32,7 @@ UNRECORDED = {
     "apply_", "map_", "map2_", "share_memory_", "is_shared", "is_inference", "as_subclass",
     "pin_memory", "record_stream", "rename_", "refine_names", "from_numpy", "frombuffer",
     "from_file", "as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter",
-    "dim_order", "equal", "allclose",
+    "dim_order",
 }  # fmt: skip
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "matmul")
 _PLAIN_SPECIAL_METHODS = {"__init__", "__call__", "__getitem__", "__neg__"} | {
@@ -108,7 +108,10 @@ def _fill(
     is_exact = shaped.is_floating_point() or type(value_of(number)) is not float
     dtype = shaped.dtype if is_exact else torch.float64
     value = as_tensor(interpreter, number, dtype).to(shaped.device, shaped.dtype)
-    return value.expand(shaped.shape).clone().requires_grad_(shaped.requires_grad)
+    result = value.expand(shaped.shape).clone().requires_grad_(shaped.requires_grad)
+    if is_array(number.value) and shaped.data_ptr() == number.value.ctypes.data:
+        interpreter.recorder.lent.add(interpreter.recorder.index(result))
+    return result
 
 
 def _converted(interpreter: Interpreter, convert: Any, tensor: Tensor) -> Any:
@@ -158,6 +161,11 @@ def call_torch(
             with torch.no_grad():  # then `x.data.clamp_(...)` is no different from this
                 call_torch(interpreter, function, name, (owner, *args[1:]), kwargs, node)
             return args[0]
+    if name == "allclose":
+        return number_in(interpreter, call_native(interpreter, torch.isclose, args, kwargs).all())
+    if name == "equal":
+        left, right = call_native(interpreter, lambda input, other: (input, other), args, kwargs)
+        return left.shape == right.shape and number_in(interpreter, (left == right).all())
     if name == "item":
         return number_in(interpreter, args[0])
     if (

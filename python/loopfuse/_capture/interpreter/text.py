@@ -92,4 +92,6 @@ def report(
     named = {name: _operand(interpreter, x) for name, x in kwargs.items() if name != "file"}
     operands = [_operand(interpreter, value) for value in args]
     line, mask = interpreter.recorder.line, interpreter.buffers.mask
-    world.reports.append(Report(function, operands, named, mask, line))
+    world.reports.append(
+        Report(function, operands, named, mask, line, interpreter.recorder.function_name)
+    )

@@ -9,15 +9,13 @@ from torch.utils import _pytree as pytree
 
 from loopfuse._capture.planning import templates
 from loopfuse._capture.planning.draft import Draft, describe_value
-from loopfuse._capture.tracing.buffers import Buffer, Entry
+from loopfuse._capture.tracing.buffers import LONGEST_LAG, Buffer, Entry
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
 from loopfuse._plan.plan import Relation
 from loopfuse._plan.recording import Role
 from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
-
-LONGEST_LAG = 32  # each step of a lag is a carry, which the kernel copies at every step
 
 
 def plan_buffer(draft: Draft, buffer: Buffer) -> None:
@@ -67,6 +65,8 @@ def guard_lasting_views(draft: Draft, buffer: Buffer) -> None:
     """An element that outlasts its step is a view in eager, so no later step may write to it."""
     leaving = (*draft.carried, *draft.stored)
     lasting = {memory for index in leaving for memory in draft.recorder.memories(index)}
+    if not lasting.isdisjoint(map(draft.index, draft.interpreter.buffers.window_copies)):
+        raise Refusal("the step keeps a window of a tensor that it fills", "keep a clone")
     for view, writer in itertools.product(buffer.entries.values(), repeat=2):
         is_kept = draft.recording.root(draft.index(view.value)) in lasting
         if is_kept and writer.written and _relate(draft, draft.bases[buffer], writer, view) != 0:
@@ -99,10 +99,14 @@ def _growth(draft: Draft, buffer: Buffer) -> tuple[bool, str]:
 
 def gather_instead(draft: Draft, buffer: Buffer, reason: str, advice: str) -> BaseException:
     """Index the buffer at run time, as a value of the step, if that has not been tried."""
+    hints, windows = draft.world.hints, draft.interpreter.buffers.short_windows
+    if not windows <= hints.split_windows:
+        hints.split_windows |= windows
+        return RecordAgain()
     subscripts = {node for node in buffer.subscripts if isinstance(node, ast.expr)}
-    if not subscripts or subscripts <= draft.world.hints.gathered:
+    if not subscripts or subscripts <= hints.gathered:
         return Refusal(reason, advice)
-    draft.world.hints.gathered |= subscripts
+    hints.gathered |= subscripts
     return RecordAgain()
 
 
@@ -217,6 +221,7 @@ def _template_for_each_step(draft: Draft, value: Any, is_copied: bool) -> effect
             "the step stores a tensor that grows",
             "store only the new piece, and join the pieces after the loop",
         )
+    draft.needs_first_step |= draft.templates.has_rebuilt_carried  # it stores the user's own
     draft.uses.update(indices)
     draft.stored += [] if is_copied else indices
     draft.stored_values.append(value)

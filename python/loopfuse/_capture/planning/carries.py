@@ -10,12 +10,13 @@ from torch import Tensor
 
 from loopfuse._capture.planning import templates
 from loopfuse._capture.planning.draft import Draft, describe_value
+from loopfuse._capture.planning.growing import match_growing_cat
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.world import Read
 from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
 from loopfuse._plan.places import MISSING, is_constant
-from loopfuse._plan.recording import Ref, Role
+from loopfuse._plan.recording import Role
 from loopfuse._plan.scalars import Scalar, value_of
 
 
@@ -66,7 +67,7 @@ def _match(draft: Draft, read: Read, new: Any) -> None:
             draft.nexts[draft.index(old)] = draft.index(new)
             draft.carried.append(draft.index(new))
             return
-        if _match_growing_cat(draft, read, new):
+        if match_growing_cat(draft, read, new):
             return
     elif isinstance(old, Scalar) and type(value_of(new)) is type(old.value):
         draft.world.hints.counters.add(read.path)
@@ -81,8 +82,14 @@ def _match(draft: Draft, read: Read, new: Any) -> None:
         and _match_parts(draft, read, new)
     ):
         return
+    before, after = describe_value(old), describe_value(new)
+    if before == after:
+        raise StepsDiffer(
+            f"`{read.label}` is {before} that cannot be carried from step to step",
+            "carry tensors and numbers, in variables or in a container that each step makes anew",
+        )
     raise StepsDiffer(
-        f"`{read.label}` changes from {describe_value(old)} to {describe_value(new)}, but a value "
+        f"`{read.label}` changes from {before} to {after}, but a value "
         "that is carried between steps must keep its type and shape",
         "keep its shape fixed, or append to a list and join it after the loop",
     )
@@ -101,6 +108,7 @@ def _match_parts(draft: Draft, read: Read, new: Any) -> bool:
         or [k for _, k in before] != [k for _, k in after]
     ):
         return False
+    draft.templates.carried.add(id(old))
     for (old_holder, key), (new_holder, _) in zip(before, after, strict=True):
         if (id(old_holder), key) in world.writes:
             draft.needs_first_step = True
@@ -113,21 +121,4 @@ def _match_parts(draft: Draft, read: Read, new: Any) -> bool:
                 sources.Variable(part.index, index in draft.edited),
             )
         _match(draft, part, world.read(new_holder, key))
-    return True
-
-
-def _match_growing_cat(draft: Draft, read: Read, new: Tensor) -> bool:
-    old, result = draft.index(read.seen), draft.index(new)
-    users = [call for call in draft.recording.calls if {old, result} & set(call.operands())]
-    if len(users) != 1 or users[0].name != "aten::cat" or users[0].results != [result]:
-        return False
-    parts, dim = users[0].arguments["tensors"], users[0].arguments["dim"] % new.dim()
-    is_measured = {id(read.seen), id(new)} & draft.world.measured
-    if len(parts) != 2 or parts[0] != Ref(old) or parts[1] == Ref(old) or is_measured:
-        return False
-    if read.seen.dim() != new.dim() or read.seen.dtype != new.dtype or not users[0].grad_enabled:
-        return False
-    read.free_axes.add(dim)
-    draft.grown[result] = effects.Grown(read.index, parts[1].index, dim)
-    draft.uses[parts[1].index] += 1
     return True

@@ -21,7 +21,7 @@ def describe_value(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a {str(value.dtype).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
     value = value_of(value)
-    if is_constant(value):
+    if is_constant(value) and not isinstance(value, str):
         return "unset" if value is MISSING else repr(value)
     size = f" of length {len(value)}" if type(value) in (list, tuple) else ""
     return f"a {type(value).__name__}{size}"

@@ -1,17 +1,20 @@
 """Compiles everything that a recording read into one function that reads it all again."""
 
+import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from loopfuse._capture.tracing.picks import member
 from loopfuse._capture.tracing.world import Read, World
 from loopfuse._plan.places import MISSING, get_place, is_constant
 from loopfuse._plan.plan import Guard
 from loopfuse._plan.scalars import Scalar
 
 _FRAME = """
-def guard(variables, items):
+def guard({parameters}):
     try:
         {body}
     except LookupError:
@@ -28,9 +31,16 @@ def _fits(shape: tuple[int, ...], pattern: tuple[int | None, ...]) -> bool:
 class _Source:
     """Python source in which every object, the user's names included, is a numbered constant."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_loose: bool) -> None:
+        self.is_loose = is_loose
         self.lines: list[str] = []
-        self.constants: dict[str, Any] = {"MISSING": MISSING, "get_place": get_place, "fits": _fits}
+        self.keys: dict[Scalar, str] = {}  # the parameter for each that picks an object
+        self.constants: dict[str, Any] = {
+            "MISSING": MISSING,
+            "get_place": get_place,
+            "fits": _fits,
+            "member": member,
+        }
 
     def name(self, value: Any) -> str:
         name = f"k{len(self.constants)}"
@@ -40,9 +50,21 @@ class _Source:
     def require(self, condition: str) -> None:
         self.lines.append(f"if not ({condition}): return None")
 
+    def key(self, key: Any) -> str:
+        if isinstance(key, Scalar):
+            return self.keys.setdefault(key, f"key{len(self.keys)}")
+        return self.name(key)
 
-def _expectation(read: Read, source: _Source, is_loose: bool) -> str:
-    value, real = f"v{read.index}", read.real
+    def function(self, parameters: list[str], result: str) -> Callable[..., Any]:
+        body = "\n        ".join([*self.lines, f"return {result}"])
+        text = _FRAME.format(parameters=", ".join(parameters), body=body)
+        exec(compile(text, "<loopfuse guard>", "exec"), self.constants)
+        function: Callable[..., Any] = self.constants["guard"]
+        return function
+
+
+def _expectation(read: Read, source: _Source) -> str:
+    value, real, is_loose = f"v{read.number}", read.real, source.is_loose
     same_type = f"type({value}) is {source.name(type(real))}"
     if is_loose and (isinstance(read.seen, Scalar) or isinstance(real, torch.Size | range)):
         return same_type
@@ -67,7 +89,34 @@ def _expectation(read: Read, source: _Source, is_loose: bool) -> str:
         return f"{value} is {source.name(real)} or {same_type} and {value} == {source.name(real)}"
     if read.pinned:
         return f"{value} is {source.name(real)}"
-    return same_type if read.same_as is None else f"{value} is v{read.same_as.index}"
+    return same_type if read.same_as is None else f"{value} is v{read.same_as.number}"
+
+
+def _add_lines(source: _Source, world: World, edited: list[Read], is_picked: bool) -> None:
+    """Those about the picked values, or those about all others."""
+
+    def require(condition: str, *reads: Read) -> None:
+        if any(read.is_picked for read in reads) == is_picked:
+            source.require(condition)
+
+    for read in world.reads:
+        if read.is_picked == is_picked:
+            parent = "" if read.parent is None else f"v{read.parent.number}"
+            key = source.key(read.key)
+            source.lines.append(f"v{read.number} = {read.access.format(parent=parent, key=key)}")
+            if read.parent is not None:
+                source.require(_expectation(read, source))
+    for read, test, expected in world.tests:
+        if read.is_picked == is_picked and not (source.is_loose and test is len):
+            source.require(f"{source.name(test)}(v{read.number}) == {source.name(expected)}")
+    for left, right, is_same in world.identities:
+        if world.is_outside(left) and world.is_outside(right):
+            first, second = (world.outside[id(side)] for side in (left, right))
+            require(f"(v{first.number} is v{second.number}) is {is_same}", first, second)
+    objects = [read for read in world.outside.values() if not isinstance(read.real, Tensor)]
+    for read, other in itertools.product(edited, objects):
+        if other is not read and type(other.real) is type(read.real):
+            require(f"v{read.number} is not v{other.number}", read, other)
 
 
 def compile_guard(world: World, edited: list[Read], is_loose: bool = False) -> Guard:
@@ -75,29 +124,30 @@ def compile_guard(world: World, edited: list[Read], is_loose: bool = False) -> G
 
     A loose guard lets any size and any number pass.
     """
-    source = _Source()
-    for read in world.reads:
-        parent = f"v{read.parent.index}" if read.parent else ""
-        source.lines.append(
-            f"v{read.index} = {read.access.format(parent=parent, key=source.name(read.key))}"
-        )
-        if read.parent is not None:
-            source.require(_expectation(read, source, is_loose))
-    for read, test, expected in world.tests:
-        if not (is_loose and test is len):
-            source.require(f"{source.name(test)}(v{read.index}) == {source.name(expected)}")
-    for left, right, is_same in world.identities:
-        if world.is_outside(left) and world.is_outside(right):
-            first, second = (world.outside[id(side)].index for side in (left, right))
-            source.require(f"(v{first} is v{second}) is {is_same}")
-    objects = [read for read in world.outside.values() if not isinstance(read.real, Tensor)]
-    for read in edited:
-        for other in objects:
-            if other is not read and type(other.real) is type(read.real):
-                source.require(f"v{read.index} is not v{other.index}")
-    values = ", ".join(f"v{read.index}" for read in world.reads)
-    body = "\n        ".join([*source.lines, f"return [{values}]"])
-    text = _FRAME.format(body=body)
-    exec(compile(text, "<loopfuse guard>", "exec"), source.constants)
-    guard: Guard = source.constants["guard"]
-    return guard
+    source = _Source(is_loose)
+    _add_lines(source, world, edited, is_picked=False)
+    values = ", ".join("None" if read.is_picked else f"v{read.number}" for read in world.reads)
+    return source.function(["variables", "items"], f"[{values}]")
+
+
+def compile_picks(world: World, edited: list[Read]) -> None:
+    """Make `world.picks` give each step's picked values by their numbers, if they pass."""
+    source = _Source(is_loose=False)
+    _add_lines(source, world, edited, is_picked=True)
+    fixed = [read for read in world.reads if not read.is_picked]
+    wanted = [r for r in world.reads if r.is_picked and isinstance(r.seen, Tensor | Scalar)]
+    values = ", ".join(f"{read.number}: v{read.number}" for read in wanted)
+    parameters = [*source.keys.values(), *(f"v{read.number}" for read in fixed)]
+    guard = source.function(parameters, f"{{{values}}}")
+    # The step's own writes come after its kernel, too late for another step to pick them.
+    written = {key for _, key in world.writes if isinstance(key, str)}
+
+    def checked(*operands: Any) -> Any:
+        if not written.isdisjoint(operands[: len(source.keys)]):
+            raise LookupError
+        if (picked := guard(*operands)) is None:
+            raise LookupError
+        return picked
+
+    world.picks.function = checked
+    world.picks.operands = (*source.keys, *(Scalar(None, False, read=r.index) for r in fixed))

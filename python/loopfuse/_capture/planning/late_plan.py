@@ -62,7 +62,7 @@ def guard_lent_tensors(draft: Draft) -> None:
     if not lent.isdisjoint(lasting | (draft.recorder.inputs - draft.nexts.keys())):
         raise Refusal(
             "the step shares a tensor with NumPy, and also keeps or edits it",
-            "call `numpy()` on a clone",
+            "convert a copy",
         )
     draft.needs_last_step |= not lent.isdisjoint(map(root, draft.carried))
 

@@ -10,7 +10,8 @@ from loopfuse._capture.planning.buffer_plan import gather_instead, guard_lasting
 from loopfuse._capture.planning.carries import find_carries
 from loopfuse._capture.planning.derivative_plan import plan_derivatives
 from loopfuse._capture.planning.draft import Draft, describe_value
-from loopfuse._capture.planning.guards import compile_guard
+from loopfuse._capture.planning.growing import guard_growing_tensors
+from loopfuse._capture.planning.guards import compile_guard, compile_picks
 from loopfuse._capture.planning.late_plan import (
     guard_lent_tensors,
     late_values,
@@ -18,6 +19,7 @@ from loopfuse._capture.planning.late_plan import (
     plan_late_values,
 )
 from loopfuse._capture.planning.link_plan import plan_links
+from loopfuse._capture.planning.pick_plan import UNLIKE_OBJECTS, plan_picks
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._errors import DependsOnValues, NotTimeLoop, Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
@@ -34,18 +36,24 @@ def make_plan(draft: Draft) -> Plan:
     plan_late_values(draft)
     for buffer in draft.interpreter.buffers.all.values():
         plan_buffer(draft, buffer)
+    plan_picks(draft)
     for buffer in draft.bases:
         guard_lasting_views(draft, buffer)
     finals = _plan_places(draft, kept)
     links = plan_links(draft, finals)
     guard_lent_tensors(draft)
+    guard_growing_tensors(draft)
     _require_steady_identities(draft)
     _choose_inputs(draft)
     independences = plan_derivatives(draft)
     _guard_strides(draft)
     _guard_axis_order(draft)
     world = draft.world
+    if has_picks := bool(world.picks.operands):
+        compile_picks(world, draft.changed)
+        world.scalars.insert(0, world.picks)
     return Plan(
+        short_runs=UNLIKE_OBJECTS if has_picks else None,
         guard=compile_guard(world, draft.changed),
         conditions=tuple(c for c in world.conditions if not is_late(c.scalar)),
         invariants=draft.invariants,
@@ -75,7 +83,7 @@ def make_plan(draft: Draft) -> Plan:
 
 def _find_sources(draft: Draft) -> None:
     for read in draft.world.reads:
-        if isinstance(read.seen, Tensor):
+        if isinstance(read.seen, Tensor) and not read.is_picked:
             index = draft.index(read.seen)
             draft.sources[index] = (
                 Role.INVARIANT,
@@ -140,7 +148,8 @@ def _with_originals(draft: Draft, template: effects.Template) -> effects.Templat
         return template if is_same else effects.Built(template.build, parts)
     if isinstance(template, effects.Result):
         read = draft.world.outside.get(id(draft.recorder.sample(template.tensor)))
-        if read is not None and draft.nexts.get(template.tensor) in (None, template.tensor):
+        stays = draft.nexts.get(template.tensor) in (None, template.tensor)
+        if read is not None and not read.is_picked and stays:
             return effects.Outside(read.index)
     return template
 

@@ -2,7 +2,7 @@
 
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.planning.guards import compile_guard
-from loopfuse._errors import Refusal, StepRaised
+from loopfuse._errors import InternalError, PicksObject, Refusal, StepRaised
 from loopfuse._plan.plan import Invariants, Plan
 from loopfuse._plan.scalars import Scalar, is_late, sources_of
 
@@ -12,7 +12,7 @@ def refused_plan(
 ) -> Plan:
     world = interpreter.world
     for read in world.reads:
-        if isinstance(read.seen, Scalar) and read.seen.varies:
+        if isinstance(read.seen, Scalar) and read.seen.is_carried:
             read.seen.next = read.seen
         elif is_whole_step and type(read.real) is int and read.path[0] != "items":
             read.pinned = True  # it may be a lag, which a shorter one would mend
@@ -23,6 +23,9 @@ def refused_plan(
     is_unguarded = interpreter.ran_hidden_code or isinstance(refusal, StepRaised)
     is_unguarded |= any(is_late(condition.scalar) for condition in world.conditions)
     conditions = [c for c in world.conditions if _can_evaluate(c.scalar, invariants)]
+    conditions = [c for c in conditions if world.picks not in sources_of(c.scalar)]
+    if world.picks.operands and not isinstance(refusal, PicksObject | InternalError):
+        refusal = PicksObject(refusal.reason, refusal.advice, refusal.line)  # perhaps of layers
     leaves = [leaf for condition in conditions for leaf in _leaves(condition.scalar)]
     return Plan(
         guard=compile_guard(world, []),

@@ -58,6 +58,8 @@ def results_in(template: Template) -> list[int]:
 class Templates:
     def __init__(self, world: World, grown: dict[int, Template]) -> None:
         self.world, self.grown = world, grown
+        self.carried: set[int] = set()  # containers from outside that each step replaces
+        self.has_rebuilt_carried = False
         self._known: dict[int, Template | None] = {}
 
     def of(self, value: Any) -> Template | None:
@@ -69,8 +71,11 @@ class Templates:
             return Computed(value)
         if is_constant(value):
             return Fixed(value)
-        if self.world.is_outside(value):
-            return Outside(self.world.outside[id(value)].index)
+        if id(value) in self.carried:
+            self.has_rebuilt_carried = True
+        elif self.world.is_outside(value):
+            read = self.world.outside[id(value)]
+            return None if read.is_picked else Outside(read.index)
         if id(value) not in self._known:
             self._known[id(value)] = None  # and so it stays, if the value contains itself
             if (places := places_of(self.world, value)) is not None:

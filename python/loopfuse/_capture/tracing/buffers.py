@@ -9,10 +9,14 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from loopfuse._capture.tracing import picks
 from loopfuse._capture.tracing.hints import RecordAgain
-from loopfuse._capture.tracing.world import USED_TOO_EARLY, World
+from loopfuse._capture.tracing.world import STACK_THEM, USED_TOO_EARLY, World
 from loopfuse._errors import PicksObject, Refusal
+from loopfuse._plan.places import get_place
 from loopfuse._plan.scalars import Scalar, choose, is_integer, is_late, value_of, varies
+
+LONGEST_LAG = 32  # each step of a lag is a carry, which the kernel copies at every step
 
 
 @dataclass(eq=False)
@@ -46,6 +50,8 @@ class Buffers:
         self.world, self.recorder = world, world.recorder
         self.all: dict[tuple[int, int], Buffer] = {}
         self.mask: Any = None
+        self.short_windows: set[Any] = set()  # expressions that could be read element by element
+        self.window_copies: list[Tensor] = []  # what those give, when they are
 
     def _buffer(self, base: Any, dim: int = 0) -> Buffer:
         return self.all.setdefault((id(base), dim), Buffer(base, dim))
@@ -94,6 +100,15 @@ class Buffers:
         result: Tensor = entry.value
         # To autograd, each `xs[t]` in the step is a tensor of its own.
         return result.view_as(result) if self.recorder.differentiates else result
+
+    def split_window(self, base: Tensor, dim: int, start: Any, length: int, node: Any) -> Tensor:
+        """`base.narrow(dim, start, length)`, so that each element can have its own lag."""
+        positions = [self.world.compute(operator.add, start, offset) for offset in range(length)]
+        elements = [self.tensor_element(base, dim, at, node, False) for at in positions]
+        self.window_copies.append(window := torch.stack(elements, dim))
+        for element in elements:
+            self.recorder.note_copy(window, element)
+        return window
 
     def growing(self, items: Any) -> Buffer | None:
         """The list's buffer, if steps append to it."""
@@ -182,10 +197,10 @@ class Buffers:
         if entry.value is None and not entry.written:
             leaves = pytree.tree_leaves(items[index])
             if any(type(leaf) is not Tensor for leaf in leaves):
-                raise PicksObject(
-                    "each step picks a different object from a list",
-                    "stack the objects' tensors before the loop, and index the stack",
-                )
+                if self.growing(items) is None and picks.can_pick(self.world, items, position):
+                    del self._buffer(items).entries[index % len(items)]
+                    return picks.pick(self.world, items, position, get_place)
+                raise PicksObject("each step picks a different object from a list", STACK_THEM)
             entry.value = entry.found = pytree.tree_map(self.recorder.add_input, items[index])
         return entry.value
 

@@ -30,8 +30,6 @@ def advice_on_unrecorded(name: str) -> str:
         return "take that derivative with `torch.autograd.grad`, and keep it in a variable"
     if name.startswith("as_strided"):
         return "use `unfold`, `view` or slicing"
-    if name in ("equal", "allclose"):
-        return "compare elementwise, and choose with torch.where"
     return f"call `{name}` before or after the loop"
 
 

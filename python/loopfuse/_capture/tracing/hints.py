@@ -11,6 +11,8 @@ class Hints:
     counters: set[tuple[Any, ...]] = field(default_factory=set)  # paths of numbers that change
     growing: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that grow
     queues: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that shift
+    split_windows: set[Any] = field(default_factory=set)  # read element by element
+    tails: dict[Any, tuple[int, int]] = field(default_factory=dict)  # an axis, and how much is read
     gathered: set[Any] = field(default_factory=set)  # subscripts that index at run time
     masked: set[Any] = field(default_factory=set)  # branches that alternate
     changing: set[Any] = field(default_factory=set)  # lines that read a tensor that changes

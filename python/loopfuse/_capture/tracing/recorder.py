@@ -86,6 +86,7 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.recording = Recording()
         self.line = line
+        self.function_name = ""  # of the code at that line
         self.tracks_grad = torch.is_grad_enabled()
         self.inputs: set[int] = set()
         self.constants: dict[int, Tensor] = {}

@@ -36,10 +36,12 @@ from loopfuse._plan.scalars import (
 )
 
 LONGEST_QUEUE = 64  # each element is a carry, which the kernel copies at every step
+MOST_PICKED_BYTES = 64 << 10  # per step: a launch stacks them, which eager need not
 USED_TOO_EARLY = DependsOnValues(
     "the step needs a Python number from a tensor that changes, before a kernel could give it",
     "express the choice with torch.where, or keep the number as a tensor",
 )
+STACK_THEM = "stack the objects' tensors before the loop, and index the stack"
 _MAXLEN = operator.attrgetter("maxlen")
 
 
@@ -56,7 +58,7 @@ def _kind_of(value: Any) -> Any:
 class Read:
     """How a value from outside is reached, and what it must be for the recording to hold."""
 
-    index: int
+    number: int  # among all reads
     path: tuple[Any, ...]  # the same in every recording of a step
     access: str  # an expression in `{parent}` and `{key}`
     parent: "Read | None"
@@ -66,6 +68,17 @@ class Read:
     same_as: "Read | None" = None
     pinned: bool = False  # a number that must stay equal, or an object that must stay itself
     free_axes: set[int] = field(default_factory=set)  # of a tensor, that may have any extent
+    is_picked: bool = False  # whether each step reaches another value, as through `layers[t]`
+
+    @property
+    def index(self) -> int:
+        """Among the values that a launch reads once for all its steps."""
+        if self.is_picked:
+            raise PicksObject(
+                "the step changes, keeps or indexes an object that it picks by its index",
+                STACK_THEM,
+            )
+        return self.number
 
     @property
     def label(self) -> str:
@@ -100,6 +113,9 @@ class World:
         self.extracted: list[tuple[Scalar, Line]] = []  # numbers taken out of tensors
         self.late: list[Scalar] = []  # those of them that differ from step to step
         self.draws = PythonDraws()
+        self.may_pick = False  # a short loop that picks objects is one over layers
+        self.picks = Scalar(None, True, tuple)  # all that a step reads through them; see picks.py
+        self._picked_bytes = 0
         self.reports: list[Any] = []  # calls such as `print`; see interpreter/text.py
         self.conditions: list[Condition] = []
         self.outside: dict[int, Read] = {}  # objects by identity, and tensors by their stand-in's
@@ -116,8 +132,10 @@ class World:
     def add_read(self, parent: Read | None, access: str, key: Any, real: Any) -> Read:
         step = key if isinstance(key, str | int) else id(key)
         path = (*parent.path, step) if parent else (step,)
-        self.reads.append(Read(len(self.reads), path, access, parent, key, real))
-        return self.reads[-1]
+        is_picked = isinstance(key, Scalar) or (parent is not None and parent.is_picked)
+        read = Read(len(self.reads), path, access, parent, key, real, is_picked=is_picked)
+        self.reads.append(read)
+        return read
 
     def root(self, access: str, holder: Any) -> None:
         """Make `holder` known: as an argument of the guard, or with "{key}" as itself."""
@@ -155,13 +173,15 @@ class World:
                 )
             read = self.add_read(self.outside[id(holder)], access, key, get_place(holder, key))
             self.places[id(holder), key] = read
-            read.seen = self._present(read)
+            read.seen = self.present(read)
         return self.places[id(holder), key]
 
-    def _present(self, read: Read) -> Any:
+    def present(self, read: Read) -> Any:
+        """What the step is given for a value from outside."""
         real = read.real
         if isinstance(real, Tensor):
-            stand_in = self.recorder.add_input(real)
+            self._note_picked_size(read)
+            stand_in = self.recorder.add_input(self._visible_part(read))
             self.recorder.name(stand_in, read.label)
             self.outside[id(stand_in)] = read
             if sparse.is_sparse(real):
@@ -169,14 +189,33 @@ class World:
                     self.tests.append((read, sparse.count_entries, sparse.count_entries(real)))
             return stand_in
         if type(real) is int or isinstance(real, float):
+            if read.is_picked:  # such as a layer's `eps`, which must be the same for all
+                return real
             return Scalar(real, read.path in self.hints.counters, read=read.index)
         if not is_constant(real):
             read.same_as = self.outside.get(id(real))
+            read.is_picked |= read.same_as is not None and read.same_as.is_picked
             self.outside.setdefault(id(real), read)
             is_queue = type(real) is deque or read.path in self.hints.queues
             if is_queue and id(real) not in self.queues:
                 self.queues[id(real)] = self._copy_queue(read)
         return self.queues.get(id(real), real)
+
+    def _visible_part(self, read: Read) -> Any:
+        """Of a tensor that grows, the step needs only the end; see planning/growing.py."""
+        if read.path not in self.hints.tails:
+            return read.real
+        dim, length = self.hints.tails[read.path]
+        with self.recorder.outside_the_step():
+            return read.real.narrow(dim, -length, length)
+
+    def _note_picked_size(self, read: Read) -> None:
+        if not read.is_picked:
+            return
+        self._picked_bytes += read.real.numel() * read.real.element_size()
+        if self._picked_bytes > MOST_PICKED_BYTES or sparse.is_sparse(read.real):
+            reason = f"each step picks sparse tensors, or more than {MOST_PICKED_BYTES >> 10} KiB"
+            raise PicksObject(reason, STACK_THEM)
 
     def _copy_queue(self, read: Read) -> Any:
         if type(read.real) is deque and self.test(read.real, _is_filling):
@@ -343,8 +382,5 @@ class World:
         if is_late(item) and not isinstance(item.value, bool):
             raise USED_TOO_EARLY.copy()
         if varies(item) and not isinstance(item.value, bool):
-            raise PicksObject(
-                "each step picks a different object by its index",
-                "stack the objects' tensors before the loop, and index the stack",
-            )
+            raise PicksObject("each step picks a different object by its index", STACK_THEM)
         return self.assume(item)

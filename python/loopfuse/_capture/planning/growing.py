@@ -1,0 +1,90 @@
+"""A tensor that grows by `cat`. Its pieces are outputs, and the end that steps read is a carry."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from loopfuse._capture.planning.draft import Draft
+from loopfuse._capture.tracing.hints import RecordAgain
+from loopfuse._capture.tracing.world import Read
+from loopfuse._errors import StepsDiffer
+from loopfuse._plan import effects, sources
+from loopfuse._plan.recording import Call, Ref, Role
+
+_NO_END = 1 << 62  # PyTorch writes the end of `x[-3:]` as a larger number
+
+
+def _reach(draft: Draft, tensor: int, dim: int, cat: Call) -> int | None:
+    """How far from its end the step reads the tensor. None if it reads from the front."""
+    if id(draft.recorder.sample(tensor)) in draft.world.measured:
+        return None
+    rank, reaches = len(draft.recording.tensors[tensor].shape), [0]
+    for call in draft.recording.calls:
+        if call is cat or tensor not in call.operands():
+            continue
+        if call.name not in ("aten::select", "aten::slice") or call.arguments["dim"] % rank != dim:
+            return None
+        start = call.arguments.get("index", call.arguments.get("start"))
+        end = call.arguments.get("end")
+        if start is None or start >= 0 or (end is not None and 0 <= end < _NO_END):
+            return None
+        reaches.append(-start)
+    return max(reaches)
+
+
+def _is_long_enough(dim: int, length: int, tensor: Tensor) -> bool:
+    return tensor.size(dim) >= length
+
+
+def match_growing_cat(draft: Draft, read: Read, new: Tensor) -> bool:
+    old, result = draft.index(read.seen), draft.index(new)
+    cat = next((call for call in draft.recording.calls if call.results == [result]), None)
+    if cat is None or cat.name != "aten::cat" or not cat.grad_enabled:
+        return False
+    parts, dim = cat.arguments["tensors"], cat.arguments["dim"] % new.dim()
+    if len(parts) != 2 or parts[0] != Ref(old) or parts[1] == Ref(old):
+        return False
+    is_edited = not draft.recording.edited_roots().isdisjoint((old, result))
+    if read.seen.dim() != new.dim() or read.seen.dtype != new.dtype or is_edited:
+        return False
+    before, after = _reach(draft, old, dim, cat), _reach(draft, result, dim, cat)
+    if before is None or after is None:
+        return False
+    length = max(before, after - (new.size(dim) - read.seen.size(dim)), int(after > 0))
+    if length > read.real.size(dim):
+        return False
+    if length > 0:
+        _carry_tail(draft, read, new, dim, length)
+    read.free_axes.add(dim)
+    draft.grown[result] = effects.Grown(read.index, parts[1].index, dim)
+    draft.uses[parts[1].index] += 1
+    return True
+
+
+def _carry_tail(draft: Draft, read: Read, new: Tensor, dim: int, length: int) -> None:
+    tails = draft.world.hints.tails
+    if tails.get(read.path) != (dim, length):
+        tails[read.path] = dim, length
+        raise RecordAgain
+    old = draft.index(read.seen)
+    draft.world.tests.append((read, functools.partial(_is_long_enough, dim, length), True))
+    draft.sources[old] = Role.CARRY, sources.Tail(read.index, dim, length)
+    following = draft.recorder.record(torch.ops.aten.slice.Tensor, new, dim, -length, None)
+    draft.nexts[old] = draft.index(following)
+    draft.needs_last_step = True  # its variables may be views of the whole
+
+
+def guard_growing_tensors(draft: Draft) -> None:
+    """Only their pieces and ends may be in the kernel."""
+    cats = [
+        call for call in draft.recording.calls if not draft.grown.keys().isdisjoint(call.results)
+    ]
+    wholes = {*draft.grown, *(call.arguments["tensors"][0].index for call in cats)}
+    if not wholes.isdisjoint([*draft.stored, *draft.nexts.values()]):
+        raise StepsDiffer(
+            "the step keeps the whole of a tensor that grows",
+            "store only the new piece, and join the pieces after the loop",
+        )
+    # The first step's views are of the user's own tensor.
+    draft.needs_first_step |= not wholes.isdisjoint(map(draft.recording.root, draft.stored))
