@@ -62,6 +62,16 @@ def trap_growing_cat_in_two_variables(xs, h):
 
 
 @fuses
+def trap_edits_in_place_at_some_steps(xs, h):
+    total = h.detach() * 0
+    for t, x in enumerate(xs):
+        h = (h + x).tanh()
+        if t % 3 == 0:
+            total.add_(x.detach())
+    return h, total
+
+
+@fuses
 def trap_nonlinear_counter(xs, h):
     a, b = 1, 1
     for x in xs:

@@ -23,7 +23,15 @@ from loopfuse._capture.tracing.hints import Hints, RecordAgain
 from loopfuse._capture.tracing.recorder import Recorder
 from loopfuse._capture.tracing.scope import Scope
 from loopfuse._capture.tracing.world import World
-from loopfuse._errors import Line, LoopEnds, NotTimeLoop, RecordingRaised, Refusal, origin_of
+from loopfuse._errors import (
+    DependsOnValues,
+    Line,
+    LoopEnds,
+    NotTimeLoop,
+    RecordingRaised,
+    Refusal,
+    origin_of,
+)
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.scalars import Scalar, is_array
 from loopfuse._plan.site import Site
@@ -129,6 +137,18 @@ def _refusal_for(error: BaseException, is_step_over: bool) -> Refusal:
     return raised.as_bug() if is_step_over else raised
 
 
+def _require_known_first_step(plan: Plan, loop: Any) -> None:
+    """The first step, which PyTorch runs, must take the recorded path or leave the loop."""
+    statements = [] if callable(loop) else loop.body
+    branches = (node for node in statements if isinstance(node, ast.If))
+    exits = [node for node in branches if isinstance(node.body[-1], ast.Break | ast.Return)]
+    if plan.needs_first_step and any(guess.branch not in exits for guess in plan.guesses):
+        raise DependsOnValues(
+            "the step branches on a tensor, and edits or keeps a state that it replaces",
+            "express the choice with torch.where",
+        )
+
+
 def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
     site, items = offer.site, offer.items()
     recorder = Recorder(site.place.line, hints)
@@ -150,7 +170,9 @@ def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
             _run_step(interpreter, offer, scope, items)
             world.close_queues()
         draft = Draft(interpreter, scope, offer.steps)
-        return make_plan(draft), world
+        plan = make_plan(draft)
+        _require_known_first_step(plan, site.loop)
+        return plan, world
     except (Refusal, Exception) as error:
         refusal = _refusal_for(error, is_step_over=draft is not None)
     if draft is not None:

@@ -64,7 +64,7 @@ class Effects:
     outputs: Outputs
     frame: LoopFrame
     time_axes: dict[int, int]  # where the next launch should put time, in each output
-    _built: dict[Built, Any] = field(default_factory=dict)  # at the last step
+    _built: dict[tuple[Any, int], Any] = field(default_factory=dict)  # by builder and step
 
     def prepare(self, effect: Effect) -> Action:
         """Compute the effect without applying it, so that a failure leaves no trace."""
@@ -101,9 +101,8 @@ class Effects:
             case Result(tensor):
                 return self.outputs.finals[tensor]
             case Built(build, parts):
-                if template not in self._built:
-                    self._built[template] = build([self._last(part) for part in parts])
-                return self._built[template]
+                last = build([self._last(part) for part in parts])
+                return self._built.setdefault((build, self.stretch.steps - 1), last)
             case Grown(read, piece, dim):
                 self.time_axes[piece] = dim
                 pieces = self.outputs.blocks[piece].movedim(0, dim).flatten(dim, dim + 1)
@@ -120,10 +119,10 @@ class Effects:
                 return self.outputs.elements(tensor, steps)
             case Built(build, parts):
                 columns = [self._each(part, steps) for part in parts]
-                values = [build([column[i] for column in columns]) for i in range(len(steps))]
-                if steps and steps[-1] == self.stretch.steps - 1:
-                    values[-1] = self._built.setdefault(template, values[-1])
-                return values
+                return [
+                    self._built.setdefault((build, step), build(row))
+                    for step, *row in zip(steps, *columns, strict=True)
+                ]
             case _:
                 return [self._last(template)] * len(steps)
 

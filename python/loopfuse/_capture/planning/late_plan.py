@@ -7,6 +7,7 @@ from torch.utils import _pytree as pytree
 
 from loopfuse._capture.planning import templates
 from loopfuse._capture.planning.draft import Draft
+from loopfuse._capture.tracing.buffers import Entry
 from loopfuse._capture.tracing.world import USED_TOO_EARLY
 from loopfuse._errors import DependsOnValues, Refusal
 from loopfuse._plan.effects import Append
@@ -18,6 +19,13 @@ FEWEST_BOUNDED_STEPS = 16  # so that a large state is not copied in and out at e
 STEPS_BETWEEN_REPORTS = 1024  # a user who prints wants to see progress
 
 
+def _is_only_read(draft: Draft, entry: Entry) -> bool:
+    if entry.written or entry.found is None:
+        return False
+    roots = (draft.recording.root(draft.index(leaf)) for leaf in pytree.tree_leaves(entry.found))
+    return draft.recording.edited_roots().isdisjoint(roots)
+
+
 def plan_late_values(draft: Draft) -> None:
     """Whatever a launch needs before its kernel must not be late."""
     world, recorder = draft.world, draft.recorder
@@ -26,20 +34,10 @@ def plan_late_values(draft: Draft) -> None:
     early = [*recorder.numbers.values(), *(draw.mask for draw in recorder.draws.values())]
     early += [each for call in world.draws.calls for each in call]
     for buffer in draft.interpreter.buffers.all.values():
-        edited = draft.recording.edited_roots()
         for entry in buffer.entries.values():
             if entry.appended and not buffer.is_indexed:
                 continue
-            is_written = entry.written or entry.found is None
-            is_edited = (
-                buffer.length is None
-                and entry.value is not None
-                and any(
-                    draft.recording.root(draft.index(leaf)) in edited
-                    for leaf in pytree.tree_leaves(entry.value)
-                )
-            )
-            if not is_written and not is_edited and is_late(entry.mask):
+            if is_late(entry.mask) and _is_only_read(draft, entry):
                 entry.mask = None  # reading it at every step does no harm
             early += [entry.position, entry.mask]
     if any(map(is_late, early)):

@@ -144,8 +144,7 @@ def _with_originals(draft: Draft, template: effects.Template) -> effects.Templat
     """A tensor that the steps only hand on, or edit in place, stays the user's own object."""
     if isinstance(template, effects.Built):
         parts = [_with_originals(draft, part) for part in template.parts]
-        is_same = all(map(operator.is_, parts, template.parts))
-        return template if is_same else effects.Built(template.build, parts)
+        return effects.Built(template.build, parts)
     if isinstance(template, effects.Result):
         read = draft.world.outside.get(id(draft.recorder.sample(template.tensor)))
         stays = draft.nexts.get(template.tensor) in (None, template.tensor)
@@ -175,10 +174,6 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> list[i
             assert not is_carried or value is MISSING
             draft.needs_last_step = True
         else:
-            # A rebuilt container is no longer the very one that the last step put in a list.
-            draft.needs_last_step |= (
-                isinstance(assigned, effects.Built) and assigned is not template
-            )
             assigned_finals += indices
             draft.effects.append(
                 effects.Assign(draft.world.outside[id(holder)].index, key, assigned)

@@ -89,6 +89,7 @@ class Recorder(TorchDispatchMode):
         self.function_name = ""  # of the code at that line
         self.tracks_grad = torch.is_grad_enabled()
         self.inputs: set[int] = set()
+        self.variables: set[int] = set()  # inputs that were there before the step
         self.constants: dict[int, Tensor] = {}
         self.numbers: dict[int, Any] = {}  # inputs that hold a Python number
         self.flags: dict[Any, Tensor] = {}  # by the condition of each masked branch
@@ -367,7 +368,7 @@ class Recorder(TorchDispatchMode):
         return self.record(aten.clone.default, stand_in)
 
     def _predates_branch(self, index: int) -> bool:
-        return self.mask is not None and index < self.mask_start
+        return self.mask is not None and (index < self.mask_start or index in self.variables)
 
     def _edit(self, op: Any, arguments: dict[str, Any], function: Callable[..., Any]) -> Tensor:
         written = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]

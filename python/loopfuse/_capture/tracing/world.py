@@ -182,6 +182,7 @@ class World:
         if isinstance(real, Tensor):
             self._note_picked_size(read)
             stand_in = self.recorder.add_input(self._visible_part(read))
+            self.recorder.variables.add(self.recorder.index(stand_in))
             self.recorder.name(stand_in, read.label)
             self.outside[id(stand_in)] = read
             if sparse.is_sparse(real):
