@@ -4,6 +4,7 @@ import io
 import itertools
 import logging
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ from tqdm import tqdm
 
 import loopfuse
 from loop_cases import cases, cell, check_loop
-from oracle import assert_same_use, fallbacks, fate_when_right, fusing, randn
+from loopfuse._driver import history
+from oracle import assert_same, assert_same_use, fallbacks, fate_when_right, fusing, randn
 
 
 def loop_pythons_random(xs, h, w):
@@ -206,3 +208,18 @@ def test_a_solver_does_not_fuse_away_a_print(capsys):
         loopfuse.odeint(decay, randn(3), torch.linspace(0, 1, 11).double(), method="euler")
     assert "prints or logs" in messages[0]
     assert capsys.readouterr().out == "called\n" * 10
+
+
+def test_a_hook_that_each_call_registers_is_recorded_once():
+    def loop(layer, xs):
+        h, seen = xs[0], []
+        with layer.register_forward_hook(lambda layer, args, result: seen.append(result)):
+            for x in xs:
+                h = layer(h + x)
+        return seen
+
+    compiled, args = loopfuse.compile(loop, strict=True), (torch.nn.Tanh(), randn(20, 3))
+    compiled(*args)
+    with mock.patch.object(history, "record") as record, fusing(20):
+        assert_same(compiled(*args), loop(*args))
+    record.assert_not_called()

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import functools
 import operator
-import sys
 from collections.abc import Iterator, Set
 from dataclasses import dataclass, replace
 from types import CellType
@@ -61,7 +60,7 @@ class Offer:
     position: int
     steps: int  # that remain, at most
     first_argument: str = ""
-    most_guessed: int = sys.maxsize  # steps of a launch whose path depends on tensors
+    guessed_right: int = 0  # steps since a launch last guessed a path wrongly
 
     @property
     def may_pick(self) -> bool:

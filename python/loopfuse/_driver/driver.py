@@ -83,7 +83,7 @@ class Driver:
     def _find_plan(self, offer: Offer) -> tuple[KnownPlan, Stretch | None]:
         refuse_anomaly_mode()
         try:
-            offer.most_guessed = self.policy.most_guessed
+            offer.guessed_right = self.position - self.policy.guessing_since
             return self._history.find(offer, self.policy.is_paused, self.policy.wrong_guessers)
         except RecursionError:
             raise TOO_DEEP.copy() from None

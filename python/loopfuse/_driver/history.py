@@ -15,7 +15,8 @@ from loopfuse._run.measure import measure
 from loopfuse._run.step import CompiledStep
 
 MOST_PLANS = 24  # per loop: each launch tries their guards in turn
-SHORTEST_REMAINDER = 8
+FIRST_GUESS = 32  # steps; each later launch takes twice as many, which bounds the waste
+SHORTEST_REMAINDER = 8  # steps
 MOST_REFUSALS = 4  # as many as one run can meet before it gives up
 
 
@@ -48,13 +49,12 @@ class KnownPlan:
         if (values := self.plan.guard(offer.variables, items)) is None:
             return None
         if self.refusal is None:
-            most = min(
-                self.plan.most_steps, offer.most_guessed if self.plan.guesses else offer.steps
-            )
+            most = self.plan.most_steps
+            if self.plan.guesses:
+                most = min(most, FIRST_GUESS + offer.guessed_right)
             # A remainder of a step or two would be no launch of its own.
-            stretch = measure(
-                self.plan, values, offer.steps if offer.steps < most + SHORTEST_REMAINDER else most
-            )
+            steps = offer.steps if offer.steps < most + SHORTEST_REMAINDER else most
+            stretch = measure(self.plan, values, steps)
             return stretch if stretch.steps > 0 or stretch.obstacle else None
         return Stretch({}, values, 0) if self._still_refuses(values) else None
 
@@ -96,7 +96,7 @@ class History:
     verdicts: dict[Any, Verdict] = field(default_factory=dict)  # by cause and length
 
     flipping: set[Any] = field(default_factory=set)  # branches on tensors, to record both ways
-    is_guessed_badly: bool = False  # whether a guess failed within the first steps, last time
+    unguessed_steps: int = 0  # that PyTorch runs first, since a guess failed that early last time
 
     def note_flip(self, known: KnownPlan, branch: Any) -> None:
         """The plan has guessed a branch wrongly after a few steps."""

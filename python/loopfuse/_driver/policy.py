@@ -19,8 +19,7 @@ MOST_IDLE_STRIKES = 2  # likewise, of steps that compute no tensor: only the fir
 MOST_SHORT_STRETCHES = 4  # more than a special start, middle and end would leave
 SHORTEST_WAIT = 8  # steps that must remain, for a launch after a wait to gain anything
 MOST_WASTED_RUNS = 4  # of recording in vain: enough for a warm-up with other shapes or flags
-FIRST_GUESS = 32  # steps; each later launch takes twice as many, which bounds the waste
-SHORT_GUESS = 12  # steps, within which a wrong guess costs more than the right ones gained
+SHORT_GUESS = 12  # steps, after which a wrong guess is no sign of a branch that alternates
 LONGEST_PAUSE = 1024  # runs without a recording, which takes as long as some hundred steps
 
 
@@ -35,7 +34,7 @@ class Policy:
         self._strikes = self._short_stretches = self._short_guesses = 0
         self._earlier_recordings = history.recordings
         self._has_fused = False
-        self.most_guessed = FIRST_GUESS
+        self.guessing_since = 0  # the position of the last wrong guess
         self.wrong_guessers: list[KnownPlan] = []  # plans that have just failed at their first step
         self._only_refuser: KnownPlan | None = None  # of every step so far
         # Steps that no guard matches twice would otherwise be recorded on every run.
@@ -47,7 +46,7 @@ class Policy:
     def first_offer(self) -> int:
         if current.observer is not None and current.observer.forbids_fusion:
             return NEVER
-        return SHORT_GUESS if self._history.is_guessed_badly and not self._is_strict else 0
+        return 0 if self._is_strict else self._history.unguessed_steps
 
     def after_inner_time_loop(self) -> int:
         """A refused loop around a time loop is left alone, so that the inner one fuses."""
@@ -74,15 +73,16 @@ class Policy:
     def after_launch(self, plan: Plan, end: int) -> int:
         self._strikes, self._only_refuser, self._has_fused = 0, None, True
         self._history.wasted_runs = self._history.unrecorded_runs = 0
-        self.most_guessed, self.wrong_guessers = 2 * self.most_guessed, []
-        self._history.is_guessed_badly &= end < 2 * FIRST_GUESS
+        self.wrong_guessers = []
+        self._history.unguessed_steps = 0
         return end + 1 if plan.needs_last_step else end
 
     def after_wrong_guess(self, known: KnownPlan, branch: Any, kept: int, position: int) -> int:
         """The launch has `kept` some steps. PyTorch runs the one that goes another way."""
-        self.most_guessed = FIRST_GUESS
-        self._history.is_guessed_badly |= position < SHORT_GUESS
-        if kept < SHORT_GUESS:
+        guessed_right, self.guessing_since = position - self.guessing_since, position
+        if (late := known.plan.late) is not None and position < late.break_even:
+            self._history.unguessed_steps = late.break_even
+        if guessed_right < SHORT_GUESS:
             self._history.note_flip(known, branch)
             self._short_guesses += 1
         else:

@@ -45,6 +45,7 @@ class LateValues(NamedTuple):
     leaves: Sequence[Scalar]
     guesses: Sequence[Condition]  # a launch keeps the steps before the first at which one fails
     scalars: Sequence[Scalar]
+    break_even: int  # steps; a wrong guess before that costs more than the right ones gained
 
 
 @dataclass(frozen=True, eq=False)

@@ -124,19 +124,30 @@ def call_with_members(
         return interpreter.call(module, *positional, **dict(items_of(interpreter, kwargs or {})))
 
 
+def _keyword_flags(table: str, module: nn.Module) -> list[bool]:
+    return [key in getattr(module, f"{table}_with_kwargs") for key in getattr(module, table)]
+
+
+def _hooks(interpreter: Interpreter, module: nn.Module, table: str) -> list[tuple[Any, bool]]:
+    """Each, and whether it takes keywords. Not by key, which is new at each registration."""
+    world, hooks = interpreter.world, objects.attribute(interpreter, module, table)
+    flags = world.test(module, functools.partial(_keyword_flags, table))
+    return list(zip(world.values_in_order(hooks), flags, strict=True))
+
+
 def call_with_hooks(interpreter: Interpreter, module: nn.Module, args: Any, kwargs: Any) -> Any:
     """What nn.Module.__call__ does for a module with forward hooks of its own."""
-    world, get = interpreter.world, functools.partial(objects.attribute, interpreter, module)
-    for key, hook in items_of(interpreter, get("_forward_pre_hooks")):
-        if world.holds(get("_forward_pre_hooks_with_kwargs"), key):
+    for hook, takes_keywords in _hooks(interpreter, module, "_forward_pre_hooks"):
+        if takes_keywords:
             changed = interpreter.call(hook, module, args, kwargs)
             args, kwargs = (args, kwargs) if changed is None else iterate(interpreter, changed)
         elif (changed := interpreter.call(hook, module, args)) is not None:
             args = changed if isinstance(changed, tuple) else (changed,)
     keywords = dict(items_of(interpreter, kwargs))
-    result = interpreter.call(get("forward"), *iterate(interpreter, args), **keywords)
-    for key, hook in items_of(interpreter, get("_forward_hooks")):
-        given = (args, kwargs) if world.holds(get("_forward_hooks_with_kwargs"), key) else (args,)
+    forward = objects.attribute(interpreter, module, "forward")
+    result = interpreter.call(forward, *iterate(interpreter, args), **keywords)
+    for hook, takes_keywords in _hooks(interpreter, module, "_forward_hooks"):
+        given = (args, kwargs) if takes_keywords else (args,)
         if (changed := interpreter.call(hook, module, *given, result)) is not None:
             result = changed
     return result

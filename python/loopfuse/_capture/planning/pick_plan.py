@@ -27,6 +27,9 @@ def plan_picks(draft: Draft) -> None:
             draft.sources[tensor] = Role.SEQUENCE, source
             if tensor in draft.edited:
                 _plan_edit(draft, tensor, source)
+    kinds = {type(source) for role, source in draft.sources.values() if role is Role.SEQUENCE}
+    if kinds == {sources.Picked}:  # a stack of layers, which fusing does not speed up
+        raise PicksObject("each step picks a different object, and takes no data", STACK_THEM)
 
 
 def _is_changed(draft: Draft, read: Read) -> bool:

@@ -289,6 +289,17 @@ class World:
             )
         return list(self.test(holder, tuple))
 
+    def values_in_order(self, table: dict[Any, Any]) -> list[Any]:
+        """For a dict whose keys do not matter, and which the step leaves alone."""
+        if not self.is_outside(table):
+            return list(table.values())
+        self.measured.add(id(table))
+        parent, access = self.outside[id(table)], "[*{parent}.values()][{key}]"
+        reads = [self.add_read(parent, access, *pair) for pair in enumerate(table.values())]
+        for read in reads:
+            read.seen = self.present(read)
+        return [read.seen for read in reads]
+
     def write(self, holder: Any, key: Any, value: Any) -> None:
         if isinstance(holder, type | ModuleType):
             raise Refusal(
