@@ -274,3 +274,14 @@ def learns_online(self, xs):
 
 def test_a_parameter_that_the_steps_update_in_place():
     assert_fuses(learns_online, nn.Linear(WIDTH, 2).double(), sequence())
+
+
+def test_a_custom_function_beside_a_derivative_or_a_flag():
+    def step(self, h, x):
+        start = torch.zeros_like(h)
+        start.requires_grad = True
+        (slope,) = torch.autograd.grad((start + x).sin().sum(), start, create_graph=True)
+        spikes = Doubled.apply(self.mix(h) + slope)
+        return spikes * (0.5 if spikes.requires_grad else 2)
+
+    assert_fuses(Around(step), sequence())

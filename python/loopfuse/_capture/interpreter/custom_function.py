@@ -87,15 +87,28 @@ def _for_replay(interpreter: Interpreter, argument: Any) -> Any:
     return plain(interpreter, argument)
 
 
+def _refuse_derivative(kind: Any, *gradients: Any) -> NoReturn:
+    raise Refusal(
+        f"the step takes a derivative through the custom Function {kind.__name__}",
+        "write that function with PyTorch's operations, and `detach` for a surrogate gradient",
+    )
+
+
+def _require_grad(result: Tensor, tracked: list[Tensor], kind: Any) -> None:
+    """As in eager, for a step that looks. A derivative that comes this way is refused."""
+    if result.is_floating_point():
+        nothing = sum(tensor.flatten()[:0].abs().sum() for tensor in tracked)
+        node: Any = result.add_(nothing).grad_fn
+        node.register_prehook(functools.partial(_refuse_derivative, kind))
+
+
 def apply(interpreter: Interpreter, kind: Any, args: tuple[Any, ...]) -> Any:
     recorder, context = interpreter.recorder, FunctionContext(args)
     if not torch.is_grad_enabled():
         return _forward(interpreter, kind, context, args)
-    if recorder.differentiates and any(isinstance(a, Tensor) and a.requires_grad for a in args):
-        raise Refusal(
-            f"the step takes a derivative, and calls the custom Function {kind.__name__}",
-            "write that function with PyTorch's operations, and `detach` for a surrogate gradient",
-        )
+    tracked = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
+    if recorder.differentiates and tracked and torch._C._are_functorch_transforms_active():
+        _refuse_derivative(kind)
     if recorder.mask is not None:
         raise Refusal(
             "a custom Function is called at some steps only",
@@ -114,6 +127,8 @@ def apply(interpreter: Interpreter, kind: Any, args: tuple[Any, ...]) -> Any:
         cotangents, *pairs = _backward(interpreter, kind, context, args, outputs)
     with recorder.paused():
         results = [torch.empty_like(output).copy_(output) for output in outputs]
+        for made in results if recorder.differentiates and tracked else []:
+            _require_grad(made, tracked, kind)
     arguments = {
         "outputs": outputs,
         "cotangents": cotangents,

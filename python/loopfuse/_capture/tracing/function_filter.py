@@ -53,6 +53,9 @@ def _repacks(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 def _gradients(recorder: Recorder, outputs: Any, inputs: Any, /, **options: Any) -> Any:
     """`torch.autograd.grad`, which hands a mode its inputs as a tuple."""
     derivatives = recorder.derivatives
+    if not recorder.replayable:
+        reason = "a custom Function takes a derivative itself"
+        raise Refusal(reason, "write that derivative out with PyTorch's operations")
     derivatives.begin()
     targets = [
         derivatives.target(recorder.input_index(x), x, outputs, recorder.line) for x in inputs
