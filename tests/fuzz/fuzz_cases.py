@@ -219,7 +219,7 @@ def draw_cell(rng, family, values, others, thresholds):
         known = len(weights)
         try:
             value = eval(text, {**SCOPE, **values, **others, "t": 1, "weight": weight})
-        except (RuntimeError, IndexError):
+        except (RuntimeError, IndexError, ValueError):
             value = None
         elements = range(0 if 0 in family.sizes else 1, family.most_elements)
         if value is None or value.dtype != torch.float64 or value.numel() not in elements:

@@ -41,6 +41,8 @@ def rewrite_of(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Callab
         return functools.partial(_by_keyword, aten._embedding_bag.default, arguments)
     if name == "aten::equal" and arguments["self"].shape == arguments["other"].shape:
         return lambda: bool((arguments["self"] == arguments["other"]).all())
+    if name == "aten::flip" and arguments["self"].dim() == 0:  # on which `vmap` fails
+        return functools.partial(torch.clone, arguments["self"])
     if name == "aten::as_strided":
         return functools.partial(_by_strides, recorder, arguments)
     if recorder.differentiates and _has_plain_formula(op):
