@@ -71,6 +71,43 @@ def trap_edits_in_place_at_some_steps(xs, h):
     return h, total
 
 
+@falls_back
+def trap_growing_cat_read_at_a_moving_place(xs, h):
+    path = xs[:3]
+    for t, x in enumerate(xs):
+        path = torch.cat([path, (x + path[-1 - t % 3] + path[:, t % 3].mean(0)).tanh()[None]])
+    return path
+
+
+@falls_back
+def trap_appends_to_a_list_that_it_replaces(xs, h):
+    current, chunks = [h], []
+    for x in xs:
+        h = (h + x).tanh()
+        current.append(h)
+        chunks.append(current)
+        current = [2 * h]
+    return chunks
+
+
+@falls_back
+def trap_adds_a_key_to_a_dict_that_it_replaces(xs, h):
+    state, history = {"h": h}, []
+    for x in xs:
+        state["y"] = (state["h"] + x).tanh()
+        history.append(state)
+        state = {"h": state["y"] * 2}
+    return history
+
+
+@falls_back
+def trap_indexes_a_tuple_that_it_replaces(xs, h):
+    pair = (h, h * 2)
+    for t, x in enumerate(xs):
+        pair = ((pair[t % 2] + x).tanh(), pair[0])
+    return pair
+
+
 @fuses
 def trap_nonlinear_counter(xs, h):
     a, b = 1, 1

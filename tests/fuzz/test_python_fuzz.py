@@ -57,11 +57,14 @@ def source(seed):
     choose = random.Random(seed).choice
     make, first, second = choose(CONTAINERS)
 
+    moving = "s[t % 2]" if first == "s[0]" else "past[-1 - t % 2]"
     edits = choose([False, False, True])  # in place, which needs gradients off
 
     def element():
         place = choose(["out[t + 2]", "out[t]", "out[count % 9]", "ring[t % 3]", "picked[t].gain"])
         views = [place, "path[-1]", "path[-2:][0]"] if edits else ["path[-1]"]
+        if choose(range(8)) == 0:
+            return choose(["path[-1 - t % 2]", moving])
         return choose([*views, f"{place} * 0.5", "out[t : t + 3].mean(0)", "x * (count % 3)"])
 
     def value():
@@ -158,6 +161,10 @@ def check(seed, folder):
 def test_random_loops_equal_eager(first, tmp_path):
     fused = [check(seed, tmp_path) for seed in range(first, first + 20)]
     assert sum(fused) >= 10
+
+
+def test_a_path_that_changes_right_after_the_first_step(tmp_path):
+    check(260, tmp_path)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ class Driver:
         self.account = Account(site, self._history, length)
         self.policy = Policy(site, self._history, length)
         self.position, self.next_offer = 0, self.policy.first_offer()
-        self._primed: Plan | None = None  # the plan whose first step PyTorch has just run
+        self._primed: tuple[Plan, int] | None = None  # a plan, and where its first step ended
         if (observer := current.observer) is not None:
             observer.entered(site.place, self)
 
@@ -95,10 +95,9 @@ class Driver:
             raise known.refusal.copy()
         if stretch is None or stretch.steps - plan.needs_last_step < self.policy.fewest_steps:
             raise self._why_so_few_steps(plan, stretch)
-        if plan.needs_first_step and self._primed is not plan:
-            self._primed = plan
+        if plan.needs_first_step and self._primed != (plan, self.position):
+            self._primed = plan, self.position + 1
             return self.position + 1
-        self._primed = None
         if self.stream is not None:
             stretch.scalars.end_at(self.stream.longest_launch())
         try:

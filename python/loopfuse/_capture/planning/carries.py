@@ -95,6 +95,17 @@ def _match(draft: Draft, read: Read, new: Any) -> None:
     )
 
 
+def _keeps_its_places(draft: Draft, old: Any, places: list[tuple[Any, Any]]) -> bool:
+    """A launch has only the first of the containers, so steps may use just its fixed places."""
+    holders = [old, getattr(old, "__dict__", None)]
+    known = {(id(holder), key) for holder, key in places}
+    return not any(map(draft.interpreter.buffers.is_base, holders)) and all(
+        place in known and write.value is not MISSING
+        for place, write in draft.world.writes.items()
+        if place[0] in map(id, holders)
+    )
+
+
 def _match_parts(draft: Draft, read: Read, new: Any) -> bool:
     world, old = draft.world, read.real
     if not isinstance(old, tuple):
@@ -107,6 +118,8 @@ def _match_parts(draft: Draft, read: Read, new: Any) -> bool:
         or after is None
         or [k for _, k in before] != [k for _, k in after]
     ):
+        return False
+    if not _keeps_its_places(draft, old, before):
         return False
     draft.templates.carried.add(id(old))
     for (old_holder, key), (new_holder, _) in zip(before, after, strict=True):

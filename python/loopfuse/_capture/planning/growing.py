@@ -17,7 +17,8 @@ _NO_END = 1 << 62  # PyTorch writes the end of `x[-3:]` as a larger number
 
 def _reach(draft: Draft, tensor: int, dim: int, cat: Call) -> int | None:
     """How far from its end the step reads the tensor. None if it reads from the front."""
-    if id(draft.recorder.sample(tensor)) in draft.world.measured:
+    sample = draft.recorder.sample(tensor)
+    if id(sample) in draft.world.measured or draft.interpreter.buffers.is_base(sample):
         return None
     rank, reaches = len(draft.recording.tensors[tensor].shape), [0]
     for call in draft.recording.calls:

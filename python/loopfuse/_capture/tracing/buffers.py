@@ -123,6 +123,12 @@ class Buffers:
             )
         return buffer
 
+    def is_base(self, value: Any) -> bool:
+        """Whether the step appends to it, or indexes it at a position that moves."""
+        picked = (read.parent for read in self.world.reads if isinstance(read.key, Scalar))
+        is_picked_from = any(holder is not None and holder.real is value for holder in picked)
+        return is_picked_from or any(buffer.base is value for buffer in self.all.values())
+
     def is_touched(self, items: Any) -> bool:
         return id(items) in self.world.measured or any(
             held == id(items) for held, _ in self.world.places
