@@ -209,9 +209,8 @@ def record(offer: Offer, flipping: Set[Any] = frozenset()) -> Plan:
     # A step that computes nothing may be one at which an alternating branch is not taken.
     while plan.refusal is None or type(plan.refusal) is NotTimeLoop:
         guessed = {guess.branch for guess in plan.guesses}
-        if not (
-            alternating := _alternating_branches(plan, world, offer.steps) | (guessed & flipping)
-        ):
+        alternating = _alternating_branches(plan, world, offer.steps) | (guessed & flipping)
+        if not alternating:
             break
         hints = replace(hints, masked=hints.masked | alternating)
         masked, world = _settle(offer, hints)

@@ -106,27 +106,32 @@ class Driver:
             return self._give_up(error)
         if not self.policy.accepts_host_calls(step):
             return self._give_up(costly_host_calls(step.loop.hosted))
-        if not self.policy.wants_launch(step, stretch.steps - plan.needs_last_step):
-            return self._pass_over(
-                plan, stretch.steps - plan.needs_last_step, has_state=bool(step.loop.carries)
-            )
+        steps = stretch.steps - plan.needs_last_step
+        if not self.policy.wants_launch(step, steps):
+            return self._pass_over(plan, steps, has_state=bool(step.loop.carries))
         try:
-            outcome = launch(plan, step, stretch, frame)
+            is_complete = launch(plan, step, stretch, frame)
         except (Refusal, _core.BuildError, RuntimeError, IndexError) as error:
             return self._give_up(error)
+        if is_complete:
+            return self._advance(plan, stretch.steps)
+        return self._after_wrong_guess(known, stretch)
+
+    def _advance(self, plan: Plan, steps: int) -> int:
+        self.position += steps
+        self.account.note_launch(steps, self.position)
+        if self.stream is not None:
+            self.stream.skip(steps)
+        return self.policy.after_launch(plan, self.position)
+
+    def _after_wrong_guess(self, known: KnownPlan, stretch: Stretch) -> int:
         if stretch.steps > 0:
-            self.position += stretch.steps
-            self.account.note_launch(stretch.steps, self.position)
-            if self.stream is not None:
-                self.stream.skip(stretch.steps)
-            next_offer = self.policy.after_launch(plan, self.position)
-        if outcome.is_complete:
-            return next_offer
+            self._advance(known.plan, stretch.steps)
         next_offer = self.policy.after_wrong_guess(
-            known, outcome.branch, stretch.steps, self.position
+            known, stretch.failed_branch, stretch.steps, self.position
         )
         if next_offer == NEVER:
-            self.account.note_failed_launch(plan.short_runs or _BAD_GUESSES)
+            self.account.note_failed_launch(known.plan.short_runs or _BAD_GUESSES)
         return next_offer
 
     def _why_so_few_steps(self, plan: Plan, stretch: Stretch | None) -> Refusal:

@@ -210,3 +210,10 @@ def replay(calls: list[Call], values: dict[int, Tensor]) -> dict[int, Tensor]:
                 results = call.run(values)
             values.update(zip(call.results, results, strict=False))
     return values
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor that ATen sees for one of torch.func's."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor

@@ -171,14 +171,10 @@ class Effects:
             return None
         is_tree = pending.takes_trees and _is_tree_of_tensors(template)
         steps = self._taken_steps(mask)
-        # A block would keep all the steps alive, for the sake of a few.
-        is_sparse = steps is not None and 2 * len(steps) < self.stretch.steps
-        if (
-            (is_sparse and not is_tree)
-            or steps == []
-            or not (is_tree or isinstance(template, Result))
-        ):
+        if steps == [] or not (is_tree or isinstance(template, Result)):
             return None
+        if not is_tree and steps is not None and 2 * len(steps) < self.stretch.steps:
+            return None  # a block would keep all the steps alive, for the sake of a few
         return functools.partial(pending.append, items, self._blocks(template, steps))
 
     def _append_each(self, append: Append) -> Action:

@@ -1,7 +1,5 @@
 """A launch: one run of a kernel over a stretch of steps, from drawing its noise to its effects."""
 
-from typing import Any, NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -27,17 +25,15 @@ _NARROW_ROWS = Refusal(
 )
 
 
-class Outcome(NamedTuple):
-    is_complete: bool  # false if the step after the kept ones goes another way than was guessed
-    branch: Any = None  # the `if` at which it does
-
-
 class _EndsEarlier(Exception):
     """The stretch has been shortened, so the kernel's results are of no use."""
 
 
-def launch(plan: Plan, step: CompiledStep, stretch: Stretch, frame: LoopFrame) -> Outcome:
-    """Shortens the stretch to the steps that it keeps. If it raises, none has had any effect."""
+def launch(plan: Plan, step: CompiledStep, stretch: Stretch, frame: LoopFrame) -> bool:
+    """Shortens the stretch to the steps that it keeps. If it raises, none has had any effect.
+
+    Returns false if the step after those goes another way than was guessed.
+    """
     # The step that PyTorch is to run last must be known to take the recorded path too.
     planned, spare = stretch.steps, int(plan.needs_last_step)
     if plan.late is None:
@@ -53,12 +49,11 @@ def launch(plan: Plan, step: CompiledStep, stretch: Stretch, frame: LoopFrame) -
                 raise
             stretch.scalars.end_at(stretch.steps // 2)  # it may be past the loop's exit
             planned = stretch.steps
-    is_complete = stretch.steps > 0 and stretch.steps + plan.needs_last_step == planned
-    return Outcome(is_complete, stretch.failed_branch)
+    return stretch.steps > 0 and stretch.steps + plan.needs_last_step == planned
 
 
 def _run_steps(
-    plan: Plan, step: CompiledStep, stretch: Stretch, frame: LoopFrame, spare: int = 0
+    plan: Plan, step: CompiledStep, stretch: Stretch, frame: LoopFrame, spare: int
 ) -> None:
     """With `spare`, it only finds out how many steps to keep, and leaves out that many more."""
     options, reach = current.options, Reach(stretch.steps)

@@ -10,6 +10,7 @@ from torch.utils import _pytree as pytree
 from loopfuse._plan import sources
 from loopfuse._plan.effects import Overwrite, OverwriteEach, Store
 from loopfuse._plan.plan import Plan
+from loopfuse._plan.recording import unwrapped
 from loopfuse._plan.sources import Source, signature
 from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
 from loopfuse._run.edits import is_lent
@@ -93,7 +94,8 @@ def _limit_by_edits(plan: Plan, stretch: Stretch) -> None:
     lists = [stretch.values[read] for read in plan.indexed_lists]
     in_reach = [*pytree.tree_leaves(lists), *stretch.values, *plan.constants]
     for _, source in plan.inputs:
-        in_reach += stretch.picked(source) if isinstance(source, sources.Picked) else []
+        if isinstance(source, sources.Picked):
+            in_reach += stretch.picked(source)
     memories = Counter(_memory_of(value) for value in in_reach if isinstance(value, Tensor))
     for tensor in edited:
         may_have_alias = is_lent(tensor) and sum(map(is_lent, stretch.values)) > 1
@@ -115,6 +117,5 @@ def _is_writable(tensor: Tensor, is_tracked: bool) -> bool:
 
 
 def _memory_of(tensor: Tensor) -> int:
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+    tensor = unwrapped(tensor)
     return tensor.untyped_storage().data_ptr() if torch._C._has_storage(tensor) else id(tensor)

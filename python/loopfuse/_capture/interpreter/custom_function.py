@@ -127,8 +127,9 @@ def apply(interpreter: Interpreter, kind: Any, args: tuple[Any, ...]) -> Any:
         cotangents, *pairs = _backward(interpreter, kind, context, args, outputs)
     with recorder.paused():
         results = [torch.empty_like(output).copy_(output) for output in outputs]
-        for made in results if recorder.differentiates and tracked else []:
-            _require_grad(made, tracked, kind)
+        if recorder.differentiates and tracked:
+            for made in results:
+                _require_grad(made, tracked, kind)
     arguments = {
         "outputs": outputs,
         "cotangents": cotangents,

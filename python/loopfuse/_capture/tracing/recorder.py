@@ -24,6 +24,7 @@ from loopfuse._plan.recording import (
     TensorInfo,
     map_nested,
     tensors_in,
+    unwrapped,
 )
 
 aten = torch.ops.aten
@@ -65,13 +66,6 @@ def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> d
 def _by_name(op: Any, given: int, keywords: tuple[str, ...], /, **arguments: Any) -> Any:
     positional = list(arguments.values())[:given]
     return op(*positional, **{name: arguments[name] for name in keywords})
-
-
-def _unwrapped(tensor: Tensor) -> Tensor:
-    """The tensor that ATen sees for one of torch.func's."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor
 
 
 def _is_called_by_autograd() -> bool:
@@ -153,7 +147,7 @@ class Recorder(TorchDispatchMode):
         """A stand-in for a tensor from outside, with its values but none of its history."""
         real = tensor
         with self.outside_the_step():
-            tensor = _unwrapped(tensor)
+            tensor = unwrapped(tensor)
             if type(tensor) not in (Tensor, torch.nn.Parameter):
                 raise Refusal(
                     f"tensors of the subclass {type(tensor).__name__} are not fused",
@@ -183,7 +177,7 @@ class Recorder(TorchDispatchMode):
         self._alive.append(real)
 
     def index(self, tensor: Tensor) -> int:
-        tensor = tensor if id(tensor) in self._indices else _unwrapped(tensor)
+        tensor = tensor if id(tensor) in self._indices else unwrapped(tensor)
         if id(tensor) not in self._indices:
             if not self.captures_unknown:
                 raise Refusal(

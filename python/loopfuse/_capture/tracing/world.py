@@ -391,8 +391,6 @@ class World:
 
     def fix_key(self, item: Any) -> Any:
         """The value of a number that picks one of several objects."""
-        if is_late(item) and not isinstance(item.value, bool):
-            raise USED_TOO_EARLY.copy()
-        if varies(item) and not isinstance(item.value, bool):
+        if varies(item) and not is_late(item) and not isinstance(item.value, bool):
             raise PicksObject("each step picks a different object by its index", STACK_THEM)
-        return self.assume(item)
+        return self.fix(item)
