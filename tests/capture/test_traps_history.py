@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+import loopfuse
 from loop_cases import cases, check_trap, falls_back
+from oracle import assert_same, randn
 
 
 @falls_back
@@ -80,3 +82,12 @@ def trap_indexes_a_tuple_that_it_replaces(xs, h):
 @pytest.mark.parametrize("trap", cases(globals(), "trap_"))
 def test_equals_eager(trap):
     check_trap(trap)
+
+
+@pytest.mark.parametrize(
+    "trap", [trap_adds_a_key_to_a_dict_that_it_replaces, trap_growing_cat_read_at_a_moving_place]
+)
+def test_what_the_first_release_ran_only_warns_when_strict(trap):
+    args = randn(40, 3, 4), randn(3, 4)
+    with pytest.warns(loopfuse.FallbackWarning):
+        assert_same(loopfuse.compile(trap, strict=True)(*args), trap(*args))

@@ -120,7 +120,11 @@ def _match_parts(draft: Draft, read: Read, new: Any) -> bool:
     ):
         return False
     if not _keeps_its_places(draft, old, before):
-        return False
+        raise StepsDiffer(
+            f"the step replaces `{read.label}`, and also adds to it or indexes it by the step",
+            "use only its fixed elements, and put all of them into the new one",
+            only_warns=True,
+        )
     draft.templates.carried.add(id(old))
     for (old_holder, key), (new_holder, _) in zip(before, after, strict=True):
         if (id(old_holder), key) in world.writes:

@@ -18,8 +18,14 @@ _NO_END = 1 << 62  # PyTorch writes the end of `x[-3:]` as a larger number
 def _reach(draft: Draft, tensor: int, dim: int, cat: Call) -> int | None:
     """How far from its end the step reads the tensor. None if it reads from the front."""
     sample = draft.recorder.sample(tensor)
-    if id(sample) in draft.world.measured or draft.interpreter.buffers.is_base(sample):
+    if id(sample) in draft.world.measured:
         return None
+    if draft.interpreter.buffers.is_base(sample):
+        raise StepsDiffer(
+            "a tensor that grows is indexed by the step",
+            "index it from its end, as in `path[-1]`",
+            only_warns=True,
+        )
     rank, reaches = len(draft.recording.tensors[tensor].shape), [0]
     for call in draft.recording.calls:
         if call is cat or tensor not in call.operands():

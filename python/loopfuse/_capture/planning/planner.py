@@ -228,6 +228,7 @@ def _require_steady_identities(draft: Draft) -> None:
             raise StepsDiffer(
                 "two tensors may be the same object at some steps only",
                 "make that test before the loop",
+                only_warns=True,
             )
 
 
