@@ -10,10 +10,15 @@ from typing import Any, TypeVar, overload
 
 from torch import nn
 
-from loopfuse._driver.entry import LoopSearch, compile_function
+from loopfuse._driver.entry import CallWithHooks, LoopSearch, compile_function
 from loopfuse._errors import FallbackWarning
 from loopfuse._session import Options
-from loopfuse._source.origins import MODULE_CALL, is_compiled_function, is_scripted, user_place
+from loopfuse._source.origins import (
+    MODULE_CALL,
+    is_compiled_function,
+    is_scripted,
+    user_place,
+)
 from loopfuse._twin import LinkedTwin, Twin, inherited_method
 
 _Model = TypeVar("_Model", bound=Callable[..., Any])
@@ -32,7 +37,7 @@ def _methods_to_compile(kind: Any) -> dict[str, FunctionType]:
 
 
 def _compile_methods(
-    kind: type, methods: dict[str, FunctionType], options: Options, is_twin: bool
+    kind: Any, methods: dict[str, FunctionType], options: Options, is_twin: bool
 ) -> None:
     search = LoopSearch(kind.__name__)
     for name, method in methods.items():
@@ -41,6 +46,8 @@ def _compile_methods(
         if is_twin or name not in vars(kind):
             method = functools.wraps(method, updated=())(inherited_method(kind, name))  # type: ignore[assignment]
         setattr(kind, name, compile_function(uncompiled(method), options, search))
+    if kind._call_impl is nn.Module._call_impl:
+        kind._call_impl = CallWithHooks(options, search)
 
 
 @functools.cache

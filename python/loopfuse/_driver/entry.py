@@ -5,14 +5,18 @@ import os
 import sys
 import warnings
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import torch
+from torch import nn
 
-from loopfuse._driver.resolve import call_with_options
+from loopfuse._driver.implicit_calls import look_again
+from loopfuse._driver.resolve import call_with_options, detour
+from loopfuse._driver.unseen import traced
 from loopfuse._errors import FallbackWarning
 from loopfuse._session import Options, current
-from loopfuse._source.origins import user_place
+from loopfuse._source.origins import has_hooks, user_place
 
 MANY_CALLS = 50  # more than any warm-up, and fewer than the steps of most sequences
 
@@ -60,10 +64,39 @@ class LoopSearch:
 
 
 def compile_function(function: Any, options: Options, search: LoopSearch) -> Any:
+    is_warm = False
+
     @functools.wraps(function, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
-        if search.is_over or torch.compiler.is_compiling():
+        nonlocal is_warm
+        if torch.compiler.is_compiling():
             return run_compiled(options, function, *args, **kwargs)
-        return search.run(options, function, *args, **kwargs)
+        run = run_compiled if search.is_over else search.run
+        observer = current.observer
+        is_first = not is_warm if observer is None else not observer.is_timing
+        if not is_first or current.is_compiled or is_disabled():
+            return run(options, function, *args, **kwargs)
+        is_warm |= observer is None
+        look_again()
+        with traced():
+            return run(options, function, *args, **kwargs)
 
     return compiled
+
+
+class CallWithHooks:
+    """The `_call_impl` of a compiled module, whose own hooks run outside its `forward`.
+
+    Without hooks it gives PyTorch's method, which torch.compile must find there.
+    """
+
+    def __init__(self, options: Options, search: LoopSearch) -> None:
+        call = functools.partial(detour, nn.Module._call_impl)
+        self._compiled = compile_function(call, options, search)
+
+    def __get__(self, module: nn.Module | None, kind: type | None = None) -> Any:
+        if module is None:
+            return nn.Module._call_impl
+        # Inside compiled code, `resolve` follows the hooks by itself.
+        is_needed = has_hooks(module) and not current.is_compiled
+        return MethodType(self._compiled if is_needed else nn.Module._call_impl, module)

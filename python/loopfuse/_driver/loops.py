@@ -15,6 +15,7 @@ from loopfuse._driver.driver import Driver, State
 from loopfuse._driver.history import history_of
 from loopfuse._driver.policy import FEWEST_STEPS
 from loopfuse._driver.state_probe import SHORTEST_TIME_LOOP, variables_of
+from loopfuse._driver.unseen import untraced
 from loopfuse._errors import Refusal
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream, resumed, stream_of
@@ -55,6 +56,10 @@ class _FrameDriver(Driver):
             first,
         )
         return self.consider(offer, LoopFrame(variables, pending, private))
+
+    def consider(self, offer: Offer, frame: LoopFrame) -> dict[str, Any]:
+        assigned: dict[str, Any] = untraced(super().consider, offer, frame)
+        return assigned
 
 
 class ForDriver(_FrameDriver):

@@ -14,14 +14,21 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
 from loopfuse._capture.record import TOO_DEEP
-from loopfuse._driver import hooks
+from loopfuse._driver import callbacks, hooks, implicit_calls, unseen
 from loopfuse._driver.loops import OFFER, WhileDriver, enter_for
 from loopfuse._errors import Line, Place, Refusal
 from loopfuse._plan.places import get_place
 from loopfuse._reports import note_detour, report
 from loopfuse._rewrite import unreachable
 from loopfuse._rewrite.functional import WRITTEN_OUT
-from loopfuse._rewrite.transform import HOOKS, SITES, can_rewrite, reads_own_variables, rewrite_code
+from loopfuse._rewrite.transform import (
+    HOOKS,
+    OPERATIONS,
+    SITES,
+    can_rewrite,
+    reads_own_variables,
+    rewrite_code,
+)
 from loopfuse._run.pending import Pending
 from loopfuse._session import Options, current
 from loopfuse._source.definitions import definition_of
@@ -45,6 +52,7 @@ _GO_BETWEENS = {
 }
 _DETOURS = {  # likewise; see `note_detour`
     "loopfuse._rewrite.functional": {"reduce", "_fold", "accumulate"},
+    "threading": {"run"},
     "torch._functorch.functional_call": {"functional_call"},
     "torch.distributed.algorithms._checkpoint.checkpoint_wrapper": {"forward"},
     "torch.optim.swa_utils": {"forward"},
@@ -52,15 +60,6 @@ _DETOURS = {  # likewise; see `note_detour`
     "torch.nn.parallel.data_parallel": {"forward"},
     "torch.nn.utils.stateless": {"_functional_call"},
 }
-_CALL_THEIR_FIRST_ARGUMENT = (
-    torch.func.jvp,
-    torch.func.vjp,
-    *(
-        getattr(torch.autograd.functional, name)
-        for name in ("hessian", "hvp", "jacobian", "jvp", "vhp", "vjp")
-    ),
-)
-_ASYNCHRONOUS = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def _unchanged(function: Function) -> Function:
@@ -71,6 +70,7 @@ def _reporting(place: Place | None, refusal: Refusal) -> Callable[[Function], Fu
     """For code that cannot be rewritten: a loop in it is reported when it is called."""
     if place is None:
         return _unchanged
+    unseen.reported_otherwise.add(place.line)
 
     def convert(function: Function) -> Function:
         report(place, refusal)
@@ -84,18 +84,26 @@ def _not_rewritten(code: CodeType, refusal: Refusal) -> Callable[[Function], Fun
         Place(Line(code.co_filename, code.co_firstlineno), code.co_name),
         refusal.copy(),
     )
-    refusal.only_warns = bool(code.co_flags & inspect.CO_GENERATOR) or not unreachable.has_for(code)
+    refusal.only_warns = unreachable.is_generator(code) or not unreachable.has_for(code)
     return _reporting(place if unreachable.has_loop(code) else None, refusal)
+
+
+def detour(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Makes a call that the user's source does not spell out."""
+    return resolve(function)(*args, **kwargs)
+
+
+note_detour(detour.__code__)
+_WITH_CALLBACKS = callbacks.versions(detour)
 
 
 def _resolving(function: Function) -> Function:
     """For library code to call in the place of `function`."""
 
-    def detour(*args: Any, **kwargs: Any) -> Any:
-        return resolve(function)(*args, **kwargs)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return detour(function, *args, **kwargs)
 
-    note_detour(detour.__code__)
-    return functools.update_wrapper(detour, function, updated=())
+    return functools.update_wrapper(wrapper, function, updated=())
 
 
 def _with_closure(code: CodeType, original: Any, closure: Any) -> Function:
@@ -108,8 +116,8 @@ def _see_through(function: Any) -> Function:
     """A version of a library's function that fuses the loops in the user's code that it calls."""
     if function is checkpoint:
         return _checkpoint
-    if function in _CALL_THEIR_FIRST_ARGUMENT:
-        return lambda func, *args, **kwargs: function(_resolving(func), *args, **kwargs)
+    if id(function) in _WITH_CALLBACKS:
+        return _WITH_CALLBACKS[id(function)]
     wrapped = vars(function).get("__wrapped__")
     innermost = None if wrapped is None else inspect.unwrap(wrapped)
     if wrapped is None or (isinstance(innermost, FunctionType) and is_library_code(innermost)):
@@ -127,25 +135,32 @@ def _converter(function: FunctionType) -> Callable[[Any], Function]:
     code, module = function.__code__, function.__globals__.get("__name__", "")
     is_detour = code.co_name in _DETOURS.get(module, ())
     is_go_between = is_detour or code.co_name in _GO_BETWEENS.get(module, ())
-    if code.co_flags & _ASYNCHRONOUS or is_compiled_function(function):
+    if is_compiled_function(function):
         return _unchanged
     if is_library_code(function) and not is_go_between:
-        may_call_user = code.co_freevars or function in (checkpoint, *_CALL_THEIR_FIRST_ARGUMENT)
+        may_call_user = (
+            code.co_freevars or function is checkpoint or id(function) in _WITH_CALLBACKS
+        )
         return _see_through if may_call_user else _unchanged
     try:
         if (definition := definition_of(function)) is None:
             return _unchanged if is_go_between else _not_rewritten(code, unreachable.NO_SOURCE)
         if not can_rewrite(definition):
             return _reporting(unreachable.recurrence_in(function), unreachable.EDITS_VARIABLES)
-        result = rewrite_code(code, definition)
+        result = rewrite_code(code, definition, is_users=not is_go_between)
     except RecursionError:
         return _not_rewritten(code, TOO_DEEP)
     if result is None:
         return _unchanged
-    rewritten, sites = result
-    if is_detour or code.co_flags & inspect.CO_GENERATOR or reads_own_variables(definition):
+    rewritten, tables = result
+    if is_detour or unreachable.is_generator(code) or reads_own_variables(definition):
         note_detour(rewritten)
-    ours = {HOOKS: CellType(_HOOKS), SITES: CellType(sites)}
+    operations = implicit_calls.table_of(tables.operations, function, detour)
+    ours = {
+        HOOKS: CellType(_HOOKS),
+        SITES: CellType(tables.sites),
+        OPERATIONS: CellType(operations),
+    }
     cells = [ours.get(name) or code.co_freevars.index(name) for name in rewritten.co_freevars]
     fixed = None if any(isinstance(cell, int) for cell in cells) else tuple(cells)
 
@@ -189,11 +204,15 @@ def _resolve_method(method: MethodType) -> Function:
 def _resolve_builtin(function: BuiltinFunctionType) -> Function:
     if type(function.__self__) is FunctionMeta:  # from PyTorch 2.14, `apply` is native
         _report_custom_function(function.__self__)
-    return resolve(WRITTEN_OUT[function]) if function is functools.reduce else function
+    if function is functools.reduce:
+        return resolve(WRITTEN_OUT[function])
+    return _WITH_CALLBACKS[id(function)] if function is sorted else function
 
 
 def _resolve_class(kind: type) -> Function:
-    return resolve(WRITTEN_OUT[kind]) if kind in WRITTEN_OUT else kind
+    if type(kind) is type and kind in WRITTEN_OUT:
+        return resolve(WRITTEN_OUT[kind])
+    return _WITH_CALLBACKS.get(id(kind)) or implicit_calls.constructor(detour, kind)
 
 
 def _resolve_object(callee: Any) -> Function:
@@ -205,6 +224,14 @@ def _resolve_module(module: nn.Module) -> Function:
     if not is_plain or has_hooks(module) or torch._C._get_tracing_state():
         return _resolve_object(module)
     return resolve(module.forward)
+
+
+def _resolve_layer(layer: nn.Module) -> Function:
+    """One of PyTorch's own, whose only loops can be in what the user has attached to it."""
+    if has_hooks(layer) or "forward" in vars(layer):
+        return functools.partial(detour, layer.__call__)
+    is_plain = type(layer).__call__ is MODULE_CALL and layer._compiled_call_impl is None
+    return layer.forward if is_plain and not torch._C._get_tracing_state() else layer
 
 
 def _resolve_partial(partial: functools.partial[Any]) -> Function:
@@ -228,7 +255,6 @@ _resolvers: dict[type, Callable[[Any], Function] | None] = {
     FunctionType: _resolve_function,
     MethodType: _resolve_method,
     BuiltinFunctionType: _resolve_builtin,
-    type: _resolve_class,
     functools.partial: _resolve_partial,
     torch.jit.ScriptFunction: _resolve_scripted,
     torch.ScriptMethod: _resolve_scripted,
@@ -247,11 +273,11 @@ def _resolver_for(kind: type) -> Callable[[Any], Function] | None:
             and isinstance(forward, FunctionType)
             and is_library_code(forward)
         )
-        return None if is_layer else _resolve_module
+        return _resolve_layer if is_layer else _resolve_module
+    if issubclass(kind, type):
+        return _resolve_class
     call = inspect.getattr_static(kind, "__call__", None)
-    return (
-        _resolve_object if isinstance(call, FunctionType) and not issubclass(kind, type) else None
-    )
+    return _resolve_object if isinstance(call, FunctionType) else None
 
 
 def resolve(callee: Any) -> Any:

@@ -53,6 +53,12 @@ def _holds_layers(value: Any) -> bool:
     return isinstance(value, _LAYER_LISTS) or (type(value) is list and _is_layer(value))
 
 
+def count_layers(value: Any) -> int:
+    if isinstance(value, nn.Module):
+        return sum(1 for _ in value.modules())
+    return len(value) if _holds_layers(value) else 0
+
+
 def _is_data(value: Any) -> bool:
     if isinstance(value, list | tuple | dict | deque):
         return any(map(_is_data, value.values() if isinstance(value, dict) else value))
@@ -134,7 +140,8 @@ def _start_of(code: CodeType) -> tuple[str, int]:
 def variables_of(frame: FrameType) -> dict[str, Any]:
     snapshot = frame.f_locals
     variables = dict(snapshot)
-    if type(snapshot) is dict:
+    is_traced = frame.f_trace is not None and frame.f_trace_lines  # then it is written back
+    if type(snapshot) is dict and not is_traced:
         snapshot.clear()  # before Python 3.13 it would keep every value alive
     return variables
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from loopfuse import _core
 from loopfuse._driver.entry import is_disabled, run_compiled
+from loopfuse._driver.unseen import untraced
 from loopfuse._errors import Refusal
 from loopfuse._ode.adjoint import solve_with_adjoint
 from loopfuse._ode.events import follow_event
@@ -62,7 +63,7 @@ def _run(request: Request, adjoint: AdjointRequest | None = None) -> Any:
         raise TypeError(f"func must be callable, not a {type(request.func).__name__}")
     # Inside a compiled model, its options apply.
     strict = bool(request.options.get("strict", current.options.strict))
-    return run_compiled(Options(strict, current.options.memory), _solve, request, adjoint)
+    return run_compiled(Options(strict, current.options.memory), untraced, _solve, request, adjoint)
 
 
 def odeint(

@@ -1,26 +1,29 @@
 """Rewrites a function so that its loops can be fused, and so can those of what it calls.
 
-The result differs from the source in three ways. Each call `f(x)` becomes `resolve(f)(x)`. Each
-loop offers its remaining steps to a driver. And a list that a loop fills is read through a table
-of pending blocks. Everything else, line numbers included, stays as it was.
+The result differs from the source in four ways. Each call `f(x)` becomes `resolve(f)(x)`. Each
+operation that may call a method, such as `a @ b`, becomes `operations[i](a, b)`. Each loop offers
+its remaining steps to a driver. And a list that a loop fills is read through a table of pending
+blocks. Everything else, line numbers included, stays as it was.
 """
 
 import ast
 import copy
 from collections.abc import Iterable
 from types import CodeType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 from loopfuse._errors import Line, Place
 from loopfuse._plan.site import Site
+from loopfuse._rewrite import trees
+from loopfuse._rewrite.operations import Operation, operation_in
 from loopfuse._source import names
 from loopfuse._source.definitions import Definition, compile_quietly
 
 HOOKS = "_lf_hooks"
 SITES = "_lf_sites"
+OPERATIONS = "_lf_operations"
 
-_Node = TypeVar("_Node", bound=ast.AST)
-
+_REWRITTEN = (ast.Call, ast.For, ast.While, ast.Attribute, ast.Subscript, ast.BinOp)
 # Calls that look at the caller's variables, when they have this many arguments.
 _LISTS_VARIABLES = {("locals", 0), ("vars", 0), ("dir", 0)}
 _READS_VARIABLES = {*_LISTS_VARIABLES, ("eval", 1)}
@@ -32,23 +35,6 @@ if {offered}:
     {assignments}
     continue
 """
-
-
-def _placed(node: _Node, at: Any) -> _Node:
-    for part in ast.walk(node):
-        ast.copy_location(part, ast.Pass(lineno=at.lineno, col_offset=at.col_offset))
-        part.end_lineno, part.end_col_offset = at.lineno, at.col_offset  # type: ignore[attr-defined]
-    return node
-
-
-def _statements(source: str, at: ast.AST) -> list[Any]:
-    return _placed(ast.parse(source), at).body
-
-
-def _call(function: str, *arguments: ast.expr) -> ast.Call:
-    call: ast.Call = _statements(f"{function}()", arguments[0])[0].value
-    call.args = list(arguments)
-    return ast.copy_location(call, arguments[0])
 
 
 def _appended_name(node: ast.AST) -> ast.Name | None:
@@ -93,8 +79,20 @@ def can_rewrite(definition: Definition) -> bool:
     return not (has_our_names or calls_exec or _writes_through_locals(definition))
 
 
+def _loops_async(node: ast.AST) -> bool:
+    return isinstance(node, ast.AsyncFor) or bool(getattr(node, "is_async", False))
+
+
 def _nodes(block: Iterable[ast.AST]) -> list[ast.AST]:
     return [node for statement in block for node in names.walk_scope(statement)]
+
+
+class Tables(NamedTuple):
+    """What rewritten code refers to by number."""
+
+    sites: list[Site]
+    operations: list[Operation]
+    is_users: bool  # the operations of a library are left as they are
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -106,9 +104,10 @@ class _Rewriter(ast.NodeTransformer):
         body: list[ast.stmt],
         own: set[str],
         cells: set[str],
-        sites: list[Site],
+        tables: Tables,
     ) -> None:
-        self.code, self.own, self.cells, self.sites = code, own, cells, sites
+        self.code, self.own, self.cells, self.tables = code, own, cells, tables
+        self.sites = tables.sites
         nodes = _nodes(body)
         lazy_scopes = (*names.SCOPES, ast.GeneratorExp)
         captured = names.names_in(node for node in nodes if isinstance(node, lazy_scopes))
@@ -121,6 +120,8 @@ class _Rewriter(ast.NodeTransformer):
         appended = {name.id for node in in_loops if (name := _appended_name(node))}
         elsewhere = names.names_in(node for node in nodes if isinstance(node, names.COMPREHENSIONS))
         self.lists = (appended & own) - cells - captured - elsewhere
+        # Most are methods and functions, which `resolve` looks at anyway.
+        self.callees = {node.func for node in nodes if isinstance(node, ast.Call)}
         self.after: set[str] = set()  # live after the current statement
         self.jumps: set[str] = set()
         self.statement: ast.stmt = body[0]
@@ -128,7 +129,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def rewrite(self, body: list[ast.stmt]) -> list[ast.stmt]:
         start = f"_lf_pending = {HOOKS}.Pending(); _lf_lonely = []" if self.lists else ""
-        return _statements(start, body[0]) + self.block(body, set())
+        return trees.statements(start, body[0]) + self.block(body, set())
 
     def block(self, statements: list[ast.stmt], after: set[str]) -> list[ast.stmt]:
         outer = self.after, self.statement, self.prelude
@@ -155,7 +156,7 @@ class _Rewriter(ast.NodeTransformer):
             setattr(node, field, [])
         super().generic_visit(node)
         outer = self.always_live
-        if isinstance(node, ast.Try | ast.With):
+        if isinstance(node, ast.Try | ast.With | ast.AsyncWith):
             self.always_live = outer | self.after | self.jumps  # an exception may skip to there
         for field, statements in blocks.items():
             setattr(node, field, self.block(statements, after))
@@ -169,13 +170,31 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         if node.id in self.lists and isinstance(node.ctx, ast.Load):
-            return _call("_lf_pending.settle", node)
+            return trees.call("_lf_pending.settle", node)
         return node
+
+    def operation(self, node: ast.expr) -> ast.AST:
+        self.generic_visit(node)
+        is_method = isinstance(node, ast.Attribute) and node in self.callees
+        if is_method or not self.tables.is_users or (found := operation_in(node)) is None:
+            return node
+        operation, operands = found
+        self.tables.operations.append(operation)
+        entry = f"{OPERATIONS}[{len(self.tables.operations) - 1}]"
+        return ast.copy_location(trees.call(entry, *operands), node)
+
+    visit_Attribute = visit_Subscript = visit_BinOp = operation
+
+    def pattern(self, node: ast.pattern) -> ast.AST:
+        """It can hold no call."""
+        return node
+
+    visit_MatchValue = visit_MatchClass = visit_MatchMapping = pattern
 
     def visit_AugAssign(self, node: ast.AugAssign) -> ast.AST:
         target = node.target
         if isinstance(target, ast.Name) and target.id in self.lists and not _appended_name(node):
-            self.prelude += _statements(f"_lf_pending.settle({target.id})", node)
+            self.prelude += trees.statements(f"_lf_pending.settle({target.id})", node)
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
@@ -183,7 +202,7 @@ class _Rewriter(ast.NodeTransformer):
             node.args = [self.visit(argument) for argument in node.args]
             return node
         if _calls(node, _LISTS_VARIABLES):
-            return _call(f"{HOOKS}.without_our_names", node)
+            return trees.call(f"{HOOKS}.without_our_names", node)
         first = node.args[0] if node.args else None
         if isinstance(first, ast.GeneratorExp) and getattr(node.func, "id", "") in (
             "list",
@@ -205,10 +224,10 @@ class _Rewriter(ast.NodeTransformer):
             node.args[0] = last_use
             self.generic_visit(node)
             node.args[0] = first
-            node.func = _call("_lf_pending.joiner", node.func, last_use)
+            node.func = trees.call("_lf_pending.joiner", node.func, last_use)
             return node
         self.generic_visit(node)
-        node.func = _call(f"{HOOKS}.resolve", node.func)
+        node.func = trees.call(f"{HOOKS}.resolve", node.func)
         return node
 
     def header(self, node: ast.expr) -> ast.expr:
@@ -216,7 +235,7 @@ class _Rewriter(ast.NodeTransformer):
         if not isinstance(node, ast.Call):
             visited: ast.expr = self.visit(node)
             return visited
-        node.func = _call(f"{HOOKS}.lazily", self.visit(node.func))
+        node.func = trees.call(f"{HOOKS}.lazily", self.visit(node.func))
         node.args = [self.header(argument) for argument in node.args]
         node.keywords = [self.visit(keyword) for keyword in node.keywords]
         return node
@@ -251,7 +270,7 @@ class _Rewriter(ast.NodeTransformer):
                 f"if {n!r} in _lf_new: {n} = _lf_new.pop({n!r})" for n in assigned
             ),
         )
-        return _statements(source, loop)
+        return trees.statements(source, loop)
 
     def loop_blocks(self, node: ast.For | ast.While, site: Site) -> None:
         node.orelse = self.block(node.orelse, self.after)
@@ -261,20 +280,20 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_For(self, node: ast.For) -> list[ast.stmt]:
         number = self.add_site(node)
-        start = _statements(f"_lf_loop{number} = {HOOKS}.enter_for({SITES}[{number}])", node)
+        start = trees.statements(f"_lf_loop{number} = {HOOKS}.enter_for({SITES}[{number}])", node)
         start[0].value.args.append(self.header(node.iter))
         self.loop_blocks(node, self.sites[number])
         unpack = ast.copy_location(ast.Assign([self.visit(node.target)], node.iter), node.target)
-        loop = _statements(f"for _lf_item in _lf_loop{number}: _lf_item", node)[0]
+        loop = trees.statements(f"for _lf_item in _lf_loop{number}: _lf_item", node)[0]
         unpack.value = loop.body[0].value
         loop.body = [*self.offer(number, f"_lf_item is {HOOKS}.OFFER"), unpack, *node.body]
         loop.orelse = node.orelse
-        return [*start, loop, *_statements(f"_lf_loop{number} = _lf_item = None", node)]
+        return [*start, loop, *trees.statements(f"_lf_loop{number} = _lf_item = None", node)]
 
     def visit_While(self, node: ast.While) -> list[ast.stmt]:
         number = self.add_site(node)
         driver = f"_lf_loop{number}"
-        start, wants = _statements(
+        start, wants = trees.statements(
             f"{driver} = {HOOKS}.WhileDriver({SITES}[{number}]); {driver}.wants()", node
         )
         node.test = ast.copy_location(
@@ -282,7 +301,7 @@ class _Rewriter(ast.NodeTransformer):
         )
         self.loop_blocks(node, self.sites[number])
         node.body[:0] = self.offer(number, f"{driver}.offering()")
-        return [start, node, *_statements(f"{driver} = {driver}.finish()", node)]
+        return [start, node, *trees.statements(f"{driver} = {driver}.finish()", node)]
 
     def unfused(self, node: ast.ListComp | ast.GeneratorExp | ast.DictComp) -> ast.AST:
         """A comprehension that cannot be fused, but is reported if it turns out to hold state."""
@@ -292,11 +311,11 @@ class _Rewriter(ast.NodeTransformer):
         )
         if not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(element)):
             return self.generic_visit(node)
-        loop = _statements("for _ in _: _", node)[0]
+        loop = trees.statements("for _ in _: _", node)[0]
         loop.target, loop.body[0].value = clause.target, element
-        site = _statements(f"{SITES}[{self.add_site(loop)}]", node)[0].value
+        site = trees.statements(f"{SITES}[{self.add_site(loop)}]", node)[0].value
         self.generic_visit(node)
-        clause.iter = _call(f"{HOOKS}.comprehension_items", site, clause.iter)
+        clause.iter = trees.call(f"{HOOKS}.comprehension_items", site, clause.iter)
         return node
 
     visit_GeneratorExp = visit_DictComp = unfused
@@ -313,6 +332,7 @@ class _Rewriter(ast.NodeTransformer):
             for other in names.walk_scope(self.statement)
             if isinstance(other, names.COMPREHENSIONS) and other is not node
         ]
+        plain &= not any(isinstance(part, ast.Await) for part in ast.walk(node))
         if not (stateful and plain) or any(node in ast.walk(other) for other in outer):
             return self.unfused(node)
         own = names.assigned_in([clause.target]) | {"_lf_items", "_lf_list"}
@@ -330,28 +350,31 @@ class _Rewriter(ast.NodeTransformer):
             "    for _ in _lf_items: _lf_list.append(_)",
             "    return _lf_list",
         ]
-        *declarations, function = _statements("\n".join(lines), node)
+        *declarations, function = trees.statements("\n".join(lines), node)
         loop = function.body[-2]
         loop.target, loop.body[0].value.args = clause.target, [node.elt]
         cells = (names.names_in([node.elt]) & (self.own | self.cells)) - own
-        inner = _Rewriter(self.code, function.body, own, cells, self.sites)
+        inner = _Rewriter(self.code, function.body, own, cells, self.tables)
         inner.lists = set()
         function.body = inner.rewrite(function.body)
         self.prelude += [*declarations, function]
-        return _call(name, self.header(clause.iter))
+        return trees.call(name, self.header(clause.iter))
 
 
-def rewrite_code(code: CodeType, definition: Definition) -> tuple[CodeType, list[Site]] | None:
-    """The rewritten code, with HOOKS and SITES as extra free variables, or None to leave it."""
+def rewrite_code(
+    code: CodeType, definition: Definition, is_users: bool
+) -> tuple[CodeType, Tables] | None:
+    """The rewritten code, with HOOKS and the tables as free variables, or None to leave it."""
     definition = copy.deepcopy(definition)
-    function = _statements("def _(): return", definition)[0]
+    keyword = "async def" if isinstance(definition, ast.AsyncFunctionDef) else "def"
+    function = trees.statements(f"{keyword} _(): return", definition)[0]
     function.args = definition.args
     if isinstance(definition, ast.Lambda):
         function.body[0].value = definition.body
     else:
         function.body = definition.body
     nodes = _nodes(function.body)
-    if not any(isinstance(node, ast.Call | ast.For | ast.While) for node in nodes):
+    if not any(isinstance(node, _REWRITTEN) for node in nodes) or any(map(_loops_async, nodes)):
         return None
     arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     outside = names.declared(function.body, ast.Global) | set(code.co_freevars)
@@ -361,23 +384,29 @@ def rewrite_code(code: CodeType, definition: Definition) -> tuple[CodeType, list
     own = {name for name in own if name.isidentifier()}
     own -= bound_inside - arguments - names.assigned_in(function.body)
     cells = (own & set(code.co_cellvars)) | set(code.co_freevars)
-    sites: list[Site] = []
+    tables = Tables([], [], is_users)
     # Declarations go first, because the generated code may name a variable before the user does.
     declarations = [node for node in nodes if isinstance(node, ast.Global | ast.Nonlocal)]
-    body = _Rewriter(code, function.body, own, cells, sites).rewrite(function.body)
+    body = _Rewriter(code, function.body, own, cells, tables).rewrite(function.body)
     function.body = [
         *declarations,
         *(_WithoutDeclarations().visit(statement) for statement in body),
     ]
-    factory = _statements(
-        f"def _({', '.join([HOOKS, SITES, *code.co_freevars])}): pass", definition
+    factory = trees.statements(
+        f"def _({', '.join([HOOKS, SITES, OPERATIONS, *code.co_freevars])}): pass", definition
     )
     function.name, factory[0].body = "_lf_function", [function]
     module = compile_quietly(factory, code.co_filename, code.co_flags)
-    rewritten = _inner_code(_inner_code(module, "_"), "_lf_function").replace(co_name=code.co_name)
+    rewritten = trees.inner_code(trees.inner_code(module, "_"), "_lf_function").replace(
+        co_name=code.co_name
+    )
     if hasattr(code, "co_qualname"):
         rewritten = rewritten.replace(co_qualname=code.co_qualname)
-    return rewritten, sites
+    return rewritten, tables
+
+
+def is_rewritten(code: CodeType) -> bool:
+    return HOOKS in code.co_freevars
 
 
 class _WithoutDeclarations(ast.NodeTransformer):
@@ -385,7 +414,3 @@ class _WithoutDeclarations(ast.NodeTransformer):
         if isinstance(node, ast.Global | ast.Nonlocal):
             return ast.copy_location(ast.Pass(), node)
         return node if isinstance(node, names.SCOPES) else self.generic_visit(node)
-
-
-def _inner_code(code: CodeType, name: str) -> CodeType:
-    return next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)

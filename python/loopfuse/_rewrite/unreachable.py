@@ -12,7 +12,7 @@ from torch._library import custom_ops
 from loopfuse._errors import Line, Place, Refusal
 from loopfuse._source import names
 from loopfuse._source.definitions import definition_of
-from loopfuse._source.origins import is_library_code
+from loopfuse._source.origins import SUSPENDS, is_library_code
 
 DEEPEST_HELPER = 2  # calls; further down, a loop is as likely to be one that never runs
 
@@ -45,13 +45,19 @@ IN_TORCHSCRIPT = Refusal(
 _SCRIPTED_VIEWS = ("aten::select", "aten::slice")
 
 
+def is_generator(code: CodeType) -> bool:
+    """Or a coroutine."""
+    return bool(code.co_flags & SUSPENDS)
+
+
 def has_for(code: CodeType) -> bool:
     return any(instruction.opname == "FOR_ITER" for instruction in dis.get_instructions(code))
 
 
 def has_loop(code: CodeType) -> bool:
     jumps = (i for i in dis.get_instructions(code) if i.opcode in dis.hasjrel + dis.hasjabs)
-    return any(jump.argval <= jump.offset for jump in jumps)
+    # The jump that is left out is how `await` and `yield from` wait.
+    return any(j.argval <= j.offset and j.opname != "JUMP_BACKWARD_NO_INTERRUPT" for j in jumps)
 
 
 def _is_recurrence(loop: ast.For | ast.While) -> bool:

@@ -1,6 +1,5 @@
 """Makes the calls of a launch's steps that only report, such as `print`, in eager's order."""
 
-import functools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -12,12 +11,10 @@ from loopfuse._plan.stretch import Stretch
 _call = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731 (on one line)
 
 
-@functools.lru_cache(maxsize=256)
-def _caller_at(line: Line, name: str) -> Callable[..., Any]:
-    """A log record names the file, line and function that it was made at."""
-    return FunctionType(
-        _call.__code__.replace(co_filename=line.file, co_firstlineno=line.number, co_name=name), {}
-    )
+def caller_at(line: Line, name: str, module: dict[str, Any]) -> Callable[..., Any]:
+    """A log record, a warning or an error names the file, line and function that it was made at."""
+    code = _call.__code__.replace(co_filename=line.file, co_firstlineno=line.number, co_name=name)
+    return FunctionType(code, module)
 
 
 def make_reports(plan: Plan, stretch: Stretch) -> None:
@@ -26,6 +23,7 @@ def make_reports(plan: Plan, stretch: Stretch) -> None:
     columns = [
         (
             report,
+            caller_at(report.line, report.function_name, {}),
             stretch.scalars.taken(report.mask),
             [per_step(value) for value in report.args],
             {name: per_step(value) for name, value in report.kwargs.items()},
@@ -33,10 +31,9 @@ def make_reports(plan: Plan, stretch: Stretch) -> None:
         for report in plan.reports
     ]
     for step in range(stretch.steps if columns else 0):
-        for report, is_taken, args, kwargs in columns:
+        for report, caller, is_taken, args, kwargs in columns:
             if is_taken[step]:
                 named = {name: values[step] for name, values in kwargs.items()}
-                caller = _caller_at(report.line, report.function_name)
                 try:
                     caller(report.function, [values[step] for values in args], named)
                 except Exception:

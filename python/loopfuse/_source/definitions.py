@@ -12,7 +12,7 @@ from typing import Any
 
 from loopfuse._quiet import quietly
 
-Definition = ast.FunctionDef | ast.Lambda
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 
@@ -108,10 +108,13 @@ _known: dict[int, tuple[CodeType, Definition | None]] = {}
 
 def definition_of(function: FunctionType) -> Definition | None:
     """The function's tree, or None if its source is missing or has changed. Do not edit it."""
-    code = function.__code__
+    return definition_of_code(function.__code__, function.__globals__)
+
+
+def definition_of_code(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
     if id(code) not in _known:
         linecache.checkcache(code.co_filename)
-        text = "".join(linecache.getlines(code.co_filename, function.__globals__))
+        text = "".join(linecache.getlines(code.co_filename, namespace))
         try:
             _known[id(code)] = code, _find(code, text)
         except (SyntaxError, ValueError):

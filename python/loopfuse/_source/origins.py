@@ -34,6 +34,13 @@ def is_library_code(function: FunctionType) -> bool:
     return _is_library(function.__code__, function.__globals__)
 
 
+def is_users_function(value: Any) -> bool:
+    """Under any decorators."""
+    while isinstance(value, FunctionType) and is_library_code(value):
+        value = vars(value).get("__wrapped__")
+    return isinstance(value, FunctionType)
+
+
 def is_library_class(kind: type) -> bool:
     package = kind.__module__.partition(".")[0]
     return package in _LIBRARIES or (package != "__main__" and package in sys.stdlib_module_names)
