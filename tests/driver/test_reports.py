@@ -68,7 +68,7 @@ def warns_of_a_loop_in_a_generator(xs):
             h = plain(x, h)
             yield h
 
-    return torch.stack(list(states(xs[0])))
+    return max(states(xs[0]), key=torch.sum)
 
 
 def warns_of_a_generator_expression(xs):
@@ -78,15 +78,15 @@ def warns_of_a_generator_expression(xs):
 
 def warns_of_a_comprehension_with_a_condition(xs):
     h = xs[0]
-    return [(h := plain(x, h)) for t, x in enumerate(xs) if t != 3]
+    return [(h := by_strides(x, h)) for t, x in enumerate(xs) if t != 3]
 
 
 def warns_of_accumulate(xs):
-    return list(itertools.accumulate(xs, plain))
+    return list(itertools.accumulate(xs, by_strides))
 
 
 def warns_of_a_short_iterator(xs):
-    return unroll_items(iter(xs[:6]), xs[0])
+    return unroll_items(itertools.chain(xs[:6]), xs[0])
 
 
 def unroll_items(items, h):

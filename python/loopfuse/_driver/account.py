@@ -45,7 +45,7 @@ class Account:
         self.site, self._history, self.length = site, history, length
         self.fused = 0
         self.refusal: Refusal | None = None  # the latest
-        self.only_warns = False  # even with `strict=True`; docs/what-fuses.md lists when
+        self.only_warns = site.only_warns  # even with `strict=True`; docs/what-fuses.md lists when
         self.is_time_loop = True if site.is_function else None  # None while unknown
         self._counted = 0  # steps
         self._is_reported = False

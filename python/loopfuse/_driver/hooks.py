@@ -1,16 +1,27 @@
 """What rewritten code calls, besides `resolve`."""
 
+import functools
+import itertools
+import sys
 from collections.abc import Callable
+from types import BuiltinFunctionType
 from typing import Any
 
-from loopfuse._driver.loops import unfused_items
+from torch import Tensor, nn
+
+from loopfuse._driver.consumers import is_rewritten_generator
+from loopfuse._driver.state_probe import SHORTEST_TIME_LOOP
+from loopfuse._driver.unfused import unfused_items
 from loopfuse._errors import Refusal
 from loopfuse._plan.lazy_calls import lazy_version
 from loopfuse._plan.site import Site
-from loopfuse._plan.streams import Stream
+from loopfuse._plan.streams import Stream, stream_of
+from loopfuse._rewrite import functional
+
+Resolve = Callable[[Any], Any]
 
 _IN_COMPREHENSION = Refusal(
-    "it is a generator expression, or a comprehension with a condition or inside another",
+    "it is a kind of comprehension that is not fused, or is inside one",
     "write it as a `for` statement that appends to a list",
     only_warns=True,
 )
@@ -26,13 +37,79 @@ def without_our_names(variables: dict[str, Any] | list[str]) -> Any:
     return {name: variables[name] for name in kept} if isinstance(variables, dict) else kept
 
 
-def lazily(resolve: Callable[[Any], Any], callee: Any) -> Any:
+def _realised(value: Any) -> Any:
+    return value.realise() if isinstance(value, Stream) else value
+
+
+def started(iterable: Any) -> Any:
+    """A generator expression takes hold of its first iterable as it is made, not as it runs."""
+    stream = stream_of(iterable)
+    if not isinstance(iterable, Stream | Tensor):
+        can_wait = stream is not None or isinstance(iterable, nn.Module)
+        return iterable if can_wait else iter(iterable)
+    if stream is None or len(stream) < SHORTEST_TIME_LOOP:
+        return iter(_realised(iterable))
+    for column in stream.columns():
+        column.hold()
+    return stream
+
+
+def by_source(as_loop: Any, as_written: Any, iterable: Any) -> Any:
+    """For a comprehension with no state of its own, which a generator may give it."""
+    return (as_loop if is_rewritten_generator(iterable) else as_written)(iterable)
+
+
+def drained(resolve: Resolve, iterable: Any) -> Any:
+    """For `*iterable`."""
+    return resolve(functional.as_list)(iterable) if is_rewritten_generator(iterable) else iterable
+
+
+def _positions(bounds: tuple[Any, ...]) -> range:
+    """Those that `islice` takes; none if it would refuse the bounds."""
+    is_valid = 1 <= len(bounds) <= 3 and all(
+        bound is None or (type(bound) is int and 0 <= bound <= sys.maxsize) for bound in bounds
+    )
+    return range(sys.maxsize)[slice(*bounds)] if is_valid and bounds[2:] != (0,) else range(0)
+
+
+def _written_out(callee: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """The function in Python that stands for this call, and its arguments."""
+    if callee is itertools.product:
+        is_plain = all(type(factor) in (range, list, tuple, Tensor) for factor in args)
+        return (functional.product, *args) if is_plain and len(args) > 1 else None
+    if callee is map and len(args) == 2 and not isinstance(args[0], type | BuiltinFunctionType):
+        has_steps = is_rewritten_generator(args[1]) or stream_of(args[1]) is not None
+        return (functional.mapped, args[0], started(args[1])) if has_steps else None
+    if not args or not is_rewritten_generator(args[0]):
+        return None
+    items, *rest = args
+    if (callee is list or callee is tuple) and not rest:
+        return functional.as_list if callee is list else functional.as_tuple, items
+    if callee is sum and len(rest) <= 1 and all(isinstance(x, Tensor | int | float) for x in rest):
+        return functional.total, *args
+    if callee is enumerate and [type(start) for start in rest] in ([], [int]):
+        return functional.numbered, *args
+    if callee is itertools.islice and (positions := _positions(args[1:])):
+        return functional.sliced, items, positions
+    return None
+
+
+def _call_written_out(resolve: Resolve, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    function, *arguments = (not kwargs and _written_out(callee, args)) or (callee, *args)
+    return resolve(function)(*arguments, **kwargs)
+
+
+def consuming(resolve: Resolve, callee: Any) -> Any:
+    """`resolve` for `list(...)` and the like, and for the iterators that go straight into them."""
+    return functools.partial(_call_written_out, resolve, callee)
+
+
+def lazily(resolve: Resolve, callee: Any) -> Any:
     """`resolve` for a loop's header, where `zip`, `unbind` and the like give a Stream."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if (stream := lazy_version(callee, args, kwargs)) is not None:
             return stream
-        real = [arg.realise() if isinstance(arg, Stream) else arg for arg in args]
-        return resolve(callee)(*real, **kwargs)
+        return _call_written_out(resolve, callee, *map(_realised, args), **kwargs)
 
     return callee if callee is range or callee is super else call

@@ -2,30 +2,40 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, MappingView, Set
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from torch import Tensor, nn
-from torch.utils.data import DataLoader
-
-from loopfuse._capture.record import MOST_LAYERS_WITH_DATA, Offer
-from loopfuse._driver.account import Account
+from loopfuse._capture.record import Offer
+from loopfuse._driver.consumers import (
+    OFFER,
+    Consumer,
+    cells_of,
+    consumer_of,
+    is_rewritten_generator,
+)
 from loopfuse._driver.driver import Driver, State
-from loopfuse._driver.history import history_of
-from loopfuse._driver.policy import FEWEST_STEPS
+from loopfuse._driver.history import KnownPlan
+from loopfuse._driver.policy import FEWEST_STEPS, NEVER
 from loopfuse._driver.state_probe import SHORTEST_TIME_LOOP, variables_of
+from loopfuse._driver.unfused import one_at_a_time, ran_under_strict, unfused_items
 from loopfuse._driver.unseen import untraced
 from loopfuse._errors import Refusal
+from loopfuse._plan.effects import Store
+from loopfuse._plan.iterators import Resumed, resumed
 from loopfuse._plan.site import Site
-from loopfuse._plan.streams import Stream, resumed, stream_of
+from loopfuse._plan.streams import Stream, stream_of
+from loopfuse._plan.stretch import Stretch
+from loopfuse._rewrite.yields import with_consumer
 from loopfuse._run.effects import LoopFrame
 from loopfuse._run.pending import Pending
 from loopfuse._session import current
+from loopfuse._source.origins import CONSUME
 
-OFFER = object()  # given to a loop in the place of an item
-# The item of an iterator at which `strict=True` raises. Up to here it may be a loop over layers.
-RAISING_ITEM = MOST_LAYERS_WITH_DATA + 1
+_REPLACES_PAIR = Refusal(
+    "the step assigns to the list that `pairwise` runs over",
+    "loop over a range, and index the list",
+)
 
 
 class _FrameDriver(Driver):
@@ -43,13 +53,14 @@ class _FrameDriver(Driver):
                 holders = sys.getrefcount(variables[name]) - (variables[name] in pending)
                 if holders == lonely and type(variables[name]) is list:
                     private.add(id(variables[name]))
-        own_cells = dict(zip(cells.__code__.co_freevars, cells.__closure__ or (), strict=True))
+        if (joined := with_consumer(site)) is not None:
+            site, variables[CONSUME] = joined, consumer_of(frame)
         first = frame.f_code.co_varnames[0] if frame.f_code.co_argcount else ""
         offer = Offer(
             site,
             variables,
             frame.f_globals,
-            own_cells,
+            cells_of(cells),
             self.stream,
             self.position,
             self.remaining(),
@@ -71,9 +82,20 @@ class ForDriver(_FrameDriver):
         finally:
             self.stream.close()
 
+    def _take(self, known: KnownPlan, stretch: Stretch | None, frame: LoopFrame) -> int:
+        if self.stream.remembered and stretch is not None and known.refusal is None:
+            stores = [effect for effect in known.plan.effects if isinstance(effect, Store)]
+            written = {id(stretch.base(store.base)) for store in stores}
+            if not written.isdisjoint(map(id, self.stream.remembered)):
+                raise _REPLACES_PAIR.copy()
+        return super()._take(known, stretch, frame)
+
     def _items(self, frame: FrameType) -> Iterator[Any]:
         stream = self.stream
         while stream.has(self.position):
+            if stream.is_lost:
+                self.account.note_refusal(self.account.refusal or one_at_a_time(stream.realise()))
+                self.next_offer = NEVER
             if self.state is State.OFFERING and self.remaining() >= self.policy.fewest_steps:
                 yield OFFER
             elif self.next_offer - self.position <= 1:
@@ -123,48 +145,17 @@ class WhileDriver(_FrameDriver):
         return self._is_offering
 
 
-def _is_tensors_or_ints(item: Any) -> bool:
-    return all(type(leaf) in (Tensor, int) for leaf in (item if type(item) is tuple else [item]))
-
-
-def _accounted_items(site: Site, items: Iterator[Any], refusal: Refusal) -> Iterator[Any]:
-    account, position = Account(site, history_of(site), None), 0
-    account.note_refusal(refusal)
-    if current.observer is not None:
-        current.observer.entered(site.place, account)
-    for position, item in enumerate(items, start=1):
-        if account.is_time_loop is False:
-            yield item
-            yield from items
-            return
-        account.only_warns |= position < RAISING_ITEM and not _is_tensors_or_ints(item)
-        if position >= RAISING_ITEM or not current.options.strict:
-            account.report(position)
-        yield item
-        account.examine(sys._getframe(1), position)
-        account.count(position)
-    account.only_warns = True
-    account.close(position)
-
-
-def unfused_items(site: Site, iterable: Any, refusal: Refusal) -> Any:
-    """The items of a loop that cannot be fused. It is reported if it turns out to be over time."""
-    if isinstance(iterable, nn.Module | DataLoader):
-        return iterable
-    return _accounted_items(site, iter(iterable), refusal)
-
-
 def enter_for(site: Site, iterable: Any) -> Any:
     """What a rewritten `for` iterates over."""
     stream = stream_of(iterable)
+    if stream is None and is_rewritten_generator(iterable):
+        return Consumer(site, iterable)
     stream = resumed(iterable) if stream is None else stream
     if stream is None:
-        refusal = Refusal(
-            f"it runs over a {type(iterable).__name__}, which gives its items one at a time",
-            "write a `for` statement over a range, a tensor or a list",
-            only_warns=isinstance(iterable, Mapping | MappingView | Set | str),
-        )
-        return unfused_items(site, iterable, refusal)
-    if len(stream) >= (FEWEST_STEPS if current.options.strict else SHORTEST_TIME_LOOP):
-        return ForDriver(site, stream)
-    return iterable.realise() if stream is iterable else iterable
+        return unfused_items(site, iterable, one_at_a_time(iterable))
+    if len(stream) < (FEWEST_STEPS if current.options.strict else SHORTEST_TIME_LOOP):
+        return iterable.realise() if stream is iterable else iterable
+    driver = ForDriver(site, stream)
+    if isinstance(stream, Resumed) and current.options.strict:
+        driver.account.only_warns |= ran_under_strict(site, stream)
+    return driver

@@ -19,7 +19,7 @@ from loopfuse._driver.loops import OFFER, WhileDriver, enter_for
 from loopfuse._errors import Line, Place, Refusal
 from loopfuse._plan.places import get_place
 from loopfuse._reports import note_detour, report
-from loopfuse._rewrite import unreachable
+from loopfuse._rewrite import functional, unreachable
 from loopfuse._rewrite.functional import WRITTEN_OUT
 from loopfuse._rewrite.transform import (
     HOOKS,
@@ -44,6 +44,7 @@ Function = Callable[..., Any]
 
 # The parts of libraries that stand between a call and the user's code.
 _GO_BETWEENS = {
+    functional.__name__: set(vars(functional)),
     "loopfuse._twin": {"inherited"},
     "torch.nn.modules.container": {"forward"},
     "torch.nn.modules.module": {"_wrapped_call_impl", "_call_impl", "inner"},
@@ -51,7 +52,7 @@ _GO_BETWEENS = {
     "torch.utils._contextlib": {"decorate_context"},
 }
 _DETOURS = {  # likewise; see `note_detour`
-    "loopfuse._rewrite.functional": {"reduce", "_fold", "accumulate"},
+    functional.__name__: {"reduce", "_fold"},
     "threading": {"run"},
     "torch._functorch.functional_call": {"functional_call"},
     "torch.distributed.algorithms._checkpoint.checkpoint_wrapper": {"forward"},
@@ -312,7 +313,11 @@ _HOOKS = SimpleNamespace(
     WhileDriver=WhileDriver,
     enter_for=enter_for,
     lazily=functools.partial(hooks.lazily, resolve),
+    consuming=functools.partial(hooks.consuming, resolve),
+    drained=functools.partial(hooks.drained, resolve),
     resolve=resolve,
+    started=hooks.started,
+    by_source=hooks.by_source,
     comprehension_items=hooks.comprehension_items,
     without_our_names=hooks.without_our_names,
 )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopfuse._plan.streams import Column, Stream, Zip, stream_of, unbind
+from loopfuse._plan.streams import Column, Stream, Zip, endless, stream_of, unbind
 
 
 def _split(tensor: Any, split_size: Any, dim: Any = 0) -> Column | None:
@@ -74,6 +74,8 @@ def _islice(iterable: Any, *bounds: Any) -> Column | None:
 
 
 def _pairwise(iterable: Any) -> Zip | None:
+    if type(iterable) is list:  # a step may replace the element that the iterator keeps
+        return None
     earlier, later = _islice(iterable, None), _islice(iterable, 1, None)
     return None if earlier is None or later is None else Zip([earlier, later])
 
@@ -81,7 +83,7 @@ def _pairwise(iterable: Any) -> Zip | None:
 def _count(start: Any = 0, step: Any = 1) -> Column | None:
     if type(start) is not int or type(step) is not int or step == 0:
         return None
-    return Column(None, range(start, start + step * sys.maxsize, step))
+    return endless(start, step)
 
 
 _BY_IDENTITY: dict[int, Callable[..., Stream | None]] = {

@@ -25,6 +25,7 @@ class Site:
     live: frozenset[str]  # locals that a later step, or the code after the loop, may read
     lists: frozenset[str] = frozenset()  # locals whose fused elements may stay one block
     only_appended: frozenset[str] = frozenset()  # those of them that this loop never reads
+    only_warns: bool = False  # even with `strict=True`, since the first release left it alone
 
     @property
     def is_function(self) -> bool:

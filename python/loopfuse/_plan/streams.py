@@ -1,7 +1,5 @@
 """What a `for` loop runs over, in a form that gives any step without producing the earlier ones."""
 
-import collections
-import itertools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -13,11 +11,11 @@ from torch import Tensor, nn
 
 from loopfuse._plan.scalars import is_array
 
-_RESUMABLE = (type(iter(range(1))), type(reversed([0])), reversed)
-
 
 class Stream:
     realise: Callable[[], Any]  # builds the object that the user's expression would have given
+    is_lost = False  # whether it has items left, but can no longer tell which
+    remembered: Sequence[Any] = ()  # sources of which an element is read a step before its use
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -77,11 +75,15 @@ class Column(Stream):
             return position < len(self) and self.order[position] < len(self.source)  # it may shrink
         return position < len(self)
 
+    def hold(self) -> None:
+        """Iterating over a tensor does not follow a change of its `.data`."""
+        if isinstance(self.source, Tensor) and not self._is_held:
+            self.source, self._is_held = self.source.view_as(self.source), True
+
     def item(self, position: int) -> Any:
         index = self.order.start + position * self.order.step
         if isinstance(self.source, Tensor):
-            if not self._is_held:  # iterating over a tensor does not follow a change of its `.data`
-                self.source, self._is_held = self.source.view_as(self.source), True
+            self.hold()
             return self.source.select(self.dim, index)
         return index if self.source is None else self.source[index]
 
@@ -189,41 +191,8 @@ class Progress(Zip):
         self._bar.close()
 
 
-class Resumed(Column):
-    """An iterator over a range or a list that was made before the loop, and may be used after."""
-
-    def __init__(self, iterator: Iterator[Any], source: Any, order: range) -> None:
-        super().__init__(source, order)
-        self._iterator, self._whole_order = iterator, order
-
-    def has(self, position: int) -> bool:
-        # The step may have taken items itself.
-        taken = len(self._whole_order) - operator.length_hint(self._iterator)
-        self.order = self._whole_order[taken - position :]
-        return position < len(self.order)
-
-    def __len__(self) -> int:
-        return len(self.order)
-
-    def item(self, position: int) -> Any:
-        return next(self._iterator)
-
-    def rest(self, position: int) -> Iterator[Any]:
-        return self._iterator
-
-    def skip(self, steps: int) -> None:
-        collections.deque(itertools.islice(self._iterator, steps), maxlen=0)
-
-
-def resumed(iterator: Any) -> Resumed | None:
-    """For what `reversed` or `iter` has given of a range, or `reversed` of a list or tuple."""
-    if type(iterator) not in _RESUMABLE or not (left := operator.length_hint(iterator)):
-        return None
-    (sequence,) = iterator.__reduce__()[1]
-    if type(sequence) is range:
-        return Resumed(iterator, None, sequence[-left:])
-    is_plain = type(sequence) in (list, tuple)
-    return Resumed(iterator, sequence, range(left - 1, -1, -1)) if is_plain else None
+def endless(start: int, step: int) -> Column:
+    return Column(None, range(start, start + step * sys.maxsize, step))
 
 
 def unbind(input: Any, dim: Any = 0) -> Column | None:

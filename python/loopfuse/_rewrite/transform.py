@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from loopfuse._errors import Line, Place
 from loopfuse._plan.site import Site
-from loopfuse._rewrite import trees
+from loopfuse._rewrite import comprehensions, trees
 from loopfuse._rewrite.operations import Operation, operation_in
 from loopfuse._source import names
 from loopfuse._source.definitions import Definition, compile_quietly
@@ -22,8 +22,24 @@ from loopfuse._source.definitions import Definition, compile_quietly
 HOOKS = "_lf_hooks"
 SITES = "_lf_sites"
 OPERATIONS = "_lf_operations"
+DELEGATE = "_lf_delegate"
 
-_REWRITTEN = (ast.Call, ast.For, ast.While, ast.Attribute, ast.Subscript, ast.BinOp)
+_REWRITTEN = (
+    ast.Call,
+    ast.For,
+    ast.While,
+    ast.Attribute,
+    ast.Subscript,
+    ast.BinOp,
+    ast.Starred,
+    ast.comprehension,
+    ast.YieldFrom,
+)
+# Functions by their usual names, which only decide where to look. The real callee is checked.
+_COLLECT = ("list", "tuple", "sum")
+_PASS_ON = ("map", "enumerate", "islice")
+_SEARCH = ("any", "all", "min", "max", "next", "sorted", "set", "dict")
+_GIVE_NO_GENERATOR = ("range", "zip", "enumerate", "reversed", "items", "values", "unbind")
 # Calls that look at the caller's variables, when they have this many arguments.
 _LISTS_VARIABLES = {("locals", 0), ("vars", 0), ("dir", 0)}
 _READS_VARIABLES = {*_LISTS_VARIABLES, ("eval", 1)}
@@ -35,6 +51,12 @@ if {offered}:
     {assignments}
     continue
 """
+
+
+def _name_of(node: ast.AST) -> str:
+    """Of the function or method, if it is a call."""
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "attr", getattr(function, "id", ""))
 
 
 def _appended_name(node: ast.AST) -> ast.Name | None:
@@ -122,6 +144,10 @@ class _Rewriter(ast.NodeTransformer):
         self.lists = (appended & own) - cells - captured - elsewhere
         # Most are methods and functions, which `resolve` looks at anyway.
         self.callees = {node.func for node in nodes if isinstance(node, ast.Call)}
+        self.consuming: set[ast.AST] = set()  # calls whose result goes straight into `list` or so
+        self.searched: set[ast.AST] = set()  # arguments of `any`, `max` and the like
+        self.moved: set[ast.AST] = set()  # what another comprehension runs over
+        self.only_warns = False  # see `Site`
         self.after: set[str] = set()  # live after the current statement
         self.jumps: set[str] = set()
         self.statement: ast.stmt = body[0]
@@ -204,16 +230,15 @@ class _Rewriter(ast.NodeTransformer):
         if _calls(node, _LISTS_VARIABLES):
             return trees.call(f"{HOOKS}.without_our_names", node)
         first = node.args[0] if node.args else None
-        if isinstance(first, ast.GeneratorExp) and getattr(node.func, "id", "") in (
-            "list",
-            "tuple",
-        ):
+        function, builtin = _name_of(node), getattr(node.func, "id", "")
+        if isinstance(first, ast.GeneratorExp) and builtin in ("list", "tuple"):
             node.args[0] = ast.copy_location(ast.ListComp(first.elt, first.generators), first)
-        joins = getattr(node.func, "attr", getattr(node.func, "id", "")) in (
-            "stack",
-            "cat",
-            "concat",
-        )
+        is_consuming = (builtin in _COLLECT and self.tables.is_users) or node in self.consuming
+        if is_consuming:
+            self.consuming.update(each for each in node.args if _name_of(each) in _PASS_ON)
+        if builtin in _SEARCH or function == "join":
+            self.searched.update(node.args)
+        joins = function in ("stack", "cat", "concat")
         if joins and isinstance(first, ast.Name) and first.id in self.lists:
             uses = [n for n in ast.walk(self.statement) if getattr(n, "id", "") == first.id]
             reads = sum(isinstance(getattr(use, "ctx", None), ast.Load) for use in uses)
@@ -227,8 +252,24 @@ class _Rewriter(ast.NodeTransformer):
             node.func = trees.call("_lf_pending.joiner", node.func, last_use)
             return node
         self.generic_visit(node)
-        node.func = trees.call(f"{HOOKS}.resolve", node.func)
+        node.func = trees.call(f"{HOOKS}.{'consuming' if is_consuming else 'resolve'}", node.func)
         return node
+
+    def visit_Starred(self, node: ast.Starred) -> ast.AST:
+        node.value = self.visit(node.value)
+        if isinstance(node.ctx, ast.Load) and self.tables.is_users:
+            node.value = trees.call(f"{HOOKS}.drained", node.value)
+        return node
+
+    def visit_Expr(self, node: ast.Expr) -> Any:
+        """What `yield from` delegates to gets a name, by which its loop finds the consumer."""
+        self.generic_visit(node)
+        if not isinstance(node.value, ast.YieldFrom):
+            return node
+        source = f"{DELEGATE} = _; yield from {DELEGATE}; {DELEGATE} = None"
+        statements = trees.statements(source, node)
+        statements[0].value = node.value.value
+        return statements
 
     def header(self, node: ast.expr) -> ast.expr:
         """What a loop runs over, with `zip`, `unbind` and the like left lazy."""
@@ -253,6 +294,7 @@ class _Rewriter(ast.NodeTransformer):
             frozenset(live),
             frozenset(self.lists & names.names_in([loop])),
             frozenset(self.lists - read),
+            self.only_warns,
         )
         self.sites.append(site)
         return len(self.sites) - 1
@@ -309,7 +351,7 @@ class _Rewriter(ast.NodeTransformer):
             node.value if isinstance(node, ast.DictComp) else node.elt,
             node.generators[-1],
         )
-        if not any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(element)):
+        if not comprehensions.may_hold_state(element):
             return self.generic_visit(node)
         loop = trees.statements("for _ in _: _", node)[0]
         loop.target, loop.body[0].value = clause.target, element
@@ -318,47 +360,45 @@ class _Rewriter(ast.NodeTransformer):
         clause.iter = trees.call(f"{HOOKS}.comprehension_items", site, clause.iter)
         return node
 
-    visit_GeneratorExp = visit_DictComp = unfused
+    visit_DictComp = unfused
 
-    def visit_ListComp(self, node: ast.ListComp | ast.GeneratorExp) -> ast.AST:
-        """A comprehension that may hold state becomes a loop in a function of its own."""
-        clause, parts = node.generators[0], list(ast.walk(node.elt))
-        stateful = any(isinstance(part, ast.Call | ast.NamedExpr) for part in parts)
-        plain = (
-            len(node.generators) == 1 and not clause.ifs and "super" not in names.names_in([node])
-        )
-        outer = [
-            other
-            for other in names.walk_scope(self.statement)
-            if isinstance(other, names.COMPREHENSIONS) and other is not node
-        ]
-        plain &= not any(isinstance(part, ast.Await) for part in ast.walk(node))
-        if not (stateful and plain) or any(node in ast.walk(other) for other in outer):
+    def comprehension(self, node: comprehensions.Comprehension) -> ast.AST:
+        """One that may hold state, or take a generator's, becomes a loop in a function."""
+        parts, source = comprehensions.inner_parts(node), node.generators[0].iter
+        has_state = comprehensions.may_hold_state(node.elt)
+        may_take_generator = isinstance(source, ast.Name | ast.Call | ast.GeneratorExp)
+        may_take_generator &= _name_of(source) not in _GIVE_NO_GENERATOR
+        own = names.assigned_in(clause.target for clause in node.generators)
+        rebound = sorted(names.assigned_in(parts) - own)
+        is_worth_it = has_state or (may_take_generator and self.tables.is_users)
+        is_possible = comprehensions.can_move(node, self.statement)
+        # In a lambda, `:=` would bind a variable of the lambda's.
+        is_possible &= (self.own | self.cells if has_state else set()).issuperset(rebound)
+        if not (is_worth_it and is_possible) or node in self.searched:
             return self.unfused(node)
-        own = names.assigned_in([clause.target]) | {"_lf_items", "_lf_list"}
-        rebound = sorted(names.assigned_in([node.elt]))
-        if not self.own.union(self.cells).issuperset(rebound):
-            return self.unfused(node)
+
         name = f"_lf_comprehension{node.lineno}_{node.col_offset}"
-        lines = [
-            f"if False: {' = '.join(rebound)} = None" if rebound else "",
-            f"def {name}(_lf_items):",
-        ]
-        lines += [f"    nonlocal {', '.join(rebound)}"] if rebound else []
-        lines += [
-            "    _lf_list = []",
-            "    for _ in _lf_items: _lf_list.append(_)",
-            "    return _lf_list",
-        ]
-        *declarations, function = trees.statements("\n".join(lines), node)
-        loop = function.body[-2]
-        loop.target, loop.body[0].value.args = clause.target, [node.elt]
-        cells = (names.names_in([node.elt]) & (self.own | self.cells)) - own
+        *declarations, function = comprehensions.as_function(node, name, rebound)
+        own |= {comprehensions.ITEMS, "_lf_list"}
+        cells = (names.names_in(parts) & (self.own | self.cells)) - own
         inner = _Rewriter(self.code, function.body, own, cells, self.tables)
         inner.lists = set()
+        is_list, clause = isinstance(node, ast.ListComp), node.generators[0]
+        is_plain = is_list and has_state and len(node.generators) == 1 and not clause.ifs
+        inner.only_warns = self.only_warns or not is_plain or node in self.moved
         function.body = inner.rewrite(function.body)
         self.prelude += [*declarations, function]
-        return trees.call(name, self.header(clause.iter))
+        if has_state:
+            self.moved.update(ast.walk(source))
+            items = self.header(source)
+            return trees.call(name, items if is_list else trees.call(f"{HOOKS}.started", items))
+        as_loop, as_written, clause.iter = trees.expressions(
+            f"{name}; lambda {comprehensions.ITEMS}: _; {comprehensions.ITEMS}", node
+        )
+        as_written.body = self.generic_visit(node)
+        return trees.call(f"{HOOKS}.by_source", as_loop, as_written, self.visit(source))
+
+    visit_ListComp = visit_GeneratorExp = comprehension
 
 
 def rewrite_code(

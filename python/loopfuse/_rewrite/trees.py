@@ -18,8 +18,12 @@ def statements(source: str, at: ast.AST) -> list[Any]:
     return _placed(ast.parse(source), at).body
 
 
+def expressions(source: str, at: ast.AST) -> list[Any]:
+    return [statement.value for statement in statements(source, at)]
+
+
 def call(function: str, *arguments: ast.expr) -> ast.Call:
-    node: ast.Call = statements(f"{function}()", arguments[0])[0].value
+    node: ast.Call = expressions(f"{function}()", arguments[0])[0]
     node.args = list(arguments)
     return ast.copy_location(node, arguments[0])
 

@@ -106,6 +106,11 @@ def _find(code: CodeType, text: str) -> Definition | None:
 _known: dict[int, tuple[CodeType, Definition | None]] = {}
 
 
+def declare_definition(code: CodeType, definition: Definition) -> None:
+    """For code that only stands for a tree, which is interpreted and never run."""
+    _known[id(code)] = code, definition
+
+
 def definition_of(function: FunctionType) -> Definition | None:
     """The function's tree, or None if its source is missing or has changed. Do not edit it."""
     return definition_of_code(function.__code__, function.__globals__)

@@ -15,6 +15,7 @@ from torch.nn.modules import module as torch_module
 from loopfuse._errors import Line, Place
 
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+CONSUME = "_lf_consume"  # the body of a loop over a generator, as a function
 MODULE_CALL = nn.Module._wrapped_call_impl  # what `__call__` is, unless someone replaces it
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _LIBRARY_FOLDERS = (
@@ -31,7 +32,8 @@ def _is_library(code: CodeType, namespace: dict[str, Any]) -> bool:
 
 
 def is_library_code(function: FunctionType) -> bool:
-    return _is_library(function.__code__, function.__globals__)
+    code = function.__code__
+    return _is_library(code, function.__globals__) and code.co_name != CONSUME
 
 
 def is_users_function(value: Any) -> bool:
