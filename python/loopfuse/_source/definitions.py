@@ -3,18 +3,22 @@
 import __future__
 
 import ast
+import contextlib
 import copy
 import functools
+import inspect
 import linecache
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
 from loopfuse._quiet import quietly
+from loopfuse._source.notebooks import magic_cells
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
+_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def _nested_code(code: CodeType) -> Iterator[CodeType]:
@@ -26,7 +30,10 @@ def _nested_code(code: CodeType) -> Iterator[CodeType]:
 
 def _fingerprint(code: CodeType) -> tuple[Any, ...]:
     constants = [_fingerprint(c) if isinstance(c, CodeType) else repr(c) for c in code.co_consts]
-    return code.co_code, code.co_names, code.co_varnames, code.co_freevars, constants
+    variables = code.co_names, code.co_varnames, code.co_freevars
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    handlers = getattr(code, "co_exceptiontable", None)
+    return code.co_code, variables, counts, code.co_flags & _STARRED, handlers, constants
 
 
 def _same_code(compiled: CodeType, running: CodeType) -> bool:
@@ -71,34 +78,65 @@ def _mangle(definition: Definition, owner: str) -> Definition:
     return definition
 
 
-def _find(code: CodeType, text: str) -> Definition | None:
-    module, line = _parse(text), code.co_firstlineno
-    imports = [
+def _contexts(module: ast.Module, statement: ast.stmt) -> list[list[ast.stmt]]:
+    """Imports change how calls compile, and a notebook compiles each statement alone."""
+    imports: list[ast.stmt] = [
         node
         for node in ast.walk(module)
         if isinstance(node, ast.Import | ast.ImportFrom) and node.col_offset == 0
     ]
+    return [[*imports, statement], [statement]]
+
+
+def _versions(context: list[ast.stmt], code: CodeType) -> list[CodeType]:
+    module = compile_quietly(context, code.co_filename, code.co_flags)
+    return [nested for nested in _nested_code(module) if nested.co_name == code.co_name]
+
+
+def _namesakes(statement: ast.stmt, code: CodeType) -> list[tuple[Definition, str]]:
+    found = _definitions(statement)
+    return [(n, owner) for n, owner in found if getattr(n, "name", "<lambda>") == code.co_name]
+
+
+def _find_at_its_line(code: CodeType, module: ast.Module) -> Definition | None:
+    line = code.co_firstlineno
     for statement in module.body:
         if not _first_line(statement) <= line <= (statement.end_lineno or line):
             continue
-        candidates = [
-            (node, owner)
-            for node, owner in _definitions(statement)
-            if _first_line(node) == line and getattr(node, "name", "<lambda>") == code.co_name
-        ]
-        # Imports change how calls compile, and a notebook compiles each statement alone.
-        for context in ([*imports, statement], [statement], module.body):
-            compiled = [
-                nested
-                for nested in _nested_code(
-                    compile_quietly(context, code.co_filename, code.co_flags)
-                )
-                if nested.co_firstlineno == line and nested.co_name == code.co_name
-            ]
+        candidates = [each for each in _namesakes(statement, code) if _first_line(each[0]) == line]
+        for context in (*_contexts(module, statement), module.body):
+            compiled = [each for each in _versions(context, code) if each.co_firstlineno == line]
             if len(compiled) == len(candidates):
                 for version, (node, owner) in zip(compiled, candidates, strict=True):
                     if _same_code(version, code):
                         return _mangle(node, owner)
+    return None
+
+
+def _find_anywhere(code: CodeType, module: ast.Module) -> Definition | None:
+    """`%autoreload` compiles a changed function alone, from text that it prints of the tree."""
+    for statement in module.body:
+        candidates = _namesakes(statement, code)
+        lines = [_first_line(node) for node, _ in candidates]
+        if not candidates or lines != sorted(set(lines)):  # then lines cannot tell them apart
+            continue
+        for context in (*_contexts(module, statement), _parse(ast.unparse(statement)).body):
+            compiled = sorted(_versions(context, code), key=lambda each: each.co_firstlineno)
+            if len({each.co_firstlineno for each in compiled}) == len(compiled) == len(candidates):
+                for version, (node, owner) in zip(compiled, candidates, strict=True):
+                    if _fingerprint(version) == _fingerprint(code):
+                        return _mangle(node, owner)
+    return None
+
+
+def _find(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
+    linecache.checkcache(code.co_filename)
+    own = "".join(linecache.getlines(code.co_filename, namespace))
+    for text in [own] if own else magic_cells(namespace):
+        with contextlib.suppress(SyntaxError, ValueError):
+            module = _parse(text)
+            if found := _find_at_its_line(code, module) or _find_anywhere(code, module):
+                return found
     return None
 
 
@@ -118,10 +156,5 @@ def definition_of(function: FunctionType) -> Definition | None:
 
 def definition_of_code(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
     if id(code) not in _known:
-        linecache.checkcache(code.co_filename)
-        text = "".join(linecache.getlines(code.co_filename, namespace))
-        try:
-            _known[id(code)] = code, _find(code, text)
-        except (SyntaxError, ValueError):
-            _known[id(code)] = code, None
+        _known[id(code)] = code, _find(code, namespace)
     return _known[id(code)][1]
