@@ -9,6 +9,7 @@ from torch import nn
 
 import loopfuse
 from ode_problems import Pair, assert_like_torchdiffeq, double, network_problem, outcome
+from oracle import fusing
 
 STRICT = {"strict": True}
 
@@ -191,3 +192,29 @@ def test_per_sample_with_the_adjoint():
     )
     expected = outcome(torchdiffeq.odeint, func, y0, t, rtol=1e-10, atol=1e-10)
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("rtol", [1e-4, 1e-7])
+@pytest.mark.parametrize("drain", [0.3, 0.7, 1.1])
+def test_a_start_at_the_edge_of_the_domain(drain, rtol):
+    drain = torch.tensor(drain, dtype=torch.float64, requires_grad=True)
+    y0, t = torch.zeros(2, dtype=torch.float64), torch.tensor([0.0, 2], dtype=torch.float64)
+
+    def slope(t, y):
+        return 1 - drain * y.sqrt()
+
+    exact = torchdiffeq.odeint(slope, y0, t, rtol=1e-10, atol=1e-12)[-1, 0]
+    with fusing():
+        level = loopfuse.odeint_adjoint(
+            slope, y0, t, rtol=rtol, atol=rtol / 100, adjoint_params=(drain,)
+        )[-1, 0]
+    (expected,), (found,) = (torch.autograd.grad(y, drain) for y in (exact, level))
+    torch.testing.assert_close(found, expected, rtol=10 * rtol, atol=0)
+
+
+def test_an_adjoint_that_fails_far_from_the_start_raises():
+    y0 = torch.zeros(2, dtype=torch.float64, requires_grad=True)
+    t = torch.tensor([0.0, 2], dtype=torch.float64)
+    solution = loopfuse.odeint_adjoint(lambda t, y: -y.sqrt(), y0, t, adjoint_params=())
+    with pytest.raises(RuntimeError, match="not finite"):
+        solution.sum().backward()

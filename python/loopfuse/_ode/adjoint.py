@@ -18,6 +18,8 @@ from loopfuse._ode.search import Search
 from loopfuse._ode.solver_loop import needs_gradient, require_plain_backward
 from loopfuse._ode.system import System
 
+GLOBAL_ERROR = 10  # tolerances: about what the errors of a solve's steps add up to
+
 
 class Adjoint:
     """Solves the equation of an `AdjointField` from each output time to the one before."""
@@ -63,24 +65,49 @@ class Adjoint:
     def _extended(self, tolerances: list[Tolerance]) -> list[Tolerance]:
         return [*tolerances, *tolerances, *[smallest(tolerances)] * (1 + len(self.targets))]
 
-    def _solve_back(self, system: System, states: list[Tensor], span: Tensor) -> list[Tensor]:
+    def _solve_back(
+        self, system: System, states: list[Tensor], span: Tensor, goal: list[Tensor]
+    ) -> list[Tensor]:
+        """`goal` are the field's states at the end of the span, as forward found them."""
+
         def slopes(time: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
             self.captured.count(1)
             return system.field.evaluate(time, states, system.parameters)
 
         try:
-            return self._solve_fused(system, states, span)
+            return self._solve_fused(system, states, span, goal)
         except _core.BuildError as error:
             times = (span * system.direction).to(states[0].device)
             return solve_adjoint_unfused(slopes, states, times, self.request, self.line, str(error))
 
-    def _solve_fused(self, system: System, states: list[Tensor], span: Tensor) -> list[Tensor]:
+    def _has_arrived(
+        self, search: Search, first: list[Tensor], span: Tensor, goal: list[Tensor]
+    ) -> bool:
+        """Whether it is at the end within the tolerances, in both its time and its states.
+
+        If forward began at the edge of the field's domain, as at the zero of a square root, the
+        error of the way back may bring it there a little early, and then no step can go on.
+        """
+        rtol, atol = GLOBAL_ERROR * self.request.rtol, GLOBAL_ERROR * self.request.atol
+        start, end = span.tolist()
+        return end - search.time <= rtol * (end - start) and all(
+            bool(((now - last).abs() <= atol + rtol * torch.maximum(y.abs(), last.abs())).all())
+            for now, last, y in zip(search.states, goal, first, strict=False)
+        )
+
+    def _solve_fused(
+        self, system: System, states: list[Tensor], span: Tensor, goal: list[Tensor]
+    ) -> list[Tensor]:
         method = self.method
         if method.tableau.is_adaptive:
             measured = 2 * self.count + 1 if self.is_seminorm else None
             search = Search(system, method, states, span, Output.STATES, None, measured)
-            for _ in search:
-                pass
+            try:
+                for _ in search:
+                    pass
+            except RuntimeError:
+                if not self._has_arrived(search, states, span, goal):
+                    raise
             self.captured.count(search.evaluations)
             return list(search.states)
         knots = span if method.step_size is None else even_grid(span, method.step_size)
@@ -114,7 +141,8 @@ class Adjoint:
                 by_end = sum((k * g[i]).sum() for k, g in zip(slopes, given, strict=True))
                 by_time[i], by_start = by_end, by_start - by_end
             augmented = [*states, *adjoints, by_start, *totals]
-            augmented = self._solve_back(system, augmented, clock[done : done + 2])
+            goal = [values[i - 1] for values in solution]
+            augmented = self._solve_back(system, augmented, clock[done : done + 2], goal)
             by_start, *totals = augmented[2 * count :]
             adjoints = [a + g[i - 1] for a, g in zip(augmented[count:], given, strict=False)]
         by_time[0] = by_start

@@ -156,6 +156,11 @@ class Search:
                 self._keep(list(remaining))
         self._loop.usual_steps = self.evaluations // self.method.tableau.evaluations
 
+    @property
+    def time(self) -> float:
+        """That the first lane has reached."""
+        return float(self._progress[0, 0])
+
     def _launch(self, steps: int) -> DenseOutput:
         count = len(self.states)
         inputs = [self._settings, self._marks, self._progress, *self.states, *self._slopes]
