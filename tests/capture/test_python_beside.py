@@ -158,6 +158,39 @@ def test_a_print_that_raises_leaves_the_state_of_its_step():
     assert_same_use(loop, lambda model: model(randn(3)))
 
 
+@pytest.mark.parametrize("inner_steps", [1, 6])
+@pytest.mark.parametrize("failing_step", [0, 27])
+def test_the_reports_before_one_that_raises_are_made_once(failing_step, inner_steps):
+    logger = logging.Logger("a model")
+
+    def loop(h, file):
+        try:
+            for t in range(60):
+                logger.warning("step %d", t)
+                for k in range(inner_steps):
+                    h = h + 1
+                    print("before", t, k, file=file)
+                print(
+                    "partly",
+                    f"{t + 128 - failing_step:c}",
+                    file=file,
+                )
+        except UnicodeError:
+            print("after", file=file)
+        return h, t
+
+    def use(model):
+        file = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+        logger.handlers = [logging.StreamHandler(file)]
+        return model(randn(3), file), file.buffer.getvalue()
+
+    torch.manual_seed(0)
+    expected = use(loop)
+    torch.manual_seed(0)
+    with fusing(failing_step):
+        assert_same(use(loopfuse.compile(loop, strict=True)), expected)
+
+
 def test_prints_and_logs_come_in_eagers_order(capsys):
     logger = logging.getLogger("a model")
     logger.addHandler(logging.StreamHandler(stream := io.StringIO()))

@@ -30,6 +30,7 @@ from loopfuse._rewrite.transform import (
     rewrite_code,
 )
 from loopfuse._run.pending import Pending
+from loopfuse._run.reports import unless_made
 from loopfuse._session import Options, current
 from loopfuse._source.definitions import definition_of
 from loopfuse._source.origins import (
@@ -61,6 +62,7 @@ _DETOURS = {  # likewise; see `note_detour`
     "torch.nn.parallel.data_parallel": {"forward"},
     "torch.nn.utils.stateless": {"_functional_call"},
 }
+_REPORTING = ("logging", "tqdm", "torch.utils.tensorboard")  # see interpreter/text.py
 
 
 def _unchanged(function: Function) -> Function:
@@ -133,11 +135,13 @@ def _see_through(function: Any) -> Function:
 
 def _converter(function: FunctionType) -> Callable[[Any], Function]:
     """What turns a function with this code into its rewritten twin."""
-    code, module = function.__code__, function.__globals__.get("__name__", "")
+    code, module = function.__code__, str(function.__globals__.get("__name__"))
     is_detour = code.co_name in _DETOURS.get(module, ())
     is_go_between = is_detour or code.co_name in _GO_BETWEENS.get(module, ())
     if is_compiled_function(function):
         return _unchanged
+    if module.startswith(_REPORTING) and is_library_code(function):
+        return unless_made
     if is_library_code(function) and not is_go_between:
         may_call_user = (
             code.co_freevars or function is checkpoint or id(function) in _WITH_CALLBACKS
@@ -205,6 +209,8 @@ def _resolve_method(method: MethodType) -> Function:
 def _resolve_builtin(function: BuiltinFunctionType) -> Function:
     if type(function.__self__) is FunctionMeta:  # from PyTorch 2.14, `apply` is native
         _report_custom_function(function.__self__)
+    if function is print:
+        return unless_made(function)
     if function is functools.reduce:
         return resolve(WRITTEN_OUT[function])
     return _WITH_CALLBACKS[id(function)] if function is sorted else function
