@@ -347,6 +347,16 @@ def unseen_in_async_for(xs):
     return asyncio.run(solve())
 
 
+def unseen_in_a_map_of_two(xs):
+    states = [xs[0]]
+
+    def step(a, b):
+        states[0] = plain(a * b, states[0])
+
+    list(map(step, xs, xs))
+    return states
+
+
 def unseen_in_tail_recursion(xs):
     def rest(xs, h):
         return rest(xs[1:], plain(xs[0], h)) if len(xs) else h
@@ -406,6 +416,10 @@ class Timeless:
 
 def silent_over_layers_instances_and_numbers(xs):
     return -Timeless(xs)
+
+
+def silent_in_a_map(xs):
+    return list(map(lambda a, b: a * b, xs, xs))
 
 
 def silent_in_recursion_over_layers(xs):

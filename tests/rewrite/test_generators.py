@@ -116,6 +116,15 @@ def loop_in_a_generator_expression(xs, h, w):
     return sum((h := cell(x, h, w)) for x in xs), h
 
 
+def loop_in_a_generator_expression_with_hidden_state(xs, h, w):
+    def step(x):
+        nonlocal h
+        h = cell(x, h, w)
+        return h
+
+    return sum(step(x) for x in xs)
+
+
 def loop_in_a_stored_generator_expression(xs, h, w):
     items = (h := cell(x, h, w) for x in xs)
     first = next(items)

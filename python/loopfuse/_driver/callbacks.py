@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
+from loopfuse._driver.unseen import items_for_map
 from loopfuse._session import current, observed_by
 
 Function = Callable[..., Any]
@@ -41,6 +42,8 @@ def _passing_twin(call: Call, caller: Function, /, *args: Any, **kwargs: Any) ->
     function = given.get(where)
     if callable(function) and not isinstance(function, BuiltinFunctionType):
         given[where] = functools.partial(call, function)
+        if caller in (map, itertools.starmap) and len(args) > 1:
+            given[1] = items_for_map(function, args[1])
     positional = [given.pop(position) for position in range(len(args))]
     return caller(*positional, **given)
 

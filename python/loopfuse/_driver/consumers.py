@@ -24,7 +24,8 @@ OFFER = object()  # given to a loop in the place of an item
 
 
 def is_rewritten_generator(value: Any) -> bool:
-    return type(value) is GeneratorType and is_rewritten(value.gi_code)
+    is_function = type(value) is GeneratorType and value.gi_code.co_name != "<genexpr>"
+    return is_function and is_rewritten(value.gi_code)
 
 
 def cells_of(holder: Callable[[], Any]) -> dict[str, CellType]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from loopfuse._capture.record import MOST_LAYERS_WITH_DATA
 from loopfuse._driver.consumers import is_rewritten_generator
 from loopfuse._driver.state_probe import SHORTEST_TIME_LOOP
 from loopfuse._driver.unfused import unfused_items
@@ -21,7 +22,7 @@ from loopfuse._rewrite import functional
 Resolve = Callable[[Any], Any]
 
 _IN_COMPREHENSION = Refusal(
-    "it is a kind of comprehension that is not fused, or is inside one",
+    "it is a short generator expression, or a kind of comprehension that is not fused",
     "write it as a `for` statement that appends to a list",
     only_warns=True,
 )
@@ -59,6 +60,19 @@ def by_source(as_loop: Any, as_written: Any, iterable: Any) -> Any:
     return (as_loop if is_rewritten_generator(iterable) else as_written)(iterable)
 
 
+def _may_be_over_time(iterable: Any) -> bool:
+    stream = stream_of(iterable)
+    if stream is None:
+        return is_rewritten_generator(iterable)
+    return len(stream) > MOST_LAYERS_WITH_DATA
+
+
+def by_length(as_loop: Any, as_written: Any, iterable: Any) -> Any:
+    if _may_be_over_time(iterable):
+        return as_loop(started(iterable))
+    return as_written(_realised(iterable))
+
+
 def drained(resolve: Resolve, iterable: Any) -> Any:
     """For `*iterable`."""
     return resolve(functional.as_list)(iterable) if is_rewritten_generator(iterable) else iterable
@@ -78,8 +92,8 @@ def _written_out(callee: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
         is_plain = all(type(factor) in (range, list, tuple, Tensor) for factor in args)
         return (functional.product, *args) if is_plain and len(args) > 1 else None
     if callee is map and len(args) == 2 and not isinstance(args[0], type | BuiltinFunctionType):
-        has_steps = is_rewritten_generator(args[1]) or stream_of(args[1]) is not None
-        return (functional.mapped, args[0], started(args[1])) if has_steps else None
+        is_long = _may_be_over_time(args[1])
+        return (functional.mapped, args[0], started(args[1])) if is_long else None
     if not args or not is_rewritten_generator(args[0]):
         return None
     items, *rest = args

@@ -5,6 +5,7 @@ a `_Lookout`. Most never meet a method of the user's, and soon give way to the b
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from types import FunctionType, WrapperDescriptorType
 from typing import Any
@@ -24,7 +25,10 @@ _resting: list["_Lookout"] = []
 
 
 def _member(kind: type, name: str) -> Any:
-    return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), _ABSENT)
+    for base in kind.__mro__:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return _ABSENT
 
 
 def _read_property(call: Call, name: str, getter: Any, owner: Any) -> Any:
@@ -115,21 +119,31 @@ class _Lookout:
         self._at_line = caller_at(line, function.__code__.co_name, function.__globals__)
         self._plain_kinds: tuple[type, ...] = ()
         self._plain_runs = 0
-        self._has_met_user = False
+        self._known: Any = None  # the latest types and members, if it has met any of the user's
+        self._resolved: Callable[..., Any] | None = None  # for those
 
     def __call__(self, *operands: Any) -> Any:
         kinds = tuple(map(type, operands))
         if kinds != self._plain_kinds:
-            resolved = _resolved_version(self._call, self._operation, kinds)
-            if resolved is not None:
-                self._has_met_user = True
+            if (resolved := self._version_for(kinds)) is not None:
                 return resolved(*operands)
             self._plain_kinds = kinds
         self._plain_runs += 1
-        if self._plain_runs == PLAIN_RUNS and not self._has_met_user:
+        if self._plain_runs == PLAIN_RUNS and self._resolved is None:
             self._table[self._index] = self._operation.function
             _resting.append(self)
         return self._at_line(self._operation.function, operands, {})
+
+    def _version_for(self, kinds: tuple[type, ...]) -> Callable[..., Any] | None:
+        operation = self._operation
+        own = _member(kinds[0], operation.name)
+        key = *kinds, own, operation.reflected and _member(kinds[1], operation.reflected)
+        if self._known and all(map(operator.is_, key, self._known)):
+            return self._resolved
+        resolved = _resolved_version(self._call, operation, kinds)
+        if resolved is not None:
+            self._known, self._resolved = key, resolved
+        return resolved
 
     def wake(self) -> None:
         self._table[self._index], self._plain_kinds, self._plain_runs = self, (), 0
@@ -160,7 +174,7 @@ def _construct(call: Call, kind: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def constructor(call: Call, kind: Any) -> Any:
     initialiser = kind.__init__
-    if type(initialiser) is not FunctionType or definition_of(initialiser) is None:
+    if definition_of(initialiser) is None:  # as that of a dataclass
         return kind
     is_followed = type(kind).__call__ is type.__call__ and is_users_function(initialiser)
     return functools.partial(_construct, call, kind) if is_followed else kind

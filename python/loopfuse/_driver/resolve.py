@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -20,7 +21,6 @@ from loopfuse._errors import Line, Place, Refusal
 from loopfuse._plan.places import get_place
 from loopfuse._reports import note_detour, report
 from loopfuse._rewrite import functional, unreachable
-from loopfuse._rewrite.functional import WRITTEN_OUT
 from loopfuse._rewrite.transform import (
     HOOKS,
     OPERATIONS,
@@ -212,14 +212,16 @@ def _resolve_builtin(function: BuiltinFunctionType) -> Function:
     if function is print:
         return unless_made(function)
     if function is functools.reduce:
-        return resolve(WRITTEN_OUT[function])
+        return resolve(functional.reduce)
     return _WITH_CALLBACKS[id(function)] if function is sorted else function
 
 
-def _resolve_class(kind: type) -> Function:
-    if type(kind) is type and kind in WRITTEN_OUT:
-        return resolve(WRITTEN_OUT[kind])
-    return _WITH_CALLBACKS.get(id(kind)) or implicit_calls.constructor(detour, kind)
+def _resolve_class(kind: Any) -> Function:
+    if type(kind.__init__) is FunctionType:
+        return implicit_calls.constructor(detour, kind)
+    if kind is itertools.accumulate:
+        return resolve(functional.accumulate)
+    return _WITH_CALLBACKS.get(id(kind), kind)
 
 
 def _resolve_object(callee: Any) -> Function:
@@ -323,6 +325,7 @@ _HOOKS = SimpleNamespace(
     drained=functools.partial(hooks.drained, resolve),
     resolve=resolve,
     started=hooks.started,
+    by_length=hooks.by_length,
     by_source=hooks.by_source,
     comprehension_items=hooks.comprehension_items,
     without_our_names=hooks.without_our_names,

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from loopfuse._capture.record import MOST_LAYERS_WITH_DATA
@@ -28,7 +28,7 @@ from loopfuse._rewrite.transform import is_rewritten
 from loopfuse._session import StepCounts
 from loopfuse._source import names
 from loopfuse._source.definitions import definition_of_code
-from loopfuse._source.origins import is_library_frame
+from loopfuse._source.origins import is_library_frame, user_place
 
 MOST_EVENTS = 200_000  # calls and lines: a tenth of a second, even if the call imports a package
 
@@ -39,6 +39,12 @@ _NOT_REACHED = StepsDiffer(
     only_warns=True,
 )
 _RECURSION = Refusal("it is written as recursion", "write it as a `for` statement", only_warns=True)
+_IN_MAP = StepsDiffer(
+    "it is a `map` that is stored, is short, or has several iterables",
+    "write it as a `for` statement that appends to a list",
+    only_warns=True,
+)
+_CALLS: Any = ast.parse("for _ in items: function(_)").body[0]
 
 reported_otherwise: set[Line] = set()  # loops in code that `resolve` met, and could not rewrite
 _sites: dict[int, tuple[CodeType, list[Site]]] = {}
@@ -111,6 +117,26 @@ class _TracedLoop:
         self._account, self._steps, self._is_in_body = None, 0, False
         if account is not None:
             account.close(steps)
+
+
+def _accounted_calls(place: Place, function: Any, items: Iterator[Any]) -> Iterator[Any]:
+    """The probe finds `function` among the variables of this frame."""
+    site = Site(place, _CALLS, frozenset(), frozenset())
+    account, steps = Account(site, history_of(site), None), 0
+    account.note_refusal(_IN_MAP)
+    for steps, item in enumerate(items, start=1):
+        yield item
+        account.examine(sys._getframe(), steps)
+        account.report(steps)
+        account.count(steps)
+    account.close(steps)
+
+
+def items_for_map(function: Any, iterable: Any) -> Any:
+    """A `map` is a loop too, and is over time if its function keeps a state."""
+    if not is_traced() or isinstance(iterable, nn.Module):
+        return iterable
+    return _accounted_calls(user_place(), function, iter(iterable))
 
 
 @dataclass
@@ -191,7 +217,7 @@ class _Tracer:
 
     def count_event(self) -> None:
         self._events += 1
-        if self._events > MOST_EVENTS:
+        if self._events > MOST_EVENTS and sys.gettrace() is self:
             sys.settrace(None)
 
 
@@ -208,10 +234,15 @@ def traced() -> Iterator[None]:
             sys.settrace(None)
 
 
+def is_traced() -> bool:
+    return type(sys.gettrace()) is _Tracer
+
+
 def untraced(function: Any, /, *args: Any) -> Any:
     """For loopfuse's own work, which reports the user's code that it runs."""
-    if type(tracer := sys.gettrace()) is not _Tracer:
+    if not is_traced():
         return function(*args)
+    tracer = sys.gettrace()
     sys.settrace(None)
     try:
         return function(*args)

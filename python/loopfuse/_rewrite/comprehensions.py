@@ -19,6 +19,12 @@ def inner_parts(node: Comprehension) -> list[ast.expr]:
     return [node.elt, *tests, *targets, *(clause.iter for clause in clauses[1:])]
 
 
+def rebound_in(node: Comprehension) -> list[str]:
+    """The variables that `:=` assigns."""
+    targets = [clause.target for clause in node.generators]
+    return sorted(names.assigned_in(inner_parts(node)) - names.assigned_in(targets))
+
+
 def may_hold_state(element: ast.expr) -> bool:
     return any(isinstance(part, ast.Call | ast.NamedExpr) for part in ast.walk(element))
 
@@ -36,8 +42,9 @@ def can_move(node: Comprehension, statement: ast.stmt) -> bool:
     )
 
 
-def as_function(node: Comprehension, name: str, rebound: list[str]) -> list[Any]:
-    """The last statement is the function. `rebound` are the variables that `:=` assigns."""
+def as_function(node: Comprehension, name: str) -> list[Any]:
+    """The last statement is the function."""
+    rebound = rebound_in(node)
     node, is_list = copy.deepcopy(node), isinstance(node, ast.ListComp)
     (step,) = trees.statements("_lf_list.append(_)" if is_list else "yield", node)
     if is_list:

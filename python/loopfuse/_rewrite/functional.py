@@ -37,8 +37,6 @@ def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Itera
     return _running_fold(func or operator.add, iter(iterable), initial)
 
 
-WRITTEN_OUT: dict[Any, Any] = {functools.reduce: reduce, itertools.accumulate: accumulate}
-
 # The rest stand for a call only where its result goes straight into a loop, or is a collection.
 
 

@@ -364,39 +364,42 @@ class _Rewriter(ast.NodeTransformer):
 
     def comprehension(self, node: comprehensions.Comprehension) -> ast.AST:
         """One that may hold state, or take a generator's, becomes a loop in a function."""
-        parts, source = comprehensions.inner_parts(node), node.generators[0].iter
-        has_state = comprehensions.may_hold_state(node.elt)
+        clause, has_state = node.generators[0], comprehensions.may_hold_state(node.elt)
+        source, rebound = clause.iter, comprehensions.rebound_in(node)
         may_take_generator = isinstance(source, ast.Name | ast.Call | ast.GeneratorExp)
-        may_take_generator &= _name_of(source) not in _GIVE_NO_GENERATOR
-        own = names.assigned_in(clause.target for clause in node.generators)
-        rebound = sorted(names.assigned_in(parts) - own)
-        is_worth_it = has_state or (may_take_generator and self.tables.is_users)
+        may_take_generator &= self.tables.is_users and _name_of(source) not in _GIVE_NO_GENERATOR
+        is_wanted = (has_state or may_take_generator) and node not in self.searched
         is_possible = comprehensions.can_move(node, self.statement)
-        # In a lambda, `:=` would bind a variable of the lambda's.
-        is_possible &= (self.own | self.cells if has_state else set()).issuperset(rebound)
-        if not (is_worth_it and is_possible) or node in self.searched:
+        if not (is_wanted and is_possible and self.own.union(self.cells).issuperset(rebound)):
             return self.unfused(node)
 
-        name = f"_lf_comprehension{node.lineno}_{node.col_offset}"
-        *declarations, function = comprehensions.as_function(node, name, rebound)
-        own |= {comprehensions.ITEMS, "_lf_list"}
-        cells = (names.names_in(parts) & (self.own | self.cells)) - own
-        inner = _Rewriter(self.code, function.body, own, cells, self.tables)
-        inner.lists = set()
-        is_list, clause = isinstance(node, ast.ListComp), node.generators[0]
+        is_list = isinstance(node, ast.ListComp)
         is_plain = is_list and has_state and len(node.generators) == 1 and not clause.ifs
-        inner.only_warns = self.only_warns or not is_plain or node in self.moved
-        function.body = inner.rewrite(function.body)
-        self.prelude += [*declarations, function]
-        if has_state:
-            self.moved.update(ast.walk(source))
-            items = self.header(source)
+        name = self.define_as_loop(node, only_warns=not is_plain or node in self.moved)
+        self.moved.update(ast.walk(source))
+        items = self.header(source) if has_state else self.visit(source)
+        if is_plain or rebound:
             return trees.call(name, items if is_list else trees.call(f"{HOOKS}.started", items))
+        # Most have a few terms and no state, and are quicker as they were written.
         as_loop, as_written, clause.iter = trees.expressions(
             f"{name}; lambda {comprehensions.ITEMS}: _; {comprehensions.ITEMS}", node
         )
-        as_written.body = self.generic_visit(node)
-        return trees.call(f"{HOOKS}.by_source", as_loop, as_written, self.visit(source))
+        as_written.body = self.unfused(node)
+        choose = "by_length" if has_state else "by_source"
+        return trees.call(f"{HOOKS}.{choose}", as_loop, as_written, items)
+
+    def define_as_loop(self, node: comprehensions.Comprehension, only_warns: bool) -> str:
+        """Returns the name of its function."""
+        name = f"_lf_comprehension{node.lineno}_{node.col_offset}"
+        *declarations, function = comprehensions.as_function(node, name)
+        own = names.assigned_in(clause.target for clause in node.generators)
+        own |= {comprehensions.ITEMS, "_lf_list"}
+        cells = (names.names_in(comprehensions.inner_parts(node)) & (self.own | self.cells)) - own
+        inner = _Rewriter(self.code, function.body, own, cells, self.tables)
+        inner.lists, inner.only_warns = set(), self.only_warns or only_warns
+        function.body = inner.rewrite(function.body)
+        self.prelude += [*declarations, function]
+        return name
 
     visit_ListComp = visit_GeneratorExp = comprehension
 
