@@ -76,7 +76,9 @@ std::map<int, std::vector<int>> Variant::host_gradients() const {
   return gradients;
 }
 
-int64_t Variant::tape_bytes(int64_t steps) const { return program_->tape(steps).bytes(); }
+int64_t Variant::tape_bytes(int64_t steps, const Buffers& inputs) const {
+  return program_->tape(steps, sizes_of_run(program_->prepared().loop, inputs, steps)).bytes();
+}
 
 Variant::State& Variant::state_of(const Flags& given) const {
   const std::scoped_lock lock(mutex_);
@@ -133,6 +135,9 @@ void Variant::backward(const Buffers& inputs, const Buffers& result_gradients,
 
 Executable::Executable(const Recording& recording, const Backend& backend) : backend_(backend) {
   auto [split, loop] = split_and_lower(recording);
+  if (backend.is_gpu() && !loop.graph.extents().empty()) {
+    throw Unsupported("histories, and slices that change their length, are not fused on a GPU");
+  }
   split_ = std::move(split);
   loop_ = std::make_unique<Loop>(std::move(loop));
   const auto computes = [&](int position) {

@@ -65,7 +65,8 @@ class Variant {
   /// For each host call with a backward, the arguments that need gradients. It is empty if backward
   /// runs the steps again, since the front end should then keep nothing from forward either.
   [[nodiscard]] std::map<int, std::vector<int>> host_gradients() const;
-  [[nodiscard]] int64_t tape_bytes(int64_t steps) const;
+  /// It reads the inputs only if the step has extents.
+  [[nodiscard]] int64_t tape_bytes(int64_t steps, const Buffers& inputs = {}) const;
   /// Whether PyTorch's own loop is faster, because the rows are many and leave most lanes idle.
   [[nodiscard]] bool wastes_vectors() const { return wastes_vectors_; }
 

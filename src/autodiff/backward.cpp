@@ -22,6 +22,16 @@ Value add(Value a, Value b) {
   return a + b;
 }
 
+/// Whether it can be added into an array without an array of its own.
+bool adds_in_place(Value term) {
+  return term.op() == Op::Matmul || term.op() == Op::Scatter || term.op() == Op::Unprefix;
+}
+
+/// Whether it is the gradient of a whole history, and not of one read.
+bool is_running(Value gradient) {
+  return gradient.op() == Op::State || gradient.op() == Op::Update;
+}
+
 /// A gradient for part of a node: the elements from `start` along `axis`.
 struct Piece {
   int axis;
@@ -68,6 +78,7 @@ class ReverseWalk {
         tape_(std::move(tape)),
         loop_{.graph = forward.graph, .inputs = forward.inputs, .carries = {}, .outputs = {}},
         active_(influenced_by(forward, wanted)),
+        histories_(history_nodes(forward)),
         inbox_(forward.graph.size()) {
     const NodeSet useful = influencing(forward, given.outputs);
     for (Id id = 0; id < forward.graph.size(); ++id) {
@@ -258,7 +269,7 @@ class ReverseWalk {
 
   /// As `cleared`, for a term of a total: a product or a scatter must stay one to add into it.
   Value cleared_term(Value term, Value flag) const {
-    if (term.op() != Op::Matmul && term.op() != Op::Scatter) {
+    if (!adds_in_place(term)) {
       return where(flag, term, 0);
     }
     Node node = term.node();
@@ -297,7 +308,10 @@ class ReverseWalk {
       send(target.operand(0).id(), info(Op::Broadcast).vjp(vjp).at(0), from, holds);
       return;
     }
-    if (from == target.level()) {
+    if (histories_[to]) {
+      const bool is_valid = is_running(gradient) || holds.is_always();
+      gradient = is_valid ? gradient : cleared_term(gradient, holds.evaluate(loop_.graph));
+    } else if (from == target.level()) {
       gradient = gated(gradient, holds, reach_->of_node(to));
     } else if (!holds.is_always()) {
       gradient = cleared_term(gradient, holds.evaluate(loop_.graph));
@@ -305,7 +319,22 @@ class ReverseWalk {
     inbox_[to].whole[from].push_back(gradient);
   }
 
+  /// The gradient of a history is one too: each read adds to its own entries.
+  Value collect_history(Id id) {
+    const Values& terms = inbox_[id].whole[Level::Step];
+    const auto running = std::ranges::find_if(terms, is_running);
+    expect(running != terms.end(), "the gradient of a history is not carried");
+    Value gradient = *running;
+    for (const Value& term : terms) {
+      gradient = is_running(term) ? gradient : update(gradient, term, Combine::Add);
+    }
+    return gradient;
+  }
+
   Value collect(Id id) {
+    if (histories_[id] && !inbox_[id].whole.empty()) {
+      return collect_history(id);
+    }
     const Value whole = loop_.value(id);
     Value gradient;
     for (const auto& [from, terms] : inbox_[id].whole) {
@@ -331,7 +360,7 @@ class ReverseWalk {
               .level = to};
     Value plain;  // products and scatters add into the total directly; the rest are added first
     for (const Value& term : terms) {
-      if (term.op() == Op::Matmul || term.op() == Op::Scatter) {
+      if (adds_in_place(term)) {
         node.operands.push_back(term.id());
       } else {
         plain = add(plain, term);
@@ -352,6 +381,7 @@ class ReverseWalk {
   std::vector<Id> tape_;
   Loop loop_;
   NodeSet active_;
+  NodeSet histories_;
   std::vector<Inbox> inbox_;
   std::optional<Reach> reach_;
   std::vector<Reversed> reversed_;
@@ -385,8 +415,12 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted) {
   std::ranges::for_each(joint.outputs, need, &Port::node);
   std::ranges::for_each(joint.carries, need, &Carry::next);
 
+  const NodeSet histories = history_nodes(forward);
   for (Id id = 0; id < boundary; ++id) {
     const Node& node = forward.graph[id];
+    if (histories[id]) {
+      continue;  // backward is given the whole
+    }
     // The odd byte breaks a tie in favour of the array behind a view.
     problem.cost[id] = node.bytes() + (node.kind() == OpKind::View ? 1 : 0);
     if (node.level == Level::Step && info(node.op).recompute == Recompute::Costly) {
@@ -409,6 +443,11 @@ Backward differentiate(const Loop& forward, const PortSet& wanted, const Given& 
     const Node& saved = forward.graph[id];
     loop.graph.set_origin(saved.origin);
     readers[id] = loop.add_input(saved.dtype, saved.shape, Level::Step).node();
+  }
+  for (const Carry& carry : forward.carries) {
+    for (const Id version : versions_of(forward.graph, carry)) {
+      readers[version] = forward.graph[carry.initial];
+    }
   }
   loop = remove_dead_nodes(rewrite(loop, [&](Graph& graph, Node& node, Id id) {
     if (readers.contains(id)) {

@@ -67,6 +67,10 @@ Recording to_recording(nb::handle description) {
   }
   recording.outputs = nb::cast<std::vector<int>>(description[3]);
   recording.splits_ties = nb::cast<bool>(description[4]);
+  for (const nb::handle extent : description[5]) {
+    recording.extents.push_back(
+        {nb::cast<int64_t>(extent[0]), nb::cast<int>(extent[1]), nb::cast<bool>(extent[2])});
+  }
   recording.may_split = true;
   return recording;
 }

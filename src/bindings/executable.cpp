@@ -102,7 +102,10 @@ void bind_variant(nb::module_& module) {
       .def_prop_ro("needed", &Variant::needed_by_backward)
       .def_prop_ro("wastes_vectors", &Variant::wastes_vectors)
       .def_prop_ro("host_gradients", &Variant::host_gradients)
-      .def("tape_bytes", &Variant::tape_bytes)
+      .def("tape_bytes",
+           [](const Variant& self, int64_t steps, nb::handle inputs) {
+             return self.tape_bytes(steps, to_buffers(inputs));
+           })
       .def("summary", [](const Variant& self) { return summarize(self.program()); })
       .def("source", [](const Variant& self, bool is_backward,
                         bool as_cuda) { return source_of(self.program(), is_backward, as_cuda); })

@@ -77,7 +77,7 @@ void CpuWorker::allocate(const CpuWorker* leader, bool is_first) {
   std::vector<std::pair<size_t, int64_t>> offsets;
   int64_t bytes = 0;
   for (size_t i = 0; i < own_.size(); ++i) {
-    const Slot& slot = schedule_.slots[i];
+    const Slot& slot = slots_[i];
     if (is_shared(schedule_.loop, slot) != is_leader) {
       own_[i] = is_leader ? lf::Array{} : leader->arrays_[i];
       continue;
@@ -135,7 +135,7 @@ void CpuWorker::set_up() {
 
 void CpuWorker::run_for_rows(Phase phase) {
   for (size_t i = 0; i < own_.size() && !has_started_; ++i) {
-    if (const Slot& slot = schedule_.slots[i]; slot.storage == Storage::Partial) {
+    if (const Slot& slot = slots_[i]; slot.storage == Storage::Partial) {
       std::memset(own_[i].data, 0, partial_bytes(slot));
     }
   }
@@ -159,7 +159,7 @@ void CpuWorker::close_chunk(int64_t steps) {
   const bool banks = unbanked_terms_ >= kTermsPerBank;
   unbanked_terms_ = banks ? 0 : unbanked_terms_;
   for (size_t i = 0; i < own_.size(); ++i) {
-    const Slot& slot = schedule_.slots[i];
+    const Slot& slot = slots_[i];
     lf::Array& array = own_[i];
     if (slot.storage == Storage::Carry && partition_.chunk_steps == 1) {
       arrays_[i] = array = {array.data + array.step, -array.step, array.row};  // they trade places
@@ -183,7 +183,7 @@ void CpuWorker::flush_carried_gradients(int64_t steps) {
   }
   unflushed_steps_ = 0;
   for (size_t i = 0; i < own_.size(); ++i) {
-    const Slot& slot = schedule_.slots[i];
+    const Slot& slot = slots_[i];
     const auto flush =
         slot.dtype == DType::Float32 ? flush_elements<float> : flush_elements<double>;
     for (int64_t row = 0; row < rows_ && slot.storage == Storage::Carry && is_float(slot.dtype);
@@ -196,7 +196,7 @@ void CpuWorker::flush_carried_gradients(int64_t steps) {
 void CpuWorker::add_up(size_t partial,
                        const std::vector<std::unique_ptr<CpuWorker>>& workers) const {
   constexpr int64_t kElementsPerThread = 1 << 15;  // PyTorch's grain for elementwise work
-  const Slot& slot = schedule_.slots[partial];
+  const Slot& slot = slots_[partial];
   char* total = arrays_[slot.link].data;
   if (slot.by_terms) {
     std::memset(total, 0, bytes_of(slot));
@@ -218,8 +218,8 @@ void CpuWorker::add_up(size_t partial,
 }
 
 void CpuWorker::finish(const std::vector<std::unique_ptr<CpuWorker>>& workers) {
-  for (size_t i = 0; i < schedule_.slots.size(); ++i) {
-    if (schedule_.slots[i].storage == Storage::Partial) {
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    if (slots_[i].storage == Storage::Partial) {
       add_up(i, workers);
     }
   }

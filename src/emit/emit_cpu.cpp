@@ -8,6 +8,34 @@
 namespace loopfuse {
 namespace {
 
+/// Steps that differ in size cannot be stacked into one product.
+void emit_product(Writer& out, const Schedule& schedule, const ProductCall& call) {
+  const Extents& extents = schedule.loop.graph.extents();
+  const lf::Product& p = call.product;
+  Ints sizes{p.batch, p.m, p.n, p.k};
+  for (const lf::Matrices& of : {p.a, p.b, p.c}) {
+    sizes.insert(sizes.end(), {of.batch, of.row, of.column});
+  }
+  for (const Ints& offsets : call.sized_offsets) {
+    sizes.insert(sizes.end(), offsets.begin(), offsets.end());
+  }
+  if (!is_sized(extents, sizes)) {
+    declare_product(out, schedule, call, "static constexpr");
+    out.line("frame.multiply(frame, product, steps);");
+  } else if (level_of(extents, sizes) != Level::Step) {
+    out.line("const lf::Index t = steps.first;");
+    declare_sizes(out, schedule);
+    declare_product(out, schedule, call, "const");
+    out.line("frame.multiply(frame, product, steps);");
+  } else {
+    out.open("for (lf::Index t = steps.first; t < steps.last; ++t)");
+    declare_sizes(out, schedule);
+    declare_product(out, schedule, call, "const");
+    out.line("frame.multiply(frame, product, {.first = t, .last = t + 1});");
+    out.close();
+  }
+}
+
 void emit_task(Writer& out, const Schedule& schedule, const Task& task, const std::string& name,
                int vector_bytes) {
   if (const auto* nest = std::get_if<Nest>(&task)) {
@@ -21,8 +49,7 @@ void emit_task(Writer& out, const Schedule& schedule, const Task& task, const st
     out.line("// line {}", schedule.loop.graph[host->results[0]].origin.line);
     out.line("frame.call_host(frame, {}, steps);", host->number);
   } else {
-    declare_product(out, std::get<ProductCall>(task), "static constexpr");
-    out.line("frame.multiply(frame, product, steps);");
+    emit_product(out, schedule, std::get<ProductCall>(task));
   }
   out.close();
   out.line("");

@@ -132,7 +132,7 @@ class DeviceEmitter {
       return;
     }
     open_task(task.name);
-    declare_product(out_, {p, origin}, "constexpr");
+    declare_product(out_, schedule_, {p, origin}, "constexpr");
     const std::string b = is_step && device_.kept.contains(p.b.array)
                               ? text("lf::in_shared_memory({})", device_.kept.at(p.b.array).offset)
                               : text("frame.array{}", p.b.array);
@@ -151,7 +151,7 @@ class DeviceEmitter {
     const DividedWeight& weight = device_.divided.at(p.b.array);
     out_.open("LF_DEVICE void run_{}_divided(const Frame& frame, lf::Part part, lf::Team)",
               task.name);
-    declare_product(out_, call, "constexpr");
+    declare_product(out_, schedule_, call, "constexpr");
     out_.line("const lf::Array kept = lf::in_shared_memory({});", weight.offset);
     out_.line("lf::multiply_columns<{}>(product, frame.array{}, kept, frame.array{}, part, {});",
               type_of(p.c.array), p.a.array, p.c.array, weight.columns);

@@ -29,7 +29,7 @@ class NestEmitter {
     }
     open_function(name + "_part", ", lf::Member member");
     const bool by_vectors = walk_.lane_axis() == 0 || any_folds_together(0);
-    out_.line("const lf::Portion part = lf::portion_of({}, {}, member);", walk_.extent(0),
+    out_.line("const lf::Portion part = lf::portion_of({}, {}, member);", extent(0),
               by_vectors ? "V::count" : "1");
     emit_loop(0);
     out_.close_to(0);
@@ -41,7 +41,13 @@ class NestEmitter {
     } else {
       out_.open("static void {}(const lf::Frame& frame, lf::Steps steps)", name);
     }
-    out_.line("frame.share(frame, {}_part, steps, {});", name, operations_of(nest_));
+    if (!schedule_.extent_slots.empty()) {
+      out_.line("const lf::Index t = steps.first;");
+      declare_sizes(out_, schedule_);
+    }
+    const int64_t elements = element_count(nest_.domain);
+    out_.line("frame.share(frame, {}_part, steps, {}LL * {});", name,
+              operations_of(nest_) / elements, size(elements));
     out_.close();
     out_.line("");
   }
@@ -56,6 +62,9 @@ class NestEmitter {
   }
 
  private:
+  [[nodiscard]] std::string size(int64_t number) const { return spell_size(schedule_, number); }
+  [[nodiscard]] std::string extent(int axis) const { return size(walk_.extent(axis)); }
+
   /// Opens a CPU function and its loops over steps and rows.
   void open_function(const std::string& name, std::string_view more_parameters) {
     out_.open("static void {}(const lf::Frame& frame, lf::Steps steps{})", name, more_parameters);
@@ -64,6 +73,7 @@ class NestEmitter {
       out_.line("const lf::Array array{} = frame.arrays[{}];", slot, slot);
     }
     out_.open("for (lf::Index t = steps.first; t < steps.last; ++t)");
+    declare_sizes(out_, schedule_);
     out_.open("for (lf::Index row = 0, rows = frame.rows; row < rows; ++row)");
     emit_pointers();
   }
@@ -109,7 +119,7 @@ class NestEmitter {
   void emit_clears() {
     for (const Store& store : nest_.stores) {
       if (const Slot& slot = schedule_.slots[store.target.slot]; store.clears) {
-        out_.line("V::fill({}, {}, {});", pointer_to(walk_, store.target.slot), slot.elements,
+        out_.line("V::fill({}, {}, {});", pointer_to(walk_, store.target.slot), size(slot.elements),
                   identity(store.combine, slot.dtype, dialect_));
       }
     }
@@ -129,8 +139,7 @@ class NestEmitter {
     const bool by_lanes = axis == walk_.lane_axis();
     const std::string_view start = by_lanes ? info(dialect_).first_lane : "0";
     out_.open("for (lf::Index i{0} = {1}; i{0} < {2}; i{0} += {3})", axis,
-              is_divided ? "part.first" : start,
-              is_divided ? "part.last" : text("{}", walk_.extent(axis)),
+              is_divided ? "part.first" : start, is_divided ? "part.last" : extent(axis),
               by_lanes ? "V::count" : "1");
     return true;
   }
@@ -147,7 +156,7 @@ class NestEmitter {
     }
     const bool is_open = open_loop(axis);
     if (axis == walk_.lane_axis() && walk_.has_partial_vector()) {
-      out_.line("const lf::Index n = lf::min(V::count, {} - i{});", walk_.extent(axis), axis);
+      out_.line("const lf::Index n = lf::min(V::count, {} - i{});", extent(axis), axis);
     }
     if (axis < walk_.innermost()) {
       emit_loop(axis + 1);
@@ -171,13 +180,12 @@ class NestEmitter {
     const std::string_view combine = spelling(store.combine);
     if (lane_stride(target) != 0) {
       const int lane_axis = walk_.lane_axis();
-      const std::string lanes =
-          axis > lane_axis ? std::string(lanes_of(walk_)) : text("{}", walk_.extent(lane_axis));
-      out_.line("V::store<{}>({}, {}, {}, running{});", combine, place, lane_stride(target), lanes,
-                number);
+      const std::string lanes = axis > lane_axis ? std::string(lanes_of(walk_)) : extent(lane_axis);
+      out_.line("V::store<{}>({}, {}, {}, running{});", combine, place, size(lane_stride(target)),
+                lanes, number);
     } else if (axis > 0 && walk_.folds_together(store, axis - 1)) {
       out_.line("V::reduce_together<{0}>({1}, {2}, i{3}, {4}, unfolded{5}, running{5});", combine,
-                place, walk_.stride_along(target, axis - 1), axis - 1, walk_.extent(axis - 1),
+                place, size(walk_.stride_along(target, axis - 1)), axis - 1, extent(axis - 1),
                 number);
     } else {
       out_.line("V::reduce<{}>({}, running{});", combine, place, number);

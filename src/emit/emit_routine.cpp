@@ -9,14 +9,16 @@
 namespace loopfuse {
 namespace {
 
-void open_cpu_loops(Writer& out, const std::set<int>& slots, const Node& matrix, int64_t columns) {
+void open_cpu_loops(Writer& out, const Schedule& schedule, const std::set<int>& slots,
+                    const Node& matrix, int64_t columns) {
   out.line("using V = lf::Lanes<{}>;", size_of(matrix.dtype));
   for (const int slot : slots) {
     out.line("const lf::Array array{0} = frame.arrays[{0}];", slot);
   }
   out.open("for (lf::Index t = steps.first; t < steps.last; ++t)");
+  declare_sizes(out, schedule);
   out.open("for (lf::Index row = 0; row < frame.rows; ++row)");
-  out.open("for (lf::Index batch = 0; batch < {}; ++batch)", matrix.shape[0]);
+  out.open("for (lf::Index batch = 0; batch < {}; ++batch)", spell_size(schedule, matrix.shape[0]));
   out.open("for (lf::Index column = 0; column < {}; column += V::count)", columns);
 }
 
@@ -59,18 +61,19 @@ void emit_routine(Writer& out, const Schedule& schedule, RoutineCall call, Diale
   const size_t depth = out.depth();
   const int64_t columns = columns_of(graph, node, dialect);
   if (dialect == Dialect::Cpu) {
-    open_cpu_loops(out, slots, first, columns);
+    open_cpu_loops(out, schedule, slots, first, columns);
   } else {
     open_device_loop(out, first, columns);
   }
   std::vector<std::string> names;
   for (const Id id : matrices) {
-    const auto& [slot, offset, strides] = schedule.accesses[id];
+    const auto& [slot, offset, strides, sized_offsets] = schedule.accesses[id];
     const std::string_view type = c_type(graph[id].dtype);
     names.push_back(identifier(graph[id].origin.name, "m", count_of(names)));
-    out.line("const lf::Matrix<{}> {} = {{} + {} + batch * {}, {}, {}};", type, names.back(),
-             text(info(dialect).row_pointer, slot, type, "t"), offset, strides[0], strides[1],
-             strides[2]);
+    out.line("const lf::Matrix<{}> {} = {{} + {}{} + batch * {}, {}, {}};", type, names.back(),
+             text(info(dialect).row_pointer, slot, type, "t"), offset,
+             sized_terms(schedule, sized_offsets), spell_size(schedule, strides[0]),
+             spell_size(schedule, strides[1]), spell_size(schedule, strides[2]));
   }
   Ints settings{first.shape[2], node.shape[2]};
   settings.insert(settings.end(), node.attributes.begin(), node.attributes.end());

@@ -33,19 +33,24 @@ class StatementEmitter {
     if (store.index >= 0) {
       const std::string index = use(store.index);
       if (!walk_.is_uniform(store.index) || lane_stride(target) == 0) {
-        out_.line("V::scatter<{}>({}, {}, {}, {} * {}, {});", combine, place, lane_stride(target),
-                  lanes_of(walk_), index, store.index_stride, value);
+        out_.line("V::scatter<{}>({}, {}, {}, {} * {}, {});", combine, place,
+                  size(lane_stride(target)), lanes_of(walk_), index, size(store.index_stride),
+                  value);
         return;
       }
-      place += text(" + {}[0] * {}", index, store.index_stride);
+      place += text(" + {}[0] * {}", index, size(store.index_stride));
     }
-    out_.line("V::store<{}>({}, {}, {}, {});", combine, place, lane_stride(target), lanes_of(walk_),
-              value);
+    out_.line("V::store<{}>({}, {}, {}, {});", combine, place, size(lane_stride(target)),
+              lanes_of(walk_), value);
   }
 
  private:
   [[nodiscard]] std::string variable(Id id) const {
     return identifier(graph_[id].origin.name, "v", id);
+  }
+
+  [[nodiscard]] std::string size(int64_t number) const {
+    return spell_size(walk_.schedule(), number);
   }
 
   /// An expression for the value, loading it first if this is its first use.
@@ -59,7 +64,7 @@ class StatementEmitter {
     }
     const Access access = walk_.source_of(id);
     const std::string load = text("V::load({}, {}, {})", address_of(walk_, access),
-                                  lane_stride(access), lanes_of(walk_));
+                                  size(lane_stride(access)), lanes_of(walk_));
     const auto [entry, is_new] = loads_.try_emplace(load, variable(id));
     if (is_new) {
       out_.line("const auto {} = {};", entry->second, load);
@@ -71,13 +76,14 @@ class StatementEmitter {
     const Node& node = graph_[id];
     const Access table = walk_.table_of(id);
     const std::string index = use(node.operands[1]);
-    const int64_t stride = walk_.schedule().accesses[node.operands[0]].strides[node.axis()];
+    const std::string stride =
+        size(walk_.schedule().accesses[node.operands[0]].strides[node.axis()]);
     if (walk_.is_uniform(node.operands[1])) {
       return text("V::load({} + {}[0] * {}, {}, {})", address_of(walk_, table), index, stride,
-                  lane_stride(table), lanes_of(walk_));
+                  size(lane_stride(table)), lanes_of(walk_));
     }
-    return text("V::gather({}, {}, {}, {} * {})", address_of(walk_, table), lane_stride(table),
-                lanes_of(walk_), index, stride);
+    return text("V::gather({}, {}, {}, {} * {})", address_of(walk_, table),
+                size(lane_stride(table)), lanes_of(walk_), index, stride);
   }
 
   std::string cast_expression(const Node& node) {
@@ -102,8 +108,8 @@ class StatementEmitter {
       case Op::Cast:
         return cast_expression(node);
       case Op::CheckIndex:
-        return text("V::check_index({}, {}, {}, frame)", use(node.operands[0]), node.attributes[0],
-                    lanes_of(walk_));
+        return text("V::check_index({}, {}, {}, frame)", use(node.operands[0]),
+                    size(node.attributes[0]), lanes_of(walk_));
       default:
         break;
     }

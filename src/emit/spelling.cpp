@@ -28,11 +28,13 @@ std::string initializer(const lf::Folds& of) {
   return text("{{}, {}, {}, {}}", of.run, of.run_stride, of.runs, of.group_stride);
 }
 
-std::string initializer(const lf::Matrices& of) {
+std::string initializer(const Schedule& schedule, const lf::Matrices& of, const Ints& offsets) {
   const bool is_folded = of.row_folds.run != 0 || of.column_folds.run != 0;
   const std::string folds =
       is_folded ? text(", {}, {}", initializer(of.row_folds), initializer(of.column_folds)) : "";
-  return text("{{}, {}, {}, {}, {}{}}", of.array, of.offset, of.batch, of.row, of.column, folds);
+  return text("{{}, {}{}, {}, {}, {}{}}", of.array, of.offset, sized_terms(schedule, offsets),
+              spell_size(schedule, of.batch), spell_size(schedule, of.row),
+              spell_size(schedule, of.column), folds);
 }
 
 }  // namespace
@@ -66,6 +68,32 @@ std::string identity(Combine combine, DType dtype, Dialect dialect) {
   return literal(kIdentities[static_cast<int>(combine)], dtype, dialect);
 }
 
+std::string spell_size(const Schedule& schedule, int64_t size) {
+  const auto [fixed, extents] = factors_of(schedule.loop.graph.extents(), size);
+  std::vector<std::string> factors;
+  if (fixed != 1 || extents.empty()) {
+    factors.push_back(text("{}", fixed));
+  }
+  for (const int extent : extents) {
+    factors.push_back(text("size{}", extent));
+  }
+  return join(factors, " * ");
+}
+
+void declare_sizes(Writer& out, const Schedule& schedule) {
+  for (int i = 0; i < count_of(schedule.extent_slots); ++i) {
+    out.line("const lf::Index size{} = lf::size_at(frame, {}, t);", i, schedule.extent_slots[i]);
+  }
+}
+
+std::string sized_terms(const Schedule& schedule, const Ints& offsets) {
+  std::string terms;
+  for (const int64_t offset : offsets) {
+    terms += " + " + spell_size(schedule, offset);
+  }
+  return terms;
+}
+
 std::string_view lanes_of(const NestWalk& walk) {
   return walk.has_partial_vector() ? "n" : info(walk.dialect()).all_lanes;
 }
@@ -79,15 +107,18 @@ std::string address_of(const NestWalk& walk, const Access& access, bool next_ste
   if (access.offset != 0) {
     sum += text(" + {}", access.offset);
   }
+  sum += sized_terms(walk.schedule(), access.sized_offsets);
   for (int axis = 0; axis < (loops < 0 ? walk.innermost() + 1 : loops); ++axis) {
     if (const int64_t stride = walk.stride_along(access, axis); stride != 0) {
-      sum += stride == 1 ? text(" + i{}", axis) : text(" + i{} * {}", axis, stride);
+      sum += stride == 1 ? text(" + i{}", axis)
+                         : text(" + i{} * {}", axis, spell_size(walk.schedule(), stride));
     }
   }
   return sum;
 }
 
-void declare_product(Writer& out, const ProductCall& call, std::string_view specifiers) {
+void declare_product(Writer& out, const Schedule& schedule, const ProductCall& call,
+                     std::string_view specifiers) {
   constexpr std::string_view kModes[] = {"Pack", "Packed", "Plain", "Add", "Sum"};
   const lf::Product& p = call.product;
   if (call.origin.line != 0) {
@@ -96,8 +127,10 @@ void declare_product(Writer& out, const ProductCall& call, std::string_view spec
   out.line("{} lf::Product product = {", specifiers);
   out.line("    .mode = lf::ProductMode::{}, .element_bytes = {},",
            kModes[static_cast<int>(p.mode)], p.element_bytes);
-  out.line("    .batch = {}, .m = {}, .n = {}, .k = {},", p.batch, p.m, p.n, p.k);
-  out.line("    .a = {}, .b = {}, .c = {}};", initializer(p.a), initializer(p.b), initializer(p.c));
+  out.line("    .batch = {}, .m = {}, .n = {}, .k = {},", spell_size(schedule, p.batch),
+           spell_size(schedule, p.m), spell_size(schedule, p.n), spell_size(schedule, p.k));
+  out.line("    .a = {}, .b = {}, .c = {}};", initializer(schedule, p.a, call.sized_offsets[0]),
+           initializer(schedule, p.b, call.sized_offsets[1]), initializer(schedule, p.c, {}));
 }
 
 }  // namespace loopfuse

@@ -26,6 +26,15 @@ std::string literal(double number, DType dtype, Dialect dialect);
 /// The value that `combine` starts from.
 std::string identity(Combine combine, DType dtype, Dialect dialect);
 
+/// An extent or a stride: a number, times the variables that `declare_sizes` declares.
+std::string spell_size(const Schedule& schedule, int64_t size);
+
+/// Declares the value that each of the loop's extents has at step `t`.
+void declare_sizes(Writer& out, const Schedule& schedule);
+
+/// The terms to add to an offset that only a run knows, each after its plus sign.
+std::string sized_terms(const Schedule& schedule, const Ints& offsets);
+
 /// The number of lanes in use.
 std::string_view lanes_of(const NestWalk& walk);
 
@@ -38,6 +47,7 @@ std::string address_of(const NestWalk& walk, const Access& access, bool next_ste
                        int loops = -1);
 
 /// Writes the call's lf::Product as a variable named `product`.
-void declare_product(Writer& out, const ProductCall& call, std::string_view specifiers);
+void declare_product(Writer& out, const Schedule& schedule, const ProductCall& call,
+                     std::string_view specifiers);
 
 }  // namespace loopfuse

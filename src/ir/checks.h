@@ -60,6 +60,17 @@ inline bool slice(const Graph& graph, const Node& node) {
   return std::min(start, end) >= 0 && std::max(start, end) < first(graph, node).shape[node.axis()];
 }
 
+inline bool prefix(const Graph& graph, const Node& node) {
+  return agree_off_axis(first(graph, node).shape, node.shape, node.axis());
+}
+
+inline bool update(const Graph& graph, const Node& node) {
+  const Node& history = first(graph, node);
+  const Node& stored = last(graph, node);
+  return (history.op == Op::State || history.op == Op::Update) && same_type(history, node) &&
+         (stored.op == Op::Scatter || stored.op == Op::Unprefix) && same_type(stored, node);
+}
+
 inline bool has_windows(const Node& windows, const Node& whole, const Ints& attributes) {
   const int64_t axis = attributes[0];
   const int64_t last_start = (windows.shape[axis + 1] - 1) * attributes[1];

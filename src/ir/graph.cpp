@@ -12,6 +12,12 @@ Id Graph::add(Node node) {
       node.level = std::max(node.level, nodes_[operand].level);
     }
   }
+  if (!extents_.empty()) {
+    // A value changes at least as often as its size, or the bound that it is checked against.
+    const bool is_check = node.op == Op::CheckIndex;
+    node.level = std::max({node.level, level_of(extents_, node.shape),
+                           is_check ? level_of(extents_, node.attributes) : Level::Shared});
+  }
   Key key{node.op,    node.operands,   node.dtype,
           node.shape, node.attributes, std::bit_cast<uint64_t>(node.number),
           node.level};

@@ -5,6 +5,7 @@
 #include <string>
 #include <tuple>
 
+#include "ir/extents.h"
 #include "ir/ops.h"
 #include "ir/type.h"
 
@@ -47,12 +48,17 @@ class Graph {
   void set_origin(Origin origin) { origin_ = std::move(origin); }
   void rename(Id id, std::string name) { nodes_[id].origin.name = std::move(name); }
 
+  /// Set them before adding any node whose shape has one.
+  void set_extents(Extents extents) { extents_ = std::move(extents); }
+  [[nodiscard]] const Extents& extents() const { return extents_; }
+
  private:
   using Key = std::tuple<Op, std::vector<Id>, DType, Shape, Ints, uint64_t, Level>;
 
   std::deque<Node> nodes_;  // a deque, so that references survive `add`
   std::map<Key, Id> known_;
   Origin origin_;
+  Extents extents_;
 };
 
 }  // namespace loopfuse

@@ -74,6 +74,27 @@ bool has_host_calls_per_step(const Loop& loop) {
   return false;
 }
 
+std::vector<Id> versions_of(const Graph& graph, const Carry& carry) {
+  if (graph[carry.next].op != Op::Update) {
+    return {};
+  }
+  std::vector<Id> versions{carry.next};
+  while (versions.back() != carry.state) {
+    versions.push_back(graph[versions.back()].operands.at(0));
+  }
+  return versions;
+}
+
+NodeSet history_nodes(const Loop& loop) {
+  NodeSet histories(loop.graph.size());
+  for (const Carry& carry : loop.carries) {
+    for (const Id version : versions_of(loop.graph, carry)) {
+      histories[version] = true;
+    }
+  }
+  return histories;
+}
+
 Users users_of(const Loop& loop, const NodeSet& live) {
   Users users(loop.graph.size());
   for (const Port& port : loop.outputs) {
@@ -104,6 +125,7 @@ NodeSet downstream_of(const Graph& graph, const std::function<bool(Id)>& is_sour
 
 Loop rewrite(const Loop& loop, const RewriteRule& rule) {
   Loop result{.graph = {}, .inputs = loop.inputs, .carries = loop.carries, .outputs = loop.outputs};
+  result.graph.set_extents(loop.graph.extents());
   const NodeSet live = live_nodes(loop);
   std::vector<Id> renamed(loop.graph.size(), -1);
   for (Id id = 0; id < loop.graph.size(); ++id) {
@@ -154,6 +176,9 @@ std::string print(const Loop& loop) {
       listing += text(" <{}>", join(node.attributes));
     }
     listing += node.origin.name.empty() ? "\n" : text("  # {}\n", node.origin.name);
+  }
+  for (const Extent& extent : loop.graph.extents()) {
+    listing += text("extent {}: %{}\n", extent.witness, loop.inputs[extent.input].node);
   }
   for (const Carry& carry : loop.carries) {
     listing += text("carry %{}: from %{}, then %{}\n", carry.state, carry.initial, carry.next);

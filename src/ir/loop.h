@@ -68,6 +68,14 @@ NodeSet live_nodes(const Loop& loop);
 
 bool has_host_calls_per_step(const Loop& loop);
 
+/// A *history* is a carry that steps update in place, and whose entries never change once they can
+/// be read. So backward is given its last version, in the place of the input that it starts from.
+/// This lists the versions that one step has of it, and none for any other carry.
+std::vector<Id> versions_of(const Graph& graph, const Carry& carry);
+
+/// Every version of every history.
+NodeSet history_nodes(const Loop& loop);
+
 /// Each use of each node by a live one. -1 stands for a use by a port or a carry.
 using Users = std::vector<std::vector<Id>>;
 Users users_of(const Loop& loop, const NodeSet& live);

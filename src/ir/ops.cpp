@@ -53,9 +53,9 @@ Grads slice_vjp(const Vjp& v) {
                         node.attributes[2])};
 }
 
-/// Window and Unwindow are each other's transpose.
+/// For a view and the op that is its transpose.
 template <Op Transposed>
-Grads window_vjp(const Vjp& v) {
+Grads transposed_vjp(const Vjp& v) {
   return {build(v.grad.graph(), {.op = Transposed,
                                  .operands = {v.grad.id()},
                                  .dtype = v.grad.dtype(),
@@ -228,9 +228,12 @@ constexpr OpInfo kOps[] = {
    .rows = rows::kBroadcast, .recompute = Cheap, .check = checks::broadcast, .vjp = broadcast_vjp},
   {.op = Op::Slice, .name = "slice", .kind = View, .arity = 1,
    .rows = rows::kMixesItsAxis, .recompute = Cheap, .check = checks::slice, .vjp = slice_vjp},
+  {.op = Op::Prefix, .name = "prefix", .kind = View, .arity = 1,
+   .rows = rows::kMixesItsAxis, .recompute = Cheap, .check = checks::prefix,
+   .vjp = transposed_vjp<Op::Unprefix>},
   {.op = Op::Window, .name = "window", .kind = View, .arity = 1,
    .rows = rows::kWindow, .recompute = Cheap, .check = checks::window,
-   .vjp = window_vjp<Op::Unwindow>},
+   .vjp = transposed_vjp<Op::Unwindow>},
 
   {.op = Op::Concat, .name = "concat", .kind = Structured, .arity = kVariadic,
    .rows = rows::kMixesItsAxis, .recompute = Cheap, .check = checks::concat, .vjp = concat_vjp},
@@ -241,12 +244,19 @@ constexpr OpInfo kOps[] = {
    .rows = rows::kReduction, .recompute = Costly, .check = checks::reduction, .vjp = max_vjp},
   {.op = Op::Unwindow, .name = "unwindow", .kind = Structured, .arity = 1,
    .rows = rows::kUnwindow, .recompute = Cheap, .check = checks::unwindow,
-   .vjp = window_vjp<Op::Window>},
+   .vjp = transposed_vjp<Op::Window>},
+  {.op = Op::Unprefix, .name = "unprefix", .kind = Structured, .arity = 1,
+   .rows = rows::kMixesItsAxis, .recompute = Cheap, .check = checks::prefix,
+   .vjp = transposed_vjp<Op::Prefix>},
   {.op = Op::Gather, .name = "gather", .kind = Structured, .arity = 2,
    .rows = rows::kGather, .recompute = Cheap, .check = checks::indexing, .vjp = gather_vjp},
   {.op = Op::Scatter, .name = "scatter", .kind = Structured, .arity = 2,
    .rows = rows::kMixesItsAxis, .recompute = Costly, .check = checks::indexing,
    .vjp = scatter_vjp},
+  // No step reads an entry before it is stored, so that part of the gradient need not be cleared.
+  {.op = Op::Update, .name = "update", .kind = Structured, .arity = 2,
+   .rows = rows::kKeepsAll, .recompute = Cheap, .check = checks::update,
+   .vjp = [](const Vjp& v) -> Grads { return {v.grad, v.grad}; }},
   {.op = Op::Matmul, .name = "matmul", .kind = Structured, .arity = 2,
    .rows = rows::kMatmul, .recompute = Costly, .check = checks::matmul, .vjp = matmul_vjp},
   {.op = Op::Total, .name = "total", .kind = Structured, .arity = kVariadic,

@@ -63,14 +63,17 @@ enum class Op : uint8_t {
   Permute,  // the order of axes
   Broadcast,
   Slice,   // axis, start, step (which may be negative)
+  Prefix,  // axis: its leading part, whose size only a run knows
   Window,  // axis, step, dilation: turns one axis into (window size, window count)
 
   Concat,    // axis
   Sum,       // reduces the axes that the result has shrunk to one
   Max,       // likewise
   Unwindow,  // as Window: adds overlapping windows back together
+  Unprefix,  // axis: its operand, followed by zeros
   Gather,    // axis; operands are (table, index)
   Scatter,   // axis, Combine; operands are (values, index); starts from the identity
+  Update,    // Combine; operands are (history, a Scatter or an Unprefix to store in it)
   Matmul,    // of matrices, or of equally long batches of them
   Total,     // the level summed from: adds its operands up over steps or rows
 

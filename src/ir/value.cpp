@@ -242,6 +242,14 @@ Value slice(Value x, int axis, int64_t start, int64_t count, int64_t step) {
                 {axis, start, count == 1 ? 1 : step});
 }
 
+Value prefix(Value x, int axis, int64_t count) {
+  return derive(Op::Prefix, {x}, with_extent(x.shape(), axis, count), {axis});
+}
+
+Value unprefix(Value x, int axis, int64_t extent) {
+  return derive(Op::Unprefix, {x}, with_extent(x.shape(), axis, extent), {axis});
+}
+
 Value concat(const Values& parts, int axis) {
   Values filled;
   int64_t extent = 0;
@@ -302,6 +310,10 @@ Value gather(Value table, Value index, int axis) {
 Value scatter(Value values, Value index, int axis, int64_t extent, Combine combine) {
   return derive(Op::Scatter, {values, index}, with_extent(values.shape(), axis, extent),
                 {axis, static_cast<int64_t>(combine)});
+}
+
+Value update(Value history, Value stored, Combine combine) {
+  return derive(Op::Update, {history, stored}, history.shape(), {static_cast<int64_t>(combine)});
 }
 
 Value matmul(Value a, Value b) {

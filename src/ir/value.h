@@ -115,6 +115,8 @@ Value transpose(Value x);
 /// Whether it is its operand with the last two axes swapped.
 bool is_transposition(Value x);
 Value slice(Value x, int axis, int64_t start, int64_t count, int64_t step = 1);
+Value prefix(Value x, int axis, int64_t count);
+Value unprefix(Value x, int axis, int64_t extent);
 Value concat(const Values& parts, int axis);
 Value pad(Value x, int axis, int64_t before, int64_t after, double fill = 0);
 /// `base`, with `part` in the place of `slice(base, axis, start, part.size(axis), step)`.
@@ -129,6 +131,7 @@ Value scatter(Value values, Value index, int axis, int64_t extent, Combine combi
 inline Combine combine_of(const Node& scatter) {
   return static_cast<Combine>(scatter.attributes[1]);
 }
+Value update(Value history, Value stored, Combine combine);
 Value matmul(Value a, Value b);
 
 }  // namespace loopfuse

@@ -100,6 +100,12 @@ struct Frame {
   void* worker;
 };
 
+/// The value of an extent at step `t`. One that changes with the step has none outside the steps.
+inline Index size_at(const Frame& frame, int array, Index t) {
+  const Array& values = frame.arrays[array];
+  return values.data == nullptr ? 0 : *values.at<Index>(t, 0);
+}
+
 /// A kernel's entry points, in the order in which they run.
 struct Entries {
   void (*setup)(const Frame&);   // once

@@ -132,11 +132,55 @@ Value search_sorted(const Arguments& c) {
   return squeeze(sum(cast(is_passed, DType::Int64), {x.rank()}), x.rank());
 }
 
+Value store_in_history(const Arguments& c) {
+  const Value history = c.source();
+  const int axis = c.axis("dim", history.rank());
+  if (history.op() != Op::State && history.op() != Op::Update) {
+    c.refuse("a history that is cut off from its gradient");
+  }
+  const Value index = spread(c.tensor("index"), history.shape(), axis);
+  const Value placed =
+      scatter(c.tensor("source"), index, axis, history.size(axis), Combine::Assign);
+  return update(history, placed, Combine::Assign);
+}
+
+Value along(Value mask, int axis, int rank) {
+  Shape line(rank, 1);
+  line[axis] = mask.elements();
+  return reshape(mask, line);
+}
+
+/// Kernels compute the other entries too, so those get a number that harms few functions.
+Value select(const Arguments& c) {
+  const Value x = c.source();
+  const int axis = c.axis("dim", x.rank());
+  const Value mask = along(c.tensor("mask"), axis, x.rank());
+  return prefix(where(mask, x, 1), axis, c.integer("size"));
+}
+
+Value place(const Arguments& c) {
+  const Value base = c.source();
+  const int axis = c.axis("dim", base.rank());
+  const Value mask = along(c.tensor("mask"), axis, base.rank());
+  return where(mask, unprefix(c.tensor("source"), axis, base.size(axis)), base);
+}
+
 }  // namespace
 
 Rules indexing_rules() {
   return {
       {"searchsorted bucketize", search_sorted},
+      {"loopfuse::prefix",
+       [](const Arguments& c) {
+         return prefix(c.source(), c.axis("dim", c.source().rank()), c.integer("size"));
+       }},
+      {"loopfuse::unprefix",
+       [](const Arguments& c) {
+         return unprefix(c.source(), c.axis("dim", c.source().rank()), c.integer("size"));
+       }},
+      {"loopfuse::store", store_in_history},
+      {"loopfuse::select", select},
+      {"loopfuse::place", place},
       {"gather", gather_elements},
       {"index_select", index_select},
       {"embedding", embedding},

@@ -63,6 +63,23 @@ struct RecordedInput {
   bool detached = false;  // it never has a gradient, so it may be edited with gradients off
 };
 
+/// A size that only a run knows. Its witness stands for it in shapes and in integer arguments, and
+/// divides no other integer of the recording; see ir/extents.h.
+///
+/// `loopfuse::prefix(self, dim, size)` takes so many leading entries, of which there must be
+/// enough, and `loopfuse::unprefix` follows its operand with zeros up to that size. A *history* is
+/// a carry that is only read, by that call or by `index_select`, and written by
+/// `loopfuse::store(self, dim, index, source)` at entries that no step has read yet.
+///
+/// A *selection* is the extent of the entries that a mask picks along an axis. They are taken by
+/// `loopfuse::select(self, dim, mask, size)`, and put back by
+/// `loopfuse::place(self, dim, mask, source)`.
+struct RecordedExtent {
+  int64_t witness = 0;
+  int tensor = -1;  // the int64 input that holds it, unless it is a selection
+  bool is_selection = false;
+};
+
 /// One step of a loop, as a front end saw it. `next` and `outputs` mean a tensor's value at the
 /// end of the step. Distinct inputs do not alias.
 struct Recording {
@@ -75,6 +92,7 @@ struct Recording {
   /// Whether the front end can run calls outside the kernel. It then gives every
   /// `is_movable`, and only calls that a result depends on.
   bool may_split = false;
+  std::vector<RecordedExtent> extents = {};
 };
 
 /// Where the calls of a step run, as positions in its recording.

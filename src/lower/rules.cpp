@@ -19,6 +19,7 @@ constexpr std::string_view kHoldForComplex =
     "unsafe_split split_with_sizes chunk unbind unfold diagonal broadcast_tensors contiguous "
     "reshape flatten to type_as clone _to_copy copy slice_scatter select_scatter diag_embed diag "
     "cat stack repeat tile roll flip constant_pad_nd tril triu "
+    "loopfuse::prefix loopfuse::unprefix loopfuse::store loopfuse::select loopfuse::place "
     "gather scatter scatter_add index_select index_add index_copy index index_put _index_put_impl "
     "zeros zeros_like new_zeros zero empty empty_like new_empty empty_strided ones ones_like "
     "new_ones full full_like new_full fill scalar_tensor eye";

@@ -106,8 +106,9 @@ Value without_complex(Graph& graph, Node node, const std::vector<bool>& is_pair)
     case Op::Matmul:
       return join(multiply_matrices(split(operand(0)), split(operand(1))));
     default:
-      constexpr Op kLinear[] = {Op::Add,    Op::Sub,    Op::Neg, Op::Where,  Op::Branch,
-                                Op::Detach, Op::Concat, Op::Sum, Op::Gather, Op::Scatter};
+      constexpr Op kLinear[] = {Op::Add,    Op::Sub,     Op::Neg,      Op::Where,
+                                Op::Branch, Op::Detach,  Op::Concat,   Op::Sum,
+                                Op::Gather, Op::Scatter, Op::Unprefix, Op::Update};
       expect(node.kind() == OpKind::View || std::ranges::count(kLinear, node.op) > 0,
              "a rule applied a real function to complex values");
       return on_each_part(graph, node, is_pair);

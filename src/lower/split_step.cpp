@@ -5,7 +5,7 @@
 
 #include "ir/error.h"
 #include "lower/arguments.h"
-#include "lower/lower.h"
+#include "lower/lower_sized.h"
 
 namespace loopfuse {
 namespace {
@@ -54,7 +54,7 @@ class Splitter {
         }
       }
       try {
-        return {split, lower(kernel_part(split), hosted)};
+        return {split, lower_sized(kernel_part(split), hosted)};
       } catch (const Unsupported& reason) {
         if (reason.call() < 0) {
           throw;
@@ -162,6 +162,9 @@ class Splitter {
     if (split.outputs.empty() && carries_.empty()) {
       throw Unsupported("the step has no operation that a kernel could run");
     }
+    for (const RecordedExtent& extent : recording_.extents) {
+      read.insert(extent.tensor);
+    }
     add_all(read, nexts_);
     add_all(read, split.outputs);
     std::ranges::copy_if(recording_.inputs, std::back_inserter(split.inputs),
@@ -177,6 +180,7 @@ class Splitter {
 
   [[nodiscard]] Recording kernel_part(const StepSplit& split) const {
     Recording part{recording_.tensors, {}, split.inputs, split.outputs, recording_.splits_ties};
+    part.extents = recording_.extents;
     for (const int position : split.on) {
       part.calls.push_back(calls_[position]);
     }

@@ -198,6 +198,9 @@ RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
     has_product = has_product || loop.graph[id].op == Op::Matmul;
   }
   const auto try_axis = [&](int axis, int64_t rows) -> std::optional<RowSplit> {
+    if (level_of(loop.graph.extents(), {rows}) == Level::Step) {
+      return std::nullopt;
+    }
     const auto axes = rows > 1 ? AxisTracer(separate, rows).trace({seed}, axis) : std::nullopt;
     if (axes && worth_splitting(separate, *axes, rows, active)) {
       return RowSplit{one_row(separate, *axes, rows), rows};

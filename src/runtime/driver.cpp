@@ -39,10 +39,10 @@ class StopSignal {
 };
 
 Ports ports_of(const Program& program, const Kernel& kernel, const Buffers& inputs,
-               const Buffers& outputs, int64_t steps) {
+               const Buffers& outputs, int64_t steps, const Resizer& resize) {
   const Loop& loop = kernel.schedule().loop;
-  Ports ports{layouts_of(inputs, loop.inputs, loop.graph),
-              layouts_of(outputs, loop.outputs, loop.graph)};
+  Ports ports{layouts_of(inputs, loop.inputs, loop.graph, resize),
+              layouts_of(outputs, loop.outputs, loop.graph, resize)};
   for (const Layout& output : ports.outputs) {
     if (output.step >= output.row) {
       program.backend().will_fill(output.data, output.step * steps);
@@ -57,9 +57,11 @@ void attach_tape(std::vector<Layout>& ports, const std::vector<Layout>& tape) {
 }
 
 Partition partition_of(const Program& program, const Kernel& kernel, int64_t steps,
-                       const Resources& resources) {
-  Partition partition =
-      program.backend().partition(kernel.footprint(), steps, program.prepared().rows, resources);
+                       const Resources& resources, const Resizer& resize) {
+  const Footprint footprint =
+      resize.changes_nothing() ? kernel.footprint() : footprint_of(kernel.schedule(), resize);
+  const int64_t rows = resize(program.prepared().rows);
+  Partition partition = program.backend().partition(footprint, steps, rows, resources);
   partition.chunk_steps = std::min(partition.chunk_steps, program.segment(steps));
   return partition;
 }
@@ -96,15 +98,16 @@ std::pair<Buffers, Given> backward_inputs(const Program& program, Buffers inputs
 void run_forward(const Program& program, const Buffers& inputs, const Buffers& outputs, char* tape,
                  int64_t steps, const Resources& resources) {
   const Kernel& kernel = program.kernel();
-  const TapeFormat format = program.tape(steps);
+  const Resizer resize = sizes_of_run(program.prepared().loop, inputs, steps);
+  const TapeFormat format = program.tape(steps, resize);
   const std::vector<Layout> kept = format.at(tape);
-  Ports ports = ports_of(program, kernel, inputs, outputs, steps);
+  Ports ports = ports_of(program, kernel, inputs, outputs, steps, resize);
   if (!program.has_checkpoints()) {
     attach_tape(ports.outputs, kept);
     program.backend().will_fill(tape, format.bytes());
   }
-  const Partition partition = partition_of(program, kernel, steps, resources);
-  const auto execution = kernel.start({std::move(ports), partition, false, resources});
+  const Partition partition = partition_of(program, kernel, steps, resources, resize);
+  const auto execution = kernel.start({std::move(ports), partition, false, resources, resize});
 
   const int64_t segment = program.segment(steps);
   StopSignal stop(resources.threads);
@@ -128,23 +131,24 @@ void run_backward(const Program& program, const Buffers& inputs, const Buffers& 
                   const Resources& resources) {
   const auto [sources, given] = backward_inputs(program, inputs, output_gradients);
   const Kernel& kernel = *program.gradient(given).kernel;
-  const std::vector<Layout> kept = program.tape(steps).at(tape);
-  const Partition partition = partition_of(program, kernel, steps, resources);
+  const Resizer resize = sizes_of_run(program.prepared().loop, inputs, steps);
+  const std::vector<Layout> kept = program.tape(steps, resize).at(tape);
+  const Partition partition = partition_of(program, kernel, steps, resources, resize);
   const int64_t segment = program.segment(steps);
 
   // From checkpoints, each worker runs forward again to fill a tape for one segment at a time.
-  const TapeFormat refill = program.taped_values(segment, partition.block_rows);
+  const TapeFormat refill = program.taped_values(segment, partition.block_rows, resize);
   std::shared_ptr<char> refills;
   std::unique_ptr<Execution> replay;
   if (program.has_checkpoints()) {
     refills = program.backend().allocate(refill.bytes() * partition.workers, resources);
-    Ports ports = ports_of(program, program.kernel(), inputs, {}, steps);
+    Ports ports = ports_of(program, program.kernel(), inputs, {}, steps, resize);
     attach_tape(ports.outputs, refill.at(refills.get()));
-    replay = program.kernel().start({std::move(ports), partition, false, resources});
+    replay = program.kernel().start({std::move(ports), partition, false, resources, resize});
   }
-  Ports ports = ports_of(program, kernel, sources, input_gradients, steps);
+  Ports ports = ports_of(program, kernel, sources, input_gradients, steps, resize);
   attach_tape(ports.inputs, replay ? refill.at(refills.get()) : kept);
-  const auto execution = kernel.start({std::move(ports), partition, true, resources});
+  const auto execution = kernel.start({std::move(ports), partition, true, resources, resize});
 
   StopSignal stop(resources.threads);
   const auto recompute = [&](int64_t index, int64_t first_row, int64_t first, int64_t last) {

@@ -1,5 +1,7 @@
 #include "runtime/layout.h"
 
+#include <algorithm>
+
 #include "ir/error.h"
 
 namespace loopfuse {
@@ -45,12 +47,30 @@ Layout layout_of(const Buffer& buffer, const Port& port, const Node& node) {
 }
 
 std::vector<Layout> layouts_of(const Buffers& buffers, const std::vector<Port>& ports,
-                               const Graph& graph) {
+                               const Graph& graph, const Resizer& resize) {
   std::vector<Layout> layouts(ports.size());
   for (size_t i = 0; i < buffers.size(); ++i) {
-    layouts.at(i) = layout_of(buffers[i], ports[i], graph[ports[i].node]);
+    layouts.at(i) = layout_of(buffers[i], ports[i], resized(graph[ports[i].node], resize));
   }
   return layouts;
+}
+
+Node resized(const Node& node, const Resizer& resize) {
+  return {.dtype = node.dtype, .shape = resize(node.shape)};
+}
+
+Resizer sizes_of_run(const Loop& loop, const Buffers& inputs, int64_t steps) {
+  Resizer resize;
+  for (const Extent& extent : loop.graph.extents()) {
+    const Buffer& buffer = inputs.at(extent.input);
+    const auto* values = static_cast<const int64_t*>(buffer.data);
+    int64_t largest = values[0];
+    for (int64_t t = 1; t < steps && extent.level == Level::Step; ++t) {
+      largest = std::max(largest, values[t * buffer.strides[0]]);
+    }
+    resize.replace(extent.witness, largest);
+  }
+  return resize;
 }
 
 StridedCopy copy_of(const Layout& to, const Layout& from, const Node& node, int64_t steps,

@@ -26,7 +26,13 @@ Layout layout_of(const Buffer& buffer, const Port& port, const Node& node);
 
 /// Layouts for `ports`, of which the first ones are `buffers` and the rest are left empty.
 std::vector<Layout> layouts_of(const Buffers& buffers, const std::vector<Port>& ports,
-                               const Graph& graph);
+                               const Graph& graph, const Resizer& resize);
+
+/// The type of a node, at the sizes of one run.
+Node resized(const Node& node, const Resizer& resize);
+
+/// The largest value that each extent of the loop has in a run.
+Resizer sizes_of_run(const Loop& loop, const Buffers& inputs, int64_t steps);
 
 /// A copy between two arrays of any strides.
 struct StridedCopy {

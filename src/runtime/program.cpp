@@ -99,22 +99,22 @@ int64_t Program::segment(int64_t steps) const {
   return has_checkpoints_ ? static_cast<int64_t>(std::ceil(std::sqrt(steps))) : steps;
 }
 
-TapeFormat Program::taped_values(int64_t steps, int64_t rows) const {
+TapeFormat Program::taped_values(int64_t steps, int64_t rows, const Resizer& resize) const {
   TapeFormat format{.row_bytes = {}, .entries = steps, .rows = rows};
   for (const Id id : prepared_.tape) {
-    format.row_bytes.push_back(prepared_.loop.graph[id].bytes());
+    format.row_bytes.push_back(resize(prepared_.loop.graph[id].bytes()));
   }
   return format;
 }
 
-TapeFormat Program::tape(int64_t steps) const {
+TapeFormat Program::tape(int64_t steps, const Resizer& resize) const {
   if (!has_checkpoints_) {
-    return taped_values(steps, prepared_.rows);
+    return taped_values(steps, resize(prepared_.rows), resize);
   }
-  TapeFormat format{{}, ceil_div(steps, segment(steps)), prepared_.rows};
+  TapeFormat format{{}, ceil_div(steps, segment(steps)), resize(prepared_.rows)};
   for (const Slot& slot : forward_->schedule().slots) {
     if (slot.storage == Storage::Carry) {
-      format.row_bytes.push_back(bytes_of(slot));
+      format.row_bytes.push_back(resize(bytes_of(slot)));
     }
   }
   return format;

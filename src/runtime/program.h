@@ -48,9 +48,9 @@ class Program {
   /// How many steps lie between two checkpoints: all of them, if there are none.
   [[nodiscard]] int64_t segment(int64_t steps) const;
   /// The values that a backward kernel reads, for so many steps and rows.
-  [[nodiscard]] TapeFormat taped_values(int64_t steps, int64_t rows) const;
+  [[nodiscard]] TapeFormat taped_values(int64_t steps, int64_t rows, const Resizer& resize) const;
   /// What forward leaves for backward: those values, or the checkpoints.
-  [[nodiscard]] TapeFormat tape(int64_t steps) const;
+  [[nodiscard]] TapeFormat tape(int64_t steps, const Resizer& resize = {}) const;
 
  private:
   const Backend& backend_;

@@ -6,11 +6,17 @@ namespace loopfuse {
 
 Worker::Worker(const Schedule& schedule, const Assignment& assignment)
     : schedule_(schedule),
+      resize_(assignment.resize),
+      slots_(schedule.slots),
       ports_(assignment.ports),
       partition_(assignment.partition),
       is_backward_(assignment.is_backward),
       own_(schedule.slots.size()),
-      resources_(assignment.resources) {}
+      resources_(assignment.resources) {
+  for (Slot& slot : slots_) {
+    slot.elements = resize_(slot.elements);
+  }
+}
 
 void Worker::begin(int64_t first_row, int64_t rows) {
   first_row_ = first_row;
@@ -44,7 +50,7 @@ bool Worker::is_staged(const Slot& slot) const {
 
 void Worker::bind_ports(Level level, int64_t first, int64_t steps) {
   for (size_t i = 0; i < arrays_.size(); ++i) {
-    const Slot& slot = schedule_.slots[i];
+    const Slot& slot = slots_[i];
     if (!slot.used || !is_port(slot) || port_of(schedule_.loop, slot).level != level) {
       continue;
     }
@@ -61,7 +67,7 @@ void Worker::bind_ports(Level level, int64_t first, int64_t steps) {
 
 void Worker::flush_outputs(Level level, int64_t first, int64_t steps) const {
   for (size_t i = 0; i < arrays_.size(); ++i) {
-    const Slot& slot = schedule_.slots[i];
+    const Slot& slot = slots_[i];
     if (slot.storage != Storage::Output || port_of(schedule_.loop, slot).level != level) {
       continue;
     }
@@ -85,8 +91,8 @@ void Worker::call_host(int number, lf::Steps steps) {
 
 /// Copies a staged input to working memory, or a staged output from it.
 void Worker::transfer(size_t slot, int64_t first, int64_t steps, int64_t rows) const {
-  const Slot& port = schedule_.slots[slot];
-  const Node& node = schedule_.loop.graph[port_of(schedule_.loop, port).node];
+  const Slot& port = slots_[slot];
+  const Node node = resized(schedule_.loop.graph[port_of(schedule_.loop, port).node], resize_);
   const Layout own{own_[slot].data, own_[slot].step, own_[slot].row};
   Layout tensor = layout_of(ports_, port);
   tensor.data = tensor.at(first, first_row_);
@@ -105,7 +111,7 @@ void Worker::load_carries(const std::vector<Layout>& checkpoints, int64_t entry)
 void Worker::move_carries(const std::vector<Layout>& checkpoints, int64_t entry, bool saves) const {
   auto checkpoint = checkpoints.begin();
   for (size_t i = 0; i < arrays_.size(); ++i) {
-    if (const Slot& slot = schedule_.slots[i]; slot.storage == Storage::Carry) {
+    if (const Slot& slot = slots_[i]; slot.storage == Storage::Carry) {
       const Node flat{.dtype = slot.dtype, .shape = {slot.elements}};
       const Layout own{.data = arrays_[i].data, .row = arrays_[i].row};
       const Layout kept{.data = checkpoint->at(entry, first_row_), .row = checkpoint->row};

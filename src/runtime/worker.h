@@ -23,6 +23,7 @@ struct Assignment {
   Partition partition;
   bool is_backward;  // then it takes the steps from the last to the first
   const Resources& resources;
+  Resizer resize = {};  // to the largest sizes of this run
 };
 
 /// Takes a block of rows through the steps. It cuts them into chunks, moves tensors that a kernel
@@ -61,6 +62,8 @@ class Worker {
   void call_host(int number, lf::Steps steps);
 
   const Schedule& schedule_;
+  Resizer resize_;
+  std::vector<Slot> slots_;  // the schedule's, at the sizes of this run
   Ports ports_;
   Partition partition_;
   bool is_backward_;

@@ -30,7 +30,8 @@ std::optional<Ints> reshaped_strides(const Shape& from, const Ints& strides, con
 
 }  // namespace
 
-std::optional<Access> access_of_view(const Node& view, const Shape& operand, Access access) {
+std::optional<Access> access_of_view(const Graph& graph, const Node& view, const Shape& operand,
+                                     Access access) {
   const Ints old = access.strides;
   switch (view.op) {
     case Op::Reshape: {
@@ -52,8 +53,10 @@ std::optional<Access> access_of_view(const Node& view, const Shape& operand, Acc
       }
       break;
     case Op::Slice:
-      access.offset += view.attributes[1] * old[view.axis()];
+      access.advance(view.attributes[1] * old[view.axis()], graph.extents());
       access.strides[view.axis()] *= view.attributes[2];
+      break;
+    case Op::Prefix:
       break;
     case Op::Window:
       access.strides[view.axis()] *= view.attributes[1];
@@ -76,7 +79,7 @@ std::optional<Access> access_of_operand(const Graph& graph, const Node& node,
   } else if (node.op != Op::Reshape) {
     view.op = node.op == Op::Unwindow ? Op::Window : Op::Broadcast;
   }
-  return access_of_view(view, node.shape, access);
+  return access_of_view(graph, view, node.shape, access);
 }
 
 }  // namespace loopfuse

@@ -14,6 +14,6 @@ struct Footprint {
   bool has_products = false;
 };
 
-Footprint footprint_of(const Schedule& schedule);
+Footprint footprint_of(const Schedule& schedule, const Resizer& resize = {});
 
 }  // namespace loopfuse

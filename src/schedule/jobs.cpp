@@ -15,7 +15,7 @@ class JobLister {
  public:
   JobLister(Schedule& schedule, Dialect dialect)
       : schedule_(schedule),
-        folds_(dialect == Dialect::Cpu),
+        folds_(dialect == Dialect::Cpu && schedule.loop.graph.extents().empty()),
         loop_(schedule.loop),
         graph_(loop_.graph),
         accesses_(schedule.accesses) {}
@@ -34,6 +34,10 @@ class JobLister {
     }
     store_carries();
     store_outputs();
+    for (const Extent& extent : graph_.extents()) {
+      schedule_.extent_slots.push_back(accesses_[loop_.inputs[extent.input].node].slot);
+      schedule_.slots[schedule_.extent_slots.back()].used = true;
+    }
     return std::move(jobs_);
   }
 
@@ -54,11 +58,15 @@ class JobLister {
       }
       for (const Id operand : node.operands) {
         const Node& part = graph_[operand];
-        const bool adds =
-            part.op == Op::Matmul || (part.op == Op::Scatter && combine_of(part) == Combine::Add);
+        const bool adds = part.op == Op::Matmul || part.op == Op::Unprefix ||
+                          (part.op == Op::Scatter && combine_of(part) == Combine::Add);
         const bool fits =
             node.op == Op::Total ? adds : node.op == Op::Concat && part.op == Op::Concat;
-        absorbed_[operand] = absorbed_[operand] || (fits && users_[operand].size() == 1);
+        const auto updates = [&](Id user) { return user >= 0 && graph_[user].op == Op::Update; };
+        const bool is_stored = (part.op == Op::Scatter || part.op == Op::Unprefix) &&
+                               std::ranges::all_of(users_[operand], updates);
+        absorbed_[operand] =
+            absorbed_[operand] || is_stored || (fits && users_[operand].size() == 1);
       }
     }
   }
@@ -99,10 +107,16 @@ class JobLister {
     return accesses_[id];
   }
 
+  [[nodiscard]] bool is_history(const Carry& carry) const {
+    return !versions_of(graph_, carry).empty();
+  }
+
   int carry_slot(int64_t carry) {
     const auto [entry, is_new] = carry_slots_.try_emplace(carry);
     if (is_new) {
-      entry->second = add_slot(Storage::Carry, graph_[loop_.carries.at(carry).state]);
+      const Carry& of = loop_.carries.at(carry);
+      entry->second =
+          add_slot(is_history(of) ? Storage::History : Storage::Carry, graph_[of.state]);
     }
     return entry->second;
   }
@@ -152,7 +166,13 @@ class JobLister {
         spreads_.contains(id) ? visit_spread(id) : visit_reduction(id);
         break;
       case Op::Scatter:
-        add_scatter(phases_[id], node, give_home(id), /*clears=*/true);
+      case Op::Unprefix:
+        store_placed(phases_[id], node, give_home(id), /*clears=*/true);
+        break;
+      case Op::Update:
+        accesses_[id] = accesses_[node.operands[0]];
+        store_placed(Phase::Step, graph_[node.operands[1]], accesses_[id], /*clears=*/false);
+        std::get<Store>(jobs_.back().work).combine = static_cast<Combine>(node.attributes[0]);
         break;
       case Op::Matmul:
         visit_product(id);
@@ -181,7 +201,8 @@ class JobLister {
 
   void visit_view(Id id) {
     const Id operand = graph_[id].operands[0];
-    if (auto access = access_of_view(graph_[id], graph_[operand].shape, accesses_[operand])) {
+    if (auto access =
+            access_of_view(graph_, graph_[id], graph_[operand].shape, accesses_[operand])) {
       accesses_[id] = std::move(*access);
     } else if (auto folded =
                    folds_ ? fold_operand(graph_, users_, id, accesses_[operand]) : std::nullopt) {
@@ -198,7 +219,8 @@ class JobLister {
       } else {
         add_store(phase, {.value = part, .target = target});
       }
-      target.offset += graph_[part].shape[joined.axis()] * target.strides[joined.axis()];
+      target.advance(graph_[part].shape[joined.axis()] * target.strides[joined.axis()],
+                     graph_.extents());
     }
   }
 
@@ -226,12 +248,16 @@ class JobLister {
     spread.matrices->array = home.slot;
     add_store(phases_[id], {.value = full_like(loop_.value(id), 0).id(), .target = home});
     const Node& product = graph_[spread.source];
-    add_product(phases_[id], describe(product, lf::ProductMode::Add, *spread.matrices),
-                product.origin);
+    add_product(phases_[id], describe(product, lf::ProductMode::Add, *spread.matrices), product);
     jobs_.back().reads.push_back(home.slot);
   }
 
-  void add_scatter(Phase phase, const Node& node, Access target, bool clears) {
+  /// Stores the values of a Scatter or an Unprefix.
+  void store_placed(Phase phase, const Node& node, Access target, bool clears) {
+    if (node.op == Op::Unprefix) {
+      add_store(phase, {node.operands[0], std::move(target), Combine::Add, clears});
+      return;
+    }
     const int64_t stride = std::exchange(target.strides[node.axis()], 0);
     add_store(phase, {.value = node.operands[0],
                       .target = std::move(target),
@@ -302,9 +328,16 @@ class JobLister {
             .c = target};
   }
 
-  void add_product(Phase phase, const lf::Product& product, const Origin& origin) {
+  /// `node` is the product that it computes, or whose weight it packs.
+  void add_product(Phase phase, const lf::Product& product, const Node& node) {
+    ProductCall call{product, node.origin};
+    const bool packs = product.mode == lf::ProductMode::Pack;
+    call.sized_offsets[0] = accesses_[node.operands[packs ? 1 : 0]].sized_offsets;
+    if (product.mode != lf::ProductMode::Packed) {
+      call.sized_offsets[1] = accesses_[node.operands[1]].sized_offsets;
+    }
     jobs_.push_back({.phase = phase,
-                     .work = ProductCall{product, origin},
+                     .work = call,
                      .reads = {product.a.array, product.b.array},
                      .writes = {product.c.array}});
   }
@@ -322,12 +355,12 @@ class JobLister {
         pack.mode = lf::ProductMode::Pack;
         pack.a = pack.b;
         pack.c = packed_[weight] = {add_slot(Storage::Shared, layout), 0, elements, 0, 0};
-        add_product(Phase::Setup, pack, node.origin);
+        add_product(Phase::Setup, pack, node);
       }
       product.mode = lf::ProductMode::Packed;
       product.b = packed_[weight];
     }
-    add_product(phases_[id], product, node.origin);
+    add_product(phases_[id], product, node);
   }
 
   /// When to write out a value that is wanted at `level`.
@@ -356,13 +389,13 @@ class JobLister {
       if (!absorbed_[term]) {
         schedule_.slots[target.slot].by_terms = is_shared;
         add_store(phase, {.value = term, .target = target, .combine = Combine::Add});
-      } else if (added.op == Op::Scatter) {
-        add_scatter(phase, added, target, /*clears=*/false);
+      } else if (added.op != Op::Matmul) {
+        store_placed(phase, added, target, /*clears=*/false);
       } else {
         const lf::Product product = describe(
             added, is_shared ? lf::ProductMode::Sum : lf::ProductMode::Add, matrices(target));
         const bool stacks = is_shared && from == Level::Step && product.k < kEnoughProductRows;
-        add_product(stacks ? Phase::Behind : phase, product, node.origin);
+        add_product(stacks ? Phase::Behind : phase, product, added);
       }
     }
   }
@@ -372,7 +405,9 @@ class JobLister {
       const Carry& carry = loop_.carries[i];
       const Access target = whole(carry_slot(i), carry.state);
       add_store(Phase::Begin, {.value = carry.initial, .target = target});
-      add_store(Phase::Step, {.value = carry.next, .target = target, .next_step = true});
+      if (!is_history(carry)) {
+        add_store(Phase::Step, {.value = carry.next, .target = target, .next_step = true});
+      }
     }
   }
 
@@ -388,7 +423,7 @@ class JobLister {
   }
 
   Schedule& schedule_;
-  bool folds_;  // cuBLAS takes plain matrices only, and GPU threads cannot share a sum
+  bool folds_;  // cuBLAS takes plain matrices, GPU threads share no sum, and folds are fixed
   Loop& loop_;
   Graph& graph_;
   std::vector<Access>& accesses_;

@@ -4,10 +4,11 @@
 
 namespace loopfuse {
 
-NestWalk::NestWalk(const Schedule& schedule, const Nest& nest)
+NestWalk::NestWalk(const Schedule& schedule, const Nest& nest, Dialect dialect)
     : schedule_(schedule),
       graph_(schedule.loop.graph),
       nest_(nest),
+      dialect_(dialect),
       local_(nest.nodes.begin(), nest.nodes.end()) {
   survey();
   merge_axes();
@@ -15,8 +16,7 @@ NestWalk::NestWalk(const Schedule& schedule, const Nest& nest)
 }
 
 NestWalk::NestWalk(const Schedule& schedule, const Nest& nest, int vector_bytes)
-    : NestWalk(schedule, nest) {
-  dialect_ = Dialect::Cpu;
+    : NestWalk(schedule, nest, Dialect::Cpu) {
   vector_lanes_ = vector_bytes / width_;
   has_partial_vector_ = axes_.back().extent % vector_lanes_ != 0;
   move_short_sums_inside();
@@ -29,18 +29,26 @@ void NestWalk::survey() {
       touched_.push_back(source_of(id));
     }
   };
+  // An index that all lanes share need not fit a vector of the values' size.
+  const auto note_index = [&](Id id) {
+    const int64_t width = width_;
+    note_value(id);
+    width_ = is_uniform(id) ? width : width_;
+  };
   for (const Id id : nest_.nodes) {
     note_value(id);
     if (graph_[id].op == Op::Gather) {
       touched_.push_back(table_of(id));
-      note_value(graph_[id].operands[1]);
+      note_index(graph_[id].operands[1]);
     } else {
       std::ranges::for_each(graph_[id].operands, note_value);
     }
   }
   for (const Store& store : nest_.stores) {
     note_value(store.value);
-    note_value(store.index >= 0 ? store.index : store.value);
+    if (store.index >= 0) {
+      note_index(store.index);
+    }
     touched_.push_back(target_of(store));
   }
   for (const Access& access : touched_) {

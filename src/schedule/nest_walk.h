@@ -11,7 +11,7 @@ namespace loopfuse {
 class NestWalk {
  public:
   /// A walk for GPU threads, which take one element at a time.
-  NestWalk(const Schedule& schedule, const Nest& nest);
+  NestWalk(const Schedule& schedule, const Nest& nest) : NestWalk(schedule, nest, Dialect::Cuda) {}
   /// A walk for CPU vectors.
   NestWalk(const Schedule& schedule, const Nest& nest, int vector_bytes);
 
@@ -57,6 +57,8 @@ class NestWalk {
     int innermost;
   };
 
+  NestWalk(const Schedule& schedule, const Nest& nest, Dialect dialect);
+
   [[nodiscard]] Access over_domain(Access access, Id shaped_like) const;
   void survey();
   void merge_axes();
@@ -65,7 +67,7 @@ class NestWalk {
   const Schedule& schedule_;
   const Graph& graph_;
   const Nest& nest_;
-  Dialect dialect_ = Dialect::Cuda;
+  Dialect dialect_;
   std::set<Id> local_;
   std::vector<Access> touched_;
   std::set<int> slots_;

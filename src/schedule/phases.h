@@ -29,7 +29,9 @@ inline constexpr int64_t kEnoughProductRows = 64;
 
 /// Whether a product's right operand is the same in all its uses, and so is packed once.
 inline bool has_weight(const Graph& graph, const Node& product) {
-  return graph[product.operands[1]].level == Level::Shared && product.level != Level::Shared;
+  const Node& weight = graph[product.operands[1]];
+  return weight.level == Level::Shared && product.level != Level::Shared &&
+         !is_sized(graph.extents(), weight.shape);
 }
 
 /// Hoists invariants out of the steps, and moves products with weights that are not on the

@@ -16,6 +16,7 @@ enum class Storage : uint8_t {
   Output,
   Shared,   // one copy
   Row,      // one per row, overwritten at each step
+  History,  // one per row, which the steps update in place
   Chunk,    // one per row and step of a chunk
   Carry,    // like Chunk, and one more: step t reads entry t and writes entry t + 1
   Partial,  // one per thread, starting at zero; the runtime adds them up into a Shared total
@@ -50,10 +51,10 @@ struct Nest {
 };
 
 /// The time that a nest takes per row and step, roughly, in multiply-adds of a product.
-inline int64_t operations_of(const Nest& nest) {
+inline int64_t operations_of(const Nest& nest, const Resizer& resize = {}) {
   constexpr int64_t kPerStatement = 4;  // an estimate: it loads and stores, unlike a product's
   return kPerStatement * (count_of(nest.nodes) + count_of(nest.stores)) *
-         element_count(nest.domain);
+         resize(element_count(nest.domain));
 }
 
 /// Then the divisor is checked, since PyTorch raises an error for zero.
@@ -76,6 +77,7 @@ inline constexpr int64_t kOperationsPerMember = 1 << 17;
 struct ProductCall {
   lf::Product product;
   Origin origin;
+  std::array<Ints, 2> sized_offsets = {};  // of a and b; see Access
 };
 
 struct RoutineCall {
@@ -100,6 +102,7 @@ struct Schedule {
   std::vector<Access> accesses;  // of each node
   PerPhase<std::vector<Task>> tasks;
   std::vector<HostCall> host_calls;
+  std::vector<int> extent_slots;  // that hold the value of each of the graph's extents
 
   [[nodiscard]] const std::vector<Task>& in(Phase phase) const {
     return tasks[static_cast<size_t>(phase)];

@@ -17,6 +17,8 @@ from loopfuse._capture.interpreter.syntax import SyntaxWalker
 from loopfuse._capture.planning.draft import Draft
 from loopfuse._capture.planning.planner import make_plan
 from loopfuse._capture.planning.refused import refused_plan
+from loopfuse._capture.planning.sized_plan import agree, integers_of
+from loopfuse._capture.tracing.axes import differs
 from loopfuse._capture.tracing.function_filter import FunctionFilter
 from loopfuse._capture.tracing.hints import Hints, RecordAgain
 from loopfuse._capture.tracing.recorder import Recorder
@@ -38,7 +40,7 @@ from loopfuse._plan.streams import Stream
 from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
 from loopfuse._source.names import never_shared_in
 
-MOST_ATTEMPTS = 12  # each finds more counters or lists, and few steps need over three
+MOST_ATTEMPTS = 24  # each finds more counters or lists, and few steps need over three
 UNROLLED_IN_WHILE = 32  # inner steps, in a loop whose own length is unknown
 TOO_DEEP = Refusal(
     "its calls or expressions are nested too deeply",
@@ -77,8 +79,7 @@ class Offer:
 
 def _current_item(interpreter: Interpreter, stream: Stream, items: list[Any]) -> Any:
     world = interpreter.world
-    step = Scalar(0, True)
-    step.next = Scalar(1, True, operator.add, (step, 1))
+    step = world.step_number()
 
     def values() -> Iterator[Any]:
         for number, column in enumerate(stream.columns()):
@@ -174,6 +175,11 @@ def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
         return plan, world
     except (Refusal, Exception) as error:
         refusal = _refusal_for(error, is_step_over=draft is not None)
+    if isinstance(refusal, RecordingRaised) and world.axes.all:  # perhaps because of a witness
+        if world.shrinking and not hints.uses_whole_states:
+            hints.uses_whole_states = True
+            raise RecordAgain
+        refusal = differs("a tensor that has to fit another")
     if draft is not None:
         return refused_plan(interpreter, refusal, draft.invariants, is_whole_step=True), world
     refusal.line = refusal.line or recorder.line
@@ -193,6 +199,20 @@ def _alternating_branches(plan: Plan, world: World, steps: int) -> set[Any]:
 
 
 def _settle(offer: Offer, hints: Hints) -> tuple[Plan, World]:
+    """PyTorch's functions see witnesses. Other witnesses show whether they make more of them."""
+    plan, world = _follow_hints(offer, hints)
+    if plan.refusal is not None or not world.axes.all:
+        return plan, world
+    for _ in range(2):  # the first witnesses were chosen before all the step's integers were known
+        hints.integers |= integers_of(plan.recording)
+        other, other_world = _follow_hints(offer, hints)
+        if other.refusal is None and agree(plan.recording, other.recording):
+            return plan, world
+        plan, world = other, other_world
+    raise differs("an operation works in a way of its own on a tensor that")
+
+
+def _follow_hints(offer: Offer, hints: Hints) -> tuple[Plan, World]:
     for _ in range(MOST_ATTEMPTS):
         with contextlib.suppress(RecordAgain):
             return _attempt(offer, hints)

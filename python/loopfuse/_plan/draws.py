@@ -14,6 +14,10 @@ class Draw:
     generator: torch.Generator | None
     sample: Tensor  # with the strides of the tensor that eager fills, which decide the order
     mask: Any  # the condition under which the step draws, or None for always
+    shape: tuple[Any, ...] | None = (
+        None  # if it changes: numbers, and scalars for the sizes that do
+    )
+    whole: tuple[Any, ...] | None = None  # then the input's shape is the largest that this has
 
     def fill(self, tensor: Tensor) -> Tensor:
         if self.method == "native_dropout":  # it takes no generator

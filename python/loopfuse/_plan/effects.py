@@ -48,7 +48,16 @@ class Grown:
     dim: int
 
 
-Template = Fixed | Outside | Computed | Result | Built | Grown  # how to make a value again
+@dataclass(frozen=True, eq=False)
+class Part:
+    """A tensor whose size changes. It is the leading corner of `whole`."""
+
+    tensor: int
+    whole: int
+    shape: Sequence[Any]  # of numbers and scalars
+
+
+Template = Fixed | Outside | Computed | Result | Built | Grown | Part  # how to make a value again
 
 
 @dataclass(frozen=True)

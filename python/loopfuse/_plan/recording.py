@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from loopfuse._errors import Line
+from loopfuse._plan.extents import Extent, resized
 
 CPU = torch.device("cpu")
 HALVES = (torch.float16, torch.bfloat16)
@@ -71,13 +72,18 @@ class Call:
     grad_enabled: bool = True
     target: int | None = None  # the tensor that it edits in place
     is_replayed: bool = True  # false inside a custom function, which a replay calls as a whole
+    extents: Sequence[Extent] = ()  # of its tensors and integers
 
     def operands(self) -> Iterator[int]:
-        return refs_in(list(self.arguments.values()))
+        yield from refs_in(list(self.arguments.values()))
+        yield from (extent.count for extent in self.extents)
 
     def run(self, values: dict[int, Tensor]) -> list[Tensor]:
         """In PyTorch, on the tensors in `values`."""
         arguments = self.arguments.copy()
+        if self.extents:
+            sizes = {extent.witness: int(values[extent.count]) for extent in self.extents}
+            arguments = {name: resized(value, sizes) for name, value in arguments.items()}
         for name, value in self._with_tensors:
             is_single = type(value) is Ref
             arguments[name] = values.get(value.index) if is_single else _looked_up(value, values)
@@ -91,13 +97,13 @@ class Call:
     def is_movable(self) -> bool:
         """Whether PyTorch can run it apart from the rest of the step, under `vmap`."""
         is_plain = self.name.startswith("aten::") or self.name in (BRANCH, THROUGH_HALF)
-        return self.is_replayed and is_plain
+        return self.is_replayed and is_plain and not self.extents
 
     def can_be_hosted(self) -> bool:
         """Whether it does the same on copies of its tensors, and has dense gradients."""
         reads_layout = self.name.startswith(("aten::as_strided", "loopfuse::"))
         is_sparse = any(self.arguments.get(name) is True for name in ("sparse", "sparse_grad"))
-        return not reads_layout and not is_sparse
+        return not (reads_layout or is_sparse or self.extents)
 
 
 def operands_of(calls: Iterable[Call]) -> set[int]:
@@ -137,6 +143,9 @@ class Recording:
 
     def root(self, tensor: int) -> int:
         return self.tensors[tensor].root
+
+    def extents(self) -> list[Extent]:
+        return sorted({extent for call in self.calls for extent in call.extents})
 
     def edited_roots(self) -> set[int]:
         return {self.root(call.target) for call in self.calls if call.target is not None}
@@ -192,6 +201,7 @@ class Recording:
             [(i.tensor, int(i.role), i.next, i.detached) for i in inputs],
             outputs,
             SPLITS_TIES,
+            self.extents(),
         )
 
 

@@ -71,12 +71,87 @@ class Picked:
     read: int
 
 
-Source = Variable | Tail | Constant | Number | Noise | Elements | Picked
+@dataclass(frozen=True)
+class Largest:
+    """The largest value that a number has in a launch."""
+
+    scalar: Any
+
+
+@dataclass(frozen=True)
+class Interval:
+    """For each step, a mask of the positions from `start` up to `stop`."""
+
+    start: Any
+    stop: Any
+    size: int
+
+
+@dataclass(frozen=True)
+class Positions:
+    """For each step, `count` positions from `start` on, of which none is beyond `last`."""
+
+    start: Any
+    count: int
+    last: int
+
+
+@dataclass(frozen=True)
+class Padded:
+    """What a history or a state that shrinks starts from, followed by zeros."""
+
+    entries: "Variable | Joined | Written"
+    dim: int
+    size: int | Largest
+
+
+@dataclass(frozen=True)
+class Joined:
+    """The elements of a list, stacked or concatenated."""
+
+    read: int
+    like: tuple[Any, ...]  # the signature of each
+    stacks: bool
+
+
+@dataclass(frozen=True)
+class Written:
+    """The slots of a buffer that steps write one after another, from the oldest to the newest."""
+
+    base: Base
+    position: Scalar
+    is_ring: bool  # if not, the slots from the first write on are left out
+
+
+@dataclass(frozen=True)
+class UnequalElements:
+    """One tensor of a list per step, each followed by zeros along an axis on which they differ."""
+
+    base: Base
+    position: Scalar
+    dim: int
+    size: int
+
+
+Source = (
+    Variable
+    | Tail
+    | Constant
+    | Number
+    | Noise
+    | Elements
+    | Picked
+    | Largest
+    | Interval
+    | Positions
+    | Padded
+    | UnequalElements
+)
 
 
 def is_users(source: Source) -> bool:
     """Whether the user holds its tensors."""
-    return not isinstance(source, Number | Noise)
+    return isinstance(source, Variable | Tail | Constant | Elements | Picked)
 
 
 def signature(element: Any) -> tuple[Any, ...]:

@@ -108,6 +108,15 @@ class Stretch:
         return [at + size if at < 0 else at for at, is_taken in pairs if is_taken]
 
 
+def steps_in_turn(positions: Sequence[int], slots: int, is_ring: bool) -> int:
+    """How many of the positions follow the one before. In a ring, the first follows the last."""
+    for step, position in enumerate(positions):
+        expected = positions[0] % slots + step
+        if position % slots != (expected % slots if is_ring else expected):
+            return step
+    return len(positions)
+
+
 def _leaf_value(invariants: Invariants, values: list[Any], leaf: Scalar) -> Any:
     if leaf.tensor is not None:
         return Stretch(invariants, values, 1).invariant(leaf.tensor).item()

@@ -72,6 +72,7 @@ class FusedLoop(torch.autograd.Function):
         *results, tape = output
         needed = ctx.variant.needed or [False] * len(tensors)
         ctx.set_materialize_grads(False)
+        ctx.histories = {i: results[result].detach() for i, result in ctx.loop.histories.items()}
         ctx.mark_non_differentiable(
             *(r for r, flows in zip(results, ctx.variant.differentiable, strict=True) if not flows)
         )
@@ -93,7 +94,10 @@ class FusedLoop(torch.autograd.Function):
         presence = _presence(ctx, given)
         if is_plain_backward(tape, *given):
             try:
-                return None, *_backward_by_kernel(ctx, inputs, given, presence, tape)
+                found = _backward_by_kernel(ctx, inputs, given, presence, tape)
+                # A zero gradient for an unused entry may have met an infinite derivative.
+                if not ctx.loop.computes_unused or not any(map(_has_nan, found)):
+                    return None, *found
             except _core.BuildError as error:
                 report(ctx.loop.place, backward_refusal(error))
             StepCounts.eager += ctx.steps
@@ -102,6 +106,10 @@ class FusedLoop(torch.autograd.Function):
 
 # `apply` would work this out again on every call.
 vars(FusedLoop.forward)["__signature__"] = inspect.signature(FusedLoop.forward)
+
+
+def _has_nan(gradient: Tensor | None) -> bool:
+    return gradient is not None and bool(gradient.sum().isnan())
 
 
 def _presence(ctx: Any, given: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -135,6 +143,8 @@ def _backward_by_kernel(
     }
     targets = [*results.values(), *reached.values()]
     with torch._C._profiler._RecordFunctionFast(f"loopfuse::{loop.place.function} backward"):
+        # The kernel reads each history as the last step left it.
+        inputs = [ctx.histories.get(i, tensor) for i, tensor in enumerate(inputs)]
         arguments = inputs, [*given, *presence], targets, tape, ctx.steps, loop.resources()
         loop.backward(variant, *arguments, host=ctx.host)
     for position, flags in reached.items():

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._errors import Place
-from loopfuse._plan.recording import BRANCH, Input, Recording, Role, replay
+from loopfuse._plan.extents import resized
+from loopfuse._plan.recording import BRANCH, Input, Recording, Role, TensorInfo, replay
 from loopfuse._run import gpu
 from loopfuse._run.host_calls import HostCalls
 from loopfuse._run.placement import without_halves
@@ -25,10 +26,19 @@ class CoreLoop(abc.ABC):
         self.executable, self.place, self.device = executable, place, device
         self.gpu = gpu.gpu_of(device)
         self.has_branches = False
+        self.computes_unused = False  # entries of a history or rows, which eager does not visit
+        self.histories: dict[int, int] = {}  # among the results, by the position of the input
         self.roles: dict[int, Role] = {}  # by position; an input that is not listed is invariant
 
     @abc.abstractmethod
     def empty_results(self, steps: int, rows: int) -> list[Tensor]: ...
+
+    def allocate(
+        self, variant: _core.Variant, tensors: Sequence[Tensor], steps: int
+    ) -> list[Tensor]:
+        """The results, then the tape."""
+        tape = torch.empty(variant.tape_bytes(steps, ()), dtype=torch.uint8, device=self.device)
+        return [*self.empty_results(steps, variant.rows), tape]
 
     @abc.abstractmethod
     def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
@@ -81,8 +91,7 @@ class CoreLoop(abc.ABC):
         host: HostCalls | None = None,
     ) -> tuple[Tensor, ...]:
         """The results, then the tape."""
-        results = self.empty_results(steps, variant.rows)
-        tape = torch.empty(variant.tape_bytes(steps), dtype=torch.uint8, device=self.device)
+        *results, tape = self.allocate(variant, tensors, steps)
         self._run(variant.forward, host, tensors, results, tape, steps, resources)
         return *results, tape
 
@@ -118,6 +127,16 @@ class RecordedLoop(CoreLoop):
         self.carries = [item for item in self.inputs if item.role == Role.CARRY]
         self._finals = [recording.tensors[carry.tensor] for carry in self.carries]
         self._blocks = [recording.tensors[output] for output in self.outputs]
+        positions = {item.tensor: position for position, item in enumerate(self.inputs)}
+        extents = Recording(self._infos, self.calls).extents()
+        self.computes_unused = bool(extents)
+        self._counts = {e.witness: positions[e.count] for e in extents if not e.is_selection}
+        stored = {call.results[0] for call in self.calls if call.name == "loopfuse::store"}
+        self.histories = {
+            positions[carry.tensor]: result
+            for result, carry in enumerate(self.carries)
+            if carry.next in stored
+        }
         self.time_axes: dict[int, int] = {}  # where `stack` wanted time in an output, last call
 
     def host_calls(self, variant: _core.Variant | None = None) -> HostCalls | None:
@@ -126,10 +145,30 @@ class RecordedLoop(CoreLoop):
         differentiated = {} if variant is None else variant.host_gradients
         return HostCalls(self.calls, self._infos, self.device, differentiated)
 
+    def allocate(
+        self, variant: _core.Variant, tensors: Sequence[Tensor], steps: int
+    ) -> list[Tensor]:
+        if not self._counts:
+            return super().allocate(variant, tensors, steps)
+        sizes = {witness: int(tensors[i].max()) for witness, i in self._counts.items()}
+        finals, blocks = (
+            [dataclasses.replace(info, shape=resized(info.shape, sizes)) for info in infos]
+            for infos in (self._finals, self._blocks)
+        )
+        tape = torch.empty(
+            variant.tape_bytes(steps, tensors), dtype=torch.uint8, device=self.device
+        )
+        return [*self._empty(finals, blocks, steps), tape]
+
     def empty_results(self, steps: int, rows: int) -> list[Tensor]:
+        return self._empty(self._finals, self._blocks, steps)
+
+    def _empty(
+        self, finals: list[TensorInfo], blocks: list[TensorInfo], steps: int
+    ) -> list[Tensor]:
         device = self.device
-        results = [torch.empty(i.shape, dtype=i.kernel_dtype, device=device) for i in self._finals]
-        for output, info in zip(self.outputs, self._blocks, strict=True):
+        results = [torch.empty(i.shape, dtype=i.kernel_dtype, device=device) for i in finals]
+        for output, info in zip(self.outputs, blocks, strict=True):
             axis = self.time_axes.get(output, 0)
             order = [*range(1, axis + 1), 0, *range(axis + 1, len(info.shape) + 1)]
             shape = (steps, *info.shape)

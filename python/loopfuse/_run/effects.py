@@ -20,10 +20,12 @@ from loopfuse._plan.effects import (
     Outside,
     Overwrite,
     OverwriteEach,
+    Part,
     Result,
     Store,
     Template,
 )
+from loopfuse._plan.extents import leading
 from loopfuse._plan.places import set_place
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.stretch import Stretch
@@ -103,6 +105,9 @@ class Effects:
             case Built(build, parts):
                 last = build([self._last(part) for part in parts])
                 return self._built.setdefault((build, self.stretch.steps - 1), last)
+            case Part(_, whole, shape):
+                corner = leading(map(self.stretch.scalars.last, shape))
+                return self.outputs.finals[whole][corner].clone()
             case Grown(read, piece, dim):
                 self.time_axes[piece] = dim
                 pieces = self.outputs.blocks[piece].movedim(0, dim).flatten(dim, dim + 1)
@@ -117,6 +122,9 @@ class Effects:
                 return [*map(self.stretch.scalars.per_step(scalar).__getitem__, steps)]
             case Result(tensor):
                 return self.outputs.elements(tensor, steps)
+            case Part(tensor, whole, shape):
+                sizes = zip(*map(self.stretch.scalars.per_step, shape), strict=True)
+                return [*map(self.outputs.corners(tensor, whole, [*sizes]).__getitem__, steps)]
             case Built(build, parts):
                 columns = [self._each(part, steps) for part in parts]
                 return [

@@ -14,6 +14,7 @@ from loopfuse._plan.scalars import is_array
 from loopfuse._plan.sources import Elements, Source
 from loopfuse._plan.stretch import Stretch
 from loopfuse._run.reach import Reach, stack_steps
+from loopfuse._run.sized_inputs import SIZED_SOURCES, fetch_sized
 
 
 @dataclass
@@ -89,6 +90,8 @@ def fetch_inputs(
             tensors.append(_fetch_elements(source, item.tensor, stretch, reach))
         elif isinstance(source, sources.Picked):
             tensors.append(stack_steps(reach, item.tensor, stretch.picked(source)))
+        elif isinstance(source, SIZED_SOURCES):
+            tensors.append(fetch_sized(source, stretch))
         elif isinstance(source, sources.Noise):
             tensors.append(noise[source.tensor])
         elif isinstance(source, sources.Number) and source.scalar.varies:

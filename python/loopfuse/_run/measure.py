@@ -15,6 +15,7 @@ from loopfuse._plan.sources import Source, signature
 from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
 from loopfuse._run.edits import is_lent
 from loopfuse._run.inputs import lagged_position
+from loopfuse._run.sized_inputs import limit_by_sized_source
 
 HORIZON_GROWTH = 16  # so that all the shorter looks cost a fifteenth of the last
 
@@ -71,6 +72,8 @@ def _limit_by_source(source: Source, stretch: Stretch) -> None:
             exists = 0 <= at < stretch.size(base)
             if not exists or (like is not None and signature(items[at]) != like):
                 scalars.end_at(0)
+        case _:
+            limit_by_sized_source(source, stretch)
 
 
 def _limit_by_edits(plan: Plan, stretch: Stretch) -> None:

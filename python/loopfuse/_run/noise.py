@@ -3,7 +3,7 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from loopfuse._plan.draws import Draw
+from loopfuse._plan.extents import leading
 from loopfuse._plan.scalars import Evaluation
 from loopfuse._session import current
 
@@ -48,27 +49,50 @@ def _draw(draws: Mapping[int, Draw], scalars: Evaluation) -> dict[int, Tensor]:
         spacing = _spacing_for_one_call(ordered, scalars.steps)
         taken = [scalars.taken(draw.mask) for draw in ordered]
         blocks = (
-            _in_one_call(ordered, scalars.steps, spacing) if spacing else _in_turn(ordered, taken)
+            _in_one_call(ordered, scalars.steps, spacing)
+            if spacing
+            else _in_turn(ordered, taken, scalars)
         )
         noise.update(zip(in_order, blocks, strict=True))
     return noise
 
 
-def _in_turn(draws: list[Draw], taken: Sequence[Sequence[bool]]) -> list[Tensor]:
+def _in_turn(
+    draws: list[Draw], taken: Sequence[Sequence[bool]], scalars: Evaluation | None = None
+) -> list[Tensor]:
     """Makes eager's very calls, in its order."""
     blocks, columns = [], []
     for draw, is_taken in zip(draws, taken, strict=True):
         sample = draw.sample
-        blocks.append(sample.new_empty((len(is_taken), *sample.shape)))
-        if draw.mask is not None:
-            blocks[-1].copy_(sample)  # valid numbers, for the steps that draw none
-        fill = draw.fill if sample.is_contiguous() else functools.partial(_fill_strided, draw)
-        columns.append(zip(itertools.repeat(fill), blocks[-1].unbind(), is_taken))
+        if draw.shape is not None and scalars is not None:
+            block, elements = _corners(draw, scalars)
+            fill: Callable[[Tensor], Tensor] = functools.partial(_fill_corner, draw)
+        else:
+            block = sample.new_empty((len(is_taken), *sample.shape))
+            elements = block.unbind()
+            if draw.mask is not None:
+                block.copy_(sample)  # valid numbers, for the steps that draw none
+            fill = draw.fill if sample.is_contiguous() else functools.partial(_fill_strided, draw)
+        blocks.append(block)
+        columns.append(zip(itertools.repeat(fill), elements, is_taken))
     for step in zip(*columns, strict=True):
         for fill, element, is_drawn in step:
             if is_drawn:
                 fill(element)
     return blocks
+
+
+def _corners(draw: Draw, scalars: Evaluation) -> tuple[Tensor, Sequence[Tensor]]:
+    """For a draw whose shape changes: a block that holds every step's, and each step's part."""
+    assert draw.shape is not None and draw.whole is not None
+    whole = [max(scalars.per_step(size)) for size in draw.whole]
+    block = draw.sample.new_ones((scalars.steps, *whole))
+    shapes = zip(*map(scalars.per_step, draw.shape), strict=True)
+    return block, [step[leading(shape)] for step, shape in zip(block, shapes, strict=True)]
+
+
+def _fill_corner(draw: Draw, corner: Tensor) -> Tensor:
+    return corner.copy_(draw.fill(corner.new_empty(corner.shape)))
 
 
 def _fill_strided(draw: Draw, element: Tensor) -> Tensor:
@@ -92,6 +116,7 @@ def _spacing_for_one_call(draws: list[Draw], steps: int) -> int:
     kinds = {(draw.method, draw.parameters, draw.generator, draw.sample.dtype) for draw in draws}
     is_simple = all(d.mask is None and d.sample.is_cpu and d.sample.is_contiguous() for d in draws)
     # A trial needs a generator of its own, which `native_dropout` does not take.
+    is_simple = is_simple and all(draw.shape is None for draw in draws)
     if len(kinds) > 1 or not is_simple or draws[0].method == "native_dropout":
         return 0
     if steps not in known and len(known) < MOST_TRIED_LENGTHS:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from loopfuse._plan.links import Links
 from loopfuse._plan.recording import replay
+from loopfuse._run.corners import cut_corners
 from loopfuse._run.edits import EditMark
 from loopfuse._run.inputs import Originals
 from loopfuse._run.reach import Reach, watch_steps
@@ -42,6 +43,7 @@ class Outputs:
         self._keys: dict[Key, Key] = {}  # what `_resolve` has found
         self._objects: dict[Key, Tensor] = {}  # by the key at which each was made
         self._unwatched: dict[Key, Tensor] = {}  # finals whose gradients autograd sees whole so far
+        self._corners: dict[int, list[Tensor]] = {}
         self._split: set[int] = set()  # roots of which the user has the elements
         self._joined: set[int] = set()  # tensors of which the user has a stack
         for tensor in links.finals:
@@ -138,6 +140,16 @@ class Outputs:
             if first_steps:
                 self._cut(tensor, {step: key for key, step in first_steps.items()})
         return [self._objects[key] for key in keys]
+
+    def corners(self, tensor: int, whole: int, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+        """For each step, a tensor whose shape changes. `whole` has it in its leading corner."""
+        if tensor not in self._corners:
+            corners = cut_corners(self.blocks[whole], shapes)
+            self._corners[tensor] = list(watch_steps(self._reach, whole, corners))
+            for step, corner in enumerate(corners):
+                if corner.requires_grad and tensor in self.links.hidden_uses:
+                    self._gradients.watch(corner, tensor, step)
+        return self._corners[tensor]
 
     def _cut_roots(self, keys: list[Key]) -> None:
         """All at once, those that `_shared_object` would cut one by one."""

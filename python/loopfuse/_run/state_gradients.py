@@ -182,6 +182,11 @@ class StateGradients:
             self._makers[self._exit].note(tuple(gradients))
         self._reach.require_original_inputs(self._step.place)
         inputs, tensors = self._inputs(ctx), sorted({state.key[1] for state in asked})
+        if any(self._step.changes_size(tensor) for tensor in tensors):
+            raise RuntimeError(
+                f"loopfuse cannot give the gradient at a state of {self.describe()} whose size "
+                "changes. Register a hook inside the loop, which then runs in PyTorch."
+            )
         totals = self._totals(inputs, tensors, gradients)
         for state in asked:
             step, tensor = state.key

@@ -40,6 +40,10 @@ class CompiledStep:
         self._varying = self._recording.dependents(changing)
         self._saved: dict[tuple[int, ...], set[int]] = {}  # by the inputs that need gradients
 
+    def changes_size(self, tensor: int) -> bool:
+        shape = self.recorded.tensors[tensor].shape
+        return any(size % e.witness == 0 for e in self.recorded.extents() for size in shape)
+
     def describe(self) -> StepDescription:
         infos = [self.recorded.tensors[carry.tensor] for carry in self.loop.carries]
         carried = [f"{info.name or 'an earlier element'} {list(info.shape)}" for info in infos]

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from loopfuse._capture.tracing.buffers import Buffers
+from loopfuse._capture.tracing.recalls import Recalls
 from loopfuse._capture.tracing.scope import Scope
 from loopfuse._capture.tracing.world import World
 
@@ -16,6 +17,7 @@ class Interpreter(abc.ABC):
     def __init__(self, world: World, trusts_hidden_code: bool) -> None:
         self.world, self.recorder = world, world.recorder
         self.buffers = Buffers(world)
+        self.recalls = Recalls(self.buffers)
         self.trusts_hidden_code = trusts_hidden_code  # whether code without source may just run
         self.ran_hidden_code = False
         self.data_of: dict[int, Tensor] = {}  # for each result of `.data`, the tensor itself

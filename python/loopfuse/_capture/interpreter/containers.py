@@ -20,8 +20,10 @@ from loopfuse._capture.interpreter.iteration import (
 from loopfuse._capture.interpreter.members import special_method
 from loopfuse._capture.interpreter.values import DictView, require_number
 from loopfuse._capture.tracing import picks
+from loopfuse._capture.tracing.buffers import LONGEST_LAG
 from loopfuse._capture.tracing.function_filter import advice_on_unrecorded
 from loopfuse._capture.tracing.hints import RecordAgain
+from loopfuse._capture.tracing.recalls import ListPart
 from loopfuse._errors import Refusal
 from loopfuse._plan.places import CONTAINERS, MISSING, get_place, is_constant
 from loopfuse._plan.scalars import Scalar, is_array, value_of, varies
@@ -88,7 +90,9 @@ def length(interpreter: Interpreter, holder: Any) -> Any:
         return len(keys_of(interpreter, holder.mapping))
     if isinstance(holder, Tensor) or is_constant(holder):
         interpreter.world.measured.add(id(holder))
-        return len(holder)
+        return (
+            interpreter.world.axes.real(len(holder)) if isinstance(holder, Tensor) else len(holder)
+        )
     if is_array(holder):
         return interpreter.world.test(holder, len)
     return interpreter.call(_method(interpreter, holder, "__len__"))
@@ -100,6 +104,13 @@ def _method(interpreter: Interpreter, holder: Any, name: str) -> Any:
     return method
 
 
+def _element(interpreter: Interpreter, sequence: Any, position: Any) -> Any:
+    world, growing = interpreter.world, interpreter.buffers.growing(sequence)
+    if growing is not None and world.outside[id(sequence)].path in world.hints.recalled:
+        return interpreter.recalls.element(growing, position)
+    return interpreter.buffers.list_element(sequence, position)
+
+
 def _sequence_method(
     interpreter: Interpreter, sequence: Any, name: str, args: tuple[Any, ...]
 ) -> Any:
@@ -107,8 +118,11 @@ def _sequence_method(
     match name, args:
         case "__getitem__", [slice() as part]:
             growing, (start, stop, step) = buffers.growing(sequence), slice_parts(interpreter, part)
-            if growing is not None and stop is None and step is None and world.fix(start or 0) < 0:
-                return [buffers.list_element(sequence, i) for i in range(world.fix(start), 0)]
+            if growing is not None and step is None:
+                back = 0 if stop is not None or varies(start) else -world.fix(start or 0)
+                if 0 < back <= min(LONGEST_LAG, value_of(growing.length)):
+                    return [_element(interpreter, sequence, i) for i in range(-back, 0)]
+                return ListPart(sequence, start, stop, growing.length)
             kind = list if isinstance(sequence, list) else tuple
             return kind(
                 world.read(sequence, i)
@@ -116,7 +130,7 @@ def _sequence_method(
             )
         case "__getitem__", [key]:
             if buffers.moves(sequence, key):
-                return buffers.list_element(sequence, key)
+                return _element(interpreter, sequence, key)
             return world.read(sequence, _position(interpreter, sequence, key))
         case "__setitem__", [key, value] if not isinstance(key, slice):
             if buffers.moves(sequence, key):

@@ -6,41 +6,62 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loopfuse._capture.interpreter import slicing
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import iterate, plain, slice_parts
 from loopfuse._capture.interpreter.scalar_tensors import as_tensor
+from loopfuse._capture.tracing.axes import differs
 from loopfuse._capture.tracing.buffers import LONGEST_LAG
 from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan.scalars import Scalar, is_integer, value_of, varies
 
 
-def _moving_axis(tensor: Tensor, index: list[Any]) -> tuple[int, int] | None:
-    """The first entry of an index that changes with the step, and the axis that it addresses."""
+def _axes_of(tensor: Tensor, index: list[Any]) -> dict[int, int]:
+    """The first axis that each entry of an index addresses, by the entry's position."""
 
-    def axes(entry: Any) -> int:
+    def count(entry: Any) -> int:
         if isinstance(entry, Tensor) and entry.dtype == torch.bool:
             return entry.dim()
         return int(entry is not None and entry is not ... and not isinstance(entry, bool))
 
-    for position, entry in enumerate(index):
-        if varies(entry) or (
-            isinstance(entry, slice) and (varies(entry.start) or varies(entry.stop))
-        ):
-            if any(earlier is ... for earlier in index[:position]):
-                return position, tensor.dim() - sum(map(axes, index[position:]))
-            return position, sum(map(axes, index[:position]))
-    return None
+    dims = {}
+    for position in filter(lambda position: count(index[position]), range(len(index))):
+        if any(earlier is ... for earlier in index[:position]):
+            dims[position] = tensor.dim() - sum(map(count, index[position:]))
+        else:
+            dims[position] = sum(map(count, index[:position]))
+    return dims
 
 
-def _window(interpreter: Interpreter, size: int, part: slice) -> tuple[Any, int]:
+def _moves(entry: Any) -> bool:
+    return varies(entry) or (
+        isinstance(entry, slice) and (varies(entry.start) or varies(entry.stop))
+    )
+
+
+def _is_sized(interpreter: Interpreter, tensor: Tensor, dim: int) -> bool:
+    return 0 <= dim < tensor.dim() and interpreter.world.axes.is_sized(tensor.size(dim))
+
+
+def _is_ragged(interpreter: Interpreter, tensor: Tensor, dim: int, entry: Any, node: Any) -> bool:
+    """Whether the entry is left to slicing.py, since its length or its axis may change."""
+    hints = interpreter.world.hints
+    if _is_sized(interpreter, tensor, dim):
+        return (isinstance(entry, slice) and not _selects_all([entry])) or is_integer(
+            value_of(entry)
+        )
+    if not isinstance(entry, slice) or not _moves(entry):
+        return False
+    is_window = varies(entry.start) and varies(entry.stop)
+    return not is_window or node in hints.masked or node in hints.gathered
+
+
+def _window(interpreter: Interpreter, size: int, part: slice, node: Any) -> tuple[Any, int]:
     """The start and the constant length of a moving slice."""
     world = interpreter.world
-    is_inside = part.step is None and part.start is not None and part.stop is not None
-    if is_inside:
-        length = world.compute(operator.sub, part.stop, part.start)
-        is_inside = (
-            world.assume(world.compute(operator.ge, part.start, 0)) and world.assume(length) > 0
-        )
+    length = world.compute(operator.sub, part.stop, part.start)
+    is_inside = part.step is None and world.assume(world.compute(operator.ge, part.start, 0))
+    is_inside = is_inside and world.assume(length, node) > 0
     if not is_inside or value_of(part.stop) > size:
         if is_inside:  # the refusal holds only for steps that reach past the end
             world.assume(world.compute(operator.gt, part.stop, size))
@@ -75,21 +96,27 @@ def _locate(
     interpreter: Interpreter, tensor: Tensor, index: list[Any], node: Any, overwrites: bool
 ) -> tuple[Tensor, list[Any]]:
     """Take the moving entries out of an index: what they select, and the rest of the index."""
-    if (moving := _moving_axis(tensor, index)) is None:
+    dims = _axes_of(tensor, index)
+    ragged = [p for p, dim in dims.items() if _is_ragged(interpreter, tensor, dim, index[p], node)]
+    moving = [p for p in dims if _moves(index[p]) and p not in ragged]
+    is_gathered = node in interpreter.world.hints.gathered
+    if ragged and (is_gathered or not moving):
+        return tensor, index
+    if not moving:
         return tensor, _without_value_reads(index)
-    position, dim = moving
+    position, dim = moving[0], dims[moving[0]]
     entry, before, after = index[position], index[:position], index[position + 1 :]
     if not isinstance(entry, slice) and not is_integer(entry.value):
         raise Refusal(
             "an index that changes from step to step is no integer", "convert it with `int`"
         )
-    if node in interpreter.world.hints.gathered:
+    if is_gathered:
         return tensor, _gathering(interpreter, index)
     is_target, overwrites = overwrites, overwrites and _selects_all(before + after)
     if not isinstance(entry, slice):
         element = interpreter.buffers.tensor_element(tensor, dim, entry, node, overwrites)
         return _locate(interpreter, element, before + after, node, False)
-    start, length = _window(interpreter, tensor.size(dim), entry)
+    start, length = _window(interpreter, tensor.size(dim), entry, node)
     if length == 1:
         element = interpreter.buffers.tensor_element(
             tensor, dim, start, node, overwrites
@@ -121,14 +148,10 @@ def _without_value_reads(index: list[Any]) -> list[Any]:
 
 def _gathering(interpreter: Interpreter, index: list[Any]) -> list[Any]:
     """The index with tensors for its moving entries, for a tensor that changes as well."""
-    if any(
-        isinstance(e, Tensor | list)
-        or (isinstance(e, slice) and (varies(e.start) or varies(e.stop)))
-        for e in index
-    ):
+    if any(isinstance(entry, Tensor | list) for entry in index):
         raise StepsDiffer(
-            "a tensor that changes is sliced at a position that moves",
-            "keep the window in a variable, and shift it with torch.cat",
+            "a tensor that changes is indexed both by the step and by a tensor",
+            "index it by one position at a time, as in `x[i][j]`",
         )
     if sum(map(varies, index)) > 1:
         raise Refusal(
@@ -146,33 +169,121 @@ def _gathered_axis(tensor: Tensor, index: list[Any]) -> int:
     return skipped + sum(isinstance(entry, slice) or entry is None for entry in index[:position])
 
 
-def _resolve(
-    interpreter: Interpreter, tensor: Tensor, key: Any, node: Any, overwrites: bool
-) -> tuple[Tensor, Any, int | None]:
-    """What to index, with which plain index, and the axis that gathering adds to the result."""
-    original = _as_index(interpreter, key)
-    element, index = _locate(interpreter, tensor, original, node, overwrites)
+def _first_ragged(
+    interpreter: Interpreter, tensor: Tensor, index: list[Any], node: Any
+) -> tuple[int, int] | None:
+    """Its position in the index, and its axis."""
+    dims = _axes_of(tensor, index).items()
+    return next((p for p in dims if _is_ragged(interpreter, tensor, p[1], index[p[0]], node)), None)
+
+
+def _without(index: list[Any], position: int) -> list[Any]:
+    """The rest of an index, once the entry at that position has been applied."""
+    stays = [slice(None)] if isinstance(index[position], slice) else []
+    return [*index[:position], *stays, *index[position + 1 :]]
+
+
+def _plain_index(
+    interpreter: Interpreter, element: Tensor, index: list[Any], original: list[Any]
+) -> tuple[Any, int | None]:
+    """The index for PyTorch, and the axis that gathering adds to the result."""
     is_added = [isinstance(e, Tensor) and not any(e is old for old in original) for e in index]
     axis = _gathered_axis(element, index) if any(is_added) else None
-    is_whole_key = element is tensor and axis is None and not isinstance(key, tuple)
-    return element, plain(interpreter, key if is_whole_key else tuple(index)), axis
+    return plain(interpreter, tuple(index)), axis
 
 
-def get_item(interpreter: Interpreter, tensor: Tensor, key: Any, node: Any) -> Tensor:
-    element, index, axis = _resolve(interpreter, tensor, key, node, overwrites=False)
+def through_history(interpreter: Interpreter, tensor: Any, dim: Any, index: Any) -> tuple[Any, ...]:
+    """The arguments of `gather` or `index_select`, for a tensor that may have a history."""
+    buffer = interpreter.recalls.of_tensor(tensor)
+    if buffer is None or interpreter.world.fix(dim) % tensor.dim() != buffer.dim:
+        return tensor, dim, index
+    slots = torch.arange(buffer.slots.value).index_select(0, index.reshape(-1))
+    return buffer.history.array, dim, buffer.entries_of(slots.reshape(index.shape))
+
+
+def _recall(
+    interpreter: Interpreter, tensor: Tensor, index: list[Any], node: Any
+) -> tuple[Tensor, list[Any]]:
+    """If the tensor has a history: what the index reads of it, and the rest of the index."""
+    if (buffer := interpreter.recalls.of_tensor(tensor)) is None:
+        return tensor, index
+    positions = [position for position, dim in _axes_of(tensor, index).items() if dim == buffer.dim]
+    entry = index[positions[0]] if positions else ...
+    if isinstance(entry, Tensor) and entry.dtype in (torch.int32, torch.int64):
+        position = positions[0]
+        entries = buffer.entries_of(entry)
+        return buffer.history.array, [*index[:position], entries, *index[position + 1 :]]
+    is_basic = isinstance(entry, slice) or is_integer(value_of(entry))
+    if not is_basic or _selects_all([entry]):
+        buffer.give_up()
+    return slicing.recall(interpreter, tensor, entry, node), _without(index, positions[0])
+
+
+def _read(interpreter: Interpreter, tensor: Tensor, original: list[Any], node: Any) -> Tensor:
+    element, index = _locate(interpreter, tensor, original, node, overwrites=False)
+    if (ragged := _first_ragged(interpreter, element, index, node)) is not None:
+        position, dim = ragged
+        if isinstance(index[position], slice):
+            part = slicing.take(interpreter, element, dim, index[position], node)
+        else:
+            part = slicing.element(interpreter, element, dim, index[position])
+        return _read(interpreter, part, _without(index, position), node)
     if element is not tensor and _selects_all(index):
         return element
+    key, axis = _plain_index(interpreter, element, index, original)
     if axis is None:
-        return element[index]
-    result = element[index].squeeze(axis)
+        return element[key]
+    result = element[key].squeeze(axis)
     interpreter.recorder.note_copy(result, element)
     return result
 
 
-def set_item(interpreter: Interpreter, tensor: Tensor, key: Any, value: Any, node: Any) -> None:
-    element, index, axis = _resolve(interpreter, tensor, key, node, overwrites=True)
+def _is_plain(interpreter: Interpreter, tensor: Tensor, key: Any) -> bool:
+    """Whether the key is one object that PyTorch can take as it is."""
+    is_fixed = isinstance(key, list | torch.Size)
+    return is_fixed and interpreter.recalls.of_tensor(tensor) is None
+
+
+def get_item(interpreter: Interpreter, tensor: Tensor, key: Any, node: Any) -> Tensor:
+    if _is_plain(interpreter, tensor, key):
+        return tensor[plain(interpreter, key)]
+    return _read(
+        interpreter, *_recall(interpreter, tensor, _as_index(interpreter, key), node), node
+    )
+
+
+def _write(
+    interpreter: Interpreter, tensor: Tensor, original: list[Any], value: Any, node: Any
+) -> None:
+    element, index = _locate(interpreter, tensor, original, node, overwrites=True)
+    if (ragged := _first_ragged(interpreter, element, index, node)) is not None:
+        position, dim = ragged
+        axes = interpreter.world.axes
+        axes.use_selections()
+        if not isinstance(index[position], slice) or _is_sized(interpreter, element, dim):
+            raise differs("a tensor that the step assigns to")
+        axis = slicing.selection(interpreter, element, dim, index[position])
+        if axis.whole != element.size(dim):
+            raise differs("a slice that the step assigns to")
+        part = axes.take(element, dim, axis).clone()
+        _write(interpreter, part, _without(index, position), value, node)
+        element.copy_(axes.put(part, dim, element))
+        return
+    key, axis_added = _plain_index(interpreter, element, index, original)
     if isinstance(value, Scalar):
         value = as_tensor(interpreter, value, element.dtype)
-    if axis is not None and isinstance(value, Tensor):
-        value = value.to(element.dtype).expand(element[index].squeeze(axis).shape).unsqueeze(axis)
-    element[index] = plain(interpreter, value)
+    if axis_added is not None and isinstance(value, Tensor):
+        shape = element[key].squeeze(axis_added).shape
+        value = value.to(element.dtype).expand(shape).unsqueeze(axis_added)
+    element[key] = plain(interpreter, value)
+
+
+def set_item(interpreter: Interpreter, tensor: Tensor, key: Any, value: Any, node: Any) -> None:
+    if _is_plain(interpreter, tensor, key):
+        if isinstance(value, Scalar):
+            value = as_tensor(interpreter, value, tensor.dtype)
+        tensor[plain(interpreter, key)] = plain(interpreter, value)
+        return
+    _write(interpreter, tensor, _as_index(interpreter, key), value, node)
+    if (buffer := interpreter.recalls.of_tensor(tensor)) is not None:
+        buffer.note_write()

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from loopfuse._capture.interpreter import containers, numpy_calls, tensors, text
 from loopfuse._capture.interpreter.base import Interpreter
@@ -15,7 +15,7 @@ from loopfuse._capture.interpreter.scalar_tensors import number_in
 from loopfuse._capture.interpreter.values import DictView, is_number
 from loopfuse._errors import Refusal
 from loopfuse._plan.places import CONTAINERS, MISSING, is_constant
-from loopfuse._plan.scalars import Scalar, is_array, value_of
+from loopfuse._plan.scalars import Scalar, gathered, is_array, value_of, varies
 
 BINARY = {
     ast.Add: "add",
@@ -87,11 +87,19 @@ def identical(interpreter: Interpreter, left: Any, right: Any) -> bool:
     )
 
 
+def _is_shape(interpreter: Interpreter, value: Any) -> bool:
+    return isinstance(value, tuple) and all(map(is_number, iterate(interpreter, value)))
+
+
 def compare(
     interpreter: Interpreter, function: Callable[[Any, Any], Any], left: Any, right: Any
 ) -> Any:
     if is_number(left) and is_number(right):
         return interpreter.world.compute(function, left, right)
+    if _is_shape(interpreter, left) and _is_shape(interpreter, right):
+        shapes = [gathered(tuple, list(iterate(interpreter, side))) for side in (left, right)]
+        if any(shape.varies for shape in shapes):
+            return interpreter.world.compute(function, *shapes)
     if (left is None or right is None) and function in (operator.eq, operator.ne):
         kind: Any = type(right if left is None else left)
         if issubclass(kind, (Tensor, Scalar, *CONTAINERS)) or kind.__eq__ is object.__eq__:
@@ -119,6 +127,10 @@ def binary(
             raise Refusal("the step repeats a list in place", "write `items = items * n`")
         containers.call_method(interpreter, left, "extend", (right,), {})
         return left
+    if isinstance(left, Size) and type(right) is tuple and any(map(varies, right)):
+        left = tuple(left)
+    if isinstance(right, Size) and type(left) is tuple and any(map(varies, left)):
+        right = tuple(right)
     if type(left) in (list, tuple) and type(right) in (list, tuple) and name == "add":
         return type(left)(iterate(interpreter, left)) + type(right)(iterate(interpreter, right))
     if type(left) in (list, tuple) and name == "mul":

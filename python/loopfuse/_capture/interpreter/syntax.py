@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Size, nn
 
 from loopfuse._capture.interpreter import (
     branches,
@@ -360,7 +360,8 @@ class SyntaxWalker(Interpreter):
         return value
 
     def _Attribute(self, node: ast.Attribute, scope: Scope) -> Any:
-        return objects.attribute(self, self.evaluate(node.value, scope), node.attr)
+        value = objects.attribute(self, self.evaluate(node.value, scope), node.attr)
+        return self.world.axes.real(value) if isinstance(value, Size) else value
 
     def _Subscript(self, node: ast.Subscript, scope: Scope) -> Any:
         holder = self.evaluate(node.value, scope)

@@ -1,5 +1,6 @@
 """Runs PyTorch's own functions under the recorder."""
 
+import functools
 import operator
 from collections.abc import Callable
 from types import FunctionType
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopfuse._capture.interpreter import indexing
+from loopfuse._capture.interpreter import indexing, slicing
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import plain
 from loopfuse._capture.interpreter.scalar_tensors import (
@@ -19,6 +20,7 @@ from loopfuse._capture.interpreter.scalar_tensors import (
 )
 from loopfuse._capture.interpreter.values import Bound
 from loopfuse._capture.tracing.function_filter import advice_on_unrecorded
+from loopfuse._capture.tracing.recalls import ListPart
 from loopfuse._errors import Refusal
 from loopfuse._plan.recording import SPLITS_TIES, tensors_in
 from loopfuse._plan.scalars import Scalar, is_array, value_of, varies
@@ -54,6 +56,12 @@ _DATA_EDITS = {
     "masked_fill_", "clamp_", "clamp_min_", "clamp_max_", "clip_", "fill_", "zero_", "add_", "sub_",
     "mul_", "div_", "round_", "floor_", "sign_",
 }  # fmt: skip
+_JOINS = ("stack", "cat", "concat", "concatenate")
+# Functions whose integers are sizes, which may change with the step.
+_SIZED = {
+    "arange", "eye", "empty", "zeros", "ones", "full", "rand", "randn", "new_empty", "new_zeros",
+    "new_ones", "new_full", "view", "reshape", "expand",
+}  # fmt: skip
 _IGNORE_SHAPES = (Tensor.to, Tensor.type_as, Tensor.dim)
 _FILLED = {
     "full": 1,
@@ -86,7 +94,7 @@ def call_native(
         interpreter.world.measured.update(
             id(value) for value in values if isinstance(value, Tensor)
         )
-    return result
+    return interpreter.world.axes.real(result) if isinstance(result, torch.Size) else result
 
 
 def _fill(
@@ -96,7 +104,8 @@ def _fill(
     in_list = isinstance(args[position], list)
     number = args[position][0] if in_list else args[position]
     sample = [number.value] if in_list else number.value
-    before, after = args[:position], args[position + 1 :]
+    before = interpreter.world.axes.recorded(args[:position], may_be_new=True)
+    after = args[position + 1 :]
     with interpreter.recorder.paused():  # only its shape and kind are used
         shaped = call_native(
             interpreter,
@@ -161,6 +170,16 @@ def call_torch(
             with torch.no_grad():  # then `x.data.clamp_(...)` is no different from this
                 call_torch(interpreter, function, name, (owner, *args[1:]), kwargs, node)
             return args[0]
+    if (
+        name in _JOINS
+        and kwargs.keys() <= {"dim", "axis"}
+        and args
+        and _grows(interpreter, args[0])
+    ):
+        dim = (*args, *kwargs.values(), 0)[1]
+        return slicing.join(interpreter, args[0], dim, name == "stack", node)
+    if name in ("index_select", "gather") and len(args) == 3 and not kwargs:
+        args = indexing.through_history(interpreter, *args)
     if name == "allclose":
         return number_in(interpreter, call_native(interpreter, torch.isclose, args, kwargs).all())
     if name == "equal":
@@ -180,7 +199,7 @@ def call_torch(
             type(number) is list and len(number) == 1 and varies(number[0])
         ):
             return _fill(interpreter, function, args, kwargs, _FILLED[name])
-    if name in ("select", "narrow") and len(args) > 2 and varies(args[2]) and not kwargs:
+    if name in ("select", "narrow") and len(args) > 2 and any(map(varies, args[2:])) and not kwargs:
         dim = interpreter.world.fix(args[1]) % args[0].dim()
         end = [interpreter.world.compute(operator.add, args[2], size) for size in args[3:]]
         return indexing.get_item(
@@ -199,11 +218,20 @@ def call_torch(
         if any(map(varies, (*args, *kwargs.values()))):
             return _clamp_by_step(interpreter, function, name, args, kwargs)
         takes_numbers = False
+    if not takes_numbers and name != "pow":
+        recorded = functools.partial(interpreter.world.axes.recorded, may_be_new=name in _SIZED)
+        args, kwargs = recorded(args), {key: recorded(value) for key, value in kwargs.items()}
     result = call_native(interpreter, function, args, kwargs, takes_numbers)
+    if name in ("size", "numel", "nelement"):
+        return interpreter.world.axes.real(result)
     if name in _COPY_IF_STRIDED or "memory_format" in kwargs:
         involved = tensors_in([*args, result])
         interpreter.recorder.layout_dependent.update(map(interpreter.recorder.index, involved))
     return result
+
+
+def _grows(interpreter: Interpreter, elements: Any) -> bool:
+    return isinstance(elements, ListPart) or interpreter.buffers.growing(elements) is not None
 
 
 def _clamp_by_step(

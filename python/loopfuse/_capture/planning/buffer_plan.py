@@ -15,7 +15,7 @@ from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
 from loopfuse._plan.plan import Relation
 from loopfuse._plan.recording import Role
-from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
+from loopfuse._plan.stretch import FIRST_HORIZON, Stretch, steps_in_turn
 
 
 def plan_buffer(draft: Draft, buffer: Buffer) -> None:
@@ -97,11 +97,37 @@ def _growth(draft: Draft, buffer: Buffer) -> tuple[bool, str]:
     return in_front, copied_to
 
 
+def _may_have_history(draft: Draft, buffer: Buffer) -> bool:
+    """If so, the next recording gives it one."""
+    hints, read = draft.world.hints, draft.world.outside.get(id(buffer.base))
+    if read is None or read.path in hints.recalled | hints.no_history:
+        return False
+    if not isinstance(buffer.base, Tensor):
+        hints.recalled.update([read.path] if buffer.length is not None else [])
+        return buffer.length is not None
+    if (recalled := draft.interpreter.recalls.of_tensor(buffer.base)) is not None:
+        recalled.give_up()
+    written = [slot for slot, entry in buffer.entries.items() if entry.written]
+    is_long = buffer.base.size(buffer.dim) > LONGEST_LAG and buffer.base.is_cpu
+    if not is_long or len(written) != 1 or not draft.is_invariant(draft.index(buffer.base)):
+        return False
+    position = buffer.entries[written[0]].position
+    values = [read.real for read in draft.world.reads]
+    stretch = Stretch(draft.invariants, values, min(draft.steps, FIRST_HORIZON))
+    slots = stretch.scalars.per_step(position)
+    if steps_in_turn(slots, buffer.base.size(buffer.dim), is_ring=True) < len(slots):
+        return False
+    hints.buffers[read.path] = buffer.dim, written[0]
+    return True
+
+
 def gather_instead(draft: Draft, buffer: Buffer, reason: str, advice: str) -> BaseException:
     """Index the buffer at run time, as a value of the step, if that has not been tried."""
     hints, windows = draft.world.hints, draft.interpreter.buffers.short_windows
     if not windows <= hints.split_windows:
         hints.split_windows |= windows
+        return RecordAgain()
+    if _may_have_history(draft, buffer):
         return RecordAgain()
     subscripts = {node for node in buffer.subscripts if isinstance(node, ast.expr)}
     if not subscripts or subscripts <= hints.gathered:

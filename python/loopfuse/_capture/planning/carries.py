@@ -11,6 +11,8 @@ from torch import Tensor
 from loopfuse._capture.planning import templates
 from loopfuse._capture.planning.draft import Draft, describe_value
 from loopfuse._capture.planning.growing import match_growing_cat
+from loopfuse._capture.planning.sized_plan import match_changing_size
+from loopfuse._capture.tracing.axes import differs
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.world import Read
 from loopfuse._errors import Refusal, StepsDiffer
@@ -63,6 +65,11 @@ def _match(draft: Draft, read: Read, new: Any) -> None:
     if old is new:
         return
     if isinstance(old, Tensor) and isinstance(new, Tensor):
+        axes = draft.world.axes
+        if axes.has_sized_shape(old) or axes.has_sized_shape(new):
+            if match_changing_size(draft, read, new):
+                return
+            raise differs(f"`{read.label}`")
         if (old.shape, old.dtype) == (new.shape, new.dtype):
             draft.nexts[draft.index(old)] = draft.index(new)
             draft.carried.append(draft.index(new))
@@ -131,7 +138,7 @@ def _match_parts(draft: Draft, read: Read, new: Any) -> bool:
             draft.needs_first_step = True
             draft.replaced.add(id(old_holder))
         part = world.first_read(old_holder, key)
-        if isinstance(part.seen, Tensor):
+        if world.is_outside(part.seen) and isinstance(part.seen, Tensor):
             index = draft.index(part.seen)
             draft.sources[index] = (
                 Role.INVARIANT,

@@ -1,11 +1,13 @@
 """A tensor that grows by `cat`. Its pieces are outputs, and the end that steps read is a carry."""
 
 import functools
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
 from loopfuse._capture.planning.draft import Draft
+from loopfuse._capture.tracing.buffers import LONGEST_LAG
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.world import Read
 from loopfuse._errors import StepsDiffer
@@ -21,11 +23,7 @@ def _reach(draft: Draft, tensor: int, dim: int, cat: Call) -> int | None:
     if id(sample) in draft.world.measured:
         return None
     if draft.interpreter.buffers.is_base(sample):
-        raise StepsDiffer(
-            "a tensor that grows is indexed by the step",
-            "index it from its end, as in `path[-1]`",
-            only_warns=True,
-        )
+        return None
     rank, reaches = len(draft.recording.tensors[tensor].shape), [0]
     for call in draft.recording.calls:
         if call is cat or tensor not in call.operands():
@@ -50,23 +48,28 @@ def match_growing_cat(draft: Draft, read: Read, new: Tensor) -> bool:
     if cat is None or cat.name != "aten::cat" or not cat.grad_enabled:
         return False
     parts, dim = cat.arguments["tensors"], cat.arguments["dim"] % new.dim()
-    if len(parts) != 2 or parts[0] != Ref(old) or parts[1] == Ref(old):
+    if len(parts) < 2 or parts[0] != Ref(old) or Ref(old) in parts[1:]:
         return False
     is_edited = not draft.recording.edited_roots().isdisjoint((old, result))
     if read.seen.dim() != new.dim() or read.seen.dtype != new.dtype or is_edited:
         return False
     before, after = _reach(draft, old, dim, cat), _reach(draft, result, dim, cat)
-    if before is None or after is None:
-        return False
+    if before is None or after is None or len(parts) > 2:
+        _give_history(draft, read, dim)
     length = max(before, after - (new.size(dim) - read.seen.size(dim)), int(after > 0))
-    if length > read.real.size(dim):
-        return False
+    if length > read.real.size(dim) or (length > LONGEST_LAG and new.is_cpu):
+        _give_history(draft, read, dim)
     if length > 0:
         _carry_tail(draft, read, new, dim, length)
     read.free_axes.add(dim)
     draft.grown[result] = effects.Grown(read.index, parts[1].index, dim)
     draft.uses[parts[1].index] += 1
     return True
+
+
+def _give_history(draft: Draft, read: Read, dim: int) -> NoReturn:
+    draft.world.hints.growing_tensors[read.path] = dim
+    raise RecordAgain
 
 
 def _carry_tail(draft: Draft, read: Read, new: Tensor, dim: int, length: int) -> None:
@@ -85,7 +88,9 @@ def _carry_tail(draft: Draft, read: Read, new: Tensor, dim: int, length: int) ->
 def guard_growing_tensors(draft: Draft) -> None:
     """Only their pieces and ends may be in the kernel."""
     cats = [
-        call for call in draft.recording.calls if not draft.grown.keys().isdisjoint(call.results)
+        call
+        for call in draft.recording.calls
+        if call.name == "aten::cat" and not draft.grown.keys().isdisjoint(call.results)
     ]
     wholes = {*draft.grown, *(call.arguments["tensors"][0].index for call in cats)}
     if not wholes.isdisjoint([*draft.stored, *draft.nexts.values()]):

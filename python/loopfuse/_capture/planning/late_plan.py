@@ -84,6 +84,8 @@ def most_steps(draft: Draft) -> int:
     world = draft.world
     passing = {*draft.recorder.draws, *(check.tensor for check in draft.checks)}
     passing.update(leaf.tensor for leaf in world.late if leaf.tensor is not None)
+    rings = [each for each in draft.interpreter.recalls.tensors.values() if each.is_ring]
+    passing.update(draft.index(ring.history.added[0]) for ring in rings)
     for effect in draft.effects:
         for template, mask in effect.values if isinstance(effect, Append) else ():
             passing.update(() if mask is None else templates.results_in(template))
@@ -91,5 +93,7 @@ def most_steps(draft: Draft) -> int:
     size = sum(math.prod(info.shape) * info.kernel_dtype.itemsize for info in infos)
     scalars = [*world.scalars, *(scalar for scalar, _ in world.draws.calls)]
     size += sum(s.value.nbytes for s in scalars if s.varies and is_array(s.value))
-    by_memory = max(MOST_PASSING_BYTES // size, FEWEST_BOUNDED_STEPS) if size else sys.maxsize
+    # A launch copies each ring, so it takes at least a turn of it.
+    fewest = max([FEWEST_BOUNDED_STEPS, *(ring.slots.value for ring in rings)])
+    by_memory = max(MOST_PASSING_BYTES // size, fewest) if size else sys.maxsize
     return min(by_memory, STEPS_BETWEEN_REPORTS) if world.reports else by_memory

@@ -32,6 +32,7 @@ def plan_links(draft: Draft, finals: list[int]) -> Links:
         finals=sorted(set(finals), key=lambda tensor: recording.root(tensor) != tensor),
     )
     _find_hidden_uses(draft, links, used)
+    links.hidden_uses.update(draft.templates.parts)
     return links
 
 

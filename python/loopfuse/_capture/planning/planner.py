@@ -20,6 +20,7 @@ from loopfuse._capture.planning.late_plan import (
 )
 from loopfuse._capture.planning.link_plan import plan_links
 from loopfuse._capture.planning.pick_plan import UNLIKE_OBJECTS, plan_picks
+from loopfuse._capture.planning.sized_plan import close_histories, guard_sizes, mark_sized_calls
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._errors import DependsOnValues, NotTimeLoop, Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
@@ -30,8 +31,10 @@ from loopfuse._plan.scalars import Scalar, is_late
 
 
 def make_plan(draft: Draft) -> Plan:
+    close_histories(draft)
     _find_sources(draft)
     kept = find_carries(draft)
+    mark_sized_calls(draft)
     _sort_value_reads(draft)
     plan_late_values(draft)
     for buffer in draft.interpreter.buffers.all.values():
@@ -43,6 +46,7 @@ def make_plan(draft: Draft) -> Plan:
     links = plan_links(draft, finals)
     guard_lent_tensors(draft)
     guard_growing_tensors(draft)
+    guard_sizes(draft)
     _require_steady_identities(draft)
     _choose_inputs(draft)
     independences = plan_derivatives(draft)
@@ -83,7 +87,8 @@ def make_plan(draft: Draft) -> Plan:
 
 def _find_sources(draft: Draft) -> None:
     for read in draft.world.reads:
-        if isinstance(read.seen, Tensor) and not read.is_picked:
+        is_whole = isinstance(read.seen, Tensor) and draft.world.is_outside(read.seen)
+        if is_whole and not read.is_picked:
             index = draft.index(read.seen)
             draft.sources[index] = (
                 Role.INVARIANT,
@@ -100,6 +105,7 @@ def _find_sources(draft: Draft) -> None:
         number = sources.Number(scalar, draft.recording.tensors[index].dtype)
         draft.sources[index] = Role.SEQUENCE if scalar.varies else Role.INVARIANT, number
         draft.bounds.append(number)
+    draft.sources |= draft.recorder.given
     for index in draft.recorder.draws:
         draft.sources[index] = Role.SEQUENCE, sources.Noise(index)
 
@@ -133,9 +139,9 @@ def _sort_value_reads(draft: Draft) -> None:
         )
         if call is not None and call.name in reductions:
             operand = call.arguments["self"].index
-            tensor = (
-                operand if not draft.recording.tensors[operand].dtype.is_floating_point else tensor
-            )
+            sample = draft.recorder.sample(operand)
+            is_plain = not (sample.is_floating_point() or draft.world.axes.has_sized_shape(sample))
+            tensor = operand if is_plain else tensor
         draft.checks.append(Check(tensor, read.value, read.line))
         draft.uses[tensor] += 1
 
@@ -282,6 +288,7 @@ def _is_detached(draft: Draft, index: int) -> bool:
 
 
 def _choose_inputs(draft: Draft) -> None:
+    draft.sources |= draft.recorder.given
     wanted = [*draft.nexts.values(), *draft.uses]
     calls = draft.recording.calls_needed_for(wanted)
     if not calls and not draft.interpreter.trusts_hidden_code:
@@ -292,6 +299,7 @@ def _choose_inputs(draft: Draft) -> None:
         role = Role.CARRY if index in draft.nexts else role
         is_detached = _is_detached(draft, index)
         item = Input(index, role, draft.nexts.get(index, -1), is_detached, sources.is_users(source))
+        draft.bounds += [source] if index in draft.recorder.given else []
         draft.inputs.append((item, source))
     # A buffer may have any length only if nothing but indexing uses it. Calls whose results are
     # dropped count too, since the step may have looked at their shapes.

@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from loopfuse._capture.tracing.world import World
-from loopfuse._plan.effects import Built, Computed, Fixed, Outside, Result, Template
+from loopfuse._errors import StepsDiffer
+from loopfuse._plan.effects import Built, Computed, Fixed, Outside, Part, Result, Template
 from loopfuse._plan.places import Attribute, is_constant
 from loopfuse._plan.scalars import Scalar
 
@@ -52,6 +53,8 @@ def _build(kind: Any, keys: list[Any], parts: Sequence[Any]) -> Any:
 def results_in(template: Template) -> list[int]:
     if isinstance(template, Built):
         return [index for part in template.parts for index in results_in(part)]
+    if isinstance(template, Part):
+        return [template.whole]
     return [template.tensor] if isinstance(template, Result) else []
 
 
@@ -60,12 +63,25 @@ class Templates:
         self.world, self.grown = world, grown
         self.carried: set[int] = set()  # containers from outside that each step replaces
         self.has_rebuilt_carried = False
+        self.parts: dict[int, Part] = {}
         self._known: dict[int, Template | None] = {}
+
+    def _part(self, tensor: Tensor) -> Part | None:
+        axes, index, whole = self.world.axes, self.world.recorder.index, tensor
+        try:
+            for dim in axes.leading_axes(tensor):
+                whole = axes.put(whole, dim)
+        except StepsDiffer:
+            return None
+        self.parts[index(tensor)] = Part(index(tensor), index(whole), axes.real_shape(tensor))
+        return self.parts[index(tensor)]
 
     def of(self, value: Any) -> Template | None:
         """None if the value cannot be made again."""
         if isinstance(value, Tensor):
             index = self.world.recorder.index(value)
+            if index not in self.grown and self.world.axes.has_sized_shape(value):
+                return self.parts.get(index) or self._part(value)
             return self.grown.get(index) or Result(index)
         if isinstance(value, Scalar):
             return Computed(value)

@@ -13,7 +13,10 @@ from loopfuse._capture.tracing import picks
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.world import STACK_THEM, USED_TOO_EARLY, World
 from loopfuse._errors import PicksObject, Refusal
+from loopfuse._plan import sources
+from loopfuse._plan.extents import padded
 from loopfuse._plan.places import get_place
+from loopfuse._plan.recording import Role
 from loopfuse._plan.scalars import Scalar, choose, is_integer, is_late, value_of, varies
 
 LONGEST_LAG = 32  # each step of a lag is a carry, which the kernel copies at every step
@@ -199,6 +202,9 @@ class Buffers:
         if isinstance(sample, numbers.Real) and self.growing(items) is None:
             self._buffer(items).is_table = True
             return self.look_up(items, position)
+        if self.growing(items) is None and self.mask is None and type(sample) is Tensor:
+            if (layout := _unequal_layout(items)) is not None:
+                return self._unequal_element(items, position, *layout)
         entry, index = self._list_entry(items, position)
         if entry.value is None and not entry.written:
             leaves = pytree.tree_leaves(items[index])
@@ -210,9 +216,49 @@ class Buffers:
             entry.value = entry.found = pytree.tree_map(self.recorder.add_input, items[index])
         return entry.value
 
+    def _unequal_element(self, items: Any, position: Any, dim: int, size: int) -> Tensor:
+        """Of the steps of a batch that shrinks or grows, as in a packed sequence."""
+        world, axes = self.world, self.world.axes
+        axes.use_selections()
+        world.test(items, _unequal_layout)
+        self._buffer(items).is_table = True
+        read = world.outside[id(items)].index
+        length = world.compute(_size_of_element, Scalar(items, False, read=read), position, dim)
+        element = items[value_of(position)]
+        axis = axes.of_interval(0, length, element, size)
+        with self.recorder.outside_the_step():
+            sample = padded(element.detach(), dim, axis.whole)
+        source = sources.UnequalElements(sources.Base(read, None, 0), position, dim, axis.whole)
+        copy = axes.take(axes.given(sample, Role.SEQUENCE, source), dim, axis)
+        self.recorder.freeze(copy)
+        axes.views.append(copy)
+        return copy
+
     def set_list_element(self, items: list[Any], position: Any, value: Any) -> None:
         entry, _ = self._list_entry(items, position)
         entry.value, entry.written = value, True
+
+
+def _size_of_element(items: Any, position: int, dim: int) -> int:
+    return int(items[position].size(dim))
+
+
+def _unequal_layout(items: Any) -> tuple[int, int] | None:
+    """If the elements shrink or grow along one axis: that axis, and the largest size."""
+    first, last = items[0], items[-1]
+    if type(first) is not Tensor or type(last) is not Tensor or first.shape == last.shape:
+        return None
+    if any(type(item) is not Tensor for item in items):
+        return None
+    kinds = {(item.dtype, item.device, item.layout, item.dim()) for item in items}
+    columns = list(zip(*(item.shape for item in items), strict=False))
+    dims = [dim for dim, sizes in enumerate(columns) if len(set(sizes)) > 1]
+    if len(kinds) > 1 or len(dims) > 1:
+        return None
+    sizes = list(columns[dims[0]])
+    is_last_chunk_short = len(set(sizes[:-1])) == 1
+    is_monotonic = sorted(sizes) in (sizes, sizes[::-1])
+    return (dims[0], max(sizes)) if is_monotonic and not is_last_chunk_short else None
 
 
 def _same_kind(items: Any, position: int, kind: type) -> Any:

@@ -16,6 +16,15 @@ class Hints:
     gathered: set[Any] = field(default_factory=set)  # subscripts that index at run time
     masked: set[Any] = field(default_factory=set)  # branches that alternate
     changing: set[Any] = field(default_factory=set)  # lines that read a tensor that changes
+    growing_tensors: dict[Any, int] = field(default_factory=dict)  # that are read back: their axis
+    recalled: set[Any] = field(default_factory=set)  # paths of lists that are read far back
+    buffers: dict[Any, tuple[int, int]] = field(default_factory=dict)  # likewise: an axis, a slot
+    filled_in_order: set[Any] = field(default_factory=set)  # those of them that are no rings
+    no_history: set[Any] = field(default_factory=set)  # buffers that cannot have one
+    shrinking: dict[Any, tuple[int, int]] = field(default_factory=dict)  # states: an axis, its size
+    selects: bool = False  # whether slices of changing length pick rows of a batch
+    uses_whole_states: bool = False  # whether a state that shrinks is used without a slice
+    integers: set[int] = field(default_factory=set)  # that no witness may divide
     differentiates: bool = False  # whether the step takes derivatives
 
 

@@ -20,6 +20,7 @@ class Recorder(Protocol):
     has_autocast: bool
     has_rounded: bool
     differentiates: bool
+    fit_noise: Callable[[Tensor], Tensor]
 
     def add_input(self, real: Tensor, /) -> Tensor: ...
     def index(self, tensor: Tensor, /) -> int: ...

@@ -61,7 +61,7 @@ def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
         recorder.draws[recorder.index(stand_in)] = Draw(
             method, parameters, generator, sample, recorder.mask
         )
-        return stand_in.clone()
+        return recorder.fit_noise(stand_in).clone()
 
     def layout_of(tensor: Tensor, memory_format: Any = torch.preserve_format) -> Tensor:
         """Of a new tensor like this one."""

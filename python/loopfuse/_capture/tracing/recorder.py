@@ -21,11 +21,13 @@ from loopfuse._plan.recording import (
     Call,
     Recording,
     Ref,
+    Role,
     TensorInfo,
     map_nested,
     tensors_in,
     unwrapped,
 )
+from loopfuse._plan.sources import Source
 
 aten = torch.ops.aten
 
@@ -86,6 +88,10 @@ class Recorder(TorchDispatchMode):
         self.variables: set[int] = set()  # inputs that were there before the step
         self.constants: dict[int, Tensor] = {}
         self.numbers: dict[int, Any] = {}  # inputs that hold a Python number
+        self.given: dict[int, tuple[Role, Source]] = {}  # other inputs that a launch works out
+        # More rewrites, which know of the step's Python: see `rewrites.rewrite_of`.
+        self.rewriters: list[Callable[[str, dict[str, Any]], Callable[[], Any] | None]] = []
+        self.fit_noise: Callable[[Tensor], Tensor] = lambda stand_in: stand_in
         self.flags: dict[Any, Tensor] = {}  # by the condition of each masked branch
         self.lent: set[int] = set()  # tensors whose memory NumPy would share
         self.frozen: set[int] = set()  # copies that stand for views: an edit would be lost
@@ -310,7 +316,8 @@ class Recorder(TorchDispatchMode):
             return value
         if op is aten.lift_fresh.default:
             return self._literal(args[0])
-        if (rewrite := rewrites.rewrite_of(self, op, arguments)) is not None:
+        others = (rewriter(op._schema.name, arguments) for rewriter in self.rewriters)
+        if rewrite := rewrites.rewrite_of(self, op, arguments) or next(filter(None, others), None):
             with self:
                 return rewrite()
         if torch.Tag.dynamic_output_shape in op.tags:

@@ -18,12 +18,19 @@ from types import (
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from loopfuse._capture.tracing import sparse
+from loopfuse._capture.tracing.axes import Axes
 from loopfuse._capture.tracing.hints import Hints
+from loopfuse._capture.tracing.histories import GrowingTensors
 from loopfuse._capture.tracing.recorder import Recorder
+from loopfuse._capture.tracing.selections import Selections
 from loopfuse._errors import DependsOnValues, Line, PicksObject, Refusal, StepsDiffer
+from loopfuse._plan import sources
+from loopfuse._plan.extents import padded
 from loopfuse._plan.places import CONTAINERS, MISSING, Attribute, get_place, is_constant, set_place
+from loopfuse._plan.recording import Role
 from loopfuse._plan.scalars import (
     Condition,
     Gather,
@@ -128,6 +135,11 @@ class World:
         self.is_in_backward = False  # of a custom Function
         self.backward_reads: list[tuple[int, Any]] = []  # the read of each holder, and the key
         self.measured: set[int] = set()  # objects whose length, keys or shape the step looked at
+        self.axes = Axes(self)
+        self.growing_tensors = GrowingTensors(self.axes)
+        self.shrinking: dict[int, tuple[Tensor, int, Scalar]] = {}  # a state's whole, axis and size
+        recorder.rewriters += [self.growing_tensors.rewrite_of, Selections(self.axes).rewrite_of]
+        recorder.fit_noise = self.axes.fit_noise
 
     def add_read(self, parent: Read | None, access: str, key: Any, real: Any) -> Read:
         step = key if isinstance(key, str | int) else id(key)
@@ -179,6 +191,11 @@ class World:
     def present(self, read: Read) -> Any:
         """What the step is given for a value from outside."""
         real = read.real
+        if isinstance(real, Tensor) and read.path in self.hints.growing_tensors:
+            dim = self.hints.growing_tensors[read.path]
+            return self.growing_tensors.present(real, read.index, dim, self.size_of(read, dim))
+        if isinstance(real, Tensor) and read.path in self.hints.shrinking:
+            return self._present_shrinking(read, *self.hints.shrinking[read.path])
         if isinstance(real, Tensor):
             self._note_picked_size(read)
             stand_in = self.recorder.add_input(self._visible_part(read))
@@ -201,6 +218,35 @@ class World:
             if is_queue and id(real) not in self.queues:
                 self.queues[id(real)] = self._copy_queue(read)
         return self.queues.get(id(real), real)
+
+    def size_of(self, read: Read, dim: int, varies: bool = True) -> Scalar:
+        """The size of a tensor from outside, along an axis on which it may have any."""
+        size = self.add_read(read, "{parent}.size({key})", dim, read.real.size(dim))
+        size.seen = scalar = Scalar(size.real, varies, read=size.index)
+        read.free_axes.update([dim] if varies else [])
+        return scalar
+
+    def step_number(self) -> Scalar:
+        """Counted from the start of the launch."""
+        step = Scalar(0, True)
+        step.next = Scalar(1, True, operator.add, (step, 1))
+        return step
+
+    def _present_shrinking(self, read: Read, dim: int, size: int) -> Tensor:
+        """The kernel carries all the rows that the state may have."""
+        length = self.size_of(read, dim)
+        # Between two steps at which the batch shrinks, the state only happens to be as long.
+        is_apart = not self.hints.uses_whole_states
+        axis = self.axes.of_interval(0, length, read.real, size, is_apart)
+        with self.recorder.outside_the_step():
+            sample = padded(read.real.detach(), dim, axis.whole)
+        source = sources.Padded(sources.Variable(read.index), dim, axis.whole)
+        whole = self.axes.given(sample, Role.CARRY, source)
+        self.recorder.name(whole, read.label)
+        state = self.axes.take(whole, dim, axis)
+        self.recorder.freeze(state)
+        self.shrinking[id(state)] = whole, dim, length
+        return state
 
     def _visible_part(self, read: Read) -> Any:
         """Of a tensor that grows, the step needs only the end; see planning/growing.py."""
@@ -282,7 +328,7 @@ class World:
                 f"{type(holder).__name__} overrides how a dict is looked through",
                 "copy it into a plain dict before the loop",
             )
-        if not all(map(is_constant, holder)):
+        if not all(map(is_constant, pytree.tree_leaves(list(holder)))):
             raise Refusal(
                 "the step looks through a dict whose keys are objects",
                 "make a list of its values before the loop",

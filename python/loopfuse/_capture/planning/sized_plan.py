@@ -1,0 +1,146 @@
+"""Plans for histories, and for axes whose length changes; see tracing/axes.py."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from loopfuse._capture.planning.draft import Draft
+from loopfuse._capture.tracing.axes import differs
+from loopfuse._capture.tracing.hints import RecordAgain
+from loopfuse._capture.tracing.histories import History
+from loopfuse._capture.tracing.recalls import UNLIKE_ELEMENTS
+from loopfuse._capture.tracing.world import Read
+from loopfuse._errors import Refusal
+from loopfuse._plan import effects
+from loopfuse._plan.extents import resized
+from loopfuse._plan.recording import Call, Recording, map_nested
+from loopfuse._plan.scalars import is_late
+
+
+def _carry(draft: Draft, history: History) -> None:
+    history.room.operands = (history.length,)
+    draft.nexts[draft.index(history.first)] = draft.index(history.array)
+
+
+def close_histories(draft: Draft) -> None:
+    """Each history takes what the step has added, and becomes a carry."""
+    recalls = draft.interpreter.recalls
+    for joined in recalls.lists.values():
+        _carry(draft, joined.catch_up(is_step_over=True))
+        edited = draft.recording.edited_roots()
+        if any(draft.recording.root(draft.index(element)) in edited for element in joined.early):
+            raise Refusal(
+                "the step edits an element of a list that it also reads back",
+                "write `x = x + y` for `x += y`",
+            )
+        if not joined.history.added:
+            raise UNLIKE_ELEMENTS.copy()
+    for buffer in recalls.tensors.values():
+        if not buffer.has_written:
+            buffer.give_up()
+        _carry(draft, buffer.history)
+    for growing in draft.world.growing_tensors.all:
+        _carry(draft, growing.history)
+
+
+def match_changing_size(draft: Draft, read: Read, new: Tensor) -> bool:
+    """Whether a tensor that the step replaces with one of another size can be carried."""
+    world, axes = draft.world, draft.world.axes
+    for growing in world.growing_tensors.all:
+        if growing.first is read.seen and growing.last is new and len(growing.history.added) == 1:
+            piece = draft.index(growing.history.added[0])
+            draft.grown[draft.index(new)] = effects.Grown(read.index, piece, growing.history.dim)
+            draft.uses[piece] += 1
+            growing.first_length.next = growing.history.length
+            return True
+    old, changing = read.seen, axes.leading_axes(new)
+    if len(changing) != 1 or (old.dim(), old.dtype) != (new.dim(), new.dtype):
+        return False
+    ((dim, axis),) = changing.items()
+    if any(old.size(other) != new.size(other) for other in range(old.dim()) if other != dim):
+        return False
+    axes.use_selections()
+    if axis.mask is None or read.path in world.hints.growing_tensors:
+        return False
+    if id(old) not in world.shrinking:
+        world.hints.shrinking[read.path] = dim, axis.whole
+        raise RecordAgain
+    whole, _, length = world.shrinking[id(old)]
+    part = draft.templates.of(new)
+    assert isinstance(part, effects.Part)
+    if draft.recording.tensors[part.whole].shape != whole.shape:
+        return False
+    draft.nexts[draft.index(whole)], length.next = part.whole, axis.length
+    draft.needs_last_step = True  # the user's last state is then an ordinary tensor
+    return True
+
+
+def _integers_of(recording: Recording, call: Call) -> Iterator[int]:
+    found: list[Any] = []
+    map_nested(found.append, list(call.arguments.values()))
+    yield from (value for value in found if type(value) is int and value != 0)
+    for tensor in (*call.operands(), *call.results):
+        yield from filter(None, recording.tensors[tensor].shape)
+
+
+def mark_sized_calls(draft: Draft) -> None:
+    """Tell each call its extents. It may be called again, once more calls have been added."""
+    extents = draft.world.axes.extents()
+    for call in draft.recording.calls if extents else []:
+        numbers = set(_integers_of(draft.recording, call))
+        call.extents = [e for e in extents if any(number % e.witness == 0 for number in numbers)]
+
+
+def _may_lose_axis(call: Call, shape: tuple[int, ...], witness: int) -> bool:
+    if not call.name.startswith("aten::squeeze"):
+        return False
+    dims = call.arguments.get("dim", range(len(shape)))
+    return any(shape[dim] == witness for dim in ([dims] if type(dims) is int else dims))
+
+
+def guard_sizes(draft: Draft) -> None:
+    world, axes, recording = draft.world, draft.world.axes, draft.recording
+    if not axes.all:
+        return
+    mark_sized_calls(draft)
+    if draft.interpreter.ran_hidden_code or any(
+        axes.has_sized_shape(draft.recorder.sample(leaf.tensor or 0)) for leaf in world.late
+    ):
+        raise differs("a tensor that Python code looks at")
+    for call in recording.calls:
+        for extent in call.extents:
+            shapes = [recording.tensors[tensor].shape for tensor in call.operands()]
+            if shapes and _may_lose_axis(call, shapes[0], extent.witness):
+                length = axes.all[extent.witness].length
+                if not world.assume(world.compute(operator.ne, length, 1)) or is_late(length):
+                    raise differs("a tensor that the step squeezes")
+    # A state that shrinks may be a view of itself, since PyTorch runs its last step.
+    carried = [i for i in draft.carried if not axes.has_sized_shape(draft.recorder.sample(i))]
+    parts = [part.tensor for part in draft.templates.parts.values() if part.whole in draft.stored]
+    lasting = {m for i in (*carried, *draft.stored, *parts) for m in draft.recorder.memories(i)}
+    if not lasting.isdisjoint(recording.root(draft.index(view)) for view in axes.views):
+        raise Refusal(
+            "the step keeps a slice that moves, or an element that it reads far back",
+            "keep a clone",
+        )
+
+
+def integers_of(recording: Recording) -> set[int]:
+    return {number for call in recording.calls for number in _integers_of(recording, call)}
+
+
+def agree(first: Recording, second: Recording) -> bool:
+    """Whether two recordings of a step differ in nothing but their witnesses."""
+    extents = [sorted(each.extents(), key=lambda e: e.count) for each in (first, second)]
+    if len(extents[0]) != len(extents[1]) or len(first.calls) != len(second.calls):
+        return False
+    sizes = {old.witness: new.witness for old, new in zip(*extents, strict=True)}
+
+    def described(recording: Recording, sizes: dict[int, int]) -> str:
+        shapes = [resized(info.shape, sizes) for info in recording.tensors]
+        calls = [(c.name, resized([*c.arguments.values()], sizes)) for c in recording.calls]
+        return repr((shapes, calls))
+
+    return described(first, sizes) == described(second, {})

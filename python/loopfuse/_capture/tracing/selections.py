@@ -1,0 +1,93 @@
+"""Indexing by a mask, and joining the parts of a batch again. See axes.py."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._capture.tracing.axes import Axes, Axis, differs
+from loopfuse._plan.recording import Ref, map_nested
+
+
+class Selections:
+    def __init__(self, axes: Axes) -> None:
+        self._axes, self._recorder = axes, axes.recorder
+        self._by_mask: dict[Any, Axis] = {}
+
+    def rewrite_of(self, name: str, arguments: dict[str, Any]) -> Callable[[], Any] | None:
+        """What to run under the recorder in the place of the call, if anything."""
+        if name == "aten::cat":
+            parts, dim = arguments["tensors"], arguments["dim"]
+            axes = [self._axes.all.get(part.size(dim)) if part.dim() else None for part in parts]
+            if all(axis is not None and axis.start is not None for axis in axes):
+                return functools.partial(self._join, parts, dim % parts[0].dim())
+        if name not in ("aten::index", "aten::index_put_", "aten::index_put"):
+            return None
+        *skipped, mask = arguments["indices"]
+        is_mask = mask is not None and mask.dtype is torch.bool and mask.dim() > 0
+        if not is_mask or any(index is not None for index in skipped):
+            return None
+        tensor, dim = arguments["self"], len(skipped)
+        if tensor.shape[dim : dim + mask.dim()] != mask.shape or self._axes.has_sized_shape(mask):
+            return None
+        if name == "aten::index":
+            return lambda: self._axes.take(_merged(tensor, dim, mask), dim, self._axis_of(mask))
+        if arguments["accumulate"] or not self._axes.has_sized_shape(arguments["values"]):
+            return None
+        return functools.partial(self._put, tensor, dim, mask, arguments["values"], name)
+
+    def _axis_of(self, mask: Tensor) -> Axis:
+        if (key := self._formula(Ref(self._recorder.index(mask)))) not in self._by_mask:
+            self._by_mask[key] = self._axes.of_mask(mask.flatten())
+        return self._by_mask[key]
+
+    def _formula(self, value: Any, depth: int = 3) -> str:
+        """Equal for masks that are surely equal, such as those of `~done` in two places."""
+        if not isinstance(value, Ref):
+            return repr(value)
+        recording = self._recorder.recording
+        calls = recording.calls
+        made = next((i for i, call in enumerate(calls) if call.results == [value.index]), None)
+        if edits := len(recording.edits_of(recording.root(value.index))):
+            return f"{value} after {edits} edits"
+        if made is None or depth == 0:
+            return repr(value)
+        operands = set(map(recording.root, calls[made].operands()))
+        if any(c.target is not None and recording.root(c.target) in operands for c in calls[made:]):
+            return repr(value)
+        describe = functools.partial(self._formula, depth=depth - 1)
+        return f"{calls[made].name}{map_nested(describe, [*calls[made].arguments.values()])}"
+
+    def _put(self, tensor: Tensor, dim: int, mask: Tensor, values: Tensor, name: str) -> Tensor:
+        whole = _merged(tensor, dim, mask)
+        part = self._axes.take(whole, dim, self._axis_of(mask))
+        result = self._axes.put(values.expand(part.shape), dim, whole).reshape(tensor.shape)
+        return tensor.copy_(result) if name.endswith("_") else result
+
+    def _join(self, parts: list[Tensor], dim: int) -> Tensor:
+        """`torch.cat([new, h[alive:]])`: intervals that follow one another from the start."""
+        axes, world = self._axes, self._axes.world
+        end: Any = 0
+        whole = None
+        for part in parts:
+            axis = axes.axis_of(part, dim)
+            follows = world.assume(world.compute(operator.eq, axis.start, end))
+            if (
+                not follows
+                or part.dtype != parts[0].dtype
+                or axis.whole != axes.axis_of(parts[0], dim).whole
+            ):
+                raise differs("a part of a `cat`")
+            whole = axes.put(part, dim, whole)
+            end = world.compute(operator.add, end, axis.length)
+        assert whole is not None
+        if world.assume(world.compute(operator.eq, end, whole.size(dim))):
+            return whole
+        return axes.take(whole, dim, axes.of_interval(0, end, whole, whole.size(dim)))
+
+
+def _merged(tensor: Tensor, dim: int, mask: Tensor) -> Tensor:
+    return tensor.flatten(dim, dim + mask.dim() - 1)
