@@ -418,11 +418,11 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted) {
   const NodeSet histories = history_nodes(forward);
   for (Id id = 0; id < boundary; ++id) {
     const Node& node = forward.graph[id];
+    // The odd byte breaks a tie in favour of the array behind a view.
+    problem.cost[id] = node.bytes() + (node.kind() == OpKind::View ? 1 : 0);
     if (histories[id]) {
       continue;  // backward is given the whole
     }
-    // The odd byte breaks a tie in favour of the array behind a view.
-    problem.cost[id] = node.bytes() + (node.kind() == OpKind::View ? 1 : 0);
     if (node.level == Level::Step && info(node.op).recompute == Recompute::Costly) {
       problem.sources.push_back(id);
       continue;

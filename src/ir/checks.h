@@ -68,7 +68,7 @@ inline bool update(const Graph& graph, const Node& node) {
   const Node& history = first(graph, node);
   const Node& stored = last(graph, node);
   return (history.op == Op::State || history.op == Op::Update) && same_type(history, node) &&
-         (stored.op == Op::Scatter || stored.op == Op::Unprefix) && same_type(stored, node);
+         same_type(stored, node);
 }
 
 inline bool has_windows(const Node& windows, const Node& whole, const Ints& attributes) {

@@ -73,7 +73,7 @@ enum class Op : uint8_t {
   Unprefix,  // axis: its operand, followed by zeros
   Gather,    // axis; operands are (table, index)
   Scatter,   // axis, Combine; operands are (values, index); starts from the identity
-  Update,    // Combine; operands are (history, a Scatter or an Unprefix to store in it)
+  Update,    // Combine; operands are (history, what to add, or a Scatter to assign)
   Matmul,    // of matrices, or of equally long batches of them
   Total,     // the level summed from: adds its operands up over steps or rows
 

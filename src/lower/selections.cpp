@@ -99,8 +99,26 @@ class Masker {
     if (takes(old) || puts_back(old)) {
       return {graph, node.operands[0]};
     }
+    const bool scatters_entries = old.op == Op::Scatter && !selects(old.shape[old.axis()]) &&
+                                  selects(operand_shape(old, 0)[old.axis()]);
+    if (scatters_entries) {
+      if (is_sized(graph.extents(), node.shape[node.axis()])) {
+        refuse(old);
+      }
+      return scatter_selected(graph, node, old);
+    }
     keep_entries_apart(graph, node, old);
     return {};
+  }
+
+  /// The other entries go to a spare place at the end.
+  Value scatter_selected(Graph& graph, Node& node, const Node& old) const {
+    const int axis = node.axis();
+    const int64_t extent = node.shape[axis];
+    mask_operand(graph, node, old, 1, axis, static_cast<double>(extent));
+    const Value placed = scatter({graph, node.operands[0]}, {graph, node.operands[1]}, axis,
+                                 extent + 1, combine_of(node));
+    return slice(placed, axis, 0, extent);
   }
 
   void keep_entries_apart(Graph& graph, Node& node, const Node& old) const {
@@ -120,12 +138,6 @@ class Masker {
         mask_operand(graph, node, old, 0, node.rank() - 1, 0);
         mask_operand(graph, node, old, 1, node.rank() - 2, 0);
         break;
-      case Op::Scatter:
-        if (combine_of(node) == Combine::Add && !selects(old.shape[node.axis()])) {
-          mask_operand(graph, node, old, 0, node.axis(), 0);
-          break;
-        }
-        [[fallthrough]];
       default:
         if (depends_on_positions(old)) {
           refuse(old);

@@ -62,13 +62,45 @@ class JobLister {
                           (part.op == Op::Scatter && combine_of(part) == Combine::Add);
         const bool fits =
             node.op == Op::Total ? adds : node.op == Op::Concat && part.op == Op::Concat;
-        const auto updates = [&](Id user) { return user >= 0 && graph_[user].op == Op::Update; };
-        const bool is_stored = (part.op == Op::Scatter || part.op == Op::Unprefix) &&
-                               std::ranges::all_of(users_[operand], updates);
-        absorbed_[operand] =
-            absorbed_[operand] || is_stored || (fits && users_[operand].size() == 1);
+        absorbed_[operand] = absorbed_[operand] || (fits && users_[operand].size() == 1);
       }
+      const auto is_stored = [&](Id user) {
+        return user >= 0 && (graph_[user].op == Op::Update ? placed_by(user).has_value()
+                                                           : is_reordering(user) && absorbed_[user]);
+      };
+      const bool is_placed = node.op == Op::Scatter || node.op == Op::Unprefix;
+      absorbed_[id] = absorbed_[id] || ((is_placed || is_reordering(id)) &&
+                                        std::ranges::all_of(users_[id], is_stored));
     }
+  }
+
+  [[nodiscard]] bool is_reordering(Id id) const {
+    return graph_[id].op == Op::Reshape || graph_[id].op == Op::Permute;
+  }
+
+  /// The Scatter or Unprefix that an Update can do in place, and its strides in the history.
+  [[nodiscard]] std::optional<std::pair<Id, Access>> placed_by(Id update) const {
+    Id id = graph_[update].operands[1];
+    std::optional<Access> target = whole(-1, update);
+    for (; target && is_reordering(id); id = graph_[id].operands[0]) {
+      target = access_of_operand(graph_, graph_[id], *target);
+    }
+    if (!target || (graph_[id].op != Op::Scatter && graph_[id].op != Op::Unprefix)) {
+      return std::nullopt;
+    }
+    return std::pair(id, *target);
+  }
+
+  void visit_update(Id id) {
+    const Node& node = graph_[id];
+    const Access& history = accesses_[id] = accesses_[node.operands[0]];
+    if (auto placed = placed_by(id)) {
+      placed->second.slot = history.slot;
+      store_placed(Phase::Step, graph_[placed->first], placed->second, /*clears=*/false);
+    } else {
+      add_store(Phase::Step, {.value = node.operands[1], .target = history});
+    }
+    std::get<Store>(jobs_.back().work).combine = static_cast<Combine>(node.attributes[0]);
   }
 
   /// A value that is an output is computed there, and needs no array of its own.
@@ -170,9 +202,7 @@ class JobLister {
         store_placed(phases_[id], node, give_home(id), /*clears=*/true);
         break;
       case Op::Update:
-        accesses_[id] = accesses_[node.operands[0]];
-        store_placed(Phase::Step, graph_[node.operands[1]], accesses_[id], /*clears=*/false);
-        std::get<Store>(jobs_.back().work).combine = static_cast<Combine>(node.attributes[0]);
+        visit_update(id);
         break;
       case Op::Matmul:
         visit_product(id);

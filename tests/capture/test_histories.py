@@ -191,6 +191,25 @@ def loop_ring_that_is_gathered(xs, h, w):
     return h
 
 
+def loop_ring_with_its_position_in_a_tensor(xs, h, w):
+    ring, position = xs[:35] * 0.5, torch.tensor(3)
+    for x in xs:
+        h = cell(x, h + ring[(position + 5) % 35], w)
+        ring[position] = h
+        position += 1
+        position %= 35
+    return h, ring, position
+
+
+def loop_keys_and_values_in_lists(xs, h, w):
+    keys, values = [h], [h * 2]
+    for x in xs:
+        h = cell(x, attend(x, torch.stack(keys, 1), torch.stack(values, 1)), w)
+        keys.append(h @ w)
+        values.append(h)
+    return h
+
+
 def loop_inputs_so_far(xs, h, w):
     outputs = []
     for t in range(len(xs)):

@@ -137,6 +137,14 @@ def loop_with_nan_in_the_padding(xs, h, w):
     return torch.stack(outputs)
 
 
+def loop_with_elements_and_positions_of_a_mask(xs, h, w):
+    for x in xs:
+        rows, columns = torch.where(x > h)
+        h = cell(x, h, w).index_put((rows, columns), w[0, columns])
+        h = h + x.masked_select(h > 0).sum() / 20
+    return h
+
+
 def loop_with_indices_of_the_live_rows(xs, h, w):
     lengths = torch.tensor(LENGTHS[::-1])
     for t, x in enumerate(xs):

@@ -149,8 +149,19 @@ def _require_known_first_step(plan: Plan, loop: Any) -> None:
         )
 
 
+def _free_more_sizes(world: World) -> None:
+    """Record again, if a size that was taken to be fixed may be one that changes."""
+    hints, nodes = world.hints, (condition.branch for condition in world.conditions)
+    if windows := {node for node in nodes if isinstance(node, ast.Subscript)} - hints.masked:
+        hints.masked, hints.selects = hints.masked | windows, True
+        raise RecordAgain
+    if world.shrinking and not hints.uses_whole_states:
+        hints.uses_whole_states = True
+        raise RecordAgain
+
+
 def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
-    site, items = offer.site, offer.items()
+    site, items, hints.is_outdated = offer.site, offer.items(), False
     recorder = Recorder(site.place.line, hints)
     recorder.device_types = ("cpu", "cuda")
     recorder.function_name = site.place.function.rpartition(".")[2]
@@ -169,16 +180,18 @@ def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
         with temporarily_clear_interpreter_stack(), FunctionFilter(), recorder:
             _run_step(interpreter, offer, scope, items)
             world.close_queues()
+        if hints.is_outdated:
+            raise RecordAgain
         draft = Draft(interpreter, scope, offer.steps)
         plan = make_plan(draft)
         _require_known_first_step(plan, site.loop)
         return plan, world
     except (Refusal, Exception) as error:
         refusal = _refusal_for(error, is_step_over=draft is not None)
+    if hints.is_outdated:
+        raise RecordAgain
     if isinstance(refusal, RecordingRaised) and world.axes.all:  # perhaps because of a witness
-        if world.shrinking and not hints.uses_whole_states:
-            hints.uses_whole_states = True
-            raise RecordAgain
+        _free_more_sizes(world)
         refusal = differs("a tensor that has to fit another")
     if draft is not None:
         return refused_plan(interpreter, refusal, draft.invariants, is_whole_step=True), world
@@ -199,17 +212,27 @@ def _alternating_branches(plan: Plan, world: World, steps: int) -> set[Any]:
 
 
 def _settle(offer: Offer, hints: Hints) -> tuple[Plan, World]:
-    """PyTorch's functions see witnesses. Other witnesses show whether they make more of them."""
+    first_hints = replace(Hints(), masked=set(hints.masked))
     plan, world = _follow_hints(offer, hints)
-    if plan.refusal is not None or not world.axes.all:
+    if not world.axes.all:
         return plan, world
-    for _ in range(2):  # the first witnesses were chosen before all the step's integers were known
+    refusal = plan.refusal or differs("an operation works in a way of its own on a tensor that")
+    # PyTorch's functions have seen witnesses. Others show whether they make more of them.
+    # The first ones were chosen before all the step's integers were known, so it takes two tries.
+    for _ in range(2 if plan.refusal is None else 0):
         hints.integers |= integers_of(plan.recording)
         other, other_world = _follow_hints(offer, hints)
-        if other.refusal is None and agree(plan.recording, other.recording):
+        if other.refusal is not None:
+            break
+        if agree(plan.recording, other.recording):
             return plan, world
         plan, world = other, other_world
-    raise differs("an operation works in a way of its own on a tensor that")
+    fixed, fixed_world = _follow_hints(offer, replace(first_hints, fixes_sizes=True))
+    if fixed.refusal is None and not fixed_world.axes.all:
+        return replace(fixed, short_runs=refusal), fixed_world
+    if plan.refusal is None:
+        raise refusal
+    return plan, world
 
 
 def _follow_hints(offer: Offer, hints: Hints) -> tuple[Plan, World]:

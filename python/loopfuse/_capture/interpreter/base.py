@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from loopfuse._capture.tracing.buffers import Buffers
+from loopfuse._capture.tracing.mirrors import Mirrors
 from loopfuse._capture.tracing.recalls import Recalls
 from loopfuse._capture.tracing.scope import Scope
 from loopfuse._capture.tracing.world import World
@@ -17,6 +18,7 @@ class Interpreter(abc.ABC):
     def __init__(self, world: World, trusts_hidden_code: bool) -> None:
         self.world, self.recorder = world, world.recorder
         self.buffers = Buffers(world)
+        self.mirrors = Mirrors(self.buffers)
         self.recalls = Recalls(self.buffers)
         self.trusts_hidden_code = trusts_hidden_code  # whether code without source may just run
         self.ran_hidden_code = False

@@ -45,7 +45,7 @@ def _position(interpreter: Interpreter, sequence: Any, key: Any) -> int:
 def get_item(interpreter: Interpreter, holder: Any, key: Any, node: Any = None) -> Any:
     if isinstance(holder, Tensor):
         return indexing.get_item(interpreter, holder, key, node)
-    key = interpreter.buffers.as_number(key) or key if isinstance(key, Tensor) else key
+    key = interpreter.mirrors.of(key) or key if isinstance(key, Tensor) else key
     if is_array(value_of(holder)):
         return numpy_calls.compute(interpreter, operator.getitem, (holder, key))
     if isinstance(holder, range) and varies(key):

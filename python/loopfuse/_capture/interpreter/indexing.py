@@ -80,9 +80,13 @@ def _as_index(interpreter: Interpreter, key: Any) -> list[Any]:
 def _as_position(interpreter: Interpreter, entry: Any) -> Any:
     """An element of a tensor of integers, as in `for t in torch.arange(n)`, indexes like one."""
     if isinstance(entry, slice):
-        return slice(*(_as_position(interpreter, part) for part in slice_parts(interpreter, entry)))
+        parts = [_as_position(interpreter, part) for part in slice_parts(interpreter, entry)]
+        for position, part in enumerate(parts):
+            if isinstance(part, Tensor) and any(map(varies, parts)):
+                parts[position] = interpreter.mirrors.of(part, may_be_fixed=True) or part
+        return slice(*parts)
     if isinstance(entry, Tensor) and entry.dtype in (torch.int32, torch.int64):
-        return interpreter.buffers.as_number(entry) or entry
+        return interpreter.mirrors.of(entry) or entry
     return entry
 
 
@@ -227,7 +231,8 @@ def _read(interpreter: Interpreter, tensor: Tensor, original: list[Any], node: A
             part = slicing.take(interpreter, element, dim, index[position], node)
         else:
             part = slicing.element(interpreter, element, dim, index[position])
-        return _read(interpreter, part, _without(index, position), node)
+        rest = _without(index, position)
+        return part if _selects_all(rest) else _read(interpreter, part, rest, node)
     if element is not tensor and _selects_all(index):
         return element
     key, axis = _plain_index(interpreter, element, index, original)

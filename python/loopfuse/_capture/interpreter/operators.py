@@ -53,7 +53,7 @@ def condition(interpreter: Interpreter, value: Any) -> Any:
     """`bool(value)`, as a Scalar if it depends on one."""
     if isinstance(value, Scalar):
         return value if type(value.value) is bool else interpreter.world.compute(bool, value)
-    if isinstance(value, Tensor) and (element := interpreter.buffers.as_number(value)) is not None:
+    if isinstance(value, Tensor) and (element := interpreter.mirrors.of(value)) is not None:
         return condition(interpreter, element)
     if isinstance(value, Tensor) and value.numel() == 1 and not interpreter.recorder.checking:
         return condition(interpreter, number_in(interpreter, value))

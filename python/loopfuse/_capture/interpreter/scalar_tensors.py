@@ -95,7 +95,7 @@ def numbers_to_tensors(interpreter: Interpreter, values: list[Any]) -> list[Any]
 
 def number_in(interpreter: Interpreter, tensor: Tensor) -> Scalar:
     """`tensor.item()`. If it turns out to change from step to step, the step is recorded again."""
-    if (number := interpreter.buffers.as_number(tensor)) is not None:
+    if (number := interpreter.mirrors.of(tensor)) is not None:
         return number
     if interpreter.recorder.line in interpreter.world.hints.changing:
         return late_value(interpreter, tensor, Tensor.item)

@@ -10,7 +10,7 @@ from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.tracing.axes import Axis, differs
 from loopfuse._capture.tracing.histories import entries_at
 from loopfuse._capture.tracing.recalls import ListPart, is_inside
-from loopfuse._plan.scalars import Scalar, is_integer, value_of, varies
+from loopfuse._plan.scalars import Scalar, is_integer, sources_of, value_of, varies
 
 
 def _start_of(start: Any, size: int) -> int:
@@ -41,8 +41,8 @@ def bounds_of(interpreter: Interpreter, part: slice, size: Any) -> tuple[Any, An
 def _steady_length(interpreter: Interpreter, part: slice, length: Any, node: Any) -> int | None:
     """The length of a slice such as `x[-8:]` or `x[t - 8:t]`, unless it is cut short."""
     world = interpreter.world
-    if not varies(length):
-        return int(world.fix(length))
+    if not varies(length) or world.hints.fixes_sizes:
+        return int(world.assume(length))
     start, stop = part.start, part.stop
     if varies(start) != varies(stop) or node in world.hints.masked:
         return None
@@ -77,7 +77,8 @@ def _select(interpreter: Interpreter, tensor: Tensor, dim: int, part: slice) -> 
     if axes.is_sized(tensor.size(dim)):
         axes.leading_axes(tensor)
         return axes.take(axes.put(tensor, dim), dim, selection(interpreter, tensor, dim, part))
-    if not (varies(part.start) and varies(part.stop)):
+    follows_start = varies(part.start) or part.start in sources_of(part.stop)
+    if not (follows_start and varies(part.stop)):
         return axes.take(tensor, dim, selection(interpreter, tensor, dim, part))
     # One step's rows of a packed sequence. They become the leading rows of a batch.
     start, length = bounds_of(interpreter, part, tensor.size(dim))
@@ -94,6 +95,12 @@ def take(interpreter: Interpreter, tensor: Tensor, dim: int, part: slice, node: 
         axes.use_selections()  # which need no extents in the kernel
     is_selected = axes.is_sized(tensor.size(dim)) and axes.axis_of(tensor, dim).mask is not None
     start, length = bounds_of(interpreter, part, axes.real(tensor.size(dim)))
+    if world.growing_tensors.is_version(tensor, dim) and world.assume(
+        world.compute(operator.eq, length, axes.real(tensor.size(dim)))
+    ):
+        return world.growing_tensors.renew(tensor)  # a cache that has not reached its limit
+    if value_of(length) == 0 and not world.hints.fixes_sizes:
+        axes.use_selections()  # which may be empty
     count = None if is_selected else _steady_length(interpreter, part, length, node)
     if count is not None:
         copy = _window(interpreter, tensor, dim, start, count)
@@ -106,8 +113,7 @@ def take(interpreter: Interpreter, tensor: Tensor, dim: int, part: slice, node: 
     else:
         copy = _window(interpreter, tensor, dim, start, axes.of_length(length).witness)
     interpreter.recorder.note_copy(copy, tensor)
-    axes.views.append(copy)
-    return copy
+    return axes.as_view(copy)
 
 
 def element(interpreter: Interpreter, tensor: Tensor, dim: int, position: Any) -> Tensor:
@@ -118,8 +124,7 @@ def element(interpreter: Interpreter, tensor: Tensor, dim: int, position: Any) -
         raise IndexError(value_of(position))
     copy = _window(interpreter, tensor, dim, world.compute(operator.mod, position, size), 1)
     interpreter.recorder.note_copy(copy, tensor)
-    world.axes.views.append(copy)
-    return copy.squeeze(dim)
+    return world.axes.as_view(copy).squeeze(dim)
 
 
 def recall(interpreter: Interpreter, tensor: Tensor, entry: Any, node: Any) -> Tensor:

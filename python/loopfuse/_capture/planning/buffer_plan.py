@@ -65,7 +65,7 @@ def guard_lasting_views(draft: Draft, buffer: Buffer) -> None:
     """An element that outlasts its step is a view in eager, so no later step may write to it."""
     leaving = (*draft.carried, *draft.stored)
     lasting = {memory for index in leaving for memory in draft.recorder.memories(index)}
-    if not lasting.isdisjoint(map(draft.index, draft.interpreter.buffers.window_copies)):
+    if not lasting.isdisjoint(draft.interpreter.buffers.window_copies):
         raise Refusal("the step keeps a window of a tensor that it fills", "keep a clone")
     for view, writer in itertools.product(buffer.entries.values(), repeat=2):
         is_kept = draft.recording.root(draft.index(view.value)) in lasting

@@ -42,7 +42,7 @@ def find_carries(draft: Draft) -> list[tuple[Any, Any, Any, bool]]:
     for read in world.reads:
         if isinstance(read.seen, Scalar) and read.seen.varies and read.seen.next is None:
             read.seen.next = read.seen
-    if len(world.hints.counters) > counters:
+    if len(world.hints.counters) > counters or world.hints.is_outdated:
         raise RecordAgain
     for index in draft.edited & draft.sources.keys():
         if index not in draft.nexts:

@@ -1,7 +1,6 @@
 """A tensor that grows by `cat`. Its pieces are outputs, and the end that steps read is a carry."""
 
 import functools
-from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -44,8 +43,11 @@ def _is_long_enough(dim: int, length: int, tensor: Tensor) -> bool:
 
 def match_growing_cat(draft: Draft, read: Read, new: Tensor) -> bool:
     old, result = draft.index(read.seen), draft.index(new)
-    cat = next((call for call in draft.recording.calls if call.results == [result]), None)
+    whole = draft.recording.root(result)  # a cache may be cut to a limit that it has not reached
+    cat = next((call for call in draft.recording.calls if call.results == [whole]), None)
     if cat is None or cat.name != "aten::cat" or not cat.grad_enabled:
+        return False
+    if draft.recording.tensors[whole].shape != new.shape:
         return False
     parts, dim = cat.arguments["tensors"], cat.arguments["dim"] % new.dim()
     if len(parts) < 2 or parts[0] != Ref(old) or Ref(old) in parts[1:]:
@@ -54,11 +56,11 @@ def match_growing_cat(draft: Draft, read: Read, new: Tensor) -> bool:
     if read.seen.dim() != new.dim() or read.seen.dtype != new.dtype or is_edited:
         return False
     before, after = _reach(draft, old, dim, cat), _reach(draft, result, dim, cat)
-    if before is None or after is None or len(parts) > 2:
-        _give_history(draft, read, dim)
+    if before is None or after is None or len(parts) > 2 or whole != result:
+        return _give_history(draft, read, dim)
     length = max(before, after - (new.size(dim) - read.seen.size(dim)), int(after > 0))
     if length > read.real.size(dim) or (length > LONGEST_LAG and new.is_cpu):
-        _give_history(draft, read, dim)
+        return _give_history(draft, read, dim)
     if length > 0:
         _carry_tail(draft, read, new, dim, length)
     read.free_axes.add(dim)
@@ -67,9 +69,11 @@ def match_growing_cat(draft: Draft, read: Read, new: Tensor) -> bool:
     return True
 
 
-def _give_history(draft: Draft, read: Read, dim: int) -> NoReturn:
-    draft.world.hints.growing_tensors[read.path] = dim
-    raise RecordAgain
+def _give_history(draft: Draft, read: Read, dim: int) -> bool:
+    """The other carries are matched first, since the step may need all histories at once."""
+    hints = draft.world.hints
+    hints.growing_tensors[read.path], hints.is_outdated = dim, True
+    return True
 
 
 def _carry_tail(draft: Draft, read: Read, new: Tensor, dim: int, length: int) -> None:

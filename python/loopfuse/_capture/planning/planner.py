@@ -34,6 +34,7 @@ def make_plan(draft: Draft) -> Plan:
     close_histories(draft)
     _find_sources(draft)
     kept = find_carries(draft)
+    draft.interpreter.mirrors.close(draft.nexts)
     mark_sized_calls(draft)
     _sort_value_reads(draft)
     plan_late_values(draft)

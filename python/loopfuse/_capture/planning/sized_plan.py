@@ -64,7 +64,7 @@ def match_changing_size(draft: Draft, read: Read, new: Tensor) -> bool:
     axes.use_selections()
     if axis.mask is None or read.path in world.hints.growing_tensors:
         return False
-    if id(old) not in world.shrinking:
+    if world.hints.shrinking.get(read.path) != (dim, axis.whole):
         world.hints.shrinking[read.path] = dim, axis.whole
         raise RecordAgain
     whole, _, length = world.shrinking[id(old)]
@@ -120,7 +120,7 @@ def guard_sizes(draft: Draft) -> None:
     carried = [i for i in draft.carried if not axes.has_sized_shape(draft.recorder.sample(i))]
     parts = [part.tensor for part in draft.templates.parts.values() if part.whole in draft.stored]
     lasting = {m for i in (*carried, *draft.stored, *parts) for m in draft.recorder.memories(i)}
-    if not lasting.isdisjoint(recording.root(draft.index(view)) for view in axes.views):
+    if not lasting.isdisjoint(axes.views):
         raise Refusal(
             "the step keeps a slice that moves, or an element that it reads far back",
             "keep a clone",

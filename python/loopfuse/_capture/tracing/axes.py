@@ -77,12 +77,18 @@ class Axes:
     def __init__(self, world: "World") -> None:
         self.world, self.recorder = world, world.recorder
         self.all: dict[int, Axis] = {}  # by witness
-        self.views: list[Tensor] = []  # copies that stand for views of the user's tensors
+        self.views: set[int] = set()  # copies that stand for views of the user's tensors
         self.apart: set[Axis] = set()  # not to be taken for another of the same length
 
     def extents(self) -> list[Extent]:
         index = self.recorder.index
         return [Extent(a.witness, index(a.count), a.mask is not None) for a in self.all.values()]
+
+    def as_view(self, copy: Tensor) -> Tensor:
+        """In eager it is a view, so the step may neither edit it nor keep it."""
+        self.recorder.freeze(copy)
+        self.views.add(self.recorder.recording.root(self.recorder.index(copy)))
+        return copy
 
     def is_sized(self, size: int) -> bool:
         return size != 0 and any(size % witness == 0 for witness in self.all)

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from loopfuse._capture.tracing import picks
-from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.world import STACK_THEM, USED_TOO_EARLY, World
 from loopfuse._errors import PicksObject, Refusal
 from loopfuse._plan import sources
@@ -54,7 +53,7 @@ class Buffers:
         self.all: dict[tuple[int, int], Buffer] = {}
         self.mask: Any = None
         self.short_windows: set[Any] = set()  # expressions that could be read element by element
-        self.window_copies: list[Tensor] = []  # what those give, when they are
+        self.window_copies: set[int] = set()  # what those give, when they are
 
     def _buffer(self, base: Any, dim: int = 0) -> Buffer:
         return self.all.setdefault((id(base), dim), Buffer(base, dim))
@@ -108,7 +107,8 @@ class Buffers:
         """`base.narrow(dim, start, length)`, so that each element can have its own lag."""
         positions = [self.world.compute(operator.add, start, offset) for offset in range(length)]
         elements = [self.tensor_element(base, dim, at, node, False) for at in positions]
-        self.window_copies.append(window := torch.stack(elements, dim))
+        window = torch.stack(elements, dim)
+        self.window_copies.add(self.recorder.index(window))
         for element in elements:
             self.recorder.note_copy(window, element)
         return window
@@ -141,8 +141,7 @@ class Buffers:
         world = self.world
         if (path := world.outside[id(items)].path) not in world.hints.growing:
             world.hints.growing.add(path)
-            if self.is_touched(items) or (id(items), 0) in self.all:
-                raise RecordAgain
+            world.hints.is_outdated |= self.is_touched(items) or (id(items), 0) in self.all
         buffer = self.growing(items)
         assert buffer is not None
         buffer.growth.add((in_front, copied_to))
@@ -202,9 +201,9 @@ class Buffers:
         if isinstance(sample, numbers.Real) and self.growing(items) is None:
             self._buffer(items).is_table = True
             return self.look_up(items, position)
-        if self.growing(items) is None and self.mask is None and type(sample) is Tensor:
-            if (layout := _unequal_layout(items)) is not None:
-                return self._unequal_element(items, position, *layout)
+        is_fixed = self.growing(items) is None and self.mask is None
+        if is_fixed and not self.world.hints.fixes_sizes and (layout := _unequal_layout(items)):
+            return self._unequal_element(items, position, *layout)
         entry, index = self._list_entry(items, position)
         if entry.value is None and not entry.written:
             leaves = pytree.tree_leaves(items[index])
@@ -229,10 +228,7 @@ class Buffers:
         with self.recorder.outside_the_step():
             sample = padded(element.detach(), dim, axis.whole)
         source = sources.UnequalElements(sources.Base(read, None, 0), position, dim, axis.whole)
-        copy = axes.take(axes.given(sample, Role.SEQUENCE, source), dim, axis)
-        self.recorder.freeze(copy)
-        axes.views.append(copy)
-        return copy
+        return axes.as_view(axes.take(axes.given(sample, Role.SEQUENCE, source), dim, axis))
 
     def set_list_element(self, items: list[Any], position: Any, value: Any) -> None:
         entry, _ = self._list_entry(items, position)
@@ -245,7 +241,7 @@ def _size_of_element(items: Any, position: int, dim: int) -> int:
 
 def _unequal_layout(items: Any) -> tuple[int, int] | None:
     """If the elements shrink or grow along one axis: that axis, and the largest size."""
-    first, last = items[0], items[-1]
+    first, last = (items[0], items[-1]) if items else (None, None)
     if type(first) is not Tensor or type(last) is not Tensor or first.shape == last.shape:
         return None
     if any(type(item) is not Tensor for item in items):

@@ -24,6 +24,9 @@ class Hints:
     shrinking: dict[Any, tuple[int, int]] = field(default_factory=dict)  # states: an axis, its size
     selects: bool = False  # whether slices of changing length pick rows of a batch
     uses_whole_states: bool = False  # whether a state that shrinks is used without a slice
+    fixes_sizes: bool = False  # whether each length of a slice needs a plan of its own
+    unmirrored: set[Any] = field(default_factory=set)  # integer states that only a kernel knows
+    is_outdated: bool = False  # whether the current recording goes on only to learn more
     integers: set[int] = field(default_factory=set)  # that no witness may divide
     differentiates: bool = False  # whether the step takes derivatives
 

@@ -88,6 +88,16 @@ class GrowingTensors:
         """What to read some entries from, so that backward costs no more than those."""
         return self._arrays.get((self._axes.recorder.index(tensor), dim), tensor)
 
+    def is_version(self, tensor: Tensor, dim: int) -> bool:
+        """Whether it is the latest of a tensor that grows along that axis."""
+        return any(each.last is tensor and each.history.dim == dim for each in self.all)
+
+    def renew(self, tensor: Tensor) -> Tensor:
+        """For a view of all of it, which then takes its place."""
+        growing = next(each for each in self.all if each.last is tensor)
+        growing.last = self._version(growing.history)
+        return growing.last
+
     def _version(self, history: History) -> Tensor:
         tensor = history.all_entries()
         self._axes.recorder.freeze(tensor)

@@ -125,10 +125,8 @@ class BufferHistory:
         return compute(operator.sub, self.history.length, 1), slot
 
     def _as_view(self, copy: Tensor, slot: Any = None) -> Tensor:
-        self._world.recorder.freeze(copy)
-        self._world.axes.views.append(copy)
         self._copies.append((copy, slot))
-        return copy
+        return self._world.axes.as_view(copy)
 
     def _require(self, holds: Any) -> None:
         if self._world.recorder.mask is not None or not self._world.assume(holds):
@@ -216,6 +214,4 @@ class Recalls:
         index = world.axes.number(world.compute(operator.mod, position, history.length))
         with torch.set_grad_enabled(world.recorder.tracks_grad):
             copy = entries_at(world.axes, history.array, 0, index.reshape(1)).squeeze(0)
-        world.recorder.freeze(copy)
-        world.axes.views.append(copy)
-        return copy
+        return world.axes.as_view(copy)

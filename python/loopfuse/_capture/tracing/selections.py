@@ -1,6 +1,7 @@
 """Indexing by a mask, and joining the parts of a batch again. See axes.py."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from loopfuse._capture.tracing.axes import Axes, Axis, differs
+from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._plan.recording import Ref, map_nested
 
 
@@ -19,11 +21,20 @@ class Selections:
 
     def rewrite_of(self, name: str, arguments: dict[str, Any]) -> Callable[[], Any] | None:
         """What to run under the recorder in the place of the call, if anything."""
+        if self._axes.world.hints.fixes_sizes:
+            return None
         if name == "aten::cat":
             parts, dim = arguments["tensors"], arguments["dim"]
             axes = [self._axes.all.get(part.size(dim)) if part.dim() else None for part in parts]
+            if sum(axis is not None for axis in axes) > 1:
+                self._axes.use_selections()
+            self._find_growing_batch(parts, axes, dim)
             if all(axis is not None and axis.start is not None for axis in axes):
                 return functools.partial(self._join, parts, dim % parts[0].dim())
+        if name == "aten::nonzero" and self._is_whole(arguments["self"]):
+            return functools.partial(self._positions, arguments["self"])
+        if name == "aten::masked_select" and all(map(self._is_whole, arguments.values())):
+            return functools.partial(self._elements, arguments["self"], arguments["mask"])
         if name not in ("aten::index", "aten::index_put_", "aten::index_put"):
             return None
         *skipped, mask = arguments["indices"]
@@ -38,6 +49,26 @@ class Selections:
         if arguments["accumulate"] or not self._axes.has_sized_shape(arguments["values"]):
             return None
         return functools.partial(self._put, tensor, dim, mask, arguments["values"], name)
+
+    def _find_growing_batch(self, parts: list[Tensor], axes: list[Axis | None], dim: int) -> None:
+        """In `torch.cat([h, initial[len(h):alive]])`, the state's size must change as well."""
+        world = self._axes.world
+        read, following = world.outside.get(id(parts[0])), axes[-1]
+        if read is not None and following is not None and following.start is not None:
+            world.hints.shrinking[read.path] = dim % parts[0].dim(), following.whole
+            raise RecordAgain
+
+    def _is_whole(self, tensor: Tensor) -> bool:
+        return tensor.dim() > 0 and not self._axes.has_sized_shape(tensor)
+
+    def _positions(self, tensor: Tensor) -> Tensor:
+        flat, shape = torch.arange(tensor.numel(), device=tensor.device), tensor.shape
+        columns = [flat // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
+        return self._axes.take(torch.stack(columns, 1), 0, self._axis_of(tensor.bool()))
+
+    def _elements(self, tensor: Tensor, mask: Tensor) -> Tensor:
+        tensor, mask = torch.broadcast_tensors(tensor, mask)
+        return self._axes.take(tensor.flatten(), 0, self._axis_of(mask))
 
     def _axis_of(self, mask: Tensor) -> Axis:
         if (key := self._formula(Ref(self._recorder.index(mask)))) not in self._by_mask:

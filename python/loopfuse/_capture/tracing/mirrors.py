@@ -1,0 +1,118 @@
+"""Integers in 0-d tensors that Python can work out ahead, such as `offset += sizes[t]`.
+
+The kernel still computes such a tensor. Its *mirror* is a scalar with the same value, which can
+serve as a position or as the end of a slice.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loopfuse._capture.tracing.buffers import Buffers
+from loopfuse._capture.tracing.hints import RecordAgain
+from loopfuse._capture.tracing.world import Read
+from loopfuse._plan.recording import Ref
+from loopfuse._plan.scalars import Scalar, value_of, varies
+
+_ARITHMETIC = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "remainder": operator.mod,
+    "floor_divide": operator.floordiv,
+}
+_COPIED_ARGUMENT = {"clone": "self", "copy": "src", "fill": "value"}
+
+
+class _Unknown(Exception):
+    """The tensor has no mirror."""
+
+
+def _wrapping(function: Callable[[int, int], int], left: int, right: int) -> int:
+    return (function(left, right) + 2**63) % 2**64 - 2**63
+
+
+class Mirrors:
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers, self._world = buffers, buffers.world
+        self._recorder, self._recording = buffers.recorder, buffers.recorder.recording
+        self._states: dict[int, tuple[Read, Scalar]] = {}  # that the step found, by their tensor
+        self._results: dict[int, Any] = {}  # by the position of the call
+
+    def of(self, tensor: Tensor, may_be_fixed: bool = False) -> Any:
+        """The tensor's value, if it changes with the step in a way that is known ahead."""
+        if (element := self._buffers.as_number(tensor)) is not None:
+            return element
+        try:
+            number = self._value(Ref(self._recorder.index(tensor)), len(self._recording.calls))
+        except _Unknown:
+            return None
+        return number if varies(number) or may_be_fixed else None
+
+    def close(self, nexts: dict[int, int]) -> None:
+        """Tell each state's mirror what the following step sees. `nexts` are the carries."""
+        hints, waiting = self._world.hints, set(self._states)
+        while waiting:
+            known, tensor = set(self._states), waiting.pop()
+            read, scalar = self._states[tensor]
+            if tensor not in nexts:
+                scalar.next = scalar
+                continue
+            try:
+                scalar.next = self._value(Ref(nexts[tensor]), len(self._recording.calls))
+            except _Unknown:
+                hints.unmirrored.add(read.path[:-1])
+                raise RecordAgain from None
+            if not scalar.varies:
+                hints.counters.add(read.path)
+                raise RecordAgain
+            waiting |= self._states.keys() - known
+
+    def _value(self, argument: Any, calls: int) -> Any:
+        """Of a call's argument, after so many calls."""
+        if type(argument) is int:
+            return argument
+        if not isinstance(argument, Ref):
+            raise _Unknown
+        tensor, root = argument.index, self._recording.root
+        info = self._recording.tensors[tensor]
+        if (info.shape, info.dtype, info.device.type, info.root) != ((), torch.int64, "cpu", tensor):
+            raise _Unknown
+        for position in reversed(range(calls)):
+            call = self._recording.calls[position]
+            if tensor in call.results or call.target == tensor:
+                if position not in self._results:
+                    self._results[position] = self._result(position)
+                return self._results[position]
+            if call.target is not None and root(call.target) == tensor:
+                raise _Unknown
+        return self._input(tensor)
+
+    def _result(self, position: int) -> Any:
+        call = self._recording.calls[position]
+        name, arguments = call.name.removeprefix("aten::").removesuffix("_"), call.arguments
+        if name in _COPIED_ARGUMENT:
+            return self._value(arguments[_COPIED_ARGUMENT[name]], position)
+        if name not in _ARITHMETIC or arguments.get("alpha", 1) != 1:
+            raise _Unknown
+        operands = (self._value(arguments[key], position) for key in ("self", "other"))
+        return self._world.compute(functools.partial(_wrapping, _ARITHMETIC[name]), *operands)
+
+    def _input(self, tensor: int) -> Any:
+        world, stand_in = self._world, self._recorder.sample(tensor)
+        number = self._recorder.numbers.get(tensor) or self._buffers.as_number(stand_in)
+        if type(value_of(number)) is int:
+            return number
+        read = world.outside.get(id(stand_in))
+        if read is None or read.is_picked or read.path in world.hints.unmirrored:
+            raise _Unknown
+        if tensor not in self._states:
+            with self._recorder.paused():
+                value = world.add_read(read, "int({parent})", "int", int(stand_in))
+            value.seen = Scalar(value.real, value.path in world.hints.counters, read=value.index)
+            self._states[tensor] = value, value.seen
+        return self._states[tensor][1]
