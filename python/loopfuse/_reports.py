@@ -80,3 +80,14 @@ def report(place: Place, refusal: Refusal) -> None:
         message = f"{describe(place, refusal)}\n{outcome}"
         warnings.warn_explicit(message, FallbackWarning, *place.line)
         _warned.add((place, refusal.cause))
+
+
+def report_rebuilds(place: Place, cause: str, advice: str) -> None:
+    """Even with `strict=True` this is a warning, since the loop does fuse."""
+    line, function = visible_place(place)
+    message = (
+        f"the loop in {function} ({line.file}:{line.number}) needs new kernels again and again.\n"
+        f"Cause: {cause}.\n"
+        f"To avoid the builds, {advice}."
+    )
+    warnings.warn_explicit(message, FallbackWarning, *line)

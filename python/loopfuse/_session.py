@@ -51,6 +51,7 @@ class _Current(threading.local):
     options = Options()
     observer: Observer | None = None  # of explain, verify or profile
     is_compiled = False  # whether compiled code is running
+    calls = 0  # of compiled code, from code that is not
     time_loops = 0  # met so far, fused or not
     long_loops = 0  # time loops met so far: a loop around one is not itself over time
 

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <atomic>
-#include <list>
 
 #include "api/fingerprint.h"
+#include "api/relatives.h"
 #include "ir/error.h"
 #include "ir/text.h"
 #include "lower/split_step.h"
@@ -133,55 +133,62 @@ void Variant::backward(const Buffers& inputs, const Buffers& result_gradients,
   });
 }
 
-Executable::Executable(const Recording& recording, const Backend& backend) : backend_(backend) {
-  auto [split, loop] = split_and_lower(recording);
-  if (backend.is_gpu() && !loop.graph.extents().empty()) {
+Executable::Executable(const Recording& recording, const Backend& backend, Relatives* relatives)
+    : backend_(backend) {
+  LoweredStep step = split_and_lower(recording);
+  if (backend.is_gpu() && !step.loop.graph.extents().empty()) {
     throw Unsupported("histories, and slices that change their length, are not fused on a GPU");
   }
-  split_ = std::move(split);
-  loop_ = std::make_unique<Loop>(std::move(loop));
+  split_ = step.split;
   const auto computes = [&](int position) {
     const std::vector<int>& results = recording.calls[position].results;
     return results.empty() || recording.tensors[results[0]].root == results[0];
   };
-  const int64_t hosted = has_host_calls_per_step(*loop_) ? count_of(split_.hosted) : 0;
+  const int64_t hosted = has_host_calls_per_step(step.loop) ? count_of(split_.hosted) : 0;
   outweighs_host_calls_ =
       makes_up_for_host_calls(std::ranges::count_if(split_.on, computes) - hosted, hosted);
+  if (relatives == nullptr) {
+    kernels_ = std::make_shared<LoopKernels>(std::move(step.loop));
+    return;
+  }
+  BoundKernels bound = relatives->kernels_for(std::move(step), backend);
+  kernels_ = std::move(bound.kernels);
+  numbers_ = std::move(bound.numbers);
 }
 
 Executable::Executable(const Loop& loop, const Backend& backend)
-    : backend_(backend), loop_(std::make_unique<Loop>(loop)) {}
-
-Executable::~Executable() = default;
+    : backend_(backend), kernels_(std::make_shared<LoopKernels>(loop)) {}
 
 std::shared_ptr<const Executable> Executable::find(const Recording& recording,
                                                    const Backend& backend) {
   // Bounded, because a number that changes from call to call makes a new recording each time.
   constexpr size_t kMostKept = 256;
-  using Key = std::pair<std::string, const Backend*>;
-  using Entry = std::pair<Key, std::shared_ptr<const Executable>>;
   static std::mutex mutex;
-  static std::list<Entry> recent;  // the latest first
+  static Recent<std::shared_ptr<const Executable>> recent(kMostKept);
+  static Relatives relatives;
 
   expect(!recording.may_split, "a fingerprint leaves out what decides a split");
-  Key key(fingerprint(recording), &backend);
+  std::string key = text("{}@{}", fingerprint(recording), reinterpret_cast<uintptr_t>(&backend));
   const std::scoped_lock lock(mutex);
-  if (const auto found = std::ranges::find(recent, key, &Entry::first); found != recent.end()) {
-    recent.splice(recent.begin(), recent, found);
-  } else {
-    recent.emplace_front(std::move(key), std::make_shared<Executable>(recording, backend));
-    recent.resize(std::min(recent.size(), kMostKept));
+  if (const auto* known = recent.find(key)) {
+    return *known;
   }
-  return recent.front().second;
+  return recent.add(std::move(key), std::make_shared<Executable>(recording, backend, &relatives));
 }
+
+const Loop& Executable::loop() const { return kernels_->loop; }
+
+void Executable::rethrow_failure() const { kernels_->failure.rethrow(); }
 
 bool Executable::pays_for(int64_t steps) const {
   return replaces_enough_calls(steps * count_of(split_.on));
 }
 
-const Variant& Executable::variant(const VariantKey& key) const {
-  const std::scoped_lock lock(mutex_);
-  return variants_.try_emplace(key, backend_, *loop_, key, failure_).first->second;
+const Variant& Executable::variant(VariantKey key) const {
+  key.wanted.resize(key.wanted.size() + numbers_.size());
+  const std::scoped_lock lock(kernels_->mutex);
+  return kernels_->variants.try_emplace(key, backend_, loop(), key, kernels_->failure)
+      .first->second;
 }
 
 }  // namespace loopfuse

@@ -14,7 +14,9 @@ namespace loopfuse {
 
 class Backend;
 class Program;
+class Relatives;
 struct Loop;
+struct LoopKernels;
 
 using Flags = std::vector<bool>;
 
@@ -101,35 +103,35 @@ class Variant {
 /// A step, compiled for one back end.
 class Executable {
  public:
-  /// Throws Unsupported.
-  Executable(const Recording& recording, const Backend& backend);
+  /// Throws Unsupported. With `relatives`, it may share its kernels with earlier steps.
+  Executable(const Recording& recording, const Backend& backend, Relatives* relatives = nullptr);
   /// For a loop that the core has built itself, such as a solver's.
   Executable(const Loop& loop, const Backend& backend);
-  ~Executable();
 
   /// The one that was made for an equal recording lately, or else a new one. It serves a
   /// front end that records on every call, and takes only recordings that may not be split.
   static std::shared_ptr<const Executable> find(const Recording& recording, const Backend& backend);
 
   [[nodiscard]] const StepSplit& split() const { return split_; }
-  [[nodiscard]] const Loop& loop() const { return *loop_; }
+  /// The front end gives these to its variants, as 0-d arrays after the inputs of the split.
+  [[nodiscard]] const Numbers& numbers() const { return numbers_; }
+  [[nodiscard]] const Loop& loop() const;
   /// Whether so many steps replace enough calls to make up for the cost of starting a kernel.
   [[nodiscard]] bool pays_for(int64_t steps) const;
   /// Whether its kernel saves more at each step than its host calls cost.
   [[nodiscard]] bool outweighs_host_calls() const { return outweighs_host_calls_; }
   /// Throws the BuildError that a forward kernel has met, if any.
-  void rethrow_failure() const { failure_.rethrow(); }
+  void rethrow_failure() const;
 
-  const Variant& variant(const VariantKey& key) const;
+  /// The key need not mention the numbers.
+  const Variant& variant(VariantKey key) const;
 
  private:
   const Backend& backend_;
   StepSplit split_;
-  std::unique_ptr<Loop> loop_;
+  std::shared_ptr<LoopKernels> kernels_;
+  Numbers numbers_;
   bool outweighs_host_calls_ = true;
-  mutable FailureMemo failure_;
-  mutable std::mutex mutex_;
-  mutable std::map<VariantKey, Variant> variants_;
 };
 
 }  // namespace loopfuse

@@ -23,6 +23,8 @@ void append(std::string& key, const Argument& argument) {
     key += std::to_string(word->size()) + ' ' + *word;
   } else if (const auto* tensor = std::get_if<TensorId>(&value)) {
     key += std::to_string(tensor->index);
+  } else if (const auto* input = std::get_if<NumberId>(&value)) {
+    key += std::to_string(input->index);
   } else if (const auto* items = std::get_if<std::vector<Argument>>(&value)) {
     for (const Argument& item : *items) {
       append(key, item);
@@ -32,6 +34,12 @@ void append(std::string& key, const Argument& argument) {
 }
 
 }  // namespace
+
+std::string fingerprint(const Argument& argument) {
+  std::string key;
+  append(key, argument);
+  return key;
+}
 
 std::string fingerprint(const Call& call) {
   std::string key = call.op + (call.grad_enabled ? "(" : " no_grad(");

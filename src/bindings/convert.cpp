@@ -46,7 +46,8 @@ Recording to_recording(nb::handle description) {
   Recording recording;
   for (const nb::handle tensor : description[0]) {
     recording.tensors.push_back({nb::cast<std::string>(tensor[0]), nb::cast<Shape>(tensor[1]),
-                                 nb::cast<std::string>(tensor[2]), nb::cast<int>(tensor[3])});
+                                 nb::cast<std::string>(tensor[2]), nb::cast<int>(tensor[3]),
+                                 nb::cast<bool>(tensor[4])});
   }
   for (const nb::handle call : description[1]) {
     recording.calls.push_back({.op = nb::cast<std::string>(call[0]),

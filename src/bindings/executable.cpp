@@ -4,9 +4,11 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
 #include "api/executable.h"
+#include "api/relatives.h"
 #include "api/summary.h"
 #include "bindings/convert.h"
 #include "bindings/host_calls.h"
@@ -152,14 +154,17 @@ void bind_executable(nb::module_& module) {
       .def_ro("hosted", &StepSplit::hosted)
       .def_prop_ro("inputs", kernel_inputs)
       .def_ro("outputs", &StepSplit::outputs);
+  nb::class_<Relatives>(module, "Relatives").def(nb::init<bool>(), nb::arg("follows_sizes") = true);
   nb::class_<Executable>(module, "Executable")
       .def(nb::init<const Loop&, const Backend&>(), nb::keep_alive<1, 3>())
       .def(
           "__init__",
-          [](Executable* self, const nb::tuple& description, const Backend& backend) {
-            new (self) Executable(to_recording(description), backend);
+          [](Executable* self, const nb::tuple& description, const Backend& backend,
+             Relatives* relatives) {
+            new (self) Executable(to_recording(description), backend, relatives);
           },
-          nb::keep_alive<1, 3>())
+          nb::arg(), nb::arg(), nb::arg("relatives").none() = nb::none(), nb::keep_alive<1, 3>())
+      .def_prop_ro("numbers", &Executable::numbers)
       .def_prop_ro("split", &Executable::split)
       .def_prop_ro("loop", &Executable::loop)
       .def("pays_for", &Executable::pays_for)

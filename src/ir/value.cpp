@@ -265,9 +265,10 @@ Value concat(const Values& parts, int axis) {
   return derive(Op::Concat, filled, with_extent(filled[0].shape(), axis, extent), {axis});
 }
 
-Value pad(Value x, int axis, int64_t before, int64_t after, double fill) {
+Value pad(Value x, int axis, int64_t before, int64_t after, Operand fill) {
+  const Value number = fill.value ? fill.value : constant(x.graph(), fill.number, x.dtype());
   const auto border = [&](int64_t extent) {
-    return constant(x.graph(), fill, x.dtype(), with_extent(x.shape(), axis, extent));
+    return broadcast(number, with_extent(x.shape(), axis, extent));
   };
   return concat({border(before), x, border(after)}, axis);
 }

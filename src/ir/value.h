@@ -118,7 +118,7 @@ Value slice(Value x, int axis, int64_t start, int64_t count, int64_t step = 1);
 Value prefix(Value x, int axis, int64_t count);
 Value unprefix(Value x, int axis, int64_t extent);
 Value concat(const Values& parts, int axis);
-Value pad(Value x, int axis, int64_t before, int64_t after, double fill = 0);
+Value pad(Value x, int axis, int64_t before, int64_t after, Operand fill = 0);
 /// `base`, with `part` in the place of `slice(base, axis, start, part.size(axis), step)`.
 Value replace_slice(Value base, Value part, int axis, int64_t start, int64_t step);
 Value window(Value x, int axis, int64_t size, int64_t step, int64_t dilation);

@@ -17,6 +17,7 @@
 #include "libtorch/host_runner.cpp"
 #include "libtorch/plain_loop.cpp"
 #include "libtorch/purity.cpp"
+#include "libtorch/rebuilds.cpp"
 #include "libtorch/recorder.cpp"
 #include "libtorch/scan.cpp"
 #include "libtorch/trace.cpp"

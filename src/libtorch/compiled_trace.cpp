@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/scalar_tensor.h>
 #include <ATen/record_function.h>
 #include <c10/core/DeviceGuard.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -41,17 +42,25 @@ at::Tensor converted(const at::Tensor& tensor, at::Device device, at::ScalarType
 }
 
 /// A step on a GPU may also use tensors on the CPU.
-Tensors for_kernel(Tensors tensors, at::Device device) {
+Tensors for_kernel(Tensors tensors, const CompiledTrace& compiled) {
   for (at::Tensor& tensor : tensors) {
-    tensor = resolved(converted(tensor, device, kernel_dtype(tensor.scalar_type())));
+    tensor = resolved(converted(tensor, compiled.device, kernel_dtype(tensor.scalar_type())));
+  }
+  for (const Number& number : compiled.executable->numbers()) {
+    const auto as_tensor = [&]<class T>(T value) {
+      return at::scalar_tensor(value, at::TensorOptions(compiled.device).dtype<T>());
+    };
+    tensors.push_back(std::visit(as_tensor, number));
   }
   return tensors;
 }
 
 }  // namespace
 
-at::Tensor CompiledTrace::allocate_tape() const {
-  return at::empty({variant->tape_bytes(steps)}, at::TensorOptions(device).dtype(at::kByte));
+at::Tensor CompiledTrace::allocate_tape(const Tensors& inputs) const {
+  const Tensors sources = executable->numbers().empty() ? Tensors() : for_kernel(inputs, *this);
+  const int64_t bytes = variant->tape_bytes(steps, buffers_of(sources));
+  return at::empty({bytes}, at::TensorOptions(device).dtype(at::kByte));
 }
 
 Tensors CompiledTrace::forward(const Tensors& inputs, const at::Tensor& tape) const {
@@ -71,7 +80,7 @@ Tensors CompiledTrace::forward(const Tensors& inputs, const at::Tensor& tape) co
   for (const int output : recording.outputs) {
     add_result(recording.tensors[output], {steps});
   }
-  const Tensors sources = for_kernel(inputs, device);
+  const Tensors sources = for_kernel(inputs, *this);
   Tensors memory;
   try {
     variant->forward(buffers_of(sources), buffers_of(results), tape.data_ptr(), steps,
@@ -93,7 +102,7 @@ Tensors CompiledTrace::backward(const Tensors& inputs, const at::Tensor& tape,
   const c10::DeviceGuard on_device(device);
   const std::vector<int> differentiated =
       variant->prepare_backward(which_are_defined(given), {}, steps, {}).inputs;
-  const Tensors sources = for_kernel(inputs, device);
+  const Tensors sources = for_kernel(inputs, *this);
   Tensors targets;
   for (const int input : differentiated) {
     targets.push_back(at::empty_like(sources[input]));

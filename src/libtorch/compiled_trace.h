@@ -15,7 +15,7 @@ struct CompiledTrace {
   int64_t steps = 0;
   std::optional<int64_t> graph_steps = {};  // for a trial; see GpuQueue
 
-  [[nodiscard]] at::Tensor allocate_tape() const;
+  [[nodiscard]] at::Tensor allocate_tape(const Tensors& inputs) const;
 
   /// In the kernel. These throw BuildError if it cannot be built or launched.
   [[nodiscard]] Tensors forward(const Tensors& inputs, const at::Tensor& tape) const;

@@ -58,7 +58,7 @@ void prepare_forward(const CompiledTrace& compiled, const Tensors& inputs) {
     const c10::NoGradGuard no_grad;
     const CompiledTrace trial = shortened(compiled, steps, graph_steps);
     const Tensors own = first_steps(trial, inputs);
-    return compare(trial.forward(own, trial.allocate_tape()), trial.replay(own));
+    return compare(trial.forward(own, trial.allocate_tape(own)), trial.replay(own));
   });
 }
 
@@ -68,7 +68,7 @@ void prepare_backward(const CompiledTrace& compiled, const Tensors& inputs,
       given, {}, compiled.steps, [&](int64_t steps, int64_t graph_steps) {
         const CompiledTrace trial = shortened(compiled, steps, graph_steps);
         const Tensors own = first_steps(trial, inputs);
-        const at::Tensor tape = trial.allocate_tape();
+        const at::Tensor tape = trial.allocate_tape(own);
         Tensors cotangents = trial.forward(own, tape);
         for (size_t i = 0; i < cotangents.size(); ++i) {
           cotangents[i] = given[i] ? cotangent_for(cotangents[i]) : at::Tensor();

@@ -67,7 +67,7 @@ struct FusedScan : torch::autograd::Function<FusedScan> {
                          const CompiledTrace& compiled) {
     const Tensors inputs = given.vec();
     prepare_forward(compiled, inputs);
-    const at::Tensor tape = compiled.allocate_tape();
+    const at::Tensor tape = compiled.allocate_tape(inputs);
     Tensors results = compiled.forward(inputs, tape);
 
     const Flags& differentiable = compiled.variant->differentiable();

@@ -343,6 +343,9 @@ class Recorder {
     captured_memory_.insert(memory);
     const int id = add_tensor(tensor);
     recording_.inputs.push_back({.tensor = id, .role = Role::Invariant});
+    // libtorch has no type for parameters. Data that needs a gradient tends to have more axes.
+    recording_.tensors[id].is_weight =
+        tensor.requires_grad() && tensor.is_leaf() && tensor.dim() <= 2;
     probe_.captured.push_back(tensor);
     versions_.push_back(version_of(tensor));
     return id;

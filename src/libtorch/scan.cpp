@@ -14,6 +14,8 @@
 #include "libtorch/fused_loop.h"
 #include "libtorch/plain_loop.h"
 #include "libtorch/purity.h"
+#include "libtorch/rebuilds.h"
+#include "toolchain/cache.h"
 
 namespace loopfuse::detail {
 namespace {
@@ -210,7 +212,12 @@ StepResult scan(const StepFunction& step, bool step_is_const, const Tensors& ini
            where);
   } else {
     try {
-      return run_fused(*fused, init, xs, options.reverse);
+      const int64_t builds = cache_counters().compiles;
+      StepResult result = run_fused(*fused, init, xs, options.reverse);
+      if (cache_counters().compiles > builds) {
+        note_build(text("{}:{}", where.file_name(), where.line()), fused->compiled.trace);
+      }
+      return result;
     } catch (const BuildError& error) {
       report(error.what(), options, where);
     }

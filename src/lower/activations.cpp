@@ -41,9 +41,9 @@ Value prelu(const Arguments& c) {
   return leaky(x, weight.elements() == 1 ? reshape(weight, {}) : per_channel(weight, x.rank()));
 }
 
-Value elu(Value x, double alpha, double scale, double input_scale) {
+Value elu(Value x, Operand alpha, Operand scale, Operand input_scale) {
   const Value is_curved = x <= 0;
-  return where(is_curved, expm1(where(is_curved, x, 0) * input_scale) * (alpha * scale), x * scale);
+  return where(is_curved, expm1(where(is_curved, x, 0) * input_scale) * alpha, x) * scale;
 }
 
 Value softplus(Value x, Operand beta, Operand threshold) {
@@ -101,11 +101,8 @@ Rules activation_rules() {
       {"hardshrink", [](C c) { return where(abs(c["self"]) <= c["lambd"], 0, c["self"]); }},
       {"softshrink", softshrink},
 
-      {"elu",
-       [](C c) {
-         return elu(c["self"], c.number("alpha"), c.number("scale"), c.number("input_scale"));
-       }},
-      {"celu", [](C c) { return elu(c["self"], c.number("alpha"), 1, 1 / c.number("alpha")); }},
+      {"elu", [](C c) { return elu(c["self"], c["alpha"], c["scale"], c["input_scale"]); }},
+      {"celu", [](C c) { return elu(c["self"], c["alpha"], 1, 1 / c["alpha"]); }},
       {"selu", [](C c) { return elu(c["self"], kSeluAlpha, kSeluScale, 1); }},
       {"softplus", [](C c) { return softplus(c["self"], c["beta"], c["threshold"]); }},
       {"mish", [](C c) { return c["self"] * tanh(softplus(c["self"], 1, 20)); }},

@@ -99,6 +99,8 @@ DType Arguments::promoted(const std::vector<Name>& names) const {
     if (const auto* id = get<TensorId>(name)) {
       DType& entry = widest[store_->shape(id->index).empty() ? 1 : 0];
       entry = std::max(entry, store_->dtype(id->index));
+    } else if (const auto* input = get<NumberId>(name)) {
+      widest[2] = std::max(widest[2], std::min(store_->dtype(input->index), DType::Float32));
     } else if (get<double>(name) != nullptr) {
       widest[2] = DType::Float32;
     } else if (get<int64_t>(name) != nullptr) {
@@ -143,11 +145,18 @@ Value Arguments::as(Name name, DType dtype) const {
   if (get<TensorId>(name) != nullptr) {
     return cast(tensor(name), dtype);
   }
+  if (const auto* input = get<NumberId>(name)) {
+    return cast(store_->read(input->index), dtype);
+  }
   if (const auto* literal = get<std::complex<double>>(name); literal && is_complex(dtype)) {
     return make_complex(constant(*graph_, literal->real(), real_type(dtype)),
                         constant(*graph_, literal->imag(), real_type(dtype)));
   }
   return has(name) ? constant(*graph_, number(name), dtype) : Value();
+}
+
+Value Arguments::as(Name name, DType dtype, double otherwise) const {
+  return has(name) ? as(name, dtype) : constant(*graph_, otherwise, dtype);
 }
 
 Value Arguments::operand(Name name, DType dtype) const {

@@ -52,6 +52,7 @@ class Arguments {
   [[nodiscard]] Value tensor(Name name) const;
   /// A tensor or a number, converted.
   [[nodiscard]] Value as(Name name, DType dtype) const;
+  [[nodiscard]] Value as(Name name, DType dtype, double otherwise) const;
   /// As `as`. Beside narrow integers, a number first overflows as it would in their type.
   [[nodiscard]] Value operand(Name name, DType dtype) const;
   /// A tensor or a number, converted for arithmetic.
@@ -61,6 +62,7 @@ class Arguments {
   /// Positions in the recording; -1 for None.
   [[nodiscard]] std::vector<int> tensor_ids(Name name) const;
 
+  // These make the number a part of the kernel, so that each value needs a build.
   [[nodiscard]] double number(Name name) const;
   [[nodiscard]] double number(Name name, double otherwise) const;
   [[nodiscard]] int64_t integer(Name name) const;

@@ -95,7 +95,7 @@ Value repeat_axis(Value x, int axis, int64_t count, bool each_element) {
   return flatten(broadcast(unsqueeze(x, added), shape), axis, axis + 2);
 }
 
-Value pad_or_crop(Value x, int axis, int64_t before, int64_t after, double fill) {
+Value pad_or_crop(Value x, int axis, int64_t before, int64_t after, Operand fill) {
   const int64_t extent = x.size(axis) + before + after;
   const Value padded =
       pad(x, axis, std::max<int64_t>(before, 0), std::max<int64_t>(after, 0), fill);

@@ -36,7 +36,7 @@ Value flip(Value x, int axis);
 /// Repeats each element of an axis, or else the axis as a whole.
 Value repeat_axis(Value x, int axis, int64_t count, bool each_element);
 /// `pad`, where a negative amount crops.
-Value pad_or_crop(Value x, int axis, int64_t before, int64_t after, double fill = 0);
+Value pad_or_crop(Value x, int axis, int64_t before, int64_t after, Operand fill = 0);
 /// Reshapes a vector so that it broadcasts along axis 1 of a tensor of this rank.
 Value per_channel(Value vector, int rank);
 

@@ -23,9 +23,9 @@ Value eye(const Arguments& c) {
 Value arange(const Arguments& c) {
   const DType dtype = is_float(c.result_dtype()) ? DType::Float64 : DType::Int64;
   const Value count = cast(iota(c.graph(), c.result_shape().at(0)), dtype);
-  const Value offset = count * c.number("step", 1);
-  const double start = c.number("start", 0);
-  return cast(start == 0 ? offset : offset + start, c.result_dtype());
+  const Value offset = count * c.as("step", dtype, 1);
+  const Value start = c.as("start", dtype, 0);
+  return cast(is_number(start, 0) ? offset : offset + start, c.result_dtype());
 }
 
 /// Each half counts from its own end, so that both ends are exact.

@@ -59,8 +59,8 @@ Value sinh(Value x) {
 
 Value logit(const Arguments& c) {
   Value x = c["self"];
-  if (c.number("eps", -1) >= 0) {
-    x = clamp(x, c["eps"], constant(c.graph(), 1 - c.number("eps"), x.dtype()));
+  if (const Value bound = c["eps"]) {
+    x = where(bound >= 0, clamp(x, bound, 1 - bound), x);
   }
   return log(x / (1 - x));
 }
@@ -128,9 +128,9 @@ Value nan_to_num(const Arguments& c) {
   }
   const double largest = x.dtype() == DType::Float32 ? std::numeric_limits<float>::max()
                                                      : std::numeric_limits<double>::max();
-  const Value bounded = where(equal(x, kInfinity), c.number("posinf", largest),
-                              where(equal(x, -kInfinity), c.number("neginf", -largest), x));
-  return where(is_nan(x), c.number("nan", 0), bounded);
+  const Value bounded = where(equal(x, kInfinity), c.as("posinf", x.dtype(), largest),
+                              where(equal(x, -kInfinity), c.as("neginf", x.dtype(), -largest), x));
+  return where(is_nan(x), c.as("nan", x.dtype(), 0), bounded);
 }
 
 Value heaviside(const Arguments& c) {

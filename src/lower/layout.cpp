@@ -91,7 +91,7 @@ Value padded(const Arguments& c, std::string_view mode) {
     const int64_t before = amounts[i];
     const int64_t after = amounts.at(i + 1);
     if (mode == "constant") {
-      x = pad_or_crop(x, axis, before, after, c.number("value", 0));
+      x = pad_or_crop(x, axis, before, after, c.as("value", x.dtype(), 0));
     } else if (std::min(before, after) >= 0) {
       x = pad_from_inside(x, axis, before, after, mode);
     } else {

@@ -27,15 +27,16 @@ Value error(const Arguments& c) { return c["self"] - c["target"]; }
 Value squared_error(const Arguments& c) { return error(c) * error(c); }
 Value absolute_error(const Arguments& c) { return abs(error(c)); }
 
-Value huber(Value error, double delta) {
+Value huber(Value error, Value delta) {
   return where(abs(error) < delta, 0.5 * error * error, delta * (abs(error) - 0.5 * delta));
 }
 
-Value huber_error(const Arguments& c) { return huber(error(c), c.number("delta")); }
+Value huber_error(const Arguments& c) { return huber(error(c), c["delta"]); }
 
 Value smooth_error(const Arguments& c) {
-  const double beta = c.number("beta");
-  return beta == 0 ? absolute_error(c) : huber(error(c), beta) / beta;
+  const Value is_sharp = equal(c["beta"], 0);
+  const Value beta = where(is_sharp, 1, c["beta"]);
+  return where(is_sharp, absolute_error(c), huber(error(c), beta) / beta);
 }
 
 /// PyTorch bounds the loss and its slope separately, so the slope is attached by a term that is

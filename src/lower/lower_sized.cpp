@@ -15,7 +15,6 @@ namespace {
 
 constexpr int64_t kLeastWitness = 100;  // what passes assume of such an axis, if nothing is longer
 constexpr int64_t kEndOfAnySlice = int64_t{1} << 40;
-constexpr int64_t kLargestShift = 50;  // of a number such as `size - 1`; less than any witness
 
 void for_each_integer(Argument& argument, const std::function<void(int64_t&)>& visit) {
   if (auto* integer = std::get_if<int64_t>(&argument.value)) {
@@ -175,7 +174,10 @@ class Generaliser {
     };
     const Value whole(graph, slice.operands[0]);
     const int axis = slice.axis();
-    const Value index = attribute(1) + attribute(2) * iota(graph, slice.shape[axis]);
+    // `x[-5:]` of fewer than five entries has a length that changes, and starts at the first.
+    const bool may_be_cut_short = is_sized(extents_, slice.shape[axis]);
+    const Value start = may_be_cut_short ? maximum(attribute(1), 0) : attribute(1);
+    const Value index = start + attribute(2) * iota(graph, slice.shape[axis]);
     Shape line(slice.rank(), 1);
     line[axis] = slice.shape[axis];
     const Value checked = reshape(check_index(index, whole.size(axis)), line);

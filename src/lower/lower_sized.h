@@ -7,6 +7,9 @@
 
 namespace loopfuse {
 
+/// Of a number such as `size - 1`. It is less than any witness.
+inline constexpr int64_t kLargestShift = 50;
+
 /// As `lower`, for a recording that may have extents. The loop then holds for any of their values.
 ///
 /// The rules know nothing of extents. So the step is lowered a second time with larger witnesses,

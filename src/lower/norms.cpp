@@ -7,11 +7,11 @@ namespace loopfuse {
 namespace {
 
 /// One division per group, rather than one per element.
-Value unit_rms(Value x, const Ints& axes, double epsilon) {
+Value unit_rms(Value x, const Ints& axes, Value epsilon) {
   return x * (1 / sqrt(mean(x * x, axes) + epsilon));
 }
 
-Value standardized(Value x, const Ints& axes, double epsilon) {
+Value standardized(Value x, const Ints& axes, Value epsilon) {
   return unit_rms(x - mean(x, axes), axes, epsilon);
 }
 
@@ -25,7 +25,7 @@ Value scaled_per_channel(const Arguments& c, Value x) {
 
 Value layer_norm(const Arguments& c) {
   const Value x = c["input"];
-  const Value unit = standardized(x, normalized_axes(c, x), c.number("eps"));
+  const Value unit = standardized(x, normalized_axes(c, x), c["eps"]);
   return plus(times(unit, c["weight"]), c["bias"]);
 }
 
@@ -33,19 +33,19 @@ Value rms_norm(const Arguments& c) {
   const Value x = c["input"];
   const double epsilon = x.dtype() == DType::Float32 ? std::numeric_limits<float>::epsilon()
                                                      : std::numeric_limits<double>::epsilon();
-  return times(unit_rms(x, normalized_axes(c, x), c.number("eps", epsilon)), c["weight"]);
+  return times(unit_rms(x, normalized_axes(c, x), c.as("eps", x.dtype(), epsilon)), c["weight"]);
 }
 
 Value group_norm(const Arguments& c) {
   const Value x = c["input"];
   const int64_t groups = c.integer(c.has("group") ? "group" : "num_groups");
   const Value grouped = reshape(x, {x.size(0), groups, x.elements() / x.size(0) / groups});
-  return scaled_per_channel(c, reshape(standardized(grouped, {2}, c.number("eps")), x.shape()));
+  return scaled_per_channel(c, reshape(standardized(grouped, {2}, c["eps"]), x.shape()));
 }
 
 Value batch_norm(const Arguments& c) {
   const Value x = c["input"];
-  const double epsilon = c.number(c.has("epsilon") ? "epsilon" : "eps");
+  const Value epsilon = c[c.has("epsilon") ? "epsilon" : "eps"];
   const bool tracks = c.has("running_mean") || c.has("running_var");
   if (c.flag("training") || c.flag("use_input_stats")) {
     if (tracks) {

@@ -16,7 +16,11 @@ Value dot(Value a, Value b) { return reshape(sum(a * b, {0}), {}); }
 /// `beta * self + alpha * product`. With a beta of zero, even a NaN in `self` is ignored.
 Value accumulate(const Arguments& c, Value term) {
   term = term * c["alpha"];
-  return is_number(c["beta"], 0) ? term : term + c["self"] * c["beta"];
+  const Value beta = c["beta"];
+  if (beta.op() != Op::Constant) {
+    return term + where(equal(beta, 0), 0, c["self"]) * beta;
+  }
+  return is_number(beta, 0) ? term : term + c["self"] * beta;
 }
 
 /// einsum and broadcasting write outer and inner products as batches of thin matrices.
@@ -75,8 +79,8 @@ Value attention(const Arguments& c) {
   if (c.number("dropout_p") != 0) {
     c.refuse("dropout");
   }
-  const double scale = c.number("scale", 1 / std::sqrt(static_cast<double>(query.size(-1))));
-  Value scores = product(query, transpose(key)) * scale;
+  const double usual_scale = 1 / std::sqrt(static_cast<double>(query.size(-1)));
+  Value scores = product(query, transpose(key)) * c.as("scale", query.dtype(), usual_scale);
   if (c.flag("is_causal")) {
     const Shape pairs{query.size(-2), key.size(-2)};
     scores =

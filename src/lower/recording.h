@@ -15,18 +15,27 @@ struct TensorId {
   int index = -1;
 };
 
+/// A Python or C++ number that only a run knows, as the position of the input that holds it.
+struct NumberId {
+  int index = -1;
+};
+
+using Number = std::variant<int64_t, double>;
+using Numbers = std::vector<Number>;
+
 /// An ATen argument. Devices, layouts and memory formats arrive as nothing; dtypes as their names.
 struct Argument {
   std::variant<std::monostate, bool, int64_t, double, std::complex<double>, std::string, TensorId,
-               std::vector<Argument>>
+               NumberId, std::vector<Argument>>
       value;
 };
 
 struct RecordedTensor {
   std::string dtype;  // PyTorch's name, such as "float32"
   Shape shape;
-  std::string name = {};  // the user's variable, if it has one
-  int root = -1;          // the tensor whose memory it views, or itself
+  std::string name = {};   // the user's variable, if it has one
+  int root = -1;           // the tensor whose memory it views, or itself
+  bool is_weight = false;  // a step with weights of other shapes deserves a kernel of its own
 };
 
 /// One ATen call, with every argument of its schema, defaults included.

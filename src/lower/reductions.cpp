@@ -119,7 +119,9 @@ Value variance(const Arguments& c) {
   const Value x = c["self"];
   const Ints axes = c.axes("dim", x.rank());
   const double correction = c.number("correction", c.number("unbiased", 1));
-  const double freedom = std::max(static_cast<double>(count_along(x, axes)) - correction, 0.0);
+  // The count may stand for one that only a run knows, so the kernel has to do the bounding.
+  const auto count = static_cast<double>(count_along(x, axes));
+  const Value freedom = maximum(constant(c.graph(), count, x.dtype()) - correction, 0);
   const Value centred = x - mean(x, axes);
   return shaped(c, sum(centred * centred, axes) / freedom);
 }

@@ -54,7 +54,9 @@ class Splitter {
         }
       }
       try {
-        return {split, lower_sized(kernel_part(split), hosted)};
+        Recording part = kernel_part(split);
+        Loop loop = lower_sized(part, hosted);
+        return {std::move(split), std::move(part), std::move(hosted), std::move(loop)};
       } catch (const Unsupported& reason) {
         if (reason.call() < 0) {
           throw;
@@ -181,8 +183,20 @@ class Splitter {
   [[nodiscard]] Recording kernel_part(const StepSplit& split) const {
     Recording part{recording_.tensors, {}, split.inputs, split.outputs, recording_.splits_ties};
     part.extents = recording_.extents;
+    Set used;
+    for (const RecordedInput& input : split.inputs) {
+      used.insert(input.tensor);
+    }
     for (const int position : split.on) {
       part.calls.push_back(calls_[position]);
+      add_all(used, calls_[position].results);
+      add_all(used, operands_[position]);
+    }
+    // Steps that differ only in the other tensors can share a kernel.
+    for (int tensor = 0; tensor < count_of(part.tensors); ++tensor) {
+      if (!used.contains(tensor) && !part.tensors[tensor].is_weight) {
+        part.tensors[tensor].shape.clear();
+      }
     }
     return part;
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "ir/loop.h"
 #include "lower/recording.h"
 
@@ -7,6 +9,8 @@ namespace loopfuse {
 
 struct LoweredStep {
   StepSplit split;
+  Recording kernel_part;  // with the calls, inputs and outputs of the kernel
+  std::set<int> hosted;   // among those calls
   Loop loop;
 };
 

@@ -65,8 +65,9 @@ class JobLister {
         absorbed_[operand] = absorbed_[operand] || (fits && users_[operand].size() == 1);
       }
       const auto is_stored = [&](Id user) {
-        return user >= 0 && (graph_[user].op == Op::Update ? placed_by(user).has_value()
-                                                           : is_reordering(user) && absorbed_[user]);
+        return user >= 0 &&
+               (graph_[user].op == Op::Update ? placed_by(user).has_value()
+                                              : is_reordering(user) && absorbed_[user]);
       };
       const bool is_placed = node.op == Op::Scatter || node.op == Op::Unprefix;
       absorbed_[id] = absorbed_[id] || ((is_placed || is_reordering(id)) &&

@@ -9,6 +9,7 @@ find_package(doctest REQUIRED)
 add_library(doctest_main OBJECT ../support/doctest_main.cpp)
 target_link_libraries(doctest_main PUBLIC doctest::doctest)
 
-add_executable(scan_tests test_arguments.cpp test_fallback.cpp test_fusion.cpp test_gpu.cpp)
+add_executable(scan_tests test_arguments.cpp test_fallback.cpp test_fusion.cpp test_gpu.cpp
+               test_rebuilds.cpp)
 set_target_properties(scan_tests PROPERTIES UNITY_BUILD ON)  # reads libtorch's headers once
 target_link_libraries(scan_tests PRIVATE doctest_main loopfuse::torch)

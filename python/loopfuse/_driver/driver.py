@@ -20,7 +20,8 @@ from loopfuse._reports import build_refusal
 from loopfuse._run.effects import LoopFrame
 from loopfuse._run.launch import launch
 from loopfuse._run.op_advice import costly_host_calls
-from loopfuse._session import current
+from loopfuse._run.step import CompiledStep
+from loopfuse._session import current, stats
 
 ENDLESS = 1 << 20  # steps of a `while` per launch: it bounds the lists of their numbers
 
@@ -109,13 +110,27 @@ class Driver:
         steps = stretch.steps - plan.needs_last_step
         if not self.policy.wants_launch(step, steps):
             return self._pass_over(plan, steps, has_state=bool(step.loop.carries))
+        if self.policy.puts_off_build(known, steps * len(step.loop.calls)):
+            self.account.note_short(has_state=True)
+            return NEVER
         try:
-            is_complete = launch(plan, step, stretch, frame)
+            is_complete = self._launch(known, step, stretch, frame)
         except (Refusal, _core.BuildError, RuntimeError, IndexError) as error:
             return self._give_up(error)
         if is_complete:
             return self._advance(plan, stretch.steps)
         return self._after_wrong_guess(known, stretch)
+
+    def _launch(
+        self, known: KnownPlan, step: CompiledStep, stretch: Stretch, frame: LoopFrame
+    ) -> bool:
+        if known.has_launched:
+            return launch(known.plan, step, stretch, frame)
+        builds = stats().compiles
+        is_complete = launch(known.plan, step, stretch, frame)
+        known.has_launched, has_built = True, stats().compiles > builds
+        self._history.rebuilds.note_first_launch(known.plan.particulars, has_built, self.site.place)
+        return is_complete
 
     def _advance(self, plan: Plan, steps: int) -> int:
         self.position += steps

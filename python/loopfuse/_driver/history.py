@@ -5,8 +5,10 @@ from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
+from loopfuse import _core
 from loopfuse._capture.record import Offer, record
 from loopfuse._driver.modes import current_modes
+from loopfuse._driver.rebuilds import Rebuilds
 from loopfuse._errors import PicksObject, Place, Refusal
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.site import Site
@@ -14,7 +16,8 @@ from loopfuse._plan.stretch import Stretch
 from loopfuse._run.measure import measure
 from loopfuse._run.step import CompiledStep
 
-MOST_PLANS = 24  # per loop: each launch tries their guards in turn
+RECENT_PLANS = 24  # per loop, that are kept in any case
+MOST_PLANS = 512  # each launch tries their guards in turn, of which most fail at the first shape
 FIRST_GUESS = 32  # steps; each later launch takes twice as many, which bounds the waste
 SHORTEST_REMAINDER = 8  # steps
 MOST_REFUSALS = 4  # as many as one run can meet before it gives up
@@ -23,8 +26,10 @@ MOST_REFUSALS = 4  # as many as one run can meet before it gives up
 class KnownPlan:
     """A plan, and what using it has shown."""
 
-    def __init__(self, plan: Plan, modes: Any, place: Place) -> None:
-        self.plan, self.modes, self._place = plan, modes, place
+    def __init__(self, plan: Plan, modes: Any, place: Place, relatives: _core.Relatives) -> None:
+        self.plan, self.modes, self._place, self._relatives = plan, modes, place, relatives
+        self.has_launched = False
+        self.deferred_calls = 0  # that PyTorch has made, to put off a build
         self.refusal = plan.refusal  # the core may add one, when it first sees the step
         # A run of this length met only this refusal, so the next one gives up at its first step.
         self.futile_length = 0
@@ -36,7 +41,9 @@ class KnownPlan:
         if self._step is None:
             plan, inputs = self.plan, [item for item, _ in self.plan.inputs]
             try:
-                self._step = CompiledStep(plan.recording, inputs, list(plan.uses), self._place)
+                self._step = CompiledStep(
+                    plan.recording, inputs, list(plan.uses), self._place, self._relatives
+                )
             except Refusal as refusal:
                 self.refusal = refusal.copy()
                 raise
@@ -90,6 +97,8 @@ class Verdict:
 class History:
     plans: list[KnownPlan] = field(default_factory=list)  # newest first
     refusals: list[KnownPlan] = field(default_factory=list)  # the latest, reusable or not
+    relatives: _core.Relatives = field(default_factory=_core.Relatives)
+    rebuilds: Rebuilds = field(default_factory=Rebuilds)
     recordings: int = 0
     wasted_runs: int = 0  # in a row, that recorded a step and fused none
     unrecorded_runs: int = 0  # that are to pass before it is worth recording again
@@ -114,7 +123,7 @@ class History:
         items = offer.items()
         modes = current_modes(), offer.stream and offer.stream.structure()
         # A refusal's guard covers only the part of the step before it, so those are tried last.
-        for known in sorted(self.plans, key=lambda known: known.refusal is not None):
+        for known in sorted(self.plans, key=_is_refused):
             is_candidate = known.modes == modes and known not in excluded
             if is_candidate and (stretch := known.match(offer, items)) is not None:
                 return known, stretch
@@ -122,15 +131,30 @@ class History:
             guard = known.plan.loose_guard
             if known.modes == modes and guard and guard(offer.variables, items) is not None:
                 return known, None
-        known = KnownPlan(record(offer, self.flipping), modes, offer.site.place)
+        known = KnownPlan(record(offer, self.flipping), modes, offer.site.place, self.relatives)
         known.could_pick = offer.may_pick
         self.recordings += 1
         if known.plan.is_reusable:
-            self.plans = [known, *self.plans[: MOST_PLANS - 1]]
+            self._keep(known)
         if known.refusal is None:
             return known, known.match(offer, items)
         self.refusals = [known, *self.refusals[: MOST_REFUSALS - 1]]
         return known, None
+
+    def _keep(self, known: KnownPlan) -> None:
+        """Sizes come back, but a float that a schedule has left behind does not."""
+        recent = [known, *self.plans[: RECENT_PLANS - 1]]
+        floats = {other.plan.particulars.floats for other in recent}
+        older = [
+            other
+            for other in self.plans[RECENT_PLANS - 1 : MOST_PLANS - 1]
+            if other.refusal is None and other.plan.particulars.floats in floats
+        ]
+        self.plans = recent + older
+
+
+def _is_refused(known: KnownPlan) -> bool:
+    return known.refusal is not None
 
 
 _histories: "weakref.WeakKeyDictionary[Site, History]" = weakref.WeakKeyDictionary()

@@ -5,6 +5,7 @@ from typing import Any
 
 from loopfuse._capture.tracing.world import LONGEST_QUEUE, StillFilling
 from loopfuse._driver.history import History, KnownPlan
+from loopfuse._driver.rebuilds import CALLS_PER_BUILD
 from loopfuse._errors import NotTimeLoop, Refusal
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.scalars import varies
@@ -61,6 +62,14 @@ class Policy:
 
     def wants_launch(self, step: CompiledStep, steps: int) -> bool:
         return self._is_strict or step.loop.executable.pays_for(steps)
+
+    def puts_off_build(self, known: KnownPlan, calls: int) -> bool:
+        """Where builds are frequent, a plan has to earn its own: it may never be used again."""
+        is_spared = known.has_launched or self._is_strict or current.observer is not None
+        if is_spared or not self._history.rebuilds.is_frequent:
+            return False
+        known.deferred_calls += calls
+        return known.deferred_calls < CALLS_PER_BUILD
 
     @property
     def has_many_short_stretches(self) -> bool:

@@ -300,6 +300,7 @@ def resolve(callee: Any) -> Any:
 
 def call_with_options(options: Options, function: Function, /, *args: Any, **kwargs: Any) -> Any:
     previous = current.options, current.is_compiled
+    current.calls += not current.is_compiled
     current.options, current.is_compiled = options, True
     try:
         return resolve(function)(*args, **kwargs)

@@ -11,8 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
+from loopfuse import _core
 from loopfuse._capture.record import Offer
-from loopfuse._driver.history import MOST_PLANS, KnownPlan, history_of
+from loopfuse._driver.history import RECENT_PLANS, KnownPlan, history_of
 from loopfuse._errors import DependsOnValues, Place, Refusal
 from loopfuse._ode.field import Field, RecordedField
 from loopfuse._ode.system import System
@@ -64,7 +65,10 @@ def _site(caller: Place, count: int, is_tuple: bool, is_event: bool) -> Site:
     names = [f"y{i}" for i in range(count)]
     live = frozenset({"func", "signs", "t", *names})
     step = functools.partial(_record_call, names, is_tuple, is_event)
-    return Site(caller, step, live.union(f"d{name}" for name in names), live)
+    site = Site(caller, step, live.union(f"d{name}" for name in names), live)
+    # A solver lays its states out by their sizes.
+    history_of(site).relatives = _core.Relatives(follows_sizes=False)
+    return site
 
 
 def _find_plan(site: Site, variables: dict[str, Any]) -> tuple[KnownPlan, Stretch]:
@@ -127,6 +131,7 @@ class _Fields:
         self._results = arguments[:1] if is_event else arguments[1:]
         self._fields: dict[bool, Field] = {}
         self.parameters = [i for i in range(len(loop.inputs)) if i not in arguments]
+        self.numbers = loop.numbers
 
     def get(self, per_row: bool) -> Field:
         if per_row not in self._fields:
@@ -162,7 +167,7 @@ def _analyse(
     if plan.is_reusable or any(call.name == "loopfuse::custom" for call in loop.calls):
         return fields
     text = repr(Recording(plan.recording.tensors, loop.calls).for_core(loop.inputs, positions))
-    if len(_by_text) > MOST_PLANS:
+    if len(_by_text) > RECENT_PLANS:
         _by_text.clear()
     return _by_text.setdefault((text, loop.place, loop.device, is_event, repr(known.modes)), fields)
 
@@ -194,7 +199,7 @@ class Captured:
         for effect in plan.effects:
             self._sort_effect(effect, stretch, variables)
         tensors = self.origin.prepare(fetch_inputs(plan, stretch, {}, reach), reach)[1]
-        self.parameters = [tensors[i] for i in fields.parameters]
+        self.parameters = [tensors[i] for i in fields.parameters] + fields.numbers
 
     def _sort_effect(
         self, effect: effects.Effect, stretch: Stretch, variables: dict[str, Any]

@@ -48,6 +48,18 @@ class LateValues(NamedTuple):
     break_even: int  # steps; a wrong guess before that costs more than the right ones gained
 
 
+class Particulars(NamedTuple):
+    """What a plan holds for alone, by the user's names."""
+
+    numbers: Mapping[str, float] = {}
+    shapes: Mapping[str, tuple[int, ...]] = {}
+    weights: tuple[tuple[int, ...], ...] = ()  # the shapes of the parameters
+
+    @property
+    def floats(self) -> tuple[float, ...]:
+        return tuple(number for number in self.numbers.values() if isinstance(number, float))
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     # Which steps it holds for.
@@ -61,6 +73,7 @@ class Plan:
     loose_guard: Guard | None = None  # passes if only sizes and numbers differ
     depends_on_numbers_only: bool = False  # whether the conditions read no table
 
+    particulars: Particulars = field(default_factory=Particulars)
     short_runs: Refusal | None = None  # why the two sides of an alternating branch cannot fuse
     scalars: Sequence[Scalar] = ()
     late: LateValues | None = None

@@ -34,6 +34,7 @@ class TensorInfo:
     name: str = ""
     device: torch.device = CPU
     is_sparse: bool = False
+    is_weight: bool = False
 
     @property
     def kernel_dtype(self) -> torch.dtype:
@@ -179,7 +180,7 @@ class Recording:
     def for_core(self, inputs: Sequence[Input], outputs: Sequence[int]) -> tuple[Any, ...]:
         """As src/bindings/convert.cpp reads it."""
         tensors = [
-            ("sparse" if i.is_sparse else _for_core(i.dtype), i.shape, i.name, i.root)
+            ("sparse" if i.is_sparse else _for_core(i.dtype), i.shape, i.name, i.root, i.is_weight)
             for i in self.tensors
         ]
         described = [

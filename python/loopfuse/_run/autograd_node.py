@@ -77,7 +77,7 @@ class FusedLoop(torch.autograd.Function):
             *(r for r, flows in zip(results, ctx.variant.differentiable, strict=True) if not flows)
         )
         ctx.save_for_backward(
-            tape, *(t if keep else None for t, keep in zip(tensors, needed, strict=True))
+            tape, *(t if keep else None for t, keep in zip(tensors, needed, strict=False))
         )
         # Only a second derivative reads the others, so editing them must not break the first.
         ctx.spares = {
@@ -145,8 +145,8 @@ def _backward_by_kernel(
     with torch._C._profiler._RecordFunctionFast(f"loopfuse::{loop.place.function} backward"):
         # The kernel reads each history as the last step left it.
         inputs = [ctx.histories.get(i, tensor) for i, tensor in enumerate(inputs)]
-        arguments = inputs, [*given, *presence], targets, tape, ctx.steps, loop.resources()
-        loop.backward(variant, *arguments, host=ctx.host)
+        arguments = [*given, *presence], targets, tape, ctx.steps, loop.resources()
+        loop.backward(variant, inputs, *arguments, host=ctx.host)
     for position, flags in reached.items():
         if not flags.any():
             del results[position]

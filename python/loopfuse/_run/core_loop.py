@@ -19,12 +19,20 @@ from loopfuse._run.reach import OnePassReach, Reach, watch_steps
 from loopfuse._run.unobserved import unobserved
 
 
+def _as_tensor(number: float, device: torch.device) -> Tensor:
+    dtype = torch.float64 if isinstance(number, float) else torch.int64
+    with unobserved(), torch._C._DisableFuncTorch():
+        return torch.tensor(number, dtype=dtype, device=device)
+
+
 class CoreLoop(abc.ABC):
     """A subclass describes the results, and how PyTorch gets them."""
 
     def __init__(self, executable: _core.Executable, place: Place, device: torch.device) -> None:
         self.executable, self.place, self.device = executable, place, device
         self.gpu = gpu.gpu_of(device)
+        # The kernel's last inputs, which PyTorch's autograd and its replay never see.
+        self.numbers = [_as_tensor(number, device) for number in executable.numbers]
         self.has_branches = False
         self.computes_unused = False  # entries of a history or rows, which eager does not visit
         self.histories: dict[int, int] = {}  # among the results, by the position of the input
@@ -37,7 +45,8 @@ class CoreLoop(abc.ABC):
         self, variant: _core.Variant, tensors: Sequence[Tensor], steps: int
     ) -> list[Tensor]:
         """The results, then the tape."""
-        tape = torch.empty(variant.tape_bytes(steps, ()), dtype=torch.uint8, device=self.device)
+        size = variant.tape_bytes(steps, tensors if self.numbers else ())
+        tape = torch.empty(size, dtype=torch.uint8, device=self.device)
         return [*self.empty_results(steps, variant.rows), tape]
 
     @abc.abstractmethod
@@ -91,14 +100,19 @@ class CoreLoop(abc.ABC):
         host: HostCalls | None = None,
     ) -> tuple[Tensor, ...]:
         """The results, then the tape."""
+        tensors = [*tensors, *self.numbers]
         *results, tape = self.allocate(variant, tensors, steps)
         self._run(variant.forward, host, tensors, results, tape, steps, resources)
         return *results, tape
 
     def backward(
-        self, variant: _core.Variant, *arguments: Any, host: HostCalls | None = None
+        self,
+        variant: _core.Variant,
+        tensors: Sequence[Tensor],
+        *arguments: Any,
+        host: HostCalls | None = None,
     ) -> None:
-        self._run(variant.backward, host, *arguments)
+        self._run(variant.backward, host, [*tensors, *self.numbers], *arguments)
 
 
 class RecordedLoop(CoreLoop):
@@ -111,10 +125,12 @@ class RecordedLoop(CoreLoop):
         outputs: Sequence[int],
         place: Place,
         device: torch.device,
+        relatives: _core.Relatives | None = None,
     ) -> None:
         recording = without_halves(recording)
         description = recording.for_core(inputs, outputs)
-        super().__init__(_core.Executable(description, gpu.backend_of(device)), place, device)
+        executable = _core.Executable(description, gpu.backend_of(device), relatives)
+        super().__init__(executable, place, device)
         split, given = self.executable.split, {item.tensor: item for item in inputs}
         self.calls = [recording.calls[position] for position in split.on]
         self.inputs = [

@@ -40,7 +40,7 @@ class _ProbedStep:
         inputs = [i._replace(next=self.renamed.get(i.next, i.next)) for i in step.inputs]
         inputs += [Input(probe, Role.SEQUENCE) for probe in self.probes.values()]
         outputs = [self.renamed.get(output, output) for output in step.outputs]
-        self.step = CompiledStep(self._recording, inputs, outputs, step.place)
+        self.step = CompiledStep(self._recording, inputs, outputs, step.place, step.relatives)
 
     def _like(self, tensor: int) -> int:
         infos = self._recording.tensors

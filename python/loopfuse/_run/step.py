@@ -21,16 +21,24 @@ from loopfuse._session import StepDescription
 
 class CompiledStep:
     def __init__(
-        self, recording: Recording, inputs: list[Input], outputs: list[int], place: Place
+        self,
+        recording: Recording,
+        inputs: list[Input],
+        outputs: list[int],
+        place: Place,
+        relatives: _core.Relatives,
     ) -> None:
         """Raises Refusal, or `_core.BuildError` if the GPU cannot be opened."""
         self.recorded, self.inputs, self.outputs, self.place = recording, inputs, outputs, place
+        self.relatives = relatives
         results = [*(item.next for item in inputs if item.role == Role.CARRY), *outputs]
         calls = recording.calls_needed_for(results)
         self._device = device_for(recording, operands_of(calls).union(results))
         self._recording = moved_to(self._device, Recording(recording.tensors, calls))
         try:
-            self.loop = RecordedLoop(self._recording, inputs, outputs, place, self._device)
+            self.loop = RecordedLoop(
+                self._recording, inputs, outputs, place, self._device, relatives
+            )
         except _core.Unsupported as error:
             raise refusal_of(self._recording, *error.args) from None
         split = self.loop.executable.split

@@ -10,8 +10,8 @@ from torch import Tensor
 from loopfuse._capture.tracing.picks import member
 from loopfuse._capture.tracing.world import Read, World
 from loopfuse._plan.places import MISSING, get_place, is_constant
-from loopfuse._plan.plan import Guard
-from loopfuse._plan.scalars import Scalar
+from loopfuse._plan.plan import Guard, Particulars
+from loopfuse._plan.scalars import Scalar, sources_of
 
 _FRAME = """
 def guard({parameters}):
@@ -128,6 +128,24 @@ def compile_guard(world: World, edited: list[Read], is_loose: bool = False) -> G
     _add_lines(source, world, edited, is_picked=False)
     values = ", ".join("None" if read.is_picked else f"v{read.number}" for read in world.reads)
     return source.function(["variables", "items"], f"[{values}]")
+
+
+def particulars_of(world: World) -> Particulars:
+    """The numbers and shapes among what the guard and the conditions insist on."""
+    assumed = [condition.scalar for condition in world.conditions if not condition.scalar.varies]
+    behind_assumed = {scalar.read for scalar in sources_of(*assumed)}
+    numbers, shapes, weights = {}, {}, []
+    for read in world.reads:
+        name = "the loop's item" if read.path[0] == "items" else f"`{read.label}`"
+        if isinstance(read.real, torch.nn.Parameter):
+            weights.append(tuple(read.real.shape))
+        elif isinstance(read.real, Tensor) and not read.real.is_nested:
+            sizes = enumerate(read.real.shape)
+            shapes[name] = tuple(size for axis, size in sizes if axis not in read.free_axes)
+        elif isinstance(read.seen, Scalar) and (read.pinned or read.number in behind_assumed):
+            is_size = read.parent is not None and isinstance(read.parent.real, Tensor)
+            numbers.update({} if is_size else {name: read.real})
+    return Particulars(numbers, shapes, tuple(weights))
 
 
 def compile_picks(world: World, edited: list[Read]) -> None:

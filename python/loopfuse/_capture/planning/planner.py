@@ -11,7 +11,7 @@ from loopfuse._capture.planning.carries import find_carries
 from loopfuse._capture.planning.derivative_plan import plan_derivatives
 from loopfuse._capture.planning.draft import Draft, describe_value
 from loopfuse._capture.planning.growing import guard_growing_tensors
-from loopfuse._capture.planning.guards import compile_guard, compile_picks
+from loopfuse._capture.planning.guards import compile_guard, compile_picks, particulars_of
 from loopfuse._capture.planning.late_plan import (
     guard_lent_tensors,
     late_values,
@@ -60,6 +60,7 @@ def make_plan(draft: Draft) -> Plan:
     return Plan(
         short_runs=UNLIKE_OBJECTS if has_picks else None,
         guard=compile_guard(world, draft.changed),
+        particulars=particulars_of(world),
         conditions=tuple(c for c in world.conditions if not is_late(c.scalar)),
         invariants=draft.invariants,
         is_reusable=not draft.interpreter.ran_hidden_code,

@@ -80,7 +80,12 @@ class Mirrors:
             raise _Unknown
         tensor, root = argument.index, self._recording.root
         info = self._recording.tensors[tensor]
-        if (info.shape, info.dtype, info.device.type, info.root) != ((), torch.int64, "cpu", tensor):
+        if (info.shape, info.dtype, info.device.type, info.root) != (
+            (),
+            torch.int64,
+            "cpu",
+            tensor,
+        ):
             raise _Unknown
         for position in reversed(range(calls)):
             call = self._recording.calls[position]

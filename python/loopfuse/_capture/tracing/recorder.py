@@ -170,6 +170,7 @@ class Recorder(TorchDispatchMode):
                 )
             stand_in = self.derivatives.stand_in(len(self.recording.tensors), real, tensor.data)
         self.inputs.add(self.register(stand_in))
+        self.recording.tensors[-1].is_weight = type(tensor) is torch.nn.Parameter
         return stand_in
 
     def input_index(self, value: Any) -> int | None:

@@ -1,0 +1,180 @@
+#include "api/relatives.h"
+
+#include "api/fingerprint.h"
+#include "ir/error.h"
+#include "ir/text.h"
+#include "lower/lower_sized.h"
+#include "passes/split_rows.h"
+#include "runtime/backend.h"
+
+namespace loopfuse {
+namespace {
+
+/// All that the kernels of a step, and their messages, depend on.
+std::string key_of(const Recording& recording, const std::set<int>& hosted,
+                   const Backend& backend) {
+  std::string key = fingerprint(recording);
+  for (const RecordedTensor& tensor : recording.tensors) {
+    key += text("{} {} {};", tensor.root, tensor.name.size(), tensor.name);
+  }
+  for (int position = 0; position < count_of(recording.calls); ++position) {
+    key += text("{} {};", recording.calls[position].line, hosted.contains(position) ? "host" : "");
+  }
+  for (const RecordedInput& input : recording.inputs) {
+    key += input.detached ? '1' : '0';
+  }
+  for (const RecordedExtent& extent : recording.extents) {
+    key += text("{} {};", extent.witness, extent.is_selection ? -1 : extent.tensor);
+  }
+  return key + text("@{}", reinterpret_cast<uintptr_t>(&backend));
+}
+
+/// The inputs' axes that are dealt out among rows, for which one kernel serves anyway.
+std::set<TensorAxis> row_axes_of(const LoweredStep& step) {
+  const Recording& recording = step.kernel_part;
+  PortSet weights;
+  for (const RecordedInput& input : recording.inputs) {
+    weights.push_back(recording.tensors[input.tensor].is_weight);
+  }
+  const Loop row = split_rows(step.loop, weights).loop;
+  std::set<TensorAxis> axes;
+  for (size_t i = 0; i < recording.inputs.size(); ++i) {
+    const int tensor = recording.inputs[i].tensor;
+    const int parts_axes = recording.tensors[tensor].dtype.starts_with("complex") ? 1 : 0;
+    if (row.inputs[i].row_axis >= 0) {
+      axes.emplace(tensor, row.inputs[i].row_axis - parts_axes);
+    }
+  }
+  return axes;
+}
+
+/// The last axis of each state that a matrix from outside maps to itself, or to a few gates. That
+/// is the width of a layer, whose kernels are much faster for knowing it.
+std::set<TensorAxis> widths_of(const Recording& recording, const std::set<TensorAxis>& row_axes) {
+  std::set<TensorAxis> widths;
+  for (const RecordedInput& carry : recording.inputs) {
+    const Shape& state = recording.tensors[carry.tensor].shape;
+    if (carry.role != Role::Carry || state.empty()) {
+      continue;
+    }
+    const auto is_its_matrix = [&](const RecordedInput& input) {
+      const Shape& shape = recording.tensors[input.tensor].shape;
+      const auto is_multiple = [&](int64_t size) { return size % state.back() == 0; };
+      const bool has_rows =
+          row_axes.contains({input.tensor, 0}) || row_axes.contains({input.tensor, 1});
+      return input.role == Role::Invariant && shape.size() == 2 && !has_rows &&
+             std::ranges::all_of(shape, is_multiple) && std::ranges::min(shape) == state.back();
+    };
+    if (state.back() > 1 && std::ranges::any_of(recording.inputs, is_its_matrix)) {
+      widths.emplace(carry.tensor, count_of(state) - 1);
+    }
+  }
+  return widths;
+}
+
+/// How many groups of numbers there are that are equal in every one of `members`.
+size_t count_columns(const std::vector<Numbers>& members) {
+  std::set<std::string> columns;
+  for (size_t i = 0; i < members[0].size(); ++i) {
+    std::string column;
+    for (const Numbers& member : members) {
+      column += fingerprint(std::visit([](auto number) { return Argument{number}; }, member[i]));
+    }
+    columns.insert(std::move(column));
+  }
+  return columns.size();
+}
+
+}  // namespace
+
+BoundKernels Relatives::kernels_for(LoweredStep step, const Backend& backend) {
+  const std::scoped_lock lock(mutex_);
+  const Recording& recording = step.kernel_part;
+  const std::string outline = key_of(outline_of(recording), step.hosted, backend);
+  Family* family = families_.find(outline);
+  family = family != nullptr ? family : &families_.add(outline, {});
+
+  Fixed fixed{.all_sizes = !follows_sizes_ || backend.is_gpu(), .axes = row_axes_of(step)};
+  family->row_axes.insert(fixed.axes.begin(), fixed.axes.end());
+  for (const auto& [tensor, axis] : family->row_axes) {
+    if (recording.tensors[tensor].shape[axis] == 1) {
+      fixed.axes.emplace(tensor, axis);  // a single row is not split
+    }
+  }
+  fixed.axes.merge(widths_of(recording, family->row_axes));
+
+  const std::string key = key_of(recording, step.hosted, backend);
+  const Attempt* same = attempts_.find(key);
+  BoundKernels found =
+      same != nullptr ? BoundKernels{same->kernels, {}} : for_family(*family, step, fixed, backend);
+  if (!found.kernels) {
+    found.kernels =
+        attempts_.add(key, {std::make_shared<LoopKernels>(std::move(step.loop))}).kernels;
+  }
+  family->latest = numbers_of(recording);
+  family->admit(family->latest);
+  return found;
+}
+
+BoundKernels Relatives::for_family(const Family& family, const LoweredStep& step,
+                                   const Fixed& fixed, const Backend& backend) {
+  if (family.members.empty()) {
+    return {};
+  }
+  const Fixed with_sizes{.all_sizes = true};
+  for (const Fixed* choice : {&fixed, &with_sizes}) {
+    // An odd one among the members, such as a warm-up, must not spoil it for all the later ones.
+    for (const auto& relatives : {family.members, std::vector<Numbers>{family.latest}}) {
+      if (BoundKernels found = for_relatives(relatives, step, *choice, backend); found.kernels) {
+        return found;
+      }
+    }
+  }
+  return {};
+}
+
+/// Each round finds a call whose rule needs to know its numbers.
+BoundKernels Relatives::for_relatives(const std::vector<Numbers>& relatives,
+                                      const LoweredStep& step, Fixed fixed,
+                                      const Backend& backend) {
+  while (true) {
+    GeneralStep general = generalise(step.kernel_part, relatives, fixed);
+    if (general.numbers.empty()) {
+      return {};
+    }
+    Attempt outcome = attempt(general.recording, step.hosted, backend);
+    if (outcome.kernels || !general.calls.contains(outcome.failed_call)) {
+      return {std::move(outcome.kernels), std::move(general.numbers)};
+    }
+    fixed.calls.insert(outcome.failed_call);
+  }
+}
+
+Relatives::Attempt Relatives::attempt(const Recording& recording, const std::set<int>& hosted,
+                                      const Backend& backend) {
+  std::string key = key_of(recording, hosted, backend);
+  if (const Attempt* known = attempts_.find(key)) {
+    return *known;
+  }
+  Attempt outcome;
+  try {
+    outcome.kernels = std::make_shared<LoopKernels>(lower_sized(recording, hosted));
+  } catch (const Unsupported& reason) {
+    outcome.failed_call = reason.call();
+  } catch (const InternalError&) {
+    // The shapes no longer agree: two axes were taken to be unrelated, but one is the other less 2.
+    outcome = {};
+  }
+  return attempts_.add(std::move(key), std::move(outcome));
+}
+
+void Relatives::Family::admit(const Numbers& numbers) {
+  constexpr size_t kAlwaysKept = 2;
+  const size_t before = members.size() < kAlwaysKept ? 0 : count_columns(members);
+  members.push_back(numbers);
+  if (count_columns(members) == before) {
+    members.pop_back();
+  }
+}
+
+}  // namespace loopfuse

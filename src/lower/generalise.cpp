@@ -1,0 +1,266 @@
+#include "lower/generalise.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+
+#include "ir/extents.h"
+#include "lower/arguments.h"
+#include "lower/lower_sized.h"
+
+namespace loopfuse {
+namespace {
+
+/// Where a recording has a size or a number.
+struct Spot {
+  int64_t* size = nullptr;
+  TensorAxis axis = {-1, -1};
+  Argument* argument = nullptr;
+  int call = -1;
+  bool is_listed = false;
+};
+
+void add_spots(std::vector<Spot>& spots, Argument& argument, int call, bool is_listed) {
+  auto& value = argument.value;
+  if (std::holds_alternative<int64_t>(value) || std::holds_alternative<double>(value)) {
+    spots.push_back({.argument = &argument, .call = call, .is_listed = is_listed});
+  } else if (auto* items = std::get_if<std::vector<Argument>>(&value)) {
+    for (Argument& item : *items) {
+      add_spots(spots, item, call, /*is_listed=*/true);
+    }
+  }
+}
+
+std::vector<Spot> spots_of(Recording& recording) {
+  std::vector<Spot> spots;
+  for (int id = 0; id < count_of(recording.tensors); ++id) {
+    RecordedTensor& tensor = recording.tensors[id];
+    for (int axis = 0; axis < count_of(tensor.shape); ++axis) {
+      if (!tensor.is_weight && tensor.shape[axis] != 0) {
+        spots.push_back({.size = &tensor.shape[axis], .axis = {id, axis}});
+      }
+    }
+  }
+  for (int call = 0; call < count_of(recording.calls); ++call) {
+    for (auto& [name, argument] : recording.calls[call].arguments) {
+      add_spots(spots, argument, call, /*is_listed=*/false);
+    }
+  }
+  return spots;
+}
+
+/// Null for a float.
+int64_t* integer_at(const Spot& spot) {
+  return spot.size != nullptr ? spot.size : std::get_if<int64_t>(&spot.argument->value);
+}
+
+/// The product of the witnesses that an integer already has as factors.
+int64_t witnessed_part(const Recording& recording, int64_t integer) {
+  Resizer to_one;
+  for (const RecordedExtent& extent : recording.extents) {
+    to_one.replace(extent.witness, 1);
+  }
+  return integer == 0 ? 1 : integer / to_one(integer);
+}
+
+double as_double(const Number& number) {
+  return std::visit([](auto value) { return static_cast<double>(value); }, number);
+}
+
+bool varies(const auto& column) {
+  return std::ranges::adjacent_find(column, std::not_equal_to()) != column.end();
+}
+
+/// Empty if the column holds a float.
+Ints as_integers(const Numbers& column) {
+  Ints integers;
+  for (const Number& number : column) {
+    if (!std::holds_alternative<int64_t>(number)) {
+      return {};
+    }
+    integers.push_back(std::get<int64_t>(number));
+  }
+  return integers;
+}
+
+/// An axis whose length differs among relatives.
+struct Axis {
+  Ints lengths;
+  int64_t stand_in;  // its witness, or its last length if it stays fixed
+};
+
+/// The column as a fixed factor times some of the axes, with their stand-ins multiplied out.
+std::optional<int64_t> in_terms_of(std::span<const Axis> axes, const Ints& column) {
+  if (!varies(column)) {
+    return column.back();
+  }
+  for (size_t i = 0; i < axes.size(); ++i) {
+    Ints rest = column;
+    bool divides = true;
+    for (size_t relative = 0; relative < rest.size(); ++relative) {
+      divides = divides && rest[relative] % axes[i].lengths[relative] == 0;
+      rest[relative] /= axes[i].lengths[relative];
+    }
+    if (const auto others = divides ? in_terms_of(axes.subspan(i), rest) : std::nullopt) {
+      return *others * axes[i].stand_in;
+    }
+  }
+  return std::nullopt;
+}
+
+/// Each spot has a *column*: its value in each relative, and last in the recording itself.
+class Comparison {
+ public:
+  Comparison(Recording recording, const std::vector<Numbers>& relatives, const Fixed& fixed)
+      : step_{.recording = std::move(recording)},
+        fixed_(fixed),
+        spots_(spots_of(step_.recording)),
+        columns_(spots_.size()) {
+    const Numbers own = numbers_of(step_.recording);
+    for (size_t i = 0; i < own.size(); ++i) {
+      for (const Numbers& relative : relatives) {
+        columns_[i].push_back(relative.at(i));
+      }
+      columns_[i].push_back(own[i]);
+      has_changing_float_ |= varies(columns_[i]) && as_integers(columns_[i]).empty();
+    }
+  }
+
+  GeneralStep run() && {
+    if (!fixed_.all_sizes) {
+      find_axes();
+    }
+    for (size_t i = 0; i < spots_.size(); ++i) {
+      if (becomes_input(spots_[i], columns_[i])) {
+        replace_by_input(spots_[i], columns_[i]);
+      } else if (const Ints column = as_integers(columns_[i]); !column.empty()) {
+        int64_t& integer = *integer_at(spots_[i]);
+        integer = witnessed_part(step_.recording, integer) *
+                  in_terms_of(axes_, column).value_or(column.back());
+      }
+    }
+    add_inputs();
+    return std::move(step_);
+  }
+
+ private:
+  /// Shorter columns go first, since the longer ones may be their products.
+  void find_axes() {
+    std::set<Ints> columns;
+    std::set<Ints> fixed_columns;
+    Ints taken;
+    for (size_t i = 0; i < spots_.size(); ++i) {
+      if (const int64_t* integer = integer_at(spots_[i])) {
+        taken.push_back(*integer);
+      }
+      if (spots_[i].size != nullptr) {
+        columns.insert(as_integers(columns_[i]));
+      }
+      if (fixed_.axes.contains(spots_[i].axis)) {
+        fixed_columns.insert(as_integers(columns_[i]));
+      }
+    }
+    int64_t witness = kLargestShift;
+    for (const Ints& column : columns) {
+      if (in_terms_of(axes_, column)) {
+        continue;
+      }
+      if (fixed_columns.contains(column)) {
+        axes_.push_back({column, column.back()});
+        continue;
+      }
+      witness = fresh_witness(witness, taken);
+      axes_.push_back({column, witness});
+      new_extents_.push_back({.witness = witness, .tensor = take_input(column.back())});
+    }
+  }
+
+  /// Once one float has changed, others are likely to follow, unless they are as round as 0.5.
+  [[nodiscard]] bool becomes_input(const Spot& spot, const Numbers& column) const {
+    if (spot.argument == nullptr || spot.is_listed || fixed_.calls.contains(spot.call)) {
+      return false;
+    }
+    if (const int64_t* integer = integer_at(spot)) {
+      return varies(column) && witnessed_part(step_.recording, *integer) == 1;
+    }
+    const double twice = 2 * as_double(column.back());
+    return varies(column) || (has_changing_float_ && twice != std::floor(twice));
+  }
+
+  /// A schedule of floats may pass through integers, which should need no kernel of their own.
+  void replace_by_input(const Spot& spot, const Numbers& column) {
+    const auto is_float_tensor = [&](int tensor) {
+      return step_.recording.tensors[tensor].dtype.starts_with("float");
+    };
+    const std::set<int> operands = operands_of(step_.recording.calls[spot.call]);
+    const bool is_float = as_integers(column).empty() && !operands.empty() &&
+                          std::ranges::all_of(operands, is_float_tensor);
+    spot.argument->value =
+        NumberId{take_input(is_float ? as_double(column.back()) : column.back())};
+    step_.calls.insert(spot.call);
+  }
+
+  /// Gives the tensor that will hold the number. Adding it now would move the spots.
+  int take_input(Number number) {
+    step_.numbers.push_back(number);
+    return count_of(step_.recording.tensors) + count_of(step_.numbers) - 1;
+  }
+
+  void add_inputs() {
+    Recording& recording = step_.recording;
+    for (const Number& number : step_.numbers) {
+      const int tensor = count_of(recording.tensors);
+      const char* dtype = std::holds_alternative<double>(number) ? "float64" : "int64";
+      recording.tensors.push_back({.dtype = dtype, .shape = {}, .root = tensor});
+      recording.inputs.push_back({.tensor = tensor});
+    }
+    recording.extents.insert(recording.extents.end(), new_extents_.begin(), new_extents_.end());
+  }
+
+  GeneralStep step_;
+  const Fixed& fixed_;
+  std::vector<Spot> spots_;
+  std::vector<Numbers> columns_;
+  bool has_changing_float_ = false;
+  std::vector<Axis> axes_;
+  std::vector<RecordedExtent> new_extents_;
+};
+
+}  // namespace
+
+Recording outline_of(Recording recording) {
+  for (const Spot& spot : spots_of(recording)) {
+    if (int64_t* integer = integer_at(spot)) {
+      *integer = witnessed_part(recording, *integer);
+    } else {
+      spot.argument->value = int64_t{1};
+    }
+  }
+  // A front end picks its witnesses to suit the other sizes.
+  Resizer to_first_primes;
+  int64_t prime = 1;
+  for (const RecordedExtent& extent : recording.extents) {
+    prime = fresh_witness(prime, {});
+    to_first_primes.replace(extent.witness, prime);
+  }
+  return resized(std::move(recording), to_first_primes);
+}
+
+Numbers numbers_of(Recording recording) {
+  Numbers numbers;
+  for (const Spot& spot : spots_of(recording)) {
+    if (const int64_t* integer = integer_at(spot)) {
+      numbers.emplace_back(*integer / witnessed_part(recording, *integer));
+    } else {
+      numbers.emplace_back(std::get<double>(spot.argument->value));
+    }
+  }
+  return numbers;
+}
+
+GeneralStep generalise(Recording recording, const std::vector<Numbers>& relatives,
+                       const Fixed& fixed) {
+  return Comparison(std::move(recording), relatives, fixed).run();
+}
+
+}  // namespace loopfuse
