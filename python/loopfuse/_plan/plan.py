@@ -37,6 +37,7 @@ class Check(NamedTuple):
     tensor: int
     expected: Any
     line: Line
+    mask: Any  # the condition under which the step checks, or None for always
 
 
 class LateValues(NamedTuple):
@@ -90,6 +91,8 @@ class Plan:
     checks: Sequence[Check] = ()
     independences: Sequence[Independence] = ()
     effects: Sequence[Effect] = ()
+    # For each tensor that is edited, the condition of each edit, or None for always.
+    edit_masks: Mapping[int, Sequence[Any]] = field(default_factory=dict)
     constants: Sequence[Tensor] = ()
     backward_reads: Sequence[tuple[int, Any]] = ()  # Python values that a custom backward reads
     indexed_lists: Sequence[int] = ()

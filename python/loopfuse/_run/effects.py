@@ -28,6 +28,7 @@ from loopfuse._plan.effects import (
 from loopfuse._plan.extents import leading
 from loopfuse._plan.places import set_place
 from loopfuse._plan.plan import Plan
+from loopfuse._plan.sources import Base
 from loopfuse._plan.stretch import Stretch
 from loopfuse._run.inputs import take
 from loopfuse._run.outputs import Outputs
@@ -76,6 +77,10 @@ class Effects:
                 is_variable = values[holder] is self.frame.variables
                 target = self.frame.assigned if is_variable else values[holder]
                 return functools.partial(set_place, target, key, self._last(value))
+            case Overwrite(tensor=tensor) | Store(Base(tensor=int()), value=Result(tensor)) if (
+                not self._is_edited(tensor)
+            ):
+                return lambda: None  # even a copy of equal values would spoil what autograd saved
             case Overwrite():
                 return self._overwrite(effect)
             case OverwriteEach(source, tensor, is_statistic):
@@ -88,6 +93,10 @@ class Effects:
                 return self._store(effect)
             case Append():
                 return self._append_block(effect) or self._append_each(effect)
+
+    def _is_edited(self, tensor: int) -> bool:
+        masks = self.plan.edit_masks.get(self.plan.recording.root(tensor), [None])
+        return any(mask is None or any(self.stretch.scalars.taken(mask)) for mask in masks)
 
     def _overwrite(self, overwrite: Overwrite) -> Action:
         target, final = self.stretch.values[overwrite.read], self.outputs.finals[overwrite.tensor]

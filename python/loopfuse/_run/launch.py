@@ -97,7 +97,10 @@ def _outputs_of(
     reach: Reach,
 ) -> Outputs:
     for check in plan.checks:
-        if not torch.all(blocks[check.tensor] == check.expected):
+        values = blocks[check.tensor]
+        if check.mask is not None:
+            values = values[torch.tensor([*map(bool, stretch.scalars.taken(check.mask))])]
+        if not torch.all(values == check.expected):
             reason = "a check on the values of a tensor fails at some step"
             raise StepRaised(reason, "make that check after the loop", check.line)
     check_reads = check_for_backward(plan.backward_reads, stretch.values, step.place)

@@ -5,57 +5,91 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from loopfuse._capture.interpreter.base import Interpreter
-from loopfuse._capture.interpreter.iteration import iterate
 from loopfuse._capture.interpreter.scalar_tensors import as_tensor
+from loopfuse._capture.tracing.compounds import build, parts_of
+from loopfuse._capture.tracing.recorder import Side
 from loopfuse._capture.tracing.scope import Scope, Undecided
-from loopfuse._capture.tracing.world import Write
+from loopfuse._capture.tracing.world import Merge, Write
 from loopfuse._errors import Refusal, StepsDiffer
-from loopfuse._plan.places import MISSING
+from loopfuse._plan.places import MISSING, is_constant
 from loopfuse._plan.scalars import Scalar, choose
 
-
-def _run_masked(
-    interpreter: Interpreter, taken: Any, side: Callable[[], Any]
-) -> tuple[Any, dict[tuple[int, Any], Write]]:
-    world, buffers, outer = interpreter.world, interpreter.buffers, interpreter.buffers.mask
-    buffers.mask = taken if outer is None else world.compute(operator.and_, outer, taken)
-    mark, made = len(world.journal), len(interpreter.recorder.recording.tensors)
-    with interpreter.recorder.setting(mask=buffers.mask, mask_start=made):
-        value = side()
-    buffers.mask = outer
-    return value, world.take_back(mark)
+_UNLIKE_SIDES = StepsDiffer(
+    "two alternating branches leave different kinds of value",
+    "give the variable one shape and dtype on both sides",
+)
 
 
-def _flag(interpreter: Interpreter, condition: Scalar) -> Tensor:
-    """One input for each condition, so that the core can tell which branches go together."""
-    flags = interpreter.recorder.flags
-    if condition not in flags:
-        flags[condition] = as_tensor(interpreter, condition, torch.bool)
-    return flags[condition]
+class _Branch:
+    def __init__(self, interpreter: Interpreter, condition: Scalar) -> None:
+        self._interpreter, self._condition = interpreter, condition
+        self._world, self._recorder = interpreter.world, interpreter.recorder
+        self._merged: dict[tuple[int, int], Any] = {}  # objects, by the identities of their sides
 
+    def _flag(self) -> Tensor:
+        """One input for each condition, so that the core can tell which branches go together."""
+        flags = self._recorder.flags
+        if self._condition not in flags:
+            flags[self._condition] = as_tensor(self._interpreter, self._condition, torch.bool)
+        return flags[self._condition]
 
-def _merge(interpreter: Interpreter, condition: Scalar, yes: Any, no: Any) -> Any:
-    if yes is no:
-        return yes
-    if isinstance(yes, Tensor) and isinstance(no, Tensor):
-        if (yes.shape, yes.dtype) == (no.shape, no.dtype):
-            merged = interpreter.recorder.branch(_flag(interpreter, condition), yes, no)
-            for side in (yes, no):
-                interpreter.recorder.note_copy(merged, side)
-                interpreter.recorder.freeze(side)
-            return merged
-    elif all(isinstance(side, Scalar | int | float) for side in (yes, no)):
-        return interpreter.world.compute(choose, condition, yes, no)
-    elif type(yes) is type(no) is tuple:
-        pairs = zip(iterate(interpreter, yes), iterate(interpreter, no), strict=True)
-        return tuple(_merge(interpreter, condition, *pair) for pair in pairs)
-    raise StepsDiffer(
-        "two alternating branches leave different kinds of value",
-        "give the variable one shape and dtype on both sides",
-    )
+    def run(self, body: Callable[[], Any], is_yes: bool) -> tuple[Any, dict[Any, Write]]:
+        """The value of one side, and its writes to what was there before, which are undone."""
+        world, recorder, buffers = self._world, self._recorder, self._interpreter.buffers
+        taken = self._condition if is_yes else world.compute(operator.not_, self._condition)
+        outer, older, mark = buffers.mask, world.fresh, len(world.journal)
+        buffers.mask = taken if outer is None else world.compute(operator.and_, outer, taken)
+        world.fresh = {}
+        side = Side(self._flag, is_yes, len(recorder.recording.tensors))
+        with recorder.setting(mask=buffers.mask, sides=(side, *recorder.sides)):
+            value = body()
+        buffers.mask, world.fresh = outer, older | world.fresh
+        return value, world.take_back(mark)
+
+    def merge(self, yes: Any, no: Any) -> Any:
+        if yes is no:
+            return yes
+        if isinstance(yes, Tensor) and isinstance(no, Tensor):
+            return self._merge_tensors(yes, no)
+        if all(isinstance(side, Scalar | int | float) for side in (yes, no)):
+            return self._world.compute(choose, self._condition, yes, no)
+        if type(yes) is not type(no) or isinstance(yes, nn.Module):
+            raise _UNLIKE_SIDES.copy()
+        if (id(yes), id(no)) not in self._merged:
+            self._merged[id(yes), id(no)] = MISSING  # and so it stays, if they contain themselves
+            self._merged[id(yes), id(no)] = self._merge_parts(yes, no)
+        if (merged := self._merged[id(yes), id(no)]) is MISSING:
+            raise _UNLIKE_SIDES.copy()
+        return merged
+
+    def _merge_tensors(self, yes: Tensor, no: Tensor) -> Tensor:
+        if (yes.shape, yes.dtype) != (no.shape, no.dtype):
+            raise _UNLIKE_SIDES.copy()
+        merged = self._recorder.branch(self._flag(), yes, no)
+        for side in (yes, no):
+            self._recorder.note_copy(merged, side)
+            self._recorder.freeze(side)
+        return merged
+
+    def _merge_parts(self, yes: Any, no: Any) -> Any:
+        """MISSING if they differ in structure."""
+        world = self._world
+        if is_constant(yes):
+            return (
+                yes if isinstance(yes, str | torch.Size | torch.device) and yes == no else MISSING
+            )
+        first, second = parts_of(world, yes), parts_of(world, no)
+        if first is None or second is None or [k for k, _ in first] != [k for k, _ in second]:
+            return MISSING
+        keys = [key for key, _ in first]
+        parts = [self.merge(a, b) for (_, a), (_, b) in zip(first, second, strict=True)]
+        merged = build(type(yes), keys, parts)
+        if not isinstance(merged, tuple):  # see planning/merge_plan.py
+            world.merges.append(Merge((merged, yes, no), [parts_of(world, merged), first, second]))
+        return merged
 
 
 def run_both(
@@ -65,14 +99,13 @@ def run_both(
     yes: Callable[[], Any],
     no: Callable[[], Any],
 ) -> Any:
-    world = interpreter.world
-    yes_value, yes_writes = _run_masked(interpreter, condition, yes)
-    no_value, no_writes = _run_masked(interpreter, world.compute(operator.not_, condition), no)
+    world, branch = interpreter.world, _Branch(interpreter, condition)
+    yes_value, yes_writes = branch.run(yes, is_yes=True)
+    no_value, no_writes = branch.run(no, is_yes=False)
     for place, (holder, key, _) in (yes_writes | no_writes).items():
-        if id(holder) in world.finished_frames:
-            continue
-        if scope.is_temporary(holder, key) and place not in world.writes:
-            before: Any = MISSING  # a temporary: what an earlier step left in it does not matter
+        is_temporary = scope.is_temporary(holder, key)
+        if is_temporary and place not in world.writes:
+            before: Any = MISSING  # what an earlier step left in it does not matter
         elif place in yes_writes and place in no_writes:
             before = MISSING
         else:
@@ -80,13 +113,21 @@ def run_both(
         sides = [
             writes[place].value if place in writes else before for writes in (yes_writes, no_writes)
         ]
-        if not any(side is MISSING or isinstance(side, Undecided) for side in sides):
-            world.write(holder, key, _merge(interpreter, condition, *sides))
-        elif scope.is_temporary(holder, key) or (holder is scope.variables and scope.live is None):
-            world.write(holder, key, Undecided())
+        # Such a variable need not have a value, unless the step goes on to read it.
+        may_be_dead = is_temporary or (holder is scope.variables and scope.live is None)
+        if any(side is MISSING or isinstance(side, Undecided) for side in sides):
+            if not may_be_dead:
+                raise Refusal(
+                    f"`{key}` is set at some steps only",
+                    "give it a value of the same shape before the loop",
+                )
+            value = Undecided()
         else:
-            raise Refusal(
-                f"`{key}` is set at some steps only",
-                "give it a value of the same shape before the loop",
-            )
-    return _merge(interpreter, condition, yes_value, no_value)
+            try:
+                value = branch.merge(*sides)
+            except StepsDiffer as refusal:
+                if not may_be_dead:
+                    raise
+                value = Undecided(refusal.copy())
+        world.write(holder, key, value)
+    return branch.merge(yes_value, no_value)

@@ -304,7 +304,7 @@ def _bind(
     if spec.vararg:
         bound[spec.vararg.arg] = args[len(positional) :]
     if spec.kwarg:
-        bound[spec.kwarg.arg] = kwargs
+        bound[spec.kwarg.arg] = interpreter.world.made(kwargs)
     return bound
 
 
@@ -318,15 +318,13 @@ def _run(
     kwargs: Kwargs,
 ) -> Any:
     scope.own = _own_names(definition)
-    scope.variables = _bind(interpreter, definition.args, defaults, keyword_defaults, args, kwargs)
+    bound = _bind(interpreter, definition.args, defaults, keyword_defaults, args, kwargs)
+    scope.variables = interpreter.world.made(bound)
     scope.first = next(iter(scope.variables), "")
     if isinstance(definition, ast.Lambda):
-        result = interpreter.evaluate(definition.body, scope)
-    else:
-        with interpreter.recorder.setting(function_name=definition.name):
-            result = interpreter.run_body(definition.body, scope)
-    interpreter.world.finished_frames[id(scope.variables)] = scope.variables
-    return result
+        return interpreter.evaluate(definition.body, scope)
+    with interpreter.recorder.setting(function_name=definition.name):
+        return interpreter.run_body(definition.body, scope)
 
 
 def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs) -> Any:
@@ -347,7 +345,7 @@ def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs)
     is_plain = new is object.__dict__["__new__"] and not issubclass(kind, nn.Module)
     if not is_plain or hasattr(kind, "__del__") or type(kind).__call__ is not type.__call__:
         raise containers.unknown_call(kind.__name__)
-    instance: Any = object.__new__(kind)
+    instance = interpreter.world.made(object.__new__(kind))
     initialiser = special_method(interpreter, instance, "__init__")
     if library.is_generated_init(initialiser.function):
         library.initialise_dataclass(interpreter, instance, args, kwargs)

@@ -153,13 +153,13 @@ def _sequence_method(
                 _sequence_method(interpreter, sequence, "append", (value,))
             return None
         case "copy", []:
-            return list(elements_of(interpreter, sequence))
+            return world.made(list(elements_of(interpreter, sequence)))
         case "__contains__" | "index" | "count", _:
             return getattr(printable(interpreter, tuple(elements_of(interpreter, sequence))), name)(
                 *plain(interpreter, args)
             )
         case "append" | "insert" | "pop" | "reverse" | "clear", _:
-            if not world.is_outside(sequence) and (buffers.mask is None):
+            if world.may_edit(sequence):
                 position = [world.fix(args[0])] if name in ("insert", "pop") and args else args[:1]
                 return getattr(sequence, name)(*position, *args[1:])
             if name in ("insert", "pop") and buffers.mask is None:
@@ -233,14 +233,12 @@ def _dict_method(
         case "keys" | "values" | "items", []:
             return DictView(mapping, name)
         case "copy", [] if type(mapping) is dict:
-            return dict(items_of(interpreter, mapping))
+            return world.made(dict(items_of(interpreter, mapping)))
         case "update", _:
             for key, value in [*(items_of(interpreter, args[0]) if args else []), *kwargs.items()]:
                 world.write(mapping, key, value)
             return None
-        case "pop", [key, *default] if (
-            not world.is_outside(mapping) and interpreter.buffers.mask is None
-        ):
+        case "pop", [key, *default] if world.may_edit(mapping):
             return mapping.pop(printable(interpreter, key), *default)
     raise Refusal(f"the step changes a dict with `{name}`", "assign to its keys instead")
 

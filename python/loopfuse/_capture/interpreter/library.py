@@ -259,7 +259,9 @@ def _iterators(interpreter: Interpreter, iterables: tuple[Any, ...]) -> list[Ite
 
 
 def _mapping(kind: type) -> Handler:
-    return lambda interpreter, pairs=(), **kwargs: kind(items_of(interpreter, pairs), **kwargs)
+    return lambda interpreter, pairs=(), **kwargs: interpreter.world.made(
+        kind(items_of(interpreter, pairs), **kwargs)
+    )
 
 
 def _replace(interpreter: Interpreter, instance: Any, /, **changes: Any) -> Any:
@@ -325,11 +327,15 @@ def _handlers() -> dict[Any, Handler]:
             iterate(interpreter, values), interpreter.world.fix(start)
         ),
         reversed: _reversed,
-        list: lambda interpreter, values=(): list(iterate(interpreter, values)),
+        list: lambda interpreter, values=(): interpreter.world.made(
+            [*iterate(interpreter, values)]
+        ),
         tuple: lambda interpreter, values=(): tuple(iterate(interpreter, values)),
         dict: _mapping(dict),
         collections.OrderedDict: _mapping(collections.OrderedDict),
-        SimpleNamespace: lambda interpreter, **fields: SimpleNamespace(**fields),
+        SimpleNamespace: lambda interpreter, **fields: interpreter.world.made(
+            SimpleNamespace(**fields)
+        ),
         type: _type,
         isinstance: _isinstance,
         torch.is_tensor: lambda interpreter, value: isinstance(value, Tensor),

@@ -76,8 +76,10 @@ def identical(interpreter: Interpreter, left: Any, right: Any) -> bool:
         return False
     if isinstance(left, Tensor) and isinstance(right, Tensor):
         return interpreter.world.is_same_tensor(left, right)
+    merged = [id(merge.objects[0]) for merge in interpreter.world.merges]
     if not any(
-        interpreter.world.is_outside(side) or isinstance(side, Scalar) for side in (left, right)
+        interpreter.world.is_outside(side) or isinstance(side, Scalar) or id(side) in merged
+        for side in (left, right)
     ):
         return False
     if isinstance(left, Tensor) or isinstance(right, Tensor):

@@ -379,8 +379,8 @@ class SyntaxWalker(Interpreter):
                 values.append(self.evaluate(node, scope))
         return values
 
-    def _List(self, node: ast.List, scope: Scope) -> list[Any]:
-        return self._spread(node.elts, scope)
+    def _List(self, node: ast.List, scope: Scope) -> Any:
+        return self.world.made(self._spread(node.elts, scope))
 
     def _Tuple(self, node: ast.Tuple, scope: Scope) -> tuple[Any, ...]:
         return tuple(self._spread(node.elts, scope))
@@ -389,7 +389,7 @@ class SyntaxWalker(Interpreter):
         return frozenset(plain(self, self._spread(node.elts, scope)))
 
     def _Dict(self, node: ast.Dict, scope: Scope) -> dict[Any, Any]:
-        result: dict[Any, Any] = {}
+        result: dict[Any, Any] = self.world.made({})
         for key, value in zip(node.keys, node.values, strict=True):
             if key is None:
                 result.update(items_of(self, self.evaluate(value, scope)))
@@ -505,14 +505,15 @@ class SyntaxWalker(Interpreter):
             self.evaluate(node.elt, inner) for inner in self._comprehend(node.generators, scope)
         )
 
-    def _ListComp(self, node: ast.ListComp, scope: Scope) -> list[Any]:
-        return list(self._GeneratorExp(node, scope))
+    def _ListComp(self, node: ast.ListComp, scope: Scope) -> Any:
+        return self.world.made(list(self._GeneratorExp(node, scope)))
 
-    def _DictComp(self, node: ast.DictComp, scope: Scope) -> dict[Any, Any]:
-        return {
+    def _DictComp(self, node: ast.DictComp, scope: Scope) -> Any:
+        entries = {
             printable(self, self.evaluate(node.key, inner)): self.evaluate(node.value, inner)
             for inner in self._comprehend(node.generators, scope)
         }
+        return self.world.made(entries)
 
 
 def _advice_on_syntax(node: ast.AST) -> str:

@@ -19,6 +19,7 @@ from loopfuse._capture.planning.late_plan import (
     plan_late_values,
 )
 from loopfuse._capture.planning.link_plan import plan_links
+from loopfuse._capture.planning.merge_plan import guard_merges
 from loopfuse._capture.planning.pick_plan import UNLIKE_OBJECTS, plan_picks
 from loopfuse._capture.planning.sized_plan import close_histories, guard_sizes, mark_sized_calls
 from loopfuse._capture.tracing.hints import RecordAgain
@@ -44,6 +45,7 @@ def make_plan(draft: Draft) -> Plan:
     for buffer in draft.bases:
         guard_lasting_views(draft, buffer)
     finals = _plan_places(draft, kept)
+    guard_merges(draft)
     links = plan_links(draft, finals)
     guard_lent_tensors(draft)
     guard_growing_tensors(draft)
@@ -79,6 +81,7 @@ def make_plan(draft: Draft) -> Plan:
         checks=tuple(draft.checks),
         independences=tuple(independences),
         effects=tuple(draft.effects),
+        edit_masks=draft.recorder.edit_masks,
         constants=tuple(draft.recorder.constants.values()),
         backward_reads=tuple(world.backward_reads),
         indexed_lists=tuple(draft.indexed_lists),
@@ -126,11 +129,7 @@ def _sort_value_reads(draft: Draft) -> None:
         if draft.is_invariant(read.tensor):
             draft.world.assume(Scalar(read.value, False, tensor=read.tensor))
             continue
-        if (
-            not read.is_check
-            or read.is_masked
-            or draft.recording.root(read.tensor) in draft.recording.edited_roots()
-        ):
+        if not read.is_check or draft.recording.root(read.tensor) in draft.recording.edited_roots():
             raise DependsOnValues(reason, advice, read.line)
         # Reducing over the batch inside the kernel would tie its rows together.
         tensor, call = read.tensor, producers.get(read.tensor)
@@ -144,7 +143,7 @@ def _sort_value_reads(draft: Draft) -> None:
             sample = draft.recorder.sample(operand)
             is_plain = not (sample.is_floating_point() or draft.world.axes.has_sized_shape(sample))
             tensor = operand if is_plain else tensor
-        draft.checks.append(Check(tensor, read.value, read.line))
+        draft.checks.append(Check(tensor, read.value, read.line, read.mask))
         draft.uses[tensor] += 1
 
 
@@ -203,6 +202,13 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> list[i
             )
         if moves_on and root(draft.nexts[carry]) in draft.recorder.inputs:
             raise Refusal("tensors that the step edits in place change places", "compute new ones")
+        sides = draft.recorder.memories(draft.nexts[carry]) - {root(draft.nexts[carry])}
+        if any(side in draft.recorder.inputs or owners.count(side) > 1 for side in sides):
+            raise Refusal(
+                "which tensor an in-place edit reaches depends on an earlier step",
+                "write `x = x + y` for `x += y`",
+                only_warns=True,
+            )
         draft.needs_first_step |= moves_on
     carried = [value for _, _, value, is_carried in kept if is_carried]
     if draft.templates.shares_mutable_objects(

@@ -1,7 +1,7 @@
 """Notes the ATen calls of a step, while keeping it from changing any tensor that it was given."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -55,8 +55,17 @@ class ValueRead:
     tensor: int
     value: Any
     is_check: bool  # any other value would only have raised an error
-    is_masked: bool
+    mask: Any
     line: Line
+
+
+@dataclass
+class Side:
+    """Of a branch that is recorded both ways."""
+
+    flag: Callable[[], Tensor]  # gives the branch's condition
+    is_yes: bool
+    start: int  # the first tensor made on this side
 
 
 def named_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -99,7 +108,8 @@ class Recorder(TorchDispatchMode):
         self.value_reads: list[ValueRead] = []
         self.filled: set[int] = set()  # tensors in whose layout random numbers are drawn
         self.mask: Any = None  # whether the current branch is taken, if only sometimes
-        self.mask_start = 0  # the first tensor made in that branch
+        self.sides: tuple[Side, ...] = ()  # that the step is on, from the innermost branch out
+        self.edit_masks: dict[int, list[Any]] = {}  # the mask of each edit, by the edited root
         self.checking = False  # whether a value that is read now only decides about an error
         self.replayable = True
         self.captures_unknown = False
@@ -310,9 +320,7 @@ class Recorder(TorchDispatchMode):
         if op is aten._local_scalar_dense.default:
             value = op(*args)
             self.value_reads.append(
-                ValueRead(
-                    self.index(args[0]), value, self.checking, self.mask is not None, self.line
-                )
+                ValueRead(self.index(args[0]), value, self.checking, self.mask, self.line)
             )
             return value
         if op is aten.lift_fresh.default:
@@ -329,13 +337,11 @@ class Recorder(TorchDispatchMode):
                 return randomness.record_draw(self, op, arguments)
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
-        described = {name: self.refs(value) for name, value in arguments.items()}
         function = functools.partial(_by_name, op, len(args), tuple(kwargs))
         name = op._schema.name
         if op._schema.is_mutable:
-            target = self._edit(op, arguments, function)
-            self.add_call(name, described, [], function, self.index(target))
-            return target
+            return self._edit(name, arguments, _edited_argument(op, arguments), function)
+        described = {key: self.refs(value) for key, value in arguments.items()}
         with self.paused(), randomness.forbidden(op):
             result = op(*args, **kwargs)
         if not tensors_in(result):
@@ -369,37 +375,44 @@ class Recorder(TorchDispatchMode):
         self.constants[self.index(stand_in)] = stand_in
         return self.record(aten.clone.default, stand_in)
 
-    def _predates_branch(self, index: int) -> bool:
-        return self.mask is not None and (index < self.mask_start or index in self.variables)
+    def _sides_after(self, index: int) -> list[Side]:
+        """Those that began when the tensor was there already."""
+        return [side for side in self.sides if index < side.start or index in self.variables]
 
-    def _edit(self, op: Any, arguments: dict[str, Any], function: Callable[..., Any]) -> Tensor:
-        written = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
-        target = arguments[written[0]]
-        if op.namespace != "aten":
-            raise Refusal(
-                f"the custom operator {op.name()} edits its arguments",
-                "have it return its results",
-            )
-        if written not in (["self"], ["out"]) or not isinstance(target, Tensor):
-            raise Refusal(
-                f"{op._schema.name} edits several tensors in place",
-                "call the form that returns its results",
-            )
+    def where_taken(self, sides: Sequence[Side], value: Tensor, otherwise: Tensor) -> Tensor:
+        for side in sides:
+            choices = (value, otherwise) if side.is_yes else (otherwise, value)
+            value = self.branch(side.flag(), *choices)
+        return value
+
+    def _edit(
+        self, name: str, arguments: dict[str, Any], written: str, function: Callable[..., Any]
+    ) -> Tensor:
+        target: Tensor = arguments[written]
         root = self.recording.root(self.index(target))
-        if root in self.frozen or self._predates_branch(root):
+        sides = self._sides_after(root)
+        # Autograd would take an edit in a branch for one that every step makes.
+        if root in self.frozen or (sides and self.differentiates):
             raise Refusal(
                 "which tensor an in-place edit reaches depends on the step", "write `x = x + y`"
             )
+        if sides:
+            with self:
+                copy = self._edit(name, arguments | {written: target.clone()}, written, function)
+                value = self.where_taken(sides, copy, target)
+            name, written, function = "aten::copy_", "self", _copy_if_changed
+            arguments = {"self": target, "src": value, "non_blocking": False}
+        described = {key: self.refs(value) for key, value in arguments.items()}
         self.stale.update(copy for copy, source in self._copies if source == root)
+        self.edit_masks.setdefault(root, []).append(self.mask)
         shape = target.shape
         # The call still runs, on a copy, so that it raises whatever it would raise.
-        victim = target.clone() if self.is_input(target) else target
-        with randomness.forbidden(op):
-            function(**arguments | {written[0]: victim})
+        with self.paused():
+            victim = target.clone() if self.is_input(target) else target
+            function(**arguments | {written: victim})
         if victim.shape != shape:
-            raise Refusal(
-                f"{op._schema.name} resizes its output", "assign its result, in the place of `out=`"
-            )
+            raise Refusal(f"{name} resizes its output", "assign its result, in the place of `out=`")
+        self.add_call(name, described, [], function, self.index(target))
         return target
 
     def _reshape_in_place(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -412,7 +425,7 @@ class Recorder(TorchDispatchMode):
                 f"aten::{name}_ changes a tensor from outside the step in place",
                 "assign the result of the method without the underscore",
             )
-        if self._predates_branch(index):
+        if self._sides_after(index):
             raise Refusal(
                 f"aten::{name}_ changes the shape of a tensor at some steps only",
                 "assign the result of the method without the underscore",
@@ -431,6 +444,25 @@ class Recorder(TorchDispatchMode):
             result = torch.where(condition, yes, no)
         self.add_call(BRANCH, described, [self.register(result)], _take_branch)
         return result
+
+
+def _edited_argument(op: Any, arguments: dict[str, Any]) -> str:
+    written = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
+    if op.namespace != "aten":
+        raise Refusal(
+            f"the custom operator {op.name()} edits its arguments", "have it return its results"
+        )
+    if written not in (["self"], ["out"]) or not isinstance(arguments[written[0]], Tensor):
+        raise Refusal(
+            f"{op._schema.name} edits several tensors in place",
+            "call the form that returns its results",
+        )
+    return str(written[0])
+
+
+def _copy_if_changed(self: Tensor, src: Tensor, non_blocking: bool) -> Tensor:
+    """A step that skips the edit must not spoil what autograd has saved."""
+    return self if src is self else self.copy_(src)
 
 
 def _take_branch(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:

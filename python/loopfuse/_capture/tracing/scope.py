@@ -18,7 +18,9 @@ from loopfuse._source.definitions import Definition
 
 @dataclass
 class Undecided:
-    """The value of a variable that only one of two alternating branches sets."""
+    """The value of a variable that two alternating branches leave unset or unlike."""
+
+    refusal: Refusal | None = None  # why their values cannot be merged
 
 
 @dataclass
@@ -52,7 +54,7 @@ class Scope:
         if value is MISSING:
             raise NameError(name)
         if isinstance(value, Undecided):
-            raise Refusal(
+            raise value.refusal or Refusal(
                 f"`{name}` is set at some steps only",
                 "give it a value of the same shape before the `if`",
             )
@@ -76,7 +78,7 @@ class Scope:
 
     def for_comprehension(self, clauses: Sequence[ast.comprehension]) -> "Scope":
         own = frozenset(names.assigned_in(clause.target for clause in clauses))
-        return Scope(self.world, self.file, self.module, own=own, parent=self)
+        return Scope(self.world, self.file, self.module, self.world.made({}), own, parent=self)
 
 
 @dataclass

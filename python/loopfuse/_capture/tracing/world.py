@@ -102,6 +102,13 @@ class Write(NamedTuple):
     value: Any
 
 
+class Merge(NamedTuple):
+    """A new object stands for whichever of two the sides of a branch left."""
+
+    objects: tuple[Any, Any, Any]  # the new one, and those two
+    parts: list[Any]  # that each had then
+
+
 class StillFilling(Refusal):
     """A deque is not full yet. Its steps will be alike once it is."""
 
@@ -129,7 +136,8 @@ class World:
         self.places: dict[tuple[int, Any], Read] = {}
         self.writes: dict[tuple[int, Any], Write] = {}
         self.journal: list[Write] = []  # what each write replaced, to take back a branch
-        self.finished_frames: dict[int, Any] = {}  # variables of calls that have returned
+        self.fresh: dict[int, Any] = {}  # made on this side of a branch, so the other has none
+        self.merges: list[Merge] = []
         self.queues: dict[int, Any] = {}  # the copy that the step edits, by the real one
         self.asked: set[tuple[int, Any]] = set()  # places whose existence the step tested
         self.is_in_backward = False  # of a custom Function
@@ -158,6 +166,18 @@ class World:
 
     def is_outside(self, value: Any) -> bool:
         return id(value) in self.outside
+
+    def made(self, value: Any) -> Any:
+        """Note that the step has just made this object."""
+        self.fresh[id(value)] = value
+        if type(value).__dictoffset__:
+            self.made(object.__getattribute__(value, "__dict__"))
+        return value
+
+    def may_edit(self, value: Any) -> bool:
+        """Whether an edit of it needs neither to be put off nor to be taken back."""
+        is_always = self.recorder.mask is None or id(value) in self.fresh
+        return is_always and not self.is_outside(value)
 
     def read(self, holder: Any, key: Any) -> Any:
         if isinstance(holder, type | ModuleType):
@@ -357,7 +377,8 @@ class World:
             self.journal.append(Write(holder, key, previous))
             self.writes[id(holder), key] = Write(holder, key, value)
         else:
-            self.journal.append(Write(holder, key, get_place(holder, key)))
+            if not self.may_edit(holder):
+                self.journal.append(Write(holder, key, get_place(holder, key)))
             set_place(holder, key, value)
 
     @contextlib.contextmanager
