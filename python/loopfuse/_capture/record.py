@@ -34,7 +34,7 @@ from loopfuse._errors import (
     origin_of,
 )
 from loopfuse._plan.plan import Plan
-from loopfuse._plan.scalars import Scalar, is_array
+from loopfuse._plan.scalars import is_array
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream
 from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
@@ -257,11 +257,14 @@ def record(offer: Offer, flipping: Set[Any] = frozenset()) -> Plan:
             break
         hints = replace(hints, masked=hints.masked | alternating)
         masked, world = _settle(offer, hints)
-        if isinstance(masked.refusal, RecordingRaised):  # PyTorch would not run that side here
-            reason = f"a branch cannot run at the steps that skip it: {masked.refusal.reason}"
-            advice = "keep its indices and shapes valid at every step"
-            return replace(plan, short_runs=Refusal(reason, advice, masked.refusal.line))
-        if masked.refusal is not None:
-            return replace(plan, short_runs=masked.refusal)
-        plan = masked
+        if (refusal := masked.refusal) is None:
+            plan = masked
+            continue
+        if isinstance(refusal, RecordingRaised):  # PyTorch would not run that side here
+            reason = f"a branch cannot run at the steps that skip it: {refusal.reason}"
+            refusal = Refusal(
+                reason, "keep its indices and shapes valid at every step", refusal.line
+            )
+        refusal.only_warns |= plan.refusal is not None
+        return replace(plan, short_runs=refusal)
     return plan

@@ -76,7 +76,9 @@ class Driver:
             self.next_offer = self._take(known, stretch, frame)
         except Refusal as refusal:
             refuser = known if known is not None and known.refusal is not None else None
-            self.account.note_refusal(refusal)
+            # A step that computes nothing may alternate with ones that cannot be fused.
+            alternation = refuser.plan.short_runs if refuser and refuser.plan.refusal else None
+            self.account.note_refusal(alternation or refusal)
             self.next_offer = self.policy.after_refusal(refusal, refuser, self.position)
             self.account.only_warns |= self.policy.has_waited
         return frame.assigned
