@@ -128,9 +128,9 @@ CASES = {
         "h = (h + x * xs[t]).tanh()",
     ),
     "a draw with no rule": (
-        "h = (h + x + torch.poisson(x.detach().abs()) * 0).tanh()",
+        "h = (h + x + torch.randperm(4) * 0).tanh()",
         "draw them before the loop",
-        {"before": "n = torch.poisson(xs.detach().abs())", "step": "h = (h + x + n[t] * 0).tanh()"},
+        {"before": "n = [torch.randperm(4) for _ in xs]", "step": "h = (h + x + n[t] * 0).tanh()"},
     ),
 }
 

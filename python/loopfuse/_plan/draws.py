@@ -1,5 +1,6 @@
 """A random call of a step. Each is the very call that PyTorch would make."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,8 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Draw:
-    method: str  # of Tensor, that fills it; or "native_dropout", for that op's mask
+    # Of Tensor, that fills it; of torch, if it has operands; or "native_dropout", for its mask.
+    method: str
     parameters: tuple[Any, ...]
     generator: torch.Generator | None
     sample: Tensor  # with the strides of the tensor that eager fills, which decide the order
@@ -24,3 +26,12 @@ class Draw:
             return tensor.copy_(torch.native_dropout(tensor, self.parameters[0], True)[1])
         filled: Tensor = getattr(tensor, self.method)(*self.parameters, generator=self.generator)
         return filled
+
+    def make(self, operands: Sequence[Tensor]) -> Tensor:
+        like = self.sample
+        if not operands:
+            return self.fill(like.new_empty_strided(like.shape, like.stride()))
+        dtype = like.dtype if like.is_floating_point() else operands[0].dtype
+        arguments = [*(operand.detach().to(dtype) for operand in operands), *self.parameters]
+        made: Tensor = getattr(torch, self.method)(*arguments, generator=self.generator)
+        return made

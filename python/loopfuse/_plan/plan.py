@@ -87,6 +87,7 @@ class Plan:
     inputs: Sequence[tuple[Input, Source]] = ()
     uses: Mapping[int, int] = field(default_factory=dict)  # of each tensor that every step leaves
     draws: Mapping[int, Draw] = field(default_factory=dict)
+    first_turn: int | None = None  # the input, if the draws are host calls; see turns.py
     links: Links = field(default_factory=Links)
     checks: Sequence[Check] = ()
     independences: Sequence[Independence] = ()

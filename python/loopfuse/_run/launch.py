@@ -58,7 +58,7 @@ def _run_steps(
     """With `spare`, it only finds out how many steps to keep, and leaves out that many more."""
     options, reach = current.options, Reach(stretch.steps)
     step.loop.executable.rethrow_failure()
-    with drawn(plan.draws, stretch.scalars) as noise:
+    with drawn(plan, stretch.scalars, reach) as noise:
         known, tensors = step.prepare(fetch_inputs(plan, stretch, noise, reach), reach)
         variant = step.loop.variant(tensors, options.memory == "low")
         if variant.wastes_vectors and not options.strict:

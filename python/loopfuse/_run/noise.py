@@ -13,7 +13,10 @@ from torch import Tensor
 
 from loopfuse._plan.draws import Draw
 from loopfuse._plan.extents import leading
+from loopfuse._plan.plan import Plan
 from loopfuse._plan.scalars import Evaluation
+from loopfuse._plan.turns import DrawLog
+from loopfuse._run.reach import Reach
 from loopfuse._session import current
 
 MOST_TRIED_LENGTHS = 8  # a trial takes as long as the draws of three launches
@@ -24,13 +27,17 @@ _spacings: "weakref.WeakKeyDictionary[Draw, dict[int, int]]" = weakref.WeakKeyDi
 
 
 @contextmanager
-def drawn(draws: Mapping[int, Draw], scalars: Evaluation) -> Iterator[dict[int, Tensor]]:
+def drawn(plan: Plan, scalars: Evaluation, reach: Reach) -> Iterator[dict[int, Tensor]]:
     """Gives each input's noise. After an error, PyTorch finds the CPU's generators as they were."""
-    on_cpu = [draw for draw in draws.values() if draw.sample.is_cpu]
+    on_cpu = [draw for draw in plan.draws.values() if draw.sample.is_cpu]
     generators = {draw.generator or torch.default_generator for draw in on_cpu}
     states = {generator: generator.get_state() for generator in generators}
     try:
-        yield _draw(draws, scalars) if draws else {}
+        if plan.first_turn is None:
+            yield _draw(plan.draws, scalars) if plan.draws else {}
+        else:
+            reach.draw_log = DrawLog()
+            yield {plan.first_turn: reach.draw_log.first_turn()}
     except BaseException:
         for generator, state in states.items():
             generator.set_state(state)
@@ -96,8 +103,7 @@ def _fill_corner(draw: Draw, corner: Tensor) -> Tensor:
 
 
 def _fill_strided(draw: Draw, element: Tensor) -> Tensor:
-    sample = draw.sample
-    return element.copy_(draw.fill(sample.new_empty_strided(sample.shape, sample.stride())))
+    return element.copy_(draw.make([]))
 
 
 def _in_one_call(draws: list[Draw], steps: int, spacing: int) -> list[Tensor]:

@@ -30,8 +30,14 @@ def refusal_of(recording: Recording, reason: str, position: int) -> Refusal:
 
 def costly_host_calls(calls: list[Call]) -> Refusal:
     names = ", ".join(dict.fromkeys(call.name for call in calls))
+    has_draws = any(call.name.startswith("random::") for call in calls)
+    otherwise = (
+        "draw the numbers before the loop"
+        if has_draws
+        else "apply that operation only to the inputs or to the outputs"
+    )
     return Refusal(
         f"PyTorch has to run {names} at each step, and the rest of the step is too little to gain",
-        "pass `strict=True`, or apply that operation only to the inputs or to the outputs",
+        f"pass `strict=True`, or {otherwise}",
         calls[0].line,
     )

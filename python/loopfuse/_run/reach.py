@@ -14,6 +14,7 @@ from torch._C import _functorch
 
 from loopfuse._errors import Place
 from loopfuse._plan.recording import CPU
+from loopfuse._plan.turns import DrawLog
 from loopfuse._run.edits import is_lent
 
 _MOST_PASSES = 8  # through one graph at once, from several threads
@@ -43,6 +44,7 @@ class Reach:
         # For a backward that runs the steps again; see `guard_second_pass` and the method after it.
         self.on_second_pass: Callable[[], None] = lambda: None
         self.unsaved_inputs: list[Tensor] = []
+        self.draw_log: DrawLog | None = None
 
     def guard_second_pass(self, gradients: Iterable[Tensor | None]) -> None:
         """Call `on_second_pass` when one of these gradients is itself differentiated."""

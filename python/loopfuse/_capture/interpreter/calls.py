@@ -194,9 +194,8 @@ def _call_function(
         return transforms.call(interpreter, function, args, kwargs)
     if library.is_torch_function(interpreter, function, args):
         world.pin(function)
-        with interpreter.recorder.setting(
-            checking=True
-        ):  # the library reads values only to validate them
+        # The library reads values only to validate them.
+        with interpreter.recorder.setting(checking=True), custom_function.intercepted(interpreter):
             return tensors.call_torch(interpreter, function, function.__name__, args, kwargs, node)
     if not world.is_outside(function):
         world.root("{key}", function)

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.distributions.dirichlet import _Dirichlet
 
 from loopfuse._capture.interpreter import objects
 from loopfuse._capture.interpreter.base import Interpreter
@@ -104,6 +105,8 @@ def _require_grad(result: Tensor, tracked: list[Tensor], kind: Any) -> None:
 
 def apply(interpreter: Interpreter, kind: Any, args: tuple[Any, ...]) -> Any:
     recorder, context = interpreter.recorder, FunctionContext(args)
+    if kind is _Dirichlet:  # its host call has the same gradient; see _plan/turns.py
+        return torch._sample_dirichlet(*args)
     if not torch.is_grad_enabled():
         return _forward(interpreter, kind, context, args)
     tracked = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]

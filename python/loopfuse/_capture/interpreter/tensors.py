@@ -52,10 +52,6 @@ _TAKE_NUMBERS = {
 }  # fmt: skip
 # Whether these give a view or a copy depends on strides.
 _COPY_IF_STRIDED = {"reshape", "reshape_as", "flatten", "ravel", "contiguous"}
-_DATA_EDITS = {
-    "masked_fill_", "clamp_", "clamp_min_", "clamp_max_", "clip_", "fill_", "zero_", "add_", "sub_",
-    "mul_", "div_", "round_", "floor_", "sign_",
-}  # fmt: skip
 _JOINS = ("stack", "cat", "concat", "concatenate")
 # Functions whose integers are sizes, which may change with the step.
 _SIZED = {
@@ -162,14 +158,6 @@ def call_torch(
         )
     if kwargs.get("requires_grad"):
         interpreter.recorder.derivatives.begin()
-    if name in _DATA_EDITS and (owner := owner_of_data(interpreter, args[0])) is not None:
-        others = tensors_in([*args[1:], *kwargs.values()])
-        if interpreter.recorder.is_unsaved(owner) and not any(
-            t.is_floating_point() for t in others
-        ):
-            with torch.no_grad():  # then `x.data.clamp_(...)` is no different from this
-                call_torch(interpreter, function, name, (owner, *args[1:]), kwargs, node)
-            return args[0]
     if (
         name in _JOINS
         and kwargs.keys() <= {"dim", "axis"}

@@ -8,10 +8,12 @@ from torch.utils import _pytree as pytree
 from loopfuse._capture.planning import templates
 from loopfuse._capture.planning.draft import Draft
 from loopfuse._capture.tracing.buffers import Entry
+from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.world import USED_TOO_EARLY
 from loopfuse._errors import DependsOnValues, Refusal
 from loopfuse._plan.effects import Append
 from loopfuse._plan.plan import LateValues
+from loopfuse._plan.recording import CPU
 from loopfuse._plan.scalars import is_array, is_late
 
 MOST_PASSING_BYTES = 4 << 20  # writing them takes several times as long as starting a launch
@@ -34,7 +36,11 @@ def plan_late_values(draft: Draft) -> None:
     world, recorder = draft.world, draft.recorder
     if not world.late:
         return
-    early = [*recorder.numbers.values(), *(draw.mask for draw in recorder.draws.values())]
+    masks = [] if world.hints.hosts_draws else [draw.mask for draw in recorder.draws.values()]
+    if any(map(is_late, masks)) and all(info.device == CPU for info in draft.recording.tensors):
+        world.hints.hosts_draws = True
+        raise RecordAgain
+    early = [*recorder.numbers.values(), *masks]
     early += [each for call in world.draws.calls for each in call]
     for buffer in draft.interpreter.buffers.all.values():
         for entry in buffer.entries.values():

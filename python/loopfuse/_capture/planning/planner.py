@@ -27,7 +27,7 @@ from loopfuse._errors import DependsOnValues, NotTimeLoop, Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
 from loopfuse._plan.places import MISSING
 from loopfuse._plan.plan import Check, Plan
-from loopfuse._plan.recording import Input, Role, operands_of
+from loopfuse._plan.recording import CPU, Input, Role, operands_of
 from loopfuse._plan.scalars import Scalar, is_late
 
 
@@ -77,6 +77,7 @@ def make_plan(draft: Draft) -> Plan:
         inputs=tuple(draft.inputs),
         uses=draft.uses,
         draws=draft.recorder.draws,
+        first_turn=next(map(draft.index, draft.recorder.turns), None),
         links=links,
         checks=tuple(draft.checks),
         independences=tuple(independences),
@@ -111,8 +112,23 @@ def _find_sources(draft: Draft) -> None:
         draft.sources[index] = Role.SEQUENCE if scalar.varies else Role.INVARIANT, number
         draft.bounds.append(number)
     draft.sources |= draft.recorder.given
-    for index in draft.recorder.draws:
+    for index in draft.recorder.draws.keys() & draft.recorder.inputs:
         draft.sources[index] = Role.SEQUENCE, sources.Noise(index)
+    if draft.recorder.turns:
+        _carry_turn(draft)
+
+
+def _carry_turn(draft: Draft) -> None:
+    """For draws that are host calls; see _plan/turns.py."""
+    samples = [draw.sample for draw in draft.recorder.draws.values()]
+    is_on_cpu = all(info.device == CPU for info in draft.recording.tensors)
+    if not is_on_cpu or any(map(draft.world.axes.has_sized_shape, samples)):
+        raise Refusal(
+            "draws that depend on tensors are fused only on the CPU, and only in a fixed shape",
+            "draw them before the loop",
+        )
+    first, *_, last = map(draft.index, draft.recorder.turns)
+    draft.sources[first], draft.nexts[first] = (Role.CARRY, sources.Noise(first)), last
 
 
 def _sort_value_reads(draft: Draft) -> None:

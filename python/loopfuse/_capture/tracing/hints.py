@@ -26,6 +26,7 @@ class Hints:
     uses_whole_states: bool = False  # whether a state that shrinks is used without a slice
     fixes_sizes: bool = False  # whether each length of a slice needs a plan of its own
     unmirrored: set[Any] = field(default_factory=set)  # integer states that only a kernel knows
+    hosts_draws: bool = False  # whether random numbers cannot be drawn ahead of the kernel
     is_outdated: bool = False  # whether the current recording goes on only to learn more
     integers: set[int] = field(default_factory=set)  # that no witness may divide
     differentiates: bool = False  # whether the step takes derivatives

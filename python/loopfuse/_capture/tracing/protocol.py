@@ -1,11 +1,12 @@
 """What the parts of the recorder may ask of the whole."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from loopfuse._capture.tracing.hints import Hints
 from loopfuse._plan.draws import Draw
 from loopfuse._plan.recording import Recording
 
@@ -13,6 +14,7 @@ from loopfuse._plan.recording import Recording
 class Recorder(Protocol):
     recording: Recording
     draws: dict[int, Draw]
+    hints: Hints
     filled: set[int]
     statistics: set[int]
     mask: Any
@@ -23,6 +25,7 @@ class Recorder(Protocol):
     fit_noise: Callable[[Tensor], Tensor]
 
     def add_input(self, real: Tensor, /) -> Tensor: ...
+    def draw_in_turn(self, draw: Draw, operands: Sequence[Tensor], /) -> Tensor: ...
     def index(self, tensor: Tensor, /) -> int: ...
     def note_copy(self, copy: Tensor, source: Tensor, /) -> None: ...
     def paused(self) -> AbstractContextManager[None]: ...

@@ -1,4 +1,4 @@
-"""Turns the random calls of a step into inputs of it."""
+"""Turns the random calls of a step into inputs of it, or else into host calls."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.protocol import Recorder
 from loopfuse._errors import Refusal
 from loopfuse._plan.draws import Draw
@@ -21,6 +22,8 @@ _FILLS = {
     "geometric_",
 }
 _FACTORIES = {"rand": "uniform_", "randn": "normal_", "randint": "random_"}
+# How many numbers these take depends on their tensors. They fill a contiguous result in order.
+_BY_VALUES = ("poisson", "_standard_gamma", "_sample_dirichlet", "binomial")
 
 
 @contextmanager
@@ -33,6 +36,32 @@ def forbidden(op: Any) -> Iterator[None]:
         raise Refusal(
             f"the custom operator {op.name()} draws random numbers", "draw them outside it"
         )
+
+
+def _draw_by_values(
+    recorder: Recorder, name: str, operands: list[Tensor], generator: Any, *options: Any
+) -> Tensor:
+    if not recorder.hints.hosts_draws:
+        recorder.hints.hosts_draws = True
+        raise RecordAgain
+    with recorder.paused():
+        own = torch.Generator(operands[0].device)
+        sample = getattr(torch, name)(*operands, *options, generator=own)
+    draw = Draw(name, options, generator, sample, recorder.mask)
+    if sample.numel() == 0:
+        raise Refusal(f"aten::{name} draws no numbers", "leave the empty tensor out of the step")
+    if name == "_sample_dirichlet" and recorder.differentiates and operands[0].requires_grad:
+        raise Refusal(
+            "the step takes derivatives, and draws from a Dirichlet or Beta distribution",
+            "draw from Gamma distributions, and divide by their sum",
+        )
+    if name in ("_standard_gamma", "_sample_dirichlet"):
+        return recorder.draw_in_turn(draw, operands).clone()
+    counts = recorder.draw_in_turn(draw, [operand.detach() for operand in operands])
+    if name == "multinomial":
+        return counts.clone()
+    # As in eager, the result requires a gradient if the rate does, and gives the rate zeros.
+    return torch.where(torch.ones_like(counts, dtype=torch.bool), counts, operands[0])
 
 
 def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
@@ -57,10 +86,11 @@ def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
                 sample = torch.empty(layout, dtype=dtype, device=device)
             sampler = "bernoulli_" if method == "native_dropout" else method
             getattr(sample, sampler)(*parameters, generator=torch.Generator(device))
+        drawn = Draw(method, parameters, generator, sample, recorder.mask)
+        if recorder.hints.hosts_draws:
+            return recorder.draw_in_turn(drawn, []).clone()
         stand_in = recorder.add_input(sample)
-        recorder.draws[recorder.index(stand_in)] = Draw(
-            method, parameters, generator, sample, recorder.mask
-        )
+        recorder.draws[recorder.index(stand_in)] = drawn
         return recorder.fit_noise(stand_in).clone()
 
     def layout_of(tensor: Tensor, memory_format: Any = torch.preserve_format) -> Tensor:
@@ -69,6 +99,8 @@ def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
         with recorder.paused():
             return torch.empty_like(tensor, memory_format=memory_format or torch.preserve_format)
 
+    if name in _BY_VALUES:
+        return _draw_by_values(recorder, name, tensors, generator)
     if name.removesuffix("_like") in _FACTORIES and len(tensors) == (like is not None):
         is_integer = name.startswith("randint")
         default = torch.int64 if is_integer else torch.get_default_dtype()
@@ -117,4 +149,9 @@ def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
         return (weights / draw("exponential_", layout_of(weights), weights.dtype)).argmax(
             -1, keepdim=True
         )
+    if name == "multinomial" and (
+        arguments["replacement"] or layout_of(tensors[0]).is_contiguous()
+    ):
+        options = arguments["num_samples"], arguments["replacement"]
+        return _draw_by_values(recorder, name, tensors, generator, *options)
     raise Refusal(f"random numbers from aten::{name} are not fused", "draw them before the loop")

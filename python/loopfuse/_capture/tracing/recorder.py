@@ -18,6 +18,7 @@ from loopfuse._errors import DependsOnValues, Line, Refusal
 from loopfuse._plan.draws import Draw
 from loopfuse._plan.recording import (
     BRANCH,
+    CPU,
     Call,
     Recording,
     Ref,
@@ -28,6 +29,7 @@ from loopfuse._plan.recording import (
     unwrapped,
 )
 from loopfuse._plan.sources import Source
+from loopfuse._plan.turns import take_turn
 
 aten = torch.ops.aten
 
@@ -105,6 +107,7 @@ class Recorder(TorchDispatchMode):
         self.lent: set[int] = set()  # tensors whose memory NumPy would share
         self.frozen: set[int] = set()  # copies that stand for views: an edit would be lost
         self.draws: dict[int, Draw] = {}
+        self.turns: list[Tensor] = []  # before and after each draw, if those are host calls
         self.value_reads: list[ValueRead] = []
         self.filled: set[int] = set()  # tensors in whose layout random numbers are drawn
         self.mask: Any = None  # whether the current branch is taken, if only sometimes
@@ -120,8 +123,9 @@ class Recorder(TorchDispatchMode):
         self.has_autocast = halves.has_autocast()
         self.has_rounded = False  # the operands of the call that comes next
         self.statistics: set[int] = set()  # inputs that BatchNorm edits, unseen by autograd
-        self.derivatives = Derivatives(hints or Hints())
-        self.differentiates = self.derivatives.hints.differentiates
+        self.hints = hints or Hints()
+        self.derivatives = Derivatives(self.hints)
+        self.differentiates = self.hints.differentiates
         self._indices: dict[int, int] = {}
         self._strides: list[tuple[int, ...]] = []
         self._samples: list[Tensor] = []
@@ -364,6 +368,25 @@ class Recorder(TorchDispatchMode):
         self.add_call(name, described, [*map(self.register, tensors_in(result))], function)
         return result
 
+    def draw_in_turn(self, draw: Draw, operands: Sequence[Tensor]) -> Tensor:
+        """Record it as a host call."""
+        with self.outside_the_step():
+            first, turn = (torch.zeros((), dtype=torch.int64, device=CPU) for _ in range(2))
+            sample = draw.sample.clone()
+        if not self.turns:
+            self.turns.append(self.add_input(first))
+            self.name(self.turns[0], "the turn to draw")
+        flags = [side.flag() if side.is_yes else ~side.flag() for side in self.sides]
+        taken = functools.reduce(torch.logical_and, flags) if flags else None
+        arguments = {"turn": self.turns[-1], "taken": taken, "operands": operands}
+        described = {name: self.refs(value) for name, value in arguments.items()}
+        results = [self.register(sample), self.register(turn)]
+        name = f"random::{draw.method.strip('_')}"  # the core reads a last underscore as an edit
+        self.add_call(name, described, results, functools.partial(take_turn, draw))
+        self.draws[results[0]] = draw
+        self.turns.append(turn)
+        return sample
+
     def _literal(self, tensor: Tensor) -> Any:
         """A tensor written out in the step, such as `torch.tensor(0.5)`."""
         if tensor.numel() == 1:
@@ -385,10 +408,24 @@ class Recorder(TorchDispatchMode):
             value = self.branch(side.flag(), *choices)
         return value
 
+    def _detached_from(self, tensor: Tensor) -> Tensor | None:
+        results = [self.index(tensor)]
+        for call in self.recording.calls:
+            if call.name == "aten::detach" and call.results == results:
+                owner = self.sample(index := next(call.operands()))
+                return owner if self.index(owner) == index else None  # see `_reshape_in_place`
+        return None
+
     def _edit(
         self, name: str, arguments: dict[str, Any], written: str, function: Callable[..., Any]
     ) -> Tensor:
         target: Tensor = arguments[written]
+        others = tensors_in([value for key, value in arguments.items() if key != written])
+        owner = None if any(map(torch.is_floating_point, others)) else self._detached_from(target)
+        if owner is not None and self.is_unsaved(owner):
+            with torch.no_grad():  # then `x.data.clamp_(...)` is no different from this
+                self._edit(name, arguments | {written: owner}, written, function)
+            return target
         root = self.recording.root(self.index(target))
         sides = self._sides_after(root)
         # Autograd would take an edit in a branch for one that every step makes.
