@@ -3,7 +3,14 @@
 import enum
 import numbers
 from collections import OrderedDict, deque
-from types import BuiltinFunctionType, GenericAlias, MethodDescriptorType, ModuleType, UnionType
+from types import (
+    BuiltinFunctionType,
+    FunctionType,
+    GenericAlias,
+    MethodDescriptorType,
+    ModuleType,
+    UnionType,
+)
 from typing import Any
 
 import torch
@@ -43,8 +50,8 @@ def is_constant(value: Any) -> bool:
         )
     return (
         isinstance(value, _BY_VALUE + _BY_IDENTITY)
-        or type(value).__name__ == "ufunc"
-        or type(value).__module__ == "typing"
+        or type(value).__name__ in ("ufunc", "finfo", "iinfo")
+        or type(value).__module__ in ("typing", "numpy.dtypes")
     )
 
 
@@ -58,6 +65,11 @@ def _is_entry(holder: Any, key: Any) -> bool:
     return isinstance(holder, CONTAINERS) and not isinstance(key, Attribute)
 
 
+def hides_places(holder: Any) -> bool:
+    """Whether code of its class stands between `getattr` and its attributes."""
+    return type(type(holder).__getattribute__) is FunctionType and not isinstance(holder, type)
+
+
 def get_place(holder: Any, key: Any) -> Any:
     if _is_entry(holder, key):
         if isinstance(holder, dict):
@@ -65,8 +77,8 @@ def get_place(holder: Any, key: Any) -> Any:
         base: Any = next(kind for kind in CONTAINERS if isinstance(holder, kind))
         return base.__getitem__(holder, key)
     try:
-        return getattr(holder, key, MISSING)
-    except ValueError:  # an empty cell
+        return (object.__getattribute__ if hides_places(holder) else getattr)(holder, key)
+    except (AttributeError, ValueError):  # the second is for an empty cell
         return MISSING
 
 

@@ -23,6 +23,7 @@ from torch.nn.utils import parametrize
 from loopfuse._capture.interpreter import (
     containers,
     custom_function,
+    distributions,
     layers,
     library,
     numpy_calls,
@@ -154,6 +155,8 @@ def _call_builtin_method(
         return custom_function.apply(interpreter, receiver, args)
     if isinstance(receiver, custom_function.FunctionContext) and name != "__setattr__":
         return receiver.perform(name, args)
+    if name == "__getattribute__" and not is_constant(value_of(receiver)):
+        return objects.get_directly(interpreter, receiver, printable(interpreter, *args))
     if name == "__setattr__":
         return objects.set_directly(interpreter, receiver, *args)
     if (
@@ -192,11 +195,23 @@ def _call_function(
         return _Manager(layers.caching_parametrizations, (interpreter,), {})
     if transforms.is_transform(function):
         return transforms.call(interpreter, function, args, kwargs)
-    if library.is_torch_function(interpreter, function, args):
+    if library.is_torch_function(function):
         world.pin(function)
         # The library reads values only to validate them.
-        with interpreter.recorder.setting(checking=True), custom_function.intercepted(interpreter):
+        with interpreter.recorder.setting(checking=True):
             return tensors.call_torch(interpreter, function, function.__name__, args, kwargs, node)
+    if distributions.can_run(world, function, args, kwargs):
+        world.pin(function)
+        with interpreter.recorder.setting(checking=True), custom_function.intercepted(interpreter):
+            return tensors.call_native(interpreter, function, args, kwargs)
+    if distributions.is_theirs(function):
+        with distributions.only_warning():
+            return _interpret(interpreter, function, args, kwargs)
+    return _interpret(interpreter, function, args, kwargs)
+
+
+def _interpret(interpreter: Interpreter, function: FunctionType, args: Args, kwargs: Kwargs) -> Any:
+    world = interpreter.world
     if not world.is_outside(function):
         world.root("{key}", function)
     world.test(function, _code_of)
@@ -331,7 +346,10 @@ def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs)
         return _Manager(kind, plain(interpreter, args), {})
     if kind is torch.autocast:
         return _Manager(kind, plain(interpreter, args), plain(interpreter, kwargs))
-    if library.is_torch_value_class(kind):
+    if library.is_tensor_class(kind) and len(args) == 1 and is_array(value_of(args[0])):
+        return tensors.fill(interpreter, kind, args, kwargs, 0)
+    is_native = distributions.can_run(interpreter.world, kind, args, kwargs)
+    if is_native or library.is_torch_value_class(kind):
         with interpreter.recorder.setting(checking=True):
             return tensors.call_native(interpreter, kind, args, kwargs)
     if issubclass(kind, BaseException) and kind.__module__ == "builtins":

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loopfuse._capture.interpreter import distributions
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.members import special_method
 from loopfuse._capture.interpreter.values import DictView
@@ -99,9 +100,7 @@ def plain(interpreter: Interpreter, value: Any) -> Any:
     if isinstance(value, torch.Generator) and interpreter.world.is_outside(value):
         interpreter.world.pin(value)
         return value
-    if isinstance(value, torch.distributions.Distribution) and not interpreter.world.is_outside(
-        value
-    ):
+    if distributions.is_theirs(type(value)) and distributions.is_closed(interpreter.world, value):
         return value
     raise Refusal(
         f"a {type(value).__name__} is passed to code that cannot be followed",

@@ -90,14 +90,8 @@ def is_torch_operator(function: Any) -> bool:
     )
 
 
-def is_torch_function(
-    interpreter: Interpreter, function: FunctionType, args: tuple[Any, ...]
-) -> bool:
+def is_torch_function(function: FunctionType) -> bool:
     module = function.__module__ or ""
-    if module.startswith("torch.distributions"):
-        return not any(
-            interpreter.world.is_outside(arg) and not isinstance(arg, Tensor) for arg in args
-        )
     if module == "einops.einops":
         return True
     is_dispatcher = function.__qualname__.startswith("boolean_dispatch.")
@@ -110,13 +104,14 @@ def is_interpreted(function: FunctionType) -> bool:
     return str(function.__globals__.get("__name__")).startswith(_INTERPRETED)
 
 
+def is_tensor_class(kind: type) -> bool:
+    return kind is Tensor or type(kind) is type(torch.FloatTensor)
+
+
 def is_torch_value_class(kind: type) -> bool:
-    module = kind.__module__
-    is_layer = module.removeprefix("torch.nn.modules.") in _STATELESS_LAYERS
+    is_layer = kind.__module__.removeprefix("torch.nn.modules.") in _STATELESS_LAYERS
     has_weights = kind in (nn.PReLU, nn.MultiheadAttention)
-    if kind is Tensor or type(kind) is type(torch.FloatTensor):
-        return True
-    return module.startswith("torch.distributions.") or (is_layer and not has_weights)
+    return is_tensor_class(kind) or (is_layer and not has_weights)
 
 
 def is_generated_init(function: Any) -> bool:
@@ -366,13 +361,19 @@ def _handlers() -> dict[Any, Handler]:
         nn.TransformerEncoderLayer.forward: check_encoder_masks,
         torch.func.functional_call: call_with_members,
         id: _identity,
+        object.__new__: lambda interpreter, kind: interpreter.world.made(object.__new__(kind)),
         nn.LSTM.forward: recurrent_layer,
         nn.GRU.forward: recurrent_layer,
         nn.RNN.forward: recurrent_layer,
     }
 
 
-def _variable(interpreter: Interpreter, tensor: Tensor, requires_grad: bool = False) -> Tensor:
+def _variable(
+    interpreter: Interpreter, tensor: Tensor, requires_grad: bool = False, volatile: bool = False
+) -> Tensor:
+    if volatile:  # which has no effect but PyTorch's warning
+        with interpreter.recorder.outside_the_step():
+            torch.autograd.Variable(torch.empty(0), requires_grad=requires_grad, volatile=True)
     return tensor.detach().requires_grad_() if requires_grad else tensor.detach()
 
 

@@ -66,10 +66,11 @@ def bind(interpreter: Interpreter, member: Any, receiver: Any, name: str) -> Any
         return value
     if type(member).__name__ == "_tuplegetter":
         return interpreter.world.read(receiver, type(receiver)._fields.index(name))
-    if isinstance(
-        member, torch.distributions.utils.lazy_property
-    ) and not interpreter.world.is_outside(receiver):
-        return getattr(receiver, name)
+    if isinstance(member, torch.distributions.utils.lazy_property):
+        with torch.enable_grad():
+            value = interpreter.call(inner_function(interpreter, member, "wrapped"), receiver)
+        interpreter.call(setattr, receiver, member.wrapped.__name__, value)
+        return value
     if inspect.ismethoddescriptor(member) and callable(member):
         return Bound(name, receiver)
     if hasattr(type(member), "__get__"):

@@ -4,6 +4,7 @@ Their results are scalars, so a launch makes the same calls for every step.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import elements_of, slice_parts
-from loopfuse._capture.interpreter.values import is_number
+from loopfuse._capture.interpreter.values import Bound, is_number
 from loopfuse._capture.tracing.world import USED_TOO_EARLY
 from loopfuse._errors import Refusal
 from loopfuse._plan.generators import saved_states
@@ -20,21 +21,28 @@ from loopfuse._plan.scalars import Scalar, gathered, is_array, is_late, value_of
 
 # Beside the ufuncs. Those that arrays have as methods count too.
 PURE = {
-    "all", "allclose", "any", "arange", "argmax", "argmin", "array", "astype", "clip",
-    "concatenate", "copy", "cumsum", "dot", "flatten", "full", "interp", "isclose", "item",
-    "linspace", "max", "mean", "median", "min", "ones", "prod", "ravel", "reshape", "round",
-    "searchsorted", "squeeze", "stack", "std", "sum", "var", "where", "zeros", "norm",
+    "all", "allclose", "any", "append", "arange", "argmax", "argmin", "argsort", "around", "array",
+    "array_equal", "asarray", "astype", "average", "bincount", "broadcast_to", "cholesky", "clip",
+    "concatenate", "convolve", "copy", "count_nonzero", "cross", "cumprod", "cumsum", "det", "diag",
+    "diagonal", "diff", "digitize", "dot", "einsum", "expand_dims", "eye", "flatten", "flip",
+    "full", "full_like", "hstack", "identity", "inner", "interp", "inv", "isclose", "isin",
+    "isscalar", "item", "kron", "linspace", "logspace", "matrix_power", "max", "mean", "median",
+    "min", "nan_to_num", "ndim", "norm", "ones", "ones_like", "outer", "pad", "percentile", "pinv",
+    "polyval", "prod", "quantile", "ravel", "repeat", "reshape", "roll", "round", "searchsorted",
+    "sinc", "size", "solve", "sort", "squeeze", "stack", "std", "sum", "swapaxes", "take", "tile",
+    "trace", "transpose", "tri", "tril", "triu", "var", "vstack", "where", "zeros", "zeros_like",
 }  # fmt: skip
+_CLASSES = {"generic", "dtype", "finfo", "iinfo"}  # of immutable values
 _EDITS_ARRAY = Refusal("the step edits a NumPy array in place", "leave out `out`")
 _NO_DRAWS = {"seed", "shuffle", "setstate", "set_state", "getstate", "get_state", "spawn"}
 
 
 def is_pure_function(function: Any) -> bool:
     is_numpys = str(getattr(function, "__module__", "")).partition(".")[0] == "numpy"
-    is_listed = is_numpys and not isinstance(function, type) and callable(function)
-    return type(function).__name__ == "ufunc" or (
-        is_listed and getattr(function, "__name__", "") in PURE
-    )
+    if is_numpys and isinstance(function, type):
+        return any(base.__name__ in _CLASSES for base in function.__mro__)
+    is_listed = is_numpys and callable(function) and getattr(function, "__name__", "") in PURE
+    return is_listed or type(function).__name__ == "ufunc"
 
 
 def operand_of(interpreter: Interpreter, value: Any) -> Any:
@@ -95,6 +103,19 @@ def compute(
         raise _EDITS_ARRAY.copy()
     _try_out(function, operands)
     return interpreter.world.compute(function, *operands)
+
+
+def attribute(interpreter: Interpreter, array: Any, name: str) -> Any:
+    if name in ("shape", "size", "ndim", "dtype"):
+        interpreter.world.assume_type(operand_of(interpreter, array))
+        return getattr(value_of(array), name)
+    if name in ("T", "real", "imag"):
+        return compute(interpreter, operator.attrgetter(name), (array,))
+    if not hasattr(value_of(array), name):
+        raise AttributeError(name)
+    if name not in PURE:
+        raise Refusal(f"`{name}` of an array cannot be followed", "use it before the loop")
+    return Bound(name, array)
 
 
 def _call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,10 +1,8 @@
 """Attribute access, taken apart into reads and writes of places."""
 
 import enum
-import inspect
 from types import (
     BuiltinMethodType,
-    FunctionType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -14,13 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loopfuse._capture.interpreter import numpy_calls, tensors, text
+from loopfuse._capture.interpreter import data_edits, numpy_calls, tensors, text
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.members import bind, inner_function, look_up, special_method
 from loopfuse._capture.interpreter.values import Bound, Super
 from loopfuse._errors import Refusal
 from loopfuse._plan.generators import is_generator
-from loopfuse._plan.places import MISSING, Attribute, is_constant
+from loopfuse._plan.places import MISSING, Attribute, hides_places, is_constant
 from loopfuse._plan.scalars import Scalar, is_array, value_of
 from loopfuse._twin import Twin
 
@@ -82,8 +80,8 @@ def attribute(interpreter: Interpreter, owner: Any, name: str) -> Any:
         return Bound(name, owner)
     if text.is_reporting_method(owner, "set_postfix"):
         raise Refusal(f"the step uses `{name}` of a progress bar", "keep a count of your own")
-    if is_array(value_of(owner)) and name in numpy_calls.PURE:
-        return Bound(name, owner)
+    if is_array(value_of(owner)):
+        return numpy_calls.attribute(interpreter, owner, name)
     if isinstance(owner, enum.Enum) and name not in ("name", "value"):
         world.root("{key}", owner)  # a member can have attributes and methods, as any object
     elif isinstance(owner, Scalar) or is_constant(owner):
@@ -102,32 +100,38 @@ def attribute(interpreter: Interpreter, owner: Any, name: str) -> Any:
                 "read it into a variable before the loop",
             )
         return owner.answer(name)
-    if name == "__class__":
-        return owner.__class__
-    if isinstance(inspect.getattr_static(type(owner), "__getattribute__"), FunctionType):
+    if hides_places(owner) and owner.__class__ is not type(owner):
         raise Refusal(
-            f"{type(owner).__name__} overrides __getattribute__",
+            f"{type(owner).__name__} passes for another class",
             "read its attributes into variables before the loop",
         )
-    member = look_up(interpreter, type(owner).__mro__, name)
-    own = None if hasattr(type(member), "__set__") else _instance_dict(interpreter, owner)
-    if own is not None and (value := world.read(own, name)) is not MISSING:
-        return value
-    if member is not MISSING:
-        return bind(interpreter, member, owner, name)
-    fallback = special_method(interpreter, owner, "__getattr__")
-    if fallback is MISSING:
-        raise AttributeError(name)
+    try:
+        if hides_places(owner):
+            return interpreter.call(special_method(interpreter, owner, "__getattribute__"), name)
+        return get_directly(interpreter, owner, name)
+    except AttributeError:
+        if (fallback := special_method(interpreter, owner, "__getattr__")) is MISSING:
+            raise
     return interpreter.call(fallback, name)
 
 
+def get_directly(interpreter: Interpreter, owner: Any, name: str) -> Any:
+    """What object.__getattribute__ does."""
+    if name == "__class__":
+        return owner.__class__
+    member = look_up(interpreter, type(owner).__mro__, name)
+    own = None if hasattr(type(member), "__set__") else _instance_dict(interpreter, owner)
+    if own is not None and (value := interpreter.world.read(own, name)) is not MISSING:
+        return value
+    if member is MISSING:
+        raise AttributeError(name)
+    return bind(interpreter, member, owner, name)
+
+
 def set_attribute(interpreter: Interpreter, owner: Any, name: str, value: Any) -> None:
-    if (
-        name == "data"
-        and isinstance(owner, Tensor)
-        and tensors.owner_of_data(interpreter, value) is owner
-    ):
-        return  # the end of `w.data += change`
+    if name == "data" and isinstance(owner, Tensor) and isinstance(value, Tensor):
+        data_edits.assign(interpreter, owner, value)
+        return
     if name == "requires_grad" and isinstance(owner, Tensor):
         owner.requires_grad_(interpreter.world.fix(value))
         return

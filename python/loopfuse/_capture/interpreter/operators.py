@@ -75,7 +75,7 @@ def identical(interpreter: Interpreter, left: Any, right: Any) -> bool:
     if (is_constant(left) or is_constant(right)) and not (is_number(left) and is_number(right)):
         return False
     if isinstance(left, Tensor) and isinstance(right, Tensor):
-        return interpreter.world.is_same_tensor(left, right)
+        return interpreter.world.is_same(left, right)
     merged = [id(merge.objects[0]) for merge in interpreter.world.merges]
     if not any(
         interpreter.world.is_outside(side) or isinstance(side, Scalar) or id(side) in merged
@@ -84,6 +84,9 @@ def identical(interpreter: Interpreter, left: Any, right: Any) -> bool:
         return False
     if isinstance(left, Tensor) or isinstance(right, Tensor):
         return False
+    # A step may put one tuple into two places, which the guard of the first step cannot see.
+    if not any(isinstance(side, Scalar | tuple) or id(side) in merged for side in (left, right)):
+        return interpreter.world.is_same(left, right)
     raise Refusal(
         "the step asks whether two objects are the same one", "make that test before the loop"
     )
@@ -91,6 +94,12 @@ def identical(interpreter: Interpreter, left: Any, right: Any) -> bool:
 
 def _is_shape(interpreter: Interpreter, value: Any) -> bool:
     return isinstance(value, tuple) and all(map(is_number, iterate(interpreter, value)))
+
+
+def _equals_only_itself(value: Any) -> bool:
+    kind: Any = type(value)
+    is_ours = kind.__module__.startswith("loopfuse")
+    return kind.__eq__ is object.__eq__ and kind.__ne__ is object.__ne__ and not is_ours
 
 
 def compare(
@@ -106,6 +115,8 @@ def compare(
         kind: Any = type(right if left is None else left)
         if issubclass(kind, (Tensor, Scalar, *CONTAINERS)) or kind.__eq__ is object.__eq__:
             return function(left is None, right is None)
+    if function in (operator.eq, operator.ne) and all(map(_equals_only_itself, (left, right))):
+        return function(identical(interpreter, left, right), True)
     return tensors.call_native(interpreter, function, (left, right), {}, takes_numbers=True)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopfuse._capture.interpreter import indexing, slicing
+from loopfuse._capture.interpreter import data_edits, indexing, numpy_calls, slicing
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import plain
 from loopfuse._capture.interpreter.scalar_tensors import (
@@ -93,12 +93,12 @@ def call_native(
     return interpreter.world.axes.real(result) if isinstance(result, torch.Size) else result
 
 
-def _fill(
+def fill(
     interpreter: Interpreter, function: Any, args: tuple[Any, ...], kwargs: Any, position: int
 ) -> Any:
     """`torch.full(shape, t)` and its kin, for a number that is an input."""
     in_list = isinstance(args[position], list)
-    number = args[position][0] if in_list else args[position]
+    number = numpy_calls.operand_of(interpreter, args[position][0] if in_list else args[position])
     sample = [number.value] if in_list else number.value
     before = interpreter.world.axes.recorded(args[:position], may_be_new=True)
     after = args[position + 1 :]
@@ -129,15 +129,6 @@ def _converted(interpreter: Interpreter, convert: Any, tensor: Tensor) -> Any:
     return late_value(interpreter, tensor, convert)
 
 
-def owner_of_data(interpreter: Interpreter, value: Any) -> Tensor | None:
-    """The tensor whose `.data` the value is, if any."""
-    return (
-        interpreter.data_of.get(interpreter.recorder.index(value))
-        if isinstance(value, Tensor)
-        else None
-    )
-
-
 def call_torch(
     interpreter: Interpreter,
     function: Any,
@@ -149,8 +140,8 @@ def call_torch(
     """Call a function of PyTorch, or a method of the tensor `args[0]`."""
     if name in ("numpy", "tolist") and len(args) == 1 and not kwargs:
         return _converted(interpreter, function, args[0])
-    if name == "from_numpy" and isinstance(args[0], Scalar):
-        return _fill(interpreter, torch.as_tensor, args, kwargs, 0)
+    if name == "from_numpy" and is_array(value_of(args[0])):
+        return fill(interpreter, torch.as_tensor, args, kwargs, 0)
     if name in UNRECORDED or (name.startswith("__") and name not in _PLAIN_SPECIAL_METHODS):
         raise Refusal(
             f"`{name}` reads or changes a tensor in a way that cannot be recorded",
@@ -158,6 +149,10 @@ def call_torch(
         )
     if kwargs.get("requires_grad"):
         interpreter.recorder.derivatives.begin()
+    is_edit = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    if is_edit and args and data_edits.is_of_parameter(interpreter, args[0]):
+        edited = call_torch(interpreter, function, name, (args[0].clone(), *args[1:]), kwargs, node)
+        return data_edits.edit(interpreter, args[0], edited, [*args[1:], *kwargs.values()])
     if (
         name in _JOINS
         and kwargs.keys() <= {"dim", "axis"}
@@ -183,10 +178,9 @@ def call_torch(
         return interpreter.recorder.record(torch.ops.aten.one_hot.default, args[0], classes)
     if name in _FILLED and len(args) > _FILLED[name]:
         number = args[_FILLED[name]]
-        if isinstance(number, Scalar) or (
-            type(number) is list and len(number) == 1 and varies(number[0])
-        ):
-            return _fill(interpreter, function, args, kwargs, _FILLED[name])
+        is_in_list = type(number) is list and len(number) == 1 and varies(number[0])
+        if isinstance(number, Scalar) or is_array(number) or is_in_list:
+            return fill(interpreter, function, args, kwargs, _FILLED[name])
     if name in ("select", "narrow") and len(args) > 2 and any(map(varies, args[2:])) and not kwargs:
         dim = interpreter.world.fix(args[1]) % args[0].dim()
         end = [interpreter.world.compute(operator.add, args[2], size) for size in args[3:]]

@@ -1,10 +1,10 @@
 """Stand-ins for the objects that Python makes for a step, and which values count as numbers."""
 
+import numbers
 from dataclasses import dataclass
 from typing import Any
 
 from loopfuse._errors import Refusal
-from loopfuse._plan.places import is_constant
 from loopfuse._plan.scalars import Scalar
 
 
@@ -40,9 +40,8 @@ class DictView:
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, Scalar | int | float) or (
-        type(value).__module__ == "numpy" and is_constant(value)
-    )
+    is_numpys = type(value).__module__ == "numpy" and isinstance(value, numbers.Number)
+    return is_numpys or isinstance(value, Scalar | int | float)
 
 
 def require_number(value: Any) -> Any:

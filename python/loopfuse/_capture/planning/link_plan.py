@@ -8,8 +8,9 @@ import torch
 
 from loopfuse._capture.planning.draft import Draft
 from loopfuse._plan import sources
+from loopfuse._plan.gradient_flow import passes_gradient
 from loopfuse._plan.links import Links
-from loopfuse._plan.recording import BRANCH, Call, Recording
+from loopfuse._plan.recording import BRANCH
 
 
 def plan_links(draft: Draft, finals: list[int]) -> Links:
@@ -83,20 +84,12 @@ def _keep_shared_roots(draft: Draft, links: Links, leaving: list[int]) -> None:
             draft.uses[base] += 1
 
 
-def _passes_gradient(call: Call, recording: Recording) -> bool:
-    name = call.name.removeprefix("aten::")
-    ignores_values = name == "detach" or name.endswith("_like") or name.startswith("new_")
-    changed = call.results if call.target is None else [call.target]
-    is_real = any(recording.tensors[tensor].dtype.is_floating_point for tensor in changed)
-    return call.grad_enabled and is_real and not ignores_values
-
-
 def _find_hidden_uses(draft: Draft, links: Links, tensors: set[int]) -> None:
     recording = draft.recording
     calls = recording.calls_needed_for([*draft.nexts.values(), *draft.uses])
     operands: set[Any] = set()
     for call in calls:
-        if _passes_gradient(call, recording):
+        if passes_gradient(call, recording):
             operands.update(tensor for tensor in call.operands() if tensor != call.target)
     copied = {tensor for tensor, count in draft.uses.items() if count > draft.stored.count(tensor)}
     links.hidden_uses_at_end.update(tensors & (operands | copied))

@@ -48,6 +48,7 @@ def make_plan(draft: Draft) -> Plan:
     guard_merges(draft)
     links = plan_links(draft, finals)
     guard_lent_tensors(draft)
+    _guard_replaced_data(draft)
     guard_growing_tensors(draft)
     guard_sizes(draft)
     _require_steady_identities(draft)
@@ -237,6 +238,18 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> list[i
     return assigned_finals
 
 
+def _guard_replaced_data(draft: Draft) -> None:
+    """After `p.data = value` the two share their memory, and not that which `p` had before."""
+    root, tensors = draft.recording.root, draft.recorder.with_new_data
+    edited = draft.recording.edited_roots() - draft.recorder.frozen  # those had their last edit
+    if not edited.union(map(root, draft.stored)).isdisjoint(map(root, tensors)):
+        raise Refusal(
+            "the step sets `data` on a tensor that it also keeps or edits",
+            "assign to a variable, in the place of `data`",
+        )
+    draft.needs_last_step |= bool(tensors)
+
+
 def _require_steady_identities(draft: Draft) -> None:
     """The guard tests `a is b` for the first step. The answer must hold for the later ones."""
     recorder = draft.recorder
@@ -246,9 +259,13 @@ def _require_steady_identities(draft: Draft) -> None:
         return sources.is_fresh_view(source) or recorder.is_new(recorder.sample(index))
 
     for left, right, is_same in draft.world.identities:
+        if not isinstance(left, Tensor):  # a place that carries other objects gets a new one
+            continue
         before = [draft.index(left), draft.index(right)]
         after = [draft.nexts.get(index, index) for index in before]
-        if after[0] == after[1] or any(map(is_fresh, after)):
+        if any(map(is_fresh, before)):
+            is_steady = not is_same
+        elif after[0] == after[1] or any(map(is_fresh, after)):
             is_steady = is_same == (after[0] == after[1])
         else:
             is_steady = set(after) == set(before) and all(

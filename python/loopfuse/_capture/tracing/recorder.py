@@ -16,6 +16,7 @@ from loopfuse._capture.tracing.derivatives import Derivatives
 from loopfuse._capture.tracing.hints import Hints
 from loopfuse._errors import DependsOnValues, Line, Refusal
 from loopfuse._plan.draws import Draw
+from loopfuse._plan.gradient_flow import tracked_in
 from loopfuse._plan.recording import (
     BRANCH,
     CPU,
@@ -105,6 +106,7 @@ class Recorder(TorchDispatchMode):
         self.fit_noise: Callable[[Tensor], Tensor] = lambda stand_in: stand_in
         self.flags: dict[Any, Tensor] = {}  # by the condition of each masked branch
         self.lent: set[int] = set()  # tensors whose memory NumPy would share
+        self.with_new_data: set[int] = set()  # whose memory `p.data = value` shares or leaves
         self.frozen: set[int] = set()  # copies that stand for views: an edit would be lost
         self.draws: dict[int, Draw] = {}
         self.turns: list[Tensor] = []  # before and after each draw, if those are host calls
@@ -237,6 +239,15 @@ class Recorder(TorchDispatchMode):
             elif memory in map(root, call.operands()) and not is_view:
                 return False
         return memory not in self.inputs
+
+    def may_have_gradient(self, values: list[Any]) -> bool:
+        """Whether one of them could require a gradient, in some call of the loop."""
+        tracked = tracked_in(self.recording, self.inputs - self.numbers.keys(), {})
+        return not tracked.isdisjoint(
+            self.index(tensor)
+            for tensor in tensors_in(values)
+            if tensor.is_floating_point() or tensor.is_complex()
+        )
 
     def is_new(self, tensor: Tensor) -> bool:
         """Whether eager would make this tensor object anew at every step."""
@@ -420,9 +431,9 @@ class Recorder(TorchDispatchMode):
         self, name: str, arguments: dict[str, Any], written: str, function: Callable[..., Any]
     ) -> Tensor:
         target: Tensor = arguments[written]
-        others = tensors_in([value for key, value in arguments.items() if key != written])
-        owner = None if any(map(torch.is_floating_point, others)) else self._detached_from(target)
-        if owner is not None and self.is_unsaved(owner):
+        owner = self._detached_from(target)
+        others = [value for key, value in arguments.items() if key != written]
+        if owner is not None and self.is_unsaved(owner) and not self.may_have_gradient(others):
             with torch.no_grad():  # then `x.data.clamp_(...)` is no different from this
                 self._edit(name, arguments | {written: owner}, written, function)
             return target

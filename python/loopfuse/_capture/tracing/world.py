@@ -29,7 +29,15 @@ from loopfuse._capture.tracing.selections import Selections
 from loopfuse._errors import DependsOnValues, Line, PicksObject, Refusal, StepsDiffer
 from loopfuse._plan import sources
 from loopfuse._plan.extents import padded
-from loopfuse._plan.places import CONTAINERS, MISSING, Attribute, get_place, is_constant, set_place
+from loopfuse._plan.places import (
+    CONTAINERS,
+    MISSING,
+    Attribute,
+    get_place,
+    hides_places,
+    is_constant,
+    set_place,
+)
 from loopfuse._plan.recording import Role
 from loopfuse._plan.scalars import (
     Condition,
@@ -122,7 +130,7 @@ class World:
         self.recorder, self.hints = recorder, hints
         self.reads: list[Read] = []
         self.tests: list[tuple[Read, Callable[[Any], Any], Any]] = []  # test(value) == expected
-        self.identities: list[tuple[Tensor, Tensor, bool]] = []  # answers to `a is b`
+        self.identities: list[tuple[Any, Any, bool]] = []  # answers to `a is b`
         self.scalars: list[Scalar] = []
         self.extracted: list[tuple[Scalar, Line]] = []  # numbers taken out of tensors
         self.late: list[Scalar] = []  # those of them that differ from step to step
@@ -195,7 +203,7 @@ class World:
         """The place as the step found it."""
         if (id(holder), key) not in self.places:
             access = "get_place({parent}, {key})"
-            if key == "__dict__" and isinstance(key, Attribute):
+            if key == "__dict__" and isinstance(key, Attribute) and not hides_places(holder):
                 access = "{parent}.__dict__"
             elif type(holder) in CONTAINERS:
                 access = (
@@ -319,8 +327,8 @@ class World:
                 self.tests.append(entry)
         return result
 
-    def is_same_tensor(self, left: Tensor, right: Tensor) -> bool:
-        """Whether two stand-ins are for one object."""
+    def is_same(self, left: Any, right: Any) -> bool:
+        """Whether two stand-ins, or two objects, are one object in eager."""
         first, second = (self.outside.get(id(side)) for side in (left, right))
         is_same = first is not None and second is not None and first.real is second.real
         self.identities.append((left, right, is_same))
