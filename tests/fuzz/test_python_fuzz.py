@@ -87,7 +87,7 @@ def source(seed):
                 f"h = {value()}",
                 choose(["old = s", "old = s", "s, old = old, s"]),
                 f"past.append({value()})",
-                f"{choose([first, 'h'])}.mul_(0.5).add_(x)" if edits else "h = -h",
+                f"{choose([first, 'h'])}.mul_(0.5).add_(x)" if edits else "h = h.detach()",
                 f"box.s = {thing}",
                 f"kept.append({thing})",
                 f"slots[t] = {thing}",

@@ -10,6 +10,7 @@ from torch import Tensor
 from loopfuse._errors import Line, Refusal
 from loopfuse._plan.draws import Draw
 from loopfuse._plan.effects import Effect, Report
+from loopfuse._plan.gradient_flow import GradientFlow
 from loopfuse._plan.independence import Independence
 from loopfuse._plan.links import Links
 from loopfuse._plan.recording import Call, Input, Recording
@@ -89,6 +90,7 @@ class Plan:
     draws: Mapping[int, Draw] = field(default_factory=dict)
     first_turn: int | None = None  # the input, if the draws are host calls; see turns.py
     links: Links = field(default_factory=Links)
+    gradient_flow: GradientFlow | None = None
     checks: Sequence[Check] = ()
     independences: Sequence[Independence] = ()
     effects: Sequence[Effect] = ()

@@ -1,9 +1,12 @@
 """A launch: one run of a kernel over a stretch of steps, from drawing its noise to its effects."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from loopfuse._errors import Refusal, StepRaised
+from loopfuse._plan.gradient_flow import Tensors
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.stretch import Stretch
 from loopfuse._run.autograd_node import run_loop
@@ -104,9 +107,30 @@ def _outputs_of(
             reason = "a check on the values of a tensor fails at some step"
             raise StepRaised(reason, "make that check after the loop", check.line)
     check_reads = check_for_backward(plan.backward_reads, stretch.values, step.place)
+    tracked = _tracked_by_step(plan, stretch, step, known)
+    if tracked:
+        _detach_untracked(finals, tracked[-1])
+        _detach_untracked(blocks, frozenset().union(*set(tracked)))
     gradients = StateGradients(step, reach, check_reads)
     gradients.connect([known[item.tensor] for item in step.inputs], finals, blocks)
     links, per_step = plan.links, stretch.scalars.per_step
     originals = {tensor: originals_of(source, stretch) for tensor, source in links.sources.items()}
     taken = {tensor: per_step(condition) for tensor, (condition, _, _) in links.branches.items()}
-    return Outputs(links, finals, blocks, originals, taken, reach, gradients)
+    return Outputs(links, finals, blocks, originals, taken, tracked, reach, gradients)
+
+
+def _tracked_by_step(
+    plan: Plan, stretch: Stretch, step: CompiledStep, known: dict[int, Tensor]
+) -> Sequence[Tensors]:
+    """Empty with gradients off, and inside a transform, where `requires_grad` is not all."""
+    flow = plan.gradient_flow
+    if flow is None or not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return []
+    inputs = frozenset(item.tensor for item in step.inputs if known[item.tensor].requires_grad)
+    return flow.by_step(inputs, stretch.scalars) if inputs else []
+
+
+def _detach_untracked(results: dict[int, Tensor], tracked: Tensors) -> None:
+    for tensor in results.keys() - tracked:
+        if results[tensor].requires_grad:
+            results[tensor] = results[tensor].detach()

@@ -6,13 +6,14 @@ object is known by the tensor of the step that made it, and by that step, and is
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from loopfuse._plan.gradient_flow import Tensors
 from loopfuse._plan.links import Links
 from loopfuse._plan.recording import replay
 from loopfuse._run.corners import cut_corners
@@ -32,12 +33,13 @@ class Outputs:
         blocks: dict[int, Tensor],
         originals: dict[int, Originals],
         taken: dict[int, Sequence[Any]],
+        tracked: Sequence[Tensors],
         reach: Reach,
         gradients: StateGradients,
     ) -> None:
-        """`taken` has each branch's condition at every step."""
+        """`taken` has each branch's condition at every step. `tracked` is from `GradientFlow`."""
         self.links, self.finals, self.blocks = links, dict(finals), blocks
-        self._originals, self._taken = originals, taken
+        self._originals, self._taken, self._tracked = originals, taken, tracked
         self._reach, self._gradients = reach, gradients
         self._grad_enabled = torch.is_grad_enabled()
         self._keys: dict[Key, Key] = {}  # what `_resolve` has found
@@ -120,9 +122,17 @@ class Outputs:
         else:
             steps = list(range(len(values)))
         elements = watch_steps(self._reach, tensor, torch.ops.aten.unbind_copy.int(values), steps)
+        untracked = self._untracked(tensor, keys) if values.requires_grad else ()
         for step, element in zip(steps, elements, strict=True):
             if step in keys:
-                self._keep(keys[step], element)
+                self._keep(keys[step], element.detach() if step in untracked else element)
+
+    def _untracked(self, tensor: int, steps: Iterable[int]) -> set[int]:
+        """Those of the steps at which eager's tensor requires no gradient."""
+        tracked, last = self._tracked, len(self._tracked) - 1
+        if all(tensor in each for each in tracked):
+            return set()
+        return {step for step in steps if tensor not in tracked[min(step, last)]}
 
     def elements(self, tensor: int, steps: Sequence[int]) -> list[Tensor]:
         self._split |= self.links.roots[tensor]
@@ -174,6 +184,8 @@ class Outputs:
     def part(self, tensor: int, steps: list[int]) -> Tensor:
         """Some steps of a block, as one tensor."""
         values = self.blocks[tensor][steps]
+        if values.requires_grad and self._untracked(tensor, steps).issuperset(steps):
+            return values.detach()
         if values.grad_fn is not None:
             values.grad_fn.register_prehook(
                 functools.partial(_note_part, self._reach, tensor, steps)

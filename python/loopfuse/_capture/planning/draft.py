@@ -14,7 +14,7 @@ from loopfuse._plan import effects, sources
 from loopfuse._plan.places import MISSING, is_constant
 from loopfuse._plan.plan import Check, Relation
 from loopfuse._plan.recording import Call, Input, Role
-from loopfuse._plan.scalars import value_of
+from loopfuse._plan.scalars import Scalar, value_of
 
 
 def describe_value(value: Any) -> str:
@@ -57,6 +57,10 @@ class Draft:
 
     def index(self, tensor: Tensor) -> int:
         return self.recorder.index(tensor)
+
+    def conditions(self) -> dict[int, Scalar]:
+        """Of the branches that are recorded both ways, by the tensors that hold them."""
+        return {self.index(flag): scalar for scalar, flag in self.recorder.flags.items()}
 
     def is_invariant(self, tensor: int) -> bool:
         """Whether PyTorch can compute the tensor once, before the steps. If so, the plan will."""

@@ -39,7 +39,7 @@ def plan_links(draft: Draft, finals: list[int]) -> Links:
 
 def _all_links(draft: Draft) -> Links:
     links, recording = Links(), draft.recording
-    conditions = {draft.index(flag): scalar for scalar, flag in draft.recorder.flags.items()}
+    conditions = draft.conditions()
     for call in recording.calls:
         if call.name == BRANCH:
             condition, yes, no = call.operands()

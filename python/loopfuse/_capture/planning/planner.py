@@ -25,6 +25,7 @@ from loopfuse._capture.planning.sized_plan import close_histories, guard_sizes, 
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._errors import DependsOnValues, NotTimeLoop, Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
+from loopfuse._plan.gradient_flow import GradientFlow
 from loopfuse._plan.places import MISSING
 from loopfuse._plan.plan import Check, Plan
 from loopfuse._plan.recording import CPU, Input, Role, operands_of
@@ -80,6 +81,7 @@ def make_plan(draft: Draft) -> Plan:
         draws=draft.recorder.draws,
         first_turn=next(map(draft.index, draft.recorder.turns), None),
         links=links,
+        gradient_flow=GradientFlow(draft.recording, draft.nexts, draft.conditions()),
         checks=tuple(draft.checks),
         independences=tuple(independences),
         effects=tuple(draft.effects),
