@@ -126,7 +126,9 @@ def test_a_gradient_of_an_outer_transform_is_not_cut():
         def inner(h, w):
             return torch.mul(*loop(xs, h, w[:2])).sum()
 
-        return torch.func.grad(lambda w: torch.func.grad(inner)(h, w).sum())(w)
+        by_transform = torch.func.grad(lambda w: torch.func.grad(inner)(h, w).sum())(w)
+        slope = torch.func.grad(inner)(h, w.requires_grad_())
+        return by_transform, torch.autograd.grad(slope.sum(), w)
 
     def apart(xs, a, b):
         for x in xs:

@@ -11,7 +11,7 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._errors import Place
 from loopfuse._plan.extents import resized
-from loopfuse._plan.recording import BRANCH, Input, Recording, Role, TensorInfo, replay
+from loopfuse._plan.recording import BRANCH, Input, Recording, Role, TensorInfo, is_tracked, replay
 from loopfuse._run import gpu
 from loopfuse._run.host_calls import HostCalls
 from loopfuse._run.placement import without_halves
@@ -71,7 +71,7 @@ class CoreLoop(abc.ABC):
     def variant(self, tensors: Sequence[Tensor], low_memory: bool, rows: int = 0) -> _core.Variant:
         """With `rows`, the loop already describes one of that many batch rows."""
         tracks = torch.is_grad_enabled()
-        wanted = [tracks and tensor.requires_grad for tensor in tensors]
+        wanted = [tracks and is_tracked(tensor) for tensor in tensors]
         return self.executable.variant(wanted, low_memory, rows)
 
     def resources(self, graph_steps: int | None = None) -> int | gpu.Queue:
