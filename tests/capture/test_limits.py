@@ -41,7 +41,7 @@ QUEUE = "h = ys.pop(0) * 0.5 + x\nys.append(h)"
 PAST = {
     "operations": ("h = h.sin()\n" * (MAX_CALLS + 1), f"more than {MAX_CALLS} operations"),
     "lag": (lagged(LONGEST_LAG + 1), f"more than {LONGEST_LAG} steps before"),
-    "queue": (QUEUE, f"more than {LONGEST_QUEUE} elements"),
+    "queue": ("h = ys.pop() * 0.5 + x\nys.insert(0, h)", f"over {LONGEST_QUEUE} elements"),
     "recursion": ("h = descend(h + x, 500)", "nested too deeply"),
     "expression": ("h = h" + " + x" * 600, "nested too deeply"),
     "counter": ("count = count * 3 % 7\n" * 600 + "h = h + x * count", "nested too deeply"),

@@ -117,10 +117,10 @@ CASES = {
         "keep a running total",
         {"before": "total = h", "step": "h = (x + total).tanh(); total = total + h"},
     ),
-    "a dict by step": (
-        {"before": "log = {}", "step": "h = (h + x).tanh(); log[t] = h"},
-        "append to a list",
-        "h = (h + x).tanh(); log.append(h)",
+    "a dict that is looked through": (
+        {"before": "log = {}", "step": "h = (h + x * (len(log) > 0)).tanh(); log[t] = h"},
+        "append the values to a list",
+        "h = (h + x * (len(log) > 0)).tanh(); log.append(h)",
     ),
     "an iterator": (
         {"before": "gains = iter(xs)", "step": "h = (h + x * next(gains)).tanh()"},

@@ -102,6 +102,16 @@ class Append:
     values: Sequence[tuple[Template, Any]]  # each with its mask
     in_front: bool
     copied_to: str  # the variable that gets a longer copy, if the list itself is to stay
+    longest: Any = None  # for a queue, which then drops all but that many from its front
+
+
+@dataclass(frozen=True)
+class Insert:
+    """`states[t] = h`, for a dict. It has all of a step's keys, since their order shows."""
+
+    read: int
+    keys: Sequence[Any]
+    values: Sequence[tuple[Template, Any]]  # each with its mask
 
 
 @dataclass(frozen=True)
@@ -116,4 +126,4 @@ class Report:
     function_name: str  # of the caller
 
 
-Effect = Assign | Overwrite | OverwriteEach | Store | Append
+Effect = Assign | Overwrite | OverwriteEach | Store | Append | Insert

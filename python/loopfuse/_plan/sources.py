@@ -52,7 +52,7 @@ class Base:
 
 @dataclass(frozen=True)
 class Elements:
-    """One entry of a base per step, or only the entry `lag` steps before the first."""
+    """One entry of a base per step, or only that of the step `lag` before the first."""
 
     base: Base
     position: Any

@@ -1,6 +1,7 @@
 """Consecutive steps that one plan holds for, and what its numbers and positions are at each."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -73,6 +74,8 @@ class Stretch:
     def positions(self, base: Base, position: Any, mask: Any) -> Sequence[int]:
         """Where each step indexes, from the front. The steps end where one falls outside."""
         size, positions = self.size(base), self.scalars.per_step(position)
+        if isinstance(self.base(base), dict):
+            return positions
         if mask is not None:
             pairs = zip(positions, self.scalars.per_step(mask), strict=False)
             positions = [at if is_taken else 0 for at, is_taken in pairs]
@@ -94,6 +97,9 @@ class Stretch:
         earlier = self._taken_positions(relation.base, *relation.earlier)
         if relation.later is relation.earlier:
             return 0 if isinstance(later, range) or len(set(later)) == len(later) else None
+        has_masks = relation.later[1] is not None or relation.earlier[1] is not None
+        if isinstance(self.base(relation.base), dict) and not has_masks:
+            return _lag_of_keys(later, earlier)
         if isinstance(later, range) and isinstance(earlier, range) and later.step == earlier.step:
             steps, remainder = divmod(earlier.start - later.start, later.step)
             return steps if steps > 0 and remainder == 0 else 0
@@ -101,11 +107,23 @@ class Stretch:
 
     def _taken_positions(self, base: Base, position: Any, mask: Any) -> Sequence[int]:
         positions, size = self.scalars.per_step(position), self.size(base)
+        if isinstance(self.base(base), dict):
+            return list(itertools.compress(positions, self.scalars.taken(mask)))
         if mask is None and isinstance(positions, range):
             shift = size if positions.start < 0 else 0
             return range(positions.start + shift, positions.stop + shift, positions.step)
         pairs = zip(positions, self.scalars.taken(mask), strict=False)
         return [at + size if at < 0 else at for at, is_taken in pairs if is_taken]
+
+
+def _lag_of_keys(later: Sequence[Any], earlier: Sequence[Any]) -> int | None:
+    steps = {key: step for step, key in enumerate(earlier)}
+    lags = {step - steps[key] for step, key in enumerate(later) if key in steps}
+    if not lags or len(steps) < len(earlier):
+        return None if lags else 0
+    if (lag := max(lags)) < 0:
+        return 0
+    return lag if lags == {lag} and lag > 0 and later[lag:] == earlier[:-lag] else None
 
 
 def steps_in_turn(positions: Sequence[int], slots: int, is_ring: bool) -> int:

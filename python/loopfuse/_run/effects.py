@@ -1,7 +1,9 @@
 """Works out what a launch's steps would have done to Python objects and to the user's tensors."""
 
 import functools
+import itertools
 import operator
+from collections import deque
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +19,7 @@ from loopfuse._plan.effects import (
     Effect,
     Fixed,
     Grown,
+    Insert,
     Outside,
     Overwrite,
     OverwriteEach,
@@ -52,6 +55,16 @@ def plain_value(template: Fixed | Outside | Computed, stretch: Stretch) -> Any:
     if isinstance(template, Computed):
         return stretch.scalars.last(template.scalar)
     return template.value if isinstance(template, Fixed) else stretch.values[template.read]
+
+
+def _extend(items: Any, added: list[Any], longest: int | None) -> None:
+    items.extend(added)
+    excess = 0 if longest is None else max(len(items) - longest, 0)
+    if isinstance(items, list):
+        del items[:excess]
+    else:
+        for _ in range(excess):
+            items.popleft()
 
 
 def _is_tree_of_tensors(template: Template) -> bool:
@@ -93,6 +106,10 @@ class Effects:
                 return self._store(effect)
             case Append():
                 return self._append_block(effect) or self._append_each(effect)
+            case Insert(read, keys, each):
+                columns = [*map(self.stretch.scalars.per_step, keys)]
+                pairs = [(columns[at][step], value) for step, at, value in self._in_order(each)]
+                return functools.partial(values[read].update, pairs)
 
     def _is_edited(self, tensor: int) -> bool:
         masks = self.plan.edit_masks.get(self.plan.recording.root(tensor), [None])
@@ -182,10 +199,11 @@ class Effects:
     def _append_block(self, append: Append) -> Action | None:
         """Where nobody can see the list, its new elements stay one tensor."""
         items, pending = self.stretch.values[append.read], self.frame.pending
-        (template, mask), *others = append.values
-        is_plain_append = not (others or append.in_front or append.copied_to)
-        if pending is None or id(items) not in self.frame.private_lists or not is_plain_append:
+        is_plain_append = not (append.in_front or append.copied_to) and append.longest is None
+        is_private = id(items) in self.frame.private_lists and type(items) is list
+        if pending is None or not (is_private and is_plain_append and len(append.values) == 1):
             return None
+        ((template, mask),) = append.values
         is_tree = pending.takes_trees and _is_tree_of_tensors(template)
         steps = self._taken_steps(mask)
         if steps == [] or not (is_tree or isinstance(template, Result)):
@@ -194,17 +212,23 @@ class Effects:
             return None  # a block would keep all the steps alive, for the sake of a few
         return functools.partial(pending.append, items, self._blocks(template, steps))
 
-    def _append_each(self, append: Append) -> Action:
-        items, rows = self.stretch.values[append.read], []
-        for position, (template, mask) in enumerate(append.values):
+    def _in_order(self, each: Sequence[tuple[Template, Any]]) -> list[tuple[int, int, Any]]:
+        """The values that the steps make, each after its step and its position in `each`."""
+        rows: list[tuple[int, int, Any]] = []
+        for position, (template, mask) in enumerate(each):
             taken = self._taken_steps(mask)
             steps = range(self.stretch.steps) if taken is None else taken
-            values = self._each(template, steps)
-            rows += [((step, position), value) for step, value in zip(steps, values, strict=True)]
-        added = [value for _, value in sorted(rows, key=operator.itemgetter(0))]
+            rows += zip(steps, itertools.repeat(position), self._each(template, steps))
+        return sorted(rows, key=operator.itemgetter(0, 1))
+
+    def _append_each(self, append: Append) -> Action:
+        items = self.stretch.values[append.read]
+        added = [value for _, _, value in self._in_order(append.values)]
         if append.copied_to:
             longer = type(items)([*added[::-1], *items] if append.in_front else [*items, *added])
             return functools.partial(set_place, self.frame.assigned, append.copied_to, longer)
+        if append.in_front and isinstance(items, deque):
+            return functools.partial(items.extendleft, added)
         if append.in_front:
             return functools.partial(items.__setitem__, slice(0, 0), added[::-1])
-        return functools.partial(items.extend, added)
+        return functools.partial(_extend, items, added, self.stretch.scalars.last(append.longest))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from loopfuse._plan import sources
+from loopfuse._plan.places import MISSING
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.scalars import is_array
 from loopfuse._plan.sources import Elements, Source
@@ -41,13 +42,16 @@ def take(base: Tensor, dim: int, positions: Sequence[int]) -> Tensor:
     )
 
 
-def lagged_position(source: Elements, stretch: Stretch) -> int:
-    """Negative if the positions are not evenly spaced."""
-    positions = stretch.scalars.of(source.position)
+def lagged_position(source: Elements, stretch: Stretch) -> Any:
+    """MISSING if there is no such entry, or the positions are not evenly spaced."""
+    positions, lag = stretch.scalars.of(source.position), source.lag or 0
+    if isinstance(items := stretch.base(source.base), dict):
+        return positions[-lag] if -lag < len(positions) and positions[-lag] in items else MISSING
     if not isinstance(positions, range):
-        return -1
-    first = positions.start + (stretch.size(source.base) if positions.start < 0 else 0)
-    return first - (source.lag or 0) * positions.step
+        return MISSING
+    size = stretch.size(source.base)
+    position = positions.start + (size if positions.start < 0 else 0) - lag * positions.step
+    return position if 0 <= position < size else MISSING
 
 
 def _positions(source: Elements, stretch: Stretch) -> Sequence[int]:

@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 from loopfuse._plan import sources
 from loopfuse._plan.effects import Overwrite, OverwriteEach, Store
+from loopfuse._plan.places import MISSING
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.recording import unwrapped
 from loopfuse._plan.sources import Source, signature
@@ -65,12 +66,12 @@ def _limit_by_source(source: Source, stretch: Stretch) -> None:
         case sources.Elements(base, position, mask, like, leaf, lag=None):
             positions, items = stretch.positions(base, position, mask), stretch.base(base)
             if like is not None and leaf == 0:
-                odd = (step for step, at in enumerate(positions) if signature(items[at]) != like)
+                get = items.get if isinstance(items, dict) else items.__getitem__
+                odd = (step for step, at in enumerate(positions) if signature(get(at)) != like)
                 scalars.end_at(next(odd, len(positions)))
         case sources.Elements(base, like=like):
             at, items = lagged_position(source, stretch), stretch.base(base)
-            exists = 0 <= at < stretch.size(base)
-            if not exists or (like is not None and signature(items[at]) != like):
+            if at is MISSING or (like is not None and signature(items[at]) != like):
                 scalars.end_at(0)
         case _:
             limit_by_sized_source(source, stretch)

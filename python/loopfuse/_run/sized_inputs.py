@@ -44,7 +44,7 @@ def limit_by_sized_source(source: Source, stretch: Stretch) -> None:
 def _entries(source: sources.Padded, stretch: Stretch) -> Tensor:
     match source.entries:
         case sources.Joined(read, _, stacks):
-            return (torch.stack if stacks else torch.cat)(stretch.values[read], source.dim)
+            return (torch.stack if stacks else torch.cat)(list(stretch.values[read]), source.dim)
         case sources.Written(base, position, is_ring):
             buffer: Tensor = stretch.base(base)
             first = stretch.scalars.of(position)[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from loopfuse._capture.interpreter import indexing, numpy_calls
+from loopfuse._capture.interpreter import indexing, numpy_calls, slicing
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import (
     elements_of,
@@ -20,13 +20,14 @@ from loopfuse._capture.interpreter.iteration import (
 from loopfuse._capture.interpreter.members import special_method
 from loopfuse._capture.interpreter.values import DictView, require_number
 from loopfuse._capture.tracing import picks
-from loopfuse._capture.tracing.buffers import LONGEST_LAG
+from loopfuse._capture.tracing.buffers import LONGEST_LAG, Buffer
 from loopfuse._capture.tracing.function_filter import advice_on_unrecorded
 from loopfuse._capture.tracing.hints import RecordAgain
-from loopfuse._capture.tracing.recalls import ListPart
+from loopfuse._capture.tracing.recalls import ListPart, is_inside
+from loopfuse._capture.tracing.world import LONGEST_QUEUE
 from loopfuse._errors import Refusal
 from loopfuse._plan.places import CONTAINERS, MISSING, get_place, is_constant
-from loopfuse._plan.scalars import Scalar, is_array, value_of, varies
+from loopfuse._plan.scalars import Scalar, gathered, is_array, is_integer, is_late, value_of, varies
 
 _DEFAULT_FACTORY = operator.attrgetter("default_factory")
 
@@ -168,6 +169,75 @@ def _sequence_method(
     raise Refusal(f"the step changes a list with `{name}`", "append to it, and index from its end")
 
 
+def _long_queue_method(
+    interpreter: Interpreter, queue: Buffer, name: str, args: tuple[Any, ...]
+) -> Any:
+    """In terms of the list that it is followed as; see tracing/buffers.py."""
+    world, buffers, items = interpreter.world, interpreter.buffers, queue.base
+    is_list = isinstance(items, list)
+    match name, args:
+        case "append" | "extend", _:
+            return _sequence_method(interpreter, items, name, args)
+        case "appendleft", [value]:
+            return buffers.append(items, value, in_front=True)
+        case "__len__", []:
+            world.measured.add(id(items))
+            front = buffers.front_of(queue)
+            return (
+                queue.length if front is None else world.compute(operator.sub, queue.length, front)
+            )
+        case "__getitem__", [slice() as part] if is_list and part.step is None:
+            return part_of(interpreter, queue, *slice_parts(interpreter, part)[:2])
+        case "__getitem__", [key] if is_integer(value_of(key)):
+            return _element(interpreter, items, _position_in_queue(interpreter, queue, key))
+        case "pop" | "popleft", _ if buffers.mask is None:
+            if name == "popleft" or (is_list and [*map(world.fix, args)] == [0]):
+                first = _long_queue_method(interpreter, queue, "__getitem__", (0,))
+                buffers.drop_first(queue)
+                return first
+    raise Refusal(
+        f"the step uses `{name}` of a queue that changes its length, or has over {LONGEST_QUEUE} "
+        "elements",
+        "add at its end and take from its front, outside any branch, and index or stack it",
+    )
+
+
+def _position_in_queue(interpreter: Interpreter, queue: Buffer, key: Any) -> Any:
+    world = interpreter.world
+    if not world.assume(world.compute(is_inside, key, length(interpreter, queue.base))):
+        raise IndexError(value_of(key))
+    if world.assume(world.compute(operator.lt, key, 0)):
+        return key
+    front = interpreter.buffers.front_of(queue)
+    still = world.compute(operator.mul, world.step_number(), 0)  # each position must be per step
+    return world.compute(operator.add, still if front is None else front, key)
+
+
+def part_of(interpreter: Interpreter, queue: Buffer, start: Any = None, stop: Any = None) -> Any:
+    """`queue[start:stop]`, for a list or a queue that grows."""
+    world, front = interpreter.world, interpreter.buffers.front_of(queue)
+    if front is None:
+        return ListPart(queue.base, start, stop, queue.length)
+    size = length(interpreter, queue.base)
+    first, count = slicing.bounds_of(interpreter, slice(start, stop), size)
+    start = world.compute(operator.add, front, first)
+    return ListPart(queue.base, start, world.compute(operator.add, start, count), queue.length)
+
+
+def long_queue(interpreter: Interpreter, value: Any) -> Buffer | None:
+    read = interpreter.world.outside.get(id(value))
+    is_long = read is not None and read.path in interpreter.world.hints.long_queues
+    return interpreter.buffers.growing(value) if is_long else None
+
+
+def copy_of(interpreter: Interpreter, kind: type, values: Any = ()) -> Any:
+    """`list(values)` or `tuple(values)`."""
+    if (queue := long_queue(interpreter, values)) is not None:
+        return part_of(interpreter, queue)
+    copy = kind(iterate(interpreter, values))
+    return interpreter.world.made(copy) if kind is list else copy
+
+
 def _deque_method(interpreter: Interpreter, queue: Any, name: str, args: tuple[Any, ...]) -> Any:
     """The step works on its own copy of a deque, so the real methods can run."""
     if type(queue) is collections.deque:
@@ -184,15 +254,48 @@ def _deque_method(interpreter: Interpreter, queue: Any, name: str, args: tuple[A
     )
 
 
+def _moving_key(interpreter: Interpreter, key: Any) -> Scalar | None:
+    """The key as one scalar, if it is another at each step."""
+    if type(key) is not tuple or interpreter.world.is_outside(key):
+        return key if varies(key) else None
+    moving = [_moving_key(interpreter, part) for part in key]
+    if not any(moving):
+        return None
+    pairs = zip(moving, key, strict=True)
+    return gathered(tuple, [scalar or printable(interpreter, part) for scalar, part in pairs])
+
+
+def _by_moving_key(
+    interpreter: Interpreter, mapping: Any, name: str, key: Scalar, args: tuple[Any, ...]
+) -> Any:
+    """MISSING if it cannot be followed."""
+    world, buffers = interpreter.world, interpreter.buffers
+    if not world.is_outside(mapping) or is_late(key):
+        return MISSING
+    is_plain = type(mapping) in (dict, collections.OrderedDict, collections.defaultdict)
+    if name == "__setitem__" and is_plain:
+        buffers.set_keyed_element(mapping, key, *args)
+        return None
+    if name not in ("__getitem__", "get"):
+        return MISSING
+    if is_plain and (value := buffers.keyed_element(mapping, key)) is not MISSING:
+        return value
+    can_pick = picks.can_pick(world, mapping, key) and get_place(mapping, key.value) is not MISSING
+    return picks.pick(world, mapping, key, get_place) if can_pick else MISSING
+
+
 def _dict_method(
     interpreter: Interpreter, mapping: Any, name: str, args: tuple[Any, ...], kwargs: Any
 ) -> Any:
     world = interpreter.world
-    is_lookup = name in ("__getitem__", "get") and picks.can_pick(world, mapping, args[0])
-    if is_lookup and get_place(mapping, args[0].value) is not MISSING:
-        return picks.pick(world, mapping, args[0], get_place)
-    if args and varies(args[0]) and type(mapping.get(args[0].value)) is Tensor:
-        raise Refusal("the step keeps tensors in a dict by their index", "use a list")
+    if args and (moving := _moving_key(interpreter, args[0])) is not None:
+        if (value := _by_moving_key(interpreter, mapping, name, moving, args[1:])) is not MISSING:
+            return value
+        if name == "__setitem__" or type(get_place(mapping, moving.value)) is Tensor:
+            raise Refusal(
+                "the step keeps tensors in a dict by a key that changes, and cannot be followed",
+                "use a list, or a plain dict that the step only indexes",
+            )
     match name, args:
         case "__getitem__", [key]:
             if (value := world.read(mapping, printable(interpreter, key))) is not MISSING:
@@ -221,8 +324,6 @@ def _dict_method(
                 world.write(mapping, printable(interpreter, key), value)
             return value
         case "__setitem__", [key, value]:
-            if varies(key):
-                raise Refusal("the step adds a key to a dict for each index", "append to a list")
             return world.write(mapping, printable(interpreter, key), value)
         case "__contains__", [key]:
             return world.holds(mapping, printable(interpreter, key))
@@ -261,6 +362,8 @@ def call_method(
 ) -> Any:
     if isinstance(holder, dict):
         return _dict_method(interpreter, holder, name, args, kwargs)
+    if (queue := long_queue(interpreter, holder)) is not None and not kwargs:
+        return _long_queue_method(interpreter, queue, name, args)
     if isinstance(holder, collections.deque) and not kwargs:
         return _deque_method(interpreter, holder, name, args)
     if _is_container(holder) and not kwargs:

@@ -29,7 +29,7 @@ from loopfuse._capture.interpreter.layers import (
     parameters_of,
     recurrent_layer,
 )
-from loopfuse._capture.interpreter.members import special_method
+from loopfuse._capture.interpreter.members import refuse_list_part, special_method
 from loopfuse._capture.interpreter.scalar_tensors import number_in
 from loopfuse._capture.interpreter.values import Bound, Partial, Super, is_number
 from loopfuse._capture.tracing import picks
@@ -162,6 +162,7 @@ def exposed(interpreter: Interpreter, value: Any) -> Any:
 
 
 def _type(interpreter: Interpreter, value: Any) -> type:
+    refuse_list_part(value)
     if isinstance(value, Bound | Closure):
         return FunctionType
     if isinstance(value, Scalar):
@@ -322,10 +323,8 @@ def _handlers() -> dict[Any, Handler]:
             iterate(interpreter, values), interpreter.world.fix(start)
         ),
         reversed: _reversed,
-        list: lambda interpreter, values=(): interpreter.world.made(
-            [*iterate(interpreter, values)]
-        ),
-        tuple: lambda interpreter, values=(): tuple(iterate(interpreter, values)),
+        list: lambda interpreter, *values: containers.copy_of(interpreter, list, *values),
+        tuple: lambda interpreter, *values: containers.copy_of(interpreter, tuple, *values),
         dict: _mapping(dict),
         collections.OrderedDict: _mapping(collections.OrderedDict),
         SimpleNamespace: lambda interpreter, **fields: interpreter.world.made(

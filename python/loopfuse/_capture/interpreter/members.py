@@ -9,6 +9,7 @@ import torch
 
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.values import Bound
+from loopfuse._capture.tracing.recalls import ListPart
 from loopfuse._errors import Refusal
 from loopfuse._plan.places import MISSING, Attribute
 
@@ -86,7 +87,16 @@ def inner_function(interpreter: Interpreter, descriptor: Any, name: str) -> Any:
     return interpreter.world.read(descriptor, name)
 
 
+def refuse_list_part(value: Any) -> None:
+    if isinstance(value, ListPart):
+        raise Refusal(
+            "the step looks through a long part of a list or queue that grows",
+            "hand it to `torch.stack` or `torch.cat`, and index the result",
+        )
+
+
 def special_method(interpreter: Interpreter, owner: Any, name: str) -> Any:
     """The method that Python's syntax would call, or MISSING."""
+    refuse_list_part(owner)
     member = look_up(interpreter, type(owner).__mro__, name)
     return MISSING if member is MISSING else bind(interpreter, member, owner, name)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopfuse._capture.interpreter import data_edits, indexing, numpy_calls, slicing
+from loopfuse._capture.interpreter import containers, data_edits, indexing, numpy_calls, slicing
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import plain
 from loopfuse._capture.interpreter.scalar_tensors import (
@@ -160,7 +160,9 @@ def call_torch(
         and _grows(interpreter, args[0])
     ):
         dim = (*args, *kwargs.values(), 0)[1]
-        return slicing.join(interpreter, args[0], dim, name == "stack", node)
+        queue = containers.long_queue(interpreter, args[0])
+        elements = args[0] if queue is None else containers.part_of(interpreter, queue)
+        return slicing.join(interpreter, elements, dim, name == "stack", node)
     if name in ("index_select", "gather") and len(args) == 3 and not kwargs:
         args = indexing.through_history(interpreter, *args)
     if name == "allclose":
@@ -213,7 +215,9 @@ def call_torch(
 
 
 def _grows(interpreter: Interpreter, elements: Any) -> bool:
-    return isinstance(elements, ListPart) or interpreter.buffers.growing(elements) is not None
+    is_list = isinstance(elements, list | tuple)  # PyTorch joins no deque
+    grows = is_list and interpreter.buffers.growing(elements) is not None
+    return grows or isinstance(elements, ListPart)
 
 
 def _clamp_by_step(

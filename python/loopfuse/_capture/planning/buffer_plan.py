@@ -2,6 +2,7 @@
 
 import ast
 import itertools
+import operator
 from typing import Any
 
 from torch import Tensor
@@ -9,12 +10,15 @@ from torch.utils import _pytree as pytree
 
 from loopfuse._capture.planning import templates
 from loopfuse._capture.planning.draft import Draft, describe_value
-from loopfuse._capture.tracing.buffers import LONGEST_LAG, Buffer, Entry
+from loopfuse._capture.tracing.buffers import LONGEST_LAG, Buffer, Entry, parts_in
 from loopfuse._capture.tracing.hints import RecordAgain
+from loopfuse._capture.tracing.picks import member
+from loopfuse._capture.tracing.world import World
 from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
 from loopfuse._plan.plan import Relation
 from loopfuse._plan.recording import Role
+from loopfuse._plan.scalars import Scalar
 from loopfuse._plan.stretch import FIRST_HORIZON, Stretch, steps_in_turn
 
 
@@ -24,11 +28,7 @@ def plan_buffer(draft: Draft, buffer: Buffer) -> None:
     for entry in entries:
         if is_tensor:
             entry.written = draft.recording.root(draft.index(entry.value)) in edited
-        elif any(
-            draft.index(leaf) in edited
-            for leaf in pytree.tree_leaves(entry.found)
-            if leaf is not None
-        ):
+        elif entry.found is not None and _is_edited(draft, entry):
             raise Refusal(
                 "the step edits an element of a list in place",
                 "write `items[t] = items[t] + y` for `items[t] += y`",
@@ -53,12 +53,60 @@ def plan_buffer(draft: Draft, buffer: Buffer) -> None:
                 draft.sources[draft.index(leaf)] = Role.SEQUENCE, source
                 draft.bounds.append(source)
     values = [(_template_for_each_step(draft, entry.value, is_tensor), entry) for entry in written]
-    if appended := [(value, entry.mask) for value, entry in values if entry.appended]:
+    if isinstance(buffer.base, dict):
+        assert base.read is not None
+        each = [(value, entry.mask) for value, entry in values]
+        draft.effects.append(effects.Insert(base.read, [e.position for e in written], each))
+        return
+    appended = [(value, entry.mask) for value, entry in values if entry.appended]
+    if appended or buffer.front is not None:
         assert base.read is not None
         draft.effects.append(effects.Append(base.read, appended, *_growth(draft, buffer)))
     for value, entry in values:
         if not entry.appended:
             draft.effects.append(effects.Store(base, entry.position, entry.mask, value))
+
+
+def _is_edited(draft: Draft, entry: Entry) -> bool:
+    """Of a list or dict. The step has a copy of its containers, and stand-ins for its tensors."""
+    if [*map(id, parts_in(entry.found))] != [*map(id, entry.parts)]:
+        return True
+    tensors = map(draft.index, pytree.tree_leaves(entry.found))
+    return not draft.recording.edited_roots().isdisjoint(tensors)
+
+
+def _copied_containers(buffer: Buffer) -> list[Any]:
+    """The step's copies of the lists and dicts that are, or are in, its elements."""
+    parts = (part for entry in buffer.entries.values() for part in entry.parts)
+    return [part for part in parts if not isinstance(part, Tensor | tuple)]
+
+
+def keeps_copied_container(draft: Draft) -> bool:
+    """Whether one has a template so far, which would make another object."""
+    buffers = draft.interpreter.buffers.all.values()
+    return any(map(draft.templates.describes, itertools.chain(*map(_copied_containers, buffers))))
+
+
+def _holds_any(items: Any, *objects: Any) -> bool:
+    return not set(map(id, objects)).isdisjoint(map(id, parts_in(items)[1:]))
+
+
+def guard_copied_containers(draft: Draft) -> None:
+    """The step must not store one, nor change its original by another path."""
+    world = draft.world
+    if keeps_copied_container(draft):
+        reason = "the step stores a list or dict that it takes from an element of another"
+        raise Refusal(reason, "store a copy of it, or use a tuple", only_warns=True)
+    for buffer in draft.interpreter.buffers.all.values():
+        kinds = set(map(type, _copied_containers(buffer)))
+        if changed := [read for read in draft.changed if type(read.real) in kinds]:
+            reads = [world.outside[id(buffer.base)], *changed]
+            objects = (Scalar(read.real, False, read=read.index) for read in reads)
+            if world.assume(world.compute(_holds_any, *objects)):
+                raise Refusal(
+                    f"the step changes a list or dict that is also in `{reads[0].label}`",
+                    "change a copy of it",
+                )
 
 
 def guard_lasting_views(draft: Draft, buffer: Buffer) -> None:
@@ -87,14 +135,16 @@ def _relate(draft: Draft, base: sources.Base, later: Entry, earlier: Entry) -> i
     return lag
 
 
-def _growth(draft: Draft, buffer: Buffer) -> tuple[bool, str]:
+def _growth(draft: Draft, buffer: Buffer) -> tuple[bool, str, Any]:
     (in_front, copied_to), *others = buffer.growth
     read = draft.world.outside[id(buffer.base)]
     is_read = buffer.is_indexed or draft.interpreter.buffers.is_touched(buffer.base)
     has_twin = any(other.same_as is read for other in draft.world.reads)
     if others or (in_front and is_read) or (copied_to and has_twin):
         raise Refusal(f"`{read.label}` grows in a way that cannot be followed", "append to it")
-    return in_front, copied_to
+    if buffer.front is None:
+        return in_front, copied_to, getattr(buffer.base, "maxlen", None)
+    return in_front, copied_to, draft.world.compute(operator.sub, buffer.length, buffer.front)
 
 
 def _may_have_history(draft: Draft, buffer: Buffer) -> bool:
@@ -136,18 +186,36 @@ def gather_instead(draft: Draft, buffer: Buffer, reason: str, advice: str) -> Ba
     return RecordAgain()
 
 
+def _is_looked_through(world: World, mapping: dict[Any, Any]) -> bool:
+    """Whether the step sees more of it than the entries that it indexes."""
+    has_asked = any(held == id(mapping) for held, _ in world.asked)
+    # Any dict may be the one in which an object keeps its attributes.
+    picks_attributes = any(read.access.startswith(member.__name__) for read in world.reads)
+    return has_asked or picks_attributes or id(mapping) in world.measured
+
+
 def _base_of(draft: Draft, buffer: Buffer, written: list[Entry]) -> sources.Base:
     read = draft.world.outside.get(id(buffer.base))
     if not isinstance(buffer.base, Tensor):
         assert read is not None
         constant_places = [key for held, key in draft.world.places if held == id(buffer.base)]
         is_set = any(held == id(buffer.base) for held, _ in draft.world.writes)
-        if is_set or (constant_places and not all(entry.appended for entry in written)):
+        is_overwritten = not all(entry.appended for entry in written)
+        if (
+            written
+            and isinstance(buffer.base, dict)
+            and _is_looked_through(draft.world, buffer.base)
+        ):
+            raise Refusal(
+                f"the step writes to `{read.label}` by its index, and also looks through it",
+                "append the values to a list, and read only its tensors back",
+            )
+        if is_set or (constant_places and is_overwritten):
             raise Refusal(
                 f"`{read.label}` is used both at fixed and at moving positions",
                 "put the fixed elements into variables before the loop",
             )
-        if written:
+        if written or buffer.front is not None:
             draft.changed.append(read)
         if any(entry.found is not None for entry in buffer.entries.values()):
             draft.indexed_lists.append(read.index)
@@ -226,9 +294,10 @@ def _carry_through(draft: Draft, base: sources.Base, entry: Entry, writer: Entry
         for age in range(1, lag + 1):
             index = draft.index(leaf if age == lag else draft.recorder.add_input(leaf))
             is_list = base.tensor is None
-            source = sources.Elements(
-                base, writer.position, None, like if is_list else None, number, age
-            )
+            # Keys cannot be counted backwards, but the reader's first steps have the same ones.
+            is_keyed = is_list and isinstance(draft.world.reads[base.read or 0].real, dict)
+            position, back = (entry.position, age - lag) if is_keyed else (writer.position, age)
+            source = sources.Elements(base, position, None, like if is_list else None, number, back)
             draft.sources[index], draft.nexts[index] = (Role.CARRY, source), newer
             draft.bounds.append(source)
             newer = index

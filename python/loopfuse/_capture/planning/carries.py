@@ -39,6 +39,8 @@ def find_carries(draft: Draft) -> list[tuple[Any, Any, Any, bool]]:
     for buffer in draft.interpreter.buffers.all.values():
         if buffer.first_length is not None:
             buffer.first_length.next = buffer.length
+        if buffer.first_front is not None:
+            buffer.first_front.next = buffer.front
     for read in world.reads:
         if isinstance(read.seen, Scalar) and read.seen.varies and read.seen.next is None:
             read.seen.next = read.seen

@@ -14,7 +14,7 @@ from loopfuse._errors import DependsOnValues, Refusal
 from loopfuse._plan.effects import Append
 from loopfuse._plan.plan import LateValues
 from loopfuse._plan.recording import CPU
-from loopfuse._plan.scalars import is_array, is_late
+from loopfuse._plan.scalars import is_array, is_late, value_of
 
 MOST_PASSING_BYTES = 4 << 20  # writing them takes several times as long as starting a launch
 FEWEST_BOUNDED_STEPS = 16  # so that a large state is not copied in and out at every step
@@ -92,14 +92,17 @@ def most_steps(draft: Draft) -> int:
     passing.update(leaf.tensor for leaf in world.late if leaf.tensor is not None)
     rings = [each for each in draft.interpreter.recalls.tensors.values() if each.is_ring]
     passing.update(draft.index(ring.history.added[0]) for ring in rings)
-    for effect in draft.effects:
-        for template, mask in effect.values if isinstance(effect, Append) else ():
-            passing.update(() if mask is None else templates.results_in(template))
+    appends = [effect for effect in draft.effects if isinstance(effect, Append)]
+    for append in appends:
+        for template, mask in append.values:
+            is_kept = mask is None and append.longest is None
+            passing.update(() if is_kept else templates.results_in(template))
     infos = [draft.recording.tensors[tensor] for tensor in passing]
     size = sum(math.prod(info.shape) * info.kernel_dtype.itemsize for info in infos)
     scalars = [*world.scalars, *(scalar for scalar, _ in world.draws.calls)]
     size += sum(s.value.nbytes for s in scalars if s.varies and is_array(s.value))
-    # A launch copies each ring, so it takes at least a turn of it.
-    fewest = max([FEWEST_BOUNDED_STEPS, *(ring.slots.value for ring in rings)])
+    # A launch copies each ring and queue, so it takes at least a turn of it.
+    turns = [*(ring.slots for ring in rings), *(append.longest for append in appends)]
+    fewest = max([FEWEST_BOUNDED_STEPS, *(value_of(turn) or 0 for turn in turns)])
     by_memory = max(MOST_PASSING_BYTES // size, fewest) if size else sys.maxsize
     return min(by_memory, STEPS_BETWEEN_REPORTS) if world.reports else by_memory

@@ -6,7 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from loopfuse._capture.planning import templates
-from loopfuse._capture.planning.buffer_plan import gather_instead, guard_lasting_views, plan_buffer
+from loopfuse._capture.planning.buffer_plan import (
+    gather_instead,
+    guard_copied_containers,
+    guard_lasting_views,
+    keeps_copied_container,
+    plan_buffer,
+)
 from loopfuse._capture.planning.carries import find_carries
 from loopfuse._capture.planning.derivative_plan import plan_derivatives
 from loopfuse._capture.planning.draft import Draft, describe_value
@@ -43,9 +49,11 @@ def make_plan(draft: Draft) -> Plan:
     for buffer in draft.interpreter.buffers.all.values():
         plan_buffer(draft, buffer)
     plan_picks(draft)
+    guard_copied_containers(draft)
     for buffer in draft.bases:
         guard_lasting_views(draft, buffer)
     finals = _plan_places(draft, kept)
+    draft.needs_last_step |= keeps_copied_container(draft)
     guard_merges(draft)
     links = plan_links(draft, finals)
     guard_lent_tensors(draft)

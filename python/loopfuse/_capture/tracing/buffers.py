@@ -1,7 +1,12 @@
-"""Tensors and lists that a step reads or writes at a moving position: `xs[t]`, `ys.append(h)`."""
+"""Tensors, lists and dicts that a step reads or writes at a position that moves, as `xs[t]`.
+
+A long queue is a list that grows, and whose front moves. Its positions count from the front that it
+had as the launch began.
+"""
 
 import numbers
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,11 +15,12 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from loopfuse._capture.tracing import picks
+from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.world import STACK_THEM, USED_TOO_EARLY, World
 from loopfuse._errors import PicksObject, Refusal
 from loopfuse._plan import sources
 from loopfuse._plan.extents import padded
-from loopfuse._plan.places import get_place
+from loopfuse._plan.places import MISSING, get_place
 from loopfuse._plan.recording import Role
 from loopfuse._plan.scalars import Scalar, choose, is_integer, is_late, value_of, varies
 
@@ -28,6 +34,7 @@ class Entry:
     position: Any
     mask: Any  # the condition under which the step uses it, or None for always
     found: Any = None  # the tensors that were there, if the step reads them
+    parts: Sequence[Any] = ()  # of that, before the step could edit it; see `parts_in`
     value: Any = None  # what the step leaves there
     written: bool = False
     appended: bool = False
@@ -35,12 +42,14 @@ class Entry:
 
 @dataclass(eq=False)
 class Buffer:
-    base: Any  # a tensor of the recording, or a list or tuple from outside
+    base: Any  # a tensor of the recording, or a container from outside
     dim: int = 0
-    entries: dict[int, Entry] = field(default_factory=dict)  # by position in the recorded step
+    entries: dict[Any, Entry] = field(default_factory=dict)  # by position in the recorded step
     subscripts: set[Any] = field(default_factory=set)  # the expressions that reach it
     length: Any = None  # of a growing list, so far in the step
     first_length: Scalar | None = None
+    front: Any = None  # of a queue that the step pops, likewise
+    first_front: Scalar | None = None
     # How it grows: whether at the front, and into a copy under which name, if not in place.
     growth: set[tuple[bool, str]] = field(default_factory=set)
     is_indexed: bool = False
@@ -68,7 +77,10 @@ class Buffers:
             raise IndexError(index)
         else:
             world.assume(world.compute(operator.lt, position, 0))
-        entry = buffer.entries.setdefault(index % size, Entry(position, self.mask))
+        return self._entry_at(buffer, position, index % size), index
+
+    def _entry_at(self, buffer: Buffer, position: Any, key: Any) -> Entry:
+        world, entry = self.world, buffer.entries.setdefault(key, Entry(position, self.mask))
         if entry.position is not position and not world.assume(
             world.compute(operator.eq, entry.position, position)
         ):
@@ -83,7 +95,7 @@ class Buffers:
                 "an element is used both inside and outside a branch",
                 "read it into a variable before the `if`",
             )
-        return entry, index
+        return entry
 
     def tensor_element(
         self, base: Tensor, dim: int, position: Any, node: Any, overwrites: bool
@@ -124,7 +136,25 @@ class Buffers:
             length.seen = buffer.length = buffer.first_length = Scalar(
                 len(items), True, read=length.index
             )
+            if read.path in self.world.hints.popped:
+                buffer.front = buffer.first_front = Scalar(0, True)
         return buffer
+
+    def front_of(self, buffer: Buffer) -> Any:
+        """The position of a growing list's first element, or None while it has dropped none."""
+        world, maxlen = self.world, getattr(buffer.base, "maxlen", None)
+        if maxlen is None or buffer.front is not None:
+            return buffer.front
+        is_full = world.assume(world.compute(operator.ge, buffer.length, maxlen))
+        return world.compute(operator.sub, buffer.length, maxlen) if is_full else None
+
+    def drop_first(self, buffer: Buffer) -> None:
+        world = self.world
+        if buffer.front is None:
+            world.hints.popped.add(world.outside[id(buffer.base)].path)
+            raise RecordAgain
+        buffer.growth.add((False, ""))
+        buffer.front = world.compute(operator.add, buffer.front, 1)
 
     def is_base(self, value: Any) -> bool:
         """Whether the step appends to it, or indexes it at a position that moves."""
@@ -152,6 +182,10 @@ class Buffers:
         )
         added = 1 if self.mask is None else world.compute(choose, self.mask, 1, 0)
         buffer.length = world.compute(operator.add, buffer.length, added)
+        if buffer.front is not None and getattr(items, "maxlen", None) is not None:
+            size = world.compute(operator.sub, buffer.length, buffer.front)
+            if world.assume(world.compute(operator.gt, size, items.maxlen)):
+                self.drop_first(buffer)
 
     def _list_entry(self, items: Any, position: Any) -> tuple[Entry, int]:
         buffer = self.growing(items) or self._buffer(items)
@@ -212,8 +246,12 @@ class Buffers:
                     del self._buffer(items).entries[index % len(items)]
                     return picks.pick(self.world, items, position, get_place)
                 raise PicksObject("each step picks a different object from a list", STACK_THEM)
-            entry.value = entry.found = pytree.tree_map(self.recorder.add_input, items[index])
+            self._stand_in(entry, items[index])
         return entry.value
+
+    def _stand_in(self, entry: Entry, element: Any) -> None:
+        entry.value = entry.found = pytree.tree_map(self.recorder.add_input, element)
+        entry.parts = parts_in(entry.found)
 
     def _unequal_element(self, items: Any, position: Any, dim: int, size: int) -> Tensor:
         """Of the steps of a batch that shrinks or grows, as in a packed sequence."""
@@ -233,6 +271,30 @@ class Buffers:
     def set_list_element(self, items: list[Any], position: Any, value: Any) -> None:
         entry, _ = self._list_entry(items, position)
         entry.value, entry.written = value, True
+
+    def keyed_element(self, mapping: dict[Any, Any], key: Scalar) -> Any:
+        """MISSING unless the step has put it there, or it is made of tensors."""
+        buffer = self.all.get((id(mapping), 0))
+        if buffer is None or key.value not in buffer.entries:
+            leaves = pytree.tree_leaves(get_place(mapping, key.value))
+            if self.mask is not None or {type(leaf) for leaf in leaves} != {Tensor}:
+                return MISSING
+        entry = self._entry_at(self._buffer(mapping), key, key.value)
+        if entry.value is None and not entry.written:
+            self._stand_in(entry, mapping[key.value])
+        return entry.value
+
+    def set_keyed_element(self, mapping: dict[Any, Any], key: Scalar, value: Any) -> None:
+        entry = self._entry_at(self._buffer(mapping), key, key.value)
+        entry.value, entry.written = value, True
+
+
+def parts_in(tree: Any) -> list[Any]:
+    """Its containers and its leaves."""
+    if pytree.tree_is_leaf(tree):
+        return [tree]
+    children = pytree.tree_leaves(tree, is_leaf=lambda part: part is not tree)
+    return [tree, *(part for child in children for part in parts_in(child))]
 
 
 def _size_of_element(items: Any, position: int, dim: int) -> int:

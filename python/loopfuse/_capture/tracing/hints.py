@@ -11,6 +11,8 @@ class Hints:
     counters: set[tuple[Any, ...]] = field(default_factory=set)  # paths of numbers that change
     growing: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that grow
     queues: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that shift
+    long_queues: set[Any] = field(default_factory=set)  # those followed as lists that grow
+    popped: set[Any] = field(default_factory=set)  # those of them that the step pops
     split_windows: set[Any] = field(default_factory=set)  # read element by element
     tails: dict[Any, tuple[int, int]] = field(default_factory=dict)  # an axis, and how much is read
     gathered: set[Any] = field(default_factory=set)  # subscripts that index at run time

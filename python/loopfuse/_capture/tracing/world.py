@@ -22,7 +22,7 @@ from torch.utils import _pytree as pytree
 
 from loopfuse._capture.tracing import sparse
 from loopfuse._capture.tracing.axes import Axes
-from loopfuse._capture.tracing.hints import Hints
+from loopfuse._capture.tracing.hints import Hints, RecordAgain
 from loopfuse._capture.tracing.histories import GrowingTensors
 from loopfuse._capture.tracing.recorder import Recorder
 from loopfuse._capture.tracing.selections import Selections
@@ -122,7 +122,7 @@ class StillFilling(Refusal):
 
 
 def _is_filling(queue: deque[Any]) -> bool:
-    return queue.maxlen is not None and len(queue) < queue.maxlen <= LONGEST_QUEUE
+    return queue.maxlen is not None and len(queue) < queue.maxlen
 
 
 class World:
@@ -243,8 +243,8 @@ class World:
             read.is_picked |= read.same_as is not None and read.same_as.is_picked
             self.outside.setdefault(id(real), read)
             is_queue = type(real) is deque or read.path in self.hints.queues
-            if is_queue and id(real) not in self.queues:
-                self.queues[id(real)] = self._copy_queue(read)
+            if is_queue and read.same_as is None:
+                self._present_queue(read)
         return self.queues.get(id(real), real)
 
     def size_of(self, read: Read, dim: int, varies: bool = True) -> Scalar:
@@ -292,28 +292,26 @@ class World:
             reason = f"each step picks sparse tensors, or more than {MOST_PICKED_BYTES >> 10} KiB"
             raise PicksObject(reason, STACK_THEM)
 
-    def _copy_queue(self, read: Read) -> Any:
-        if type(read.real) is deque and self.test(read.real, _is_filling):
+    def _present_queue(self, read: Read) -> None:
+        """The step edits a copy of a short queue. Any other is followed as a list that grows."""
+        queue = read.real
+        maxlen = self.test(queue, _MAXLEN) if type(queue) is deque else None
+        if max(len(queue), maxlen or 0) > LONGEST_QUEUE or read.path in self.hints.long_queues:
+            self.hints.long_queues.add(read.path)
+            self.hints.growing.add(read.path)
+            return
+        if type(queue) is deque and self.test(queue, _is_filling):
             raise StillFilling(f"`{read.label}` is not full", "fill it before the loop")
-        keys = self.keys(read.real)
-        if len(keys) > LONGEST_QUEUE:
-            raise Refusal(
-                f"the queue `{read.label}` has more than {LONGEST_QUEUE} elements",
-                "keep it in a tensor, and index that by `t % length`",
-            )
-        elements = [self.read(read.real, key) for key in keys]
-        if type(read.real) is deque:
-            return deque(elements, self.test(read.real, _MAXLEN))
-        return elements
+        elements = [self.read(queue, key) for key in self.keys(queue)]
+        self.queues[id(queue)] = deque(elements, maxlen) if type(queue) is deque else elements
 
     def close_queues(self) -> None:
         """Write what the step left in its copy of each queue to the places of the real one."""
         for identity, copy in self.queues.items():
             read = self.outside[identity]
             if len(copy) != len(read.real):
-                raise Refusal(
-                    f"the queue `{read.label}` changes its length", "fill it before the loop"
-                )
+                self.hints.long_queues.add(read.path)
+                raise RecordAgain
             for position, value in enumerate(copy):
                 self.write(read.real, position, value)
             self.outside[id(copy)] = read
