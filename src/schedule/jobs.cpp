@@ -45,6 +45,7 @@ class JobLister {
   /// Finds the values that are written straight into the one value that uses them.
   void absorb_producers(const NodeSet& live) {
     absorbed_.resize(graph_.size());
+    NodeSet goes_into_history(graph_.size());
     for (Id id = count_of(live) - 1; id >= 0; --id) {
       const Node& node = graph_[id];
       if (!live[id]) {
@@ -67,11 +68,12 @@ class JobLister {
       const auto is_stored = [&](Id user) {
         return user >= 0 &&
                (graph_[user].op == Op::Update ? placed_by(user).has_value()
-                                              : is_reordering(user) && absorbed_[user]);
+                                              : is_reordering(user) && goes_into_history[user]);
       };
       const bool is_placed = node.op == Op::Scatter || node.op == Op::Unprefix;
-      absorbed_[id] = absorbed_[id] || ((is_placed || is_reordering(id)) &&
-                                        std::ranges::all_of(users_[id], is_stored));
+      goes_into_history[id] =
+          (is_placed || is_reordering(id)) && std::ranges::all_of(users_[id], is_stored);
+      absorbed_[id] = absorbed_[id] || goes_into_history[id];
     }
   }
 
