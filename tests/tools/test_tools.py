@@ -1,9 +1,14 @@
 import dataclasses
 import os
+import pickle
+import random
 import subprocess
+from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
+from numpy.random import uniform
 
 import loopfuse
 from loopfuse._run.core_loop import CoreLoop
@@ -101,3 +106,28 @@ def test_tools_leave_classes_slots_iterators_and_retained_gradients(tool):
     xs.retain_grad()
     tool(Model(), xs, log, numbers)
     assert (Model.calls, Model.seen, log.calls, next(numbers), xs.grad) == (0, [], 0, 0, None)
+
+
+helpers = ModuleType("helpers")
+helpers.generator = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("tool", [loopfuse.explain, loopfuse.verify, loopfuse.profile])
+def test_tools_leave_the_generators_of_python_and_numpy(tool):
+    of_python, of_numpy = random.Random(0).random, np.random.default_rng(1).normal
+
+    def loop(xs):
+        h = xs[0]
+        for x in xs:
+            gain = np.random.uniform() + uniform() + random.random() + helpers.generator.random()
+            h = torch.tanh(h * gain + x * of_python() + of_numpy())
+        return h
+
+    def states():
+        own = of_python.__self__, of_numpy.__self__, helpers.generator
+        return pickle.dumps([np.random.get_state(), random.getstate(), *own])
+
+    before, report = states(), tool(loop, randn(30, 3))
+    assert states() == before
+    assert report.loops[0].fused
+    assert tool is not loopfuse.verify or report.ok

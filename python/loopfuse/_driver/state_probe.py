@@ -64,7 +64,7 @@ def _is_data(value: Any) -> bool:
         return any(map(_is_data, value.values() if isinstance(value, dict) else value))
     if isinstance(value, Tensor | SimpleNamespace) or is_array(value):
         return True
-    is_foreign = type(value).__module__.partition(".")[0] not in sys.stdlib_module_names
+    is_foreign = str(type(value).__module__).partition(".")[0] not in sys.stdlib_module_names
     return is_foreign and not (is_constant(value) or callable(value))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 def is_generator(value: Any) -> bool:
     kind = type(value)
-    is_numpys = kind.__module__.startswith("numpy.random")
+    is_numpys = str(kind.__module__).startswith("numpy.random")
     return kind is random.Random or (is_numpys and kind.__name__ in ("RandomState", "Generator"))
 
 

@@ -5,7 +5,7 @@ import os
 import sys
 import sysconfig
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -44,8 +44,15 @@ def is_users_function(value: Any) -> bool:
 
 
 def is_library_class(kind: type) -> bool:
-    package = kind.__module__.partition(".")[0]
+    package = str(kind.__module__).partition(".")[0]  # of one of Cython's classes, it is no text
     return package in _LIBRARIES or (package != "__main__" and package in sys.stdlib_module_names)
+
+
+def is_users_module(value: Any) -> bool:
+    if not isinstance(value, ModuleType):
+        return False
+    package = value.__name__.partition(".")[0]
+    return package not in _LIBRARIES and package not in sys.stdlib_module_names
 
 
 def is_library_file(file: str) -> bool:

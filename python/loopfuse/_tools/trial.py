@@ -8,7 +8,7 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,10 +19,11 @@ from torch.utils import _pytree as pytree
 
 from loopfuse._capture.tracing.snapshot import contents_of, names_in_code, put_back, refill
 from loopfuse._compile import compile, uncompiled
+from loopfuse._plan.generators import is_generator, saved_states
 from loopfuse._plan.places import get_place
 from loopfuse._plan.scalars import is_array
 from loopfuse._run.edits import has_same_values
-from loopfuse._source.origins import is_library_class, is_library_code
+from loopfuse._source.origins import is_library_class, is_library_code, is_users_module
 
 _SEQUENCE_ITERATORS: tuple[type, ...] = type(iter([])), type(iter(())), type(iter(range(0)))
 
@@ -54,16 +55,8 @@ def _restore_place(holder: Any, name: str, value: Any) -> None:
         put_back(holder, name, value)
 
 
-def _restore_generator(value: Any) -> Callable[[], object] | None:
-    """How to rewind a source of random numbers, if the value is one."""
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return functools.partial(value.setstate, value.getstate())
-    is_numpy = type(value).__module__.startswith("numpy.random")
-    if isinstance(value, torch.Generator) or (is_numpy and hasattr(value, "get_state")):
-        return functools.partial(value.set_state, value.get_state())
-    if is_numpy and hasattr(value, "bit_generator"):
-        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
-    return None
+def _is_rewindable(value: Any) -> bool:
+    return isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)
 
 
 def _survey(value: Any) -> tuple[list[Callable[[], object]], list[Any]]:
@@ -82,8 +75,10 @@ def _survey(value: Any) -> tuple[list[Callable[[], object]], list[Any]]:
         return [functools.partial(_restore_tensor, value, *state)], [gradient, *hooks]
     if is_array(value):
         return [functools.partial(_restore_array, value, value.copy())], []
-    if (rewind := _restore_generator(value)) is not None:
-        return [rewind], []
+    if isinstance(value, torch.Generator):
+        return [functools.partial(value.set_state, value.get_state())], []
+    if is_generator(value) or _is_rewindable(value):
+        return [saved_states([value]).close], []
     if isinstance(value, dict | list | set | deque):
         contents = contents_of(value)
         return [functools.partial(refill, value, contents)], contents
@@ -91,8 +86,8 @@ def _survey(value: Any) -> tuple[list[Callable[[], object]], list[Any]]:
         return [functools.partial(value.__setstate__, reduced[2] or 0)], []
     if isinstance(value, tuple):
         return [], list(value)
-    if isinstance(value, MethodType):
-        return [], [value.__self__, value.__func__]
+    if isinstance(value, MethodType | BuiltinMethodType):
+        return [], [value.__self__, getattr(value, "__func__", None)]
     if isinstance(value, functools.partial):
         return [], [value.func, value.args, value.keywords]
     if isinstance(value, CellType):
@@ -100,7 +95,7 @@ def _survey(value: Any) -> tuple[list[Callable[[], object]], list[Any]]:
     if isinstance(value, FunctionType):
         if is_library_code(value):
             return [], [vars(value).get("__wrapped__")]
-        undo, reached = _survey_places(value.__globals__, names_in_code(value.__code__))
+        undo, reached = _survey_names(value.__globals__, set(names_in_code(value.__code__)))
         return undo, [*reached, value.__closure__]
     is_ours = isinstance(value, nn.Module | SimpleNamespace) or not is_library_class(type(value))
     if isinstance(value, type) and not is_library_class(value):
@@ -112,6 +107,21 @@ def _survey(value: Any) -> tuple[list[Callable[[], object]], list[Any]]:
         undo, reached = _survey_places(value, copyreg._slotnames(type(value)))  # type: ignore[attr-defined]
         return undo, [*reached, getattr(value, "__dict__", None), *type(value).__mro__]
     return [], []
+
+
+def _survey_names(
+    variables: dict[str, Any], names: set[str]
+) -> tuple[list[Callable[[], object]], list[Any]]:
+    """The globals of those names, also in the user's modules that they lead to."""
+    undo, reached = _survey_places(variables, names)
+    seen = set()
+    for module in filter(is_users_module, reached):  # which grows meanwhile
+        if module not in seen:
+            seen.add(module)
+            restores, more = _survey_places(vars(module), names & vars(module).keys())
+            undo += restores
+            reached += more
+    return undo, reached
 
 
 def _survey_places(
@@ -126,10 +136,10 @@ def _survey_places(
 def untouched(*roots: Any) -> Iterator[None]:
     """Restore all that `roots` lead to, and the random generators, on the way out."""
     seen: dict[int, Any] = {}
-    pending = list(roots)
-    undo: list[Callable[[], object]] = [functools.partial(random.setstate, random.getstate())]
+    pending = [*roots, random.random]  # a method of Python's global generator
+    undo: list[Callable[[], object]] = []
     if numpy := sys.modules.get("numpy"):
-        undo.append(functools.partial(numpy.random.set_state, numpy.random.get_state()))
+        undo.append(saved_states([numpy.random]).close)
     while pending:
         if id(value := pending.pop()) not in seen:
             seen[id(value)] = value

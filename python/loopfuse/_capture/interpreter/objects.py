@@ -93,7 +93,7 @@ def attribute(interpreter: Interpreter, owner: Any, name: str) -> Any:
                 "read it into a variable before the loop",
             )
         return Bound(name, world.fix(owner)) if is_method else value
-    if isinstance(owner, Bound | Super) or type(owner).__module__.startswith("loopfuse._capture"):
+    if str(type(owner).__module__).startswith("loopfuse._capture"):
         if not hasattr(owner, "answer"):
             raise Refusal(
                 f"the step inspects `{name}` of a function",

@@ -98,7 +98,7 @@ def _is_shape(interpreter: Interpreter, value: Any) -> bool:
 
 def _equals_only_itself(value: Any) -> bool:
     kind: Any = type(value)
-    is_ours = kind.__module__.startswith("loopfuse")
+    is_ours = str(kind.__module__).startswith("loopfuse")
     return kind.__eq__ is object.__eq__ and kind.__ne__ is object.__ne__ and not is_ours
 
 

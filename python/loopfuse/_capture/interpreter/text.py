@@ -69,7 +69,7 @@ def formatted(interpreter: Interpreter, value: Any, specification: Any) -> Any:
 def is_reporting_method(receiver: Any, name: str) -> bool:
     for kind in type(receiver).__mro__:
         if name in vars(kind):
-            owner = kind.__module__.partition(".")[0], kind.__name__
+            owner = str(kind.__module__).partition(".")[0], kind.__name__
             return name in _REPORTING_METHODS.get(owner, ())
     return False
 

@@ -12,7 +12,7 @@ from loopfuse._plan.places import Attribute
 
 def _is_plain_object(value: Any) -> bool:
     kind = type(value)
-    is_ours = kind.__module__.startswith("loopfuse")
+    is_ours = str(kind.__module__).startswith("loopfuse")
     is_python = inspect.getattr_static(kind, "__new__") is object.__dict__["__new__"]
     return kind is SimpleNamespace or (is_python and not is_ours and kind.__module__ != "builtins")
 
