@@ -171,3 +171,15 @@ def test_ties_go_where_eagers_do(width):
         return [each.indices for each in (*ranked, x.topk(4, largest=False, sorted=False))]
 
     assert_same(*each_step(indices, xs))
+
+
+@pytest.mark.parametrize("divisor", [0.1, -0.1, 1e-30])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_remainders_at_every_magnitude(dtype, divisor):
+    """One number at a time: in eager's vectors, a quotient that overflows gives NaN."""
+    limits = torch.finfo(dtype)
+    exponents = torch.linspace(math.log2(limits.tiny), math.log2(limits.max) - 0.01, 64)
+    xs = torch.stack([exponents.to(dtype).exp2(), -exponents.to(dtype).exp2()])
+    fused, _ = each_step(lambda x: [x % divisor, x.fmod(divisor)], xs)
+    for ours, function in zip(fused, (torch.remainder, torch.fmod), strict=True):
+        assert ours.flatten().tolist() == [function(x, divisor).item() for x in xs.flatten()]
