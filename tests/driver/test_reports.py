@@ -19,6 +19,7 @@ import loopfuse
 from loop_cases import cases
 from loopfuse._driver.entry import MANY_CALLS
 from oracle import assert_fuses, assert_same, fallbacks, fusing, randn
+from small_models import line_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
@@ -427,6 +428,71 @@ def test_a_model_that_has_a_loop_does_not():
         for _ in range(2 * MANY_CALLS):
             model.start()
             model(randn(20, 2, 3))
+
+
+def calls_scriptable(xs):
+    return scriptable(xs) * 2
+
+
+def test_a_scripted_loop_is_reported_at_its_own_line():
+    scripted, xs = torch.jit.script(calls_scriptable), randn(30, 3)
+    with pytest.warns(loopfuse.FallbackWarning, match="loop in scriptable ") as caught:
+        loopfuse.compile(scripted)(xs)
+    assert (caught[0].filename, caught[0].lineno) == (__file__, line_of(scriptable, "for x"))
+
+
+def through_a_closure():
+    def helper(xs):
+        h = xs[0]
+        for x in xs:
+            h = plain(x, h)
+        return h
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, xs):
+            return helper(xs)
+
+    return Function
+
+
+class ThroughAnAttribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, xs):
+        return ThroughAnAttribute.helper(xs)
+
+    @staticmethod
+    def helper(xs):
+        h = xs[0]
+        for x in xs:
+            h = plain(x, h)
+        return h
+
+
+@pytest.mark.parametrize("function", [through_a_closure(), ThroughAnAttribute])
+def test_a_loop_behind_a_custom_function_is_reported_at_any_call(function):
+    compiled = loopfuse.compile(
+        lambda xs, is_used: function.apply(xs) if is_used else xs, strict=True
+    )
+    compiled(randn(30, 3), False)
+    with pytest.warns(loopfuse.FallbackWarning, match="(?s)loop in helper .*custom autograd"):
+        compiled(randn(30, 3), True)
+
+
+def test_a_loop_that_a_custom_function_is_handed_is_reported():
+    class Calling(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, loop, xs):
+            return loop(xs)
+
+    def handed(xs):
+        h = xs[0]
+        for x in xs:
+            h = plain(x, h)
+        return h
+
+    with pytest.warns(loopfuse.FallbackWarning, match="loop in handed "):
+        loopfuse.compile(lambda xs: Calling.apply(handed, xs), strict=True)(randn(30, 3))
 
 
 SCRIPTED = """

@@ -38,7 +38,6 @@ from loopfuse._source.origins import (
     has_hooks,
     is_compiled_function,
     is_library_code,
-    user_place,
 )
 
 Function = Callable[..., Any]
@@ -189,7 +188,7 @@ def _resolve_function(function: FunctionType) -> Function:
 
 
 _custom_functions: Any = WeakIdKeyDictionary()  # a converter for each `forward`
-_scripted: Any = WeakIdKeyDictionary()  # whether each module or function has a recurrence
+_scripted: Any = WeakIdKeyDictionary()  # the place of each module's or function's recurrence
 
 
 def _report_custom_function(kind: Any) -> None:
@@ -249,9 +248,9 @@ def _resolve_partial(partial: functools.partial[Any]) -> Function:
 
 def _resolve_scripted(function: Any) -> Function:
     if function not in _scripted:
-        _scripted[function] = unreachable.has_scripted_recurrence(function)
-    if _scripted[function]:
-        report(user_place(), unreachable.IN_TORCHSCRIPT)
+        _scripted[function] = unreachable.scripted_recurrence(function)
+    if (place := _scripted[function]) is not None:
+        report(place, unreachable.IN_TORCHSCRIPT)
     return function
 
 

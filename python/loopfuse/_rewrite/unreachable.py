@@ -3,6 +3,8 @@
 import ast
 import dis
 import inspect
+import linecache
+import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -10,9 +12,10 @@ from typing import Any
 from torch._library import custom_ops
 
 from loopfuse._errors import Line, Place, Refusal
+from loopfuse._plan.places import get_place
 from loopfuse._source import names
 from loopfuse._source.definitions import definition_of
-from loopfuse._source.origins import SUSPENDS, is_library_code
+from loopfuse._source.origins import SUSPENDS, is_library_code, is_users_module, user_place
 
 DEEPEST_HELPER = 2  # calls; further down, a loop is as likely to be one that never runs
 
@@ -43,6 +46,8 @@ IN_TORCHSCRIPT = Refusal(
 
 
 _SCRIPTED_VIEWS = ("aten::select", "aten::slice")
+_DEFINITION = re.compile(r"^\s*def (\w+)", re.MULTILINE)
+_SOURCE_RANGE = re.compile(r'File "(.+)", line (\d+)')
 
 
 def is_generator(code: CodeType) -> bool:
@@ -69,6 +74,19 @@ def _is_recurrence(loop: ast.For | ast.While) -> bool:
     return is_counted and bool(state)
 
 
+def _named_by(function: FunctionType) -> list[Any]:
+    """Its globals and its closure, and what it may take from the classes and modules among them."""
+    words = function.__code__.co_names
+    cells = function.__closure__ or ()
+    values = [
+        *map(function.__globals__.get, words),
+        *(get_place(c, "cell_contents") for c in cells),
+    ]
+    owners = [v for v in values if is_users_module(v) or issubclass(type(v), type)]
+    members = (inspect.getattr_static(owner, word, None) for owner in owners for word in words)
+    return values + [m.__func__ if type(m) in (staticmethod, classmethod) else m for m in members]
+
+
 def recurrence_in(function: Any, depth: int = DEEPEST_HELPER) -> Place | None:
     """The first loop, here or in a helper, in which a step reads what the one before it left."""
     function = inspect.unwrap(function) if isinstance(function, FunctionType) else None
@@ -77,7 +95,7 @@ def recurrence_in(function: Any, depth: int = DEEPEST_HELPER) -> Place | None:
     for node in ast.walk(definition_of(function) or ast.Pass()):
         if isinstance(node, ast.For | ast.While) and _is_recurrence(node):
             return Place(Line(function.__code__.co_filename, node.lineno), function.__name__)
-    helpers = map(function.__globals__.get, function.__code__.co_names if depth else ())
+    helpers = _named_by(function) if depth else []
     return next(filter(None, (recurrence_in(helper, depth - 1) for helper in helpers)), None)
 
 
@@ -115,7 +133,17 @@ def _has_scripted_state(loop: Any) -> bool:
     return any("Tensor" in value.type().annotation_str for value in stored)
 
 
-def has_scripted_recurrence(scripted: Any) -> bool:
-    """Whether one of its loops leaves a tensor for the next step, other than a sum."""
+def _place_of_scripted(loop: Any) -> Place:
+    """The caller's, if the loop's source is not at hand."""
+    if (found := _SOURCE_RANGE.search(loop.sourceRange())) is not None:
+        line = Line(found[1], int(found[2]))
+        if functions := _DEFINITION.findall("".join(linecache.getlines(line.file)[: line.number])):
+            return Place(line, functions[-1])
+    return user_place()
+
+
+def scripted_recurrence(scripted: Any) -> Place | None:
+    """The first of its loops that leaves a tensor for the next step, other than a sum."""
     graph = scripted.inlined_graph  # its nodes live only as long as it does
-    return any(map(_has_scripted_state, _scripted_loops(graph)))
+    loop = next(filter(_has_scripted_state, _scripted_loops(graph)), None)
+    return None if loop is None else _place_of_scripted(loop)

@@ -177,6 +177,7 @@ def check_encoder_masks(
             raise Refusal(
                 "an encoder layer in inference has a mask that adds finite numbers",
                 "use a mask of booleans, or call its `self_attn` yourself",
+                only_warns=True,
             )
     return NotImplemented
 
