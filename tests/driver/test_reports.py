@@ -160,6 +160,45 @@ def warns_of_torchscript(xs):
     return torch.jit.script(scriptable)(xs)
 
 
+def warns_of_a_rare_edit_that_no_kernel_can_make(xs):
+    h, bias = xs[0], xs[0, 0].clone().expand(2, 3)
+    for t, x in enumerate(xs):
+        h = plain(x, h) + bias
+        if t % 20 == 0:
+            bias[0] += 1
+    return h
+
+
+def warns_of_a_dict_by_name_that_is_counted(xs):
+    h, log = xs[0], {}
+    for t, x in enumerate(xs):
+        log[f"h{t}"] = h = plain(x, h) / (1 + len(log))
+    return h
+
+
+ENCODER = nn.TransformerEncoderLayer(3, 1, 4, 0.0, dtype=torch.float64).eval()
+
+
+def warns_of_an_encoder_with_a_finite_mask(xs):
+    h, mask = xs[0], -torch.ones(2, 2, dtype=torch.float64).triu(1)
+    with torch.no_grad():
+        for x in xs:
+            h = ENCODER(h + x, mask)
+    return h
+
+
+class ByStrides(torch.distributions.Normal):
+    def log_prob(self, value):
+        return super().log_prob(value if value.is_contiguous() else value.contiguous())
+
+
+def warns_of_a_subclass_that_the_library_calls(xs):
+    h = xs[0]
+    for x in xs:
+        h = torch.distributions.Independent(ByStrides(h, 1.0), 0).log_prob(x).tanh()
+    return h
+
+
 # And these it raised for.
 
 

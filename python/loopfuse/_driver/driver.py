@@ -73,6 +73,7 @@ class Driver:
         known = None
         try:
             known, stretch = self._find_plan(offer)
+            self.account.only_warns |= known.plan.only_warns
             self.next_offer = self._take(known, stretch, frame)
         except Refusal as refusal:
             refuser = known if known is not None and known.refusal is not None else None

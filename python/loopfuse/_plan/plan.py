@@ -69,6 +69,9 @@ class Plan:
     conditions: Sequence[Condition]
     invariants: Invariants
     is_reusable: bool  # whether the guard sees all that the step depends on
+    # Even with `strict=True`, whatever keeps it from running: the first release went another way
+    # at something that this step does, and may have run the loop.
+    only_warns: bool
 
     # The plan of a refused step has these, and leaves all later fields empty.
     refusal: Refusal | None = None

@@ -289,6 +289,7 @@ def _dict_method(
 ) -> Any:
     world = interpreter.world
     if args and (moving := _moving_key(interpreter, args[0])) is not None:
+        interpreter.recorder.only_warns |= not is_integer(moving.value)
         if (value := _by_moving_key(interpreter, mapping, name, moving, args[1:])) is not MISSING:
             return value
         if name == "__setitem__" or type(get_place(mapping, moving.value)) is Tensor:

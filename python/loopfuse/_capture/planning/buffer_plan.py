@@ -106,6 +106,7 @@ def guard_copied_containers(draft: Draft) -> None:
                 raise Refusal(
                     f"the step changes a list or dict that is also in `{reads[0].label}`",
                     "change a copy of it",
+                    only_warns=True,
                 )
 
 

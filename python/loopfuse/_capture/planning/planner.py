@@ -76,6 +76,7 @@ def make_plan(draft: Draft) -> Plan:
         conditions=tuple(c for c in world.conditions if not is_late(c.scalar)),
         invariants=draft.invariants,
         is_reusable=not draft.interpreter.ran_hidden_code,
+        only_warns=draft.recorder.only_warns,
         scalars=tuple(scalar for scalar in world.scalars if not is_late(scalar)),
         late=late_values(draft),
         python_draws=world.draws if world.draws.calls else None,

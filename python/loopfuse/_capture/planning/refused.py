@@ -32,6 +32,7 @@ def refused_plan(
         conditions=conditions,
         invariants=invariants,
         is_reusable=not (depends_on_flags or is_unguarded),
+        only_warns=world.recorder.only_warns,
         refusal=refusal,
         loose_guard=compile_guard(world, [], is_loose=True),
         depends_on_numbers_only=not world.draws.calls

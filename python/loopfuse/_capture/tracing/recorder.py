@@ -116,6 +116,7 @@ class Recorder(TorchDispatchMode):
         self.sides: tuple[Side, ...] = ()  # that the step is on, from the innermost branch out
         self.edit_masks: dict[int, list[Any]] = {}  # the mask of each edit, by the edited root
         self.checking = False  # whether a value that is read now only decides about an error
+        self.only_warns = False  # as in `Plan`
         self.replayable = True
         self.captures_unknown = False
         self.layout_dependent: set[int] = set()  # views that other strides would make copies
@@ -445,6 +446,7 @@ class Recorder(TorchDispatchMode):
                 "which tensor an in-place edit reaches depends on the step", "write `x = x + y`"
             )
         if sides:
+            self.only_warns = True
             with self:
                 copy = self._edit(name, arguments | {written: target.clone()}, written, function)
                 value = self.where_taken(sides, copy, target)
