@@ -187,6 +187,10 @@ def test_lazy_properties_and_divergences_of_subclasses():
     assert_follows(step)
 
 
+def test_a_one_hot_sample_whose_classes_differ_from_step_to_step():
+    assert_follows(lambda x, h: x + scored(D.OneHotCategoricalStraightThrough(logits=h)))
+
+
 def test_a_subclass_still_validates_its_arguments():
     xs, h = (each.detach().abs() for each in arguments())
     xs[20] = -1

@@ -172,12 +172,6 @@ def call_torch(
         return left.shape == right.shape and number_in(interpreter, (left == right).all())
     if name == "item":
         return number_in(interpreter, args[0])
-    if (
-        name == "one_hot"
-        and (classes := interpreter.world.fix((*args, kwargs.get("num_classes", -1))[1])) > 0
-    ):
-        # Whole, because its parts read the largest index to check it.
-        return interpreter.recorder.record(torch.ops.aten.one_hot.default, args[0], classes)
     if name in _FILLED and len(args) > _FILLED[name]:
         number = args[_FILLED[name]]
         is_in_list = type(number) is list and len(number) == 1 and varies(number[0])

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _get_current_dispatch_mode
@@ -80,6 +81,9 @@ class FunctionFilter(TorchFunctionMode):
             raise Refusal("a tensor is made from a list of tensors", "use torch.stack")
         if func is torch.autograd.grad:
             return _gradients(recorder, *args, **kwargs)
+        if func is one_hot and args and (classes := (*args, kwargs.get("num_classes", -1))[1]) > 0:
+            # Whole, because its parts read the largest index to check it.
+            return recorder.record(torch.ops.aten.one_hot.default, args[0], classes)
         if func is Tensor.requires_grad_:
             return recorder.derivatives.mark(recorder.input_index(args[0]), *args, **kwargs)
         return func(*args, **kwargs)
