@@ -56,9 +56,13 @@ Resizer choose_probes(Recording recording) {
   for (const RecordedTensor& tensor : recording.tensors) {
     taken.insert(taken.end(), tensor.shape.begin(), tensor.shape.end());
   }
+  // Each grows by another amount, which tells `a - 1` from `b - 7` where the two are equal.
   Resizer probes;
+  std::set<int64_t> growths;
   for (const Extent& extent : extents) {
-    least = fresh_witness(least, taken);
+    do {
+      least = fresh_witness(least, taken);
+    } while (!growths.insert(least - extent.witness).second);
     probes.replace(extent.witness, least);
   }
   return probes;
@@ -190,15 +194,20 @@ class Generaliser {
       return constant(graph, number, DType::Int64);
     }
     const bool is_whole = number == std::floor(number) && std::abs(number) < kEndOfAnySlice;
+    Ints shifts;
     for (int64_t shift = -kLargestShift; is_whole && shift <= kLargestShift; ++shift) {
       const int64_t size = static_cast<int64_t>(number) - shift;
       auto expected = static_cast<double>(to_probe_(size) + shift);
       expected = node.dtype == DType::Float32 ? static_cast<float>(expected) : expected;
       if (expected == probed) {
-        return value_of_size(graph, size) + static_cast<double>(shift);
+        shifts.push_back(shift);
       }
     }
-    refuse(node);
+    if (shifts.size() != 1) {
+      refuse(node);
+    }
+    return value_of_size(graph, static_cast<int64_t>(number) - shifts[0]) +
+           static_cast<double>(shifts[0]);
   }
 
   Value value_of_size(Graph& graph, int64_t size) {

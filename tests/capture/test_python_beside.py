@@ -24,6 +24,15 @@ def loop_pythons_random(xs, h, w):
     return h, generator.random()
 
 
+def loop_over_the_elements_of_a_list_of_numbers(xs, h, w):
+    columns = [[] for _ in h]
+    for x in xs:
+        h = cell(x, h, w)
+        for row, best in enumerate(h.argmax(1).tolist()):
+            columns[row].append(best)
+    return h, columns
+
+
 def loop_draws_in_a_branch(xs, h, w):
     generator = np.random.default_rng(3)
     for t, x in enumerate(xs):

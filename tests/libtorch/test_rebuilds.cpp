@@ -55,7 +55,7 @@ TEST_CASE("new floats and new source lengths need no kernel after two calls") {
 
 TEST_CASE("one warning says which argument makes a scan build again and again") {
   const EmptyCache cache;
-  const Warnings warnings;
+  Warnings warnings;
   for (int64_t shift = 1; shift < 7; ++shift) {
     const Step step = [&](const Tensors& s, const Tensors&) -> Result {
       return {{(s[0] * 0.734 + s[0].roll(shift, 1)).tanh()}, {}};

@@ -1,5 +1,6 @@
 """Goes through containers by guarded reads, and makes plain values of them."""
 
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from loopfuse._capture.interpreter.members import special_method
 from loopfuse._capture.interpreter.values import DictView
 from loopfuse._errors import Refusal
 from loopfuse._plan.places import MISSING, is_constant
-from loopfuse._plan.scalars import Scalar
+from loopfuse._plan.scalars import Scalar, is_array
 
 LONGEST_CONTAINER = 512  # each element is one more line of the guard, on every call
 
@@ -59,6 +60,11 @@ def iterate(interpreter: Interpreter, iterable: Any) -> Iterator[Any]:
         return iter(iterable)
     if is_constant(iterable):
         return iter(iterable)
+    if isinstance(iterable, Scalar) and (is_array(iterable.value) or type(iterable.value) is list):
+        world = interpreter.world
+        length = world.assume(world.compute(len, iterable))
+        if length <= LONGEST_CONTAINER:
+            return (world.compute(operator.getitem, iterable, i) for i in range(length))
     if isinstance(iterable, DictView):
         return _view_items(interpreter, iterable)
     if isinstance(iterable, Iterator):
