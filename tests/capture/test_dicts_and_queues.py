@@ -254,6 +254,20 @@ def test_it_is_right_and_reported(name):
     assert fate_when_right(globals()[name], randn(STEPS, 2, 3), randn(2, 3))["warns"]
 
 
+@pytest.mark.parametrize(
+    ("total", "eager_steps"), [(lambda q: torch.stack(list(q)).sum(0), 2), (sum, 40)]
+)
+def test_a_short_deque_fuses_while_it_fills_or_else_once_it_is_full(total, eager_steps):
+    def loop(xs, h):
+        recent = deque(maxlen=40)
+        for x in xs:
+            recent.append(h)
+            h = cell(x, total(recent) / 40)
+        return h, list(recent)
+
+    assert_fuses(loop, randn(100, 2, 3), randn(2, 3), eager_steps=eager_steps)
+
+
 def test_a_dict_in_a_short_loop():
     assert_fuses(fuses_a_dict_that_is_read_back, randn(10, 2, 3), randn(2, 3))
 

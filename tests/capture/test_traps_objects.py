@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from loop_cases import cases, check_trap, ends_early, falls_back, fuses, fuses_in_part
+from loop_cases import cases, check_trap, ends_early, falls_back, fuses
 
 
 @falls_back
@@ -29,7 +29,7 @@ def trap_list_shrinks_while_reversed(xs, h):
     return h
 
 
-@fuses_in_part
+@fuses
 def trap_deque_changes_between_runs(xs, h):
     for maxlen in (2, None):
         window = collections.deque([h, h * 2], maxlen)

@@ -190,6 +190,9 @@ def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
         refusal = _refusal_for(error, is_step_over=draft is not None)
     if hints.is_outdated:
         raise RecordAgain
+    if world.could_wait:
+        hints.awaits_queues = True
+        raise RecordAgain
     if isinstance(refusal, RecordingRaised) and world.axes.all:  # perhaps because of a witness
         _free_more_sizes(world)
         refusal = differs("a tensor that has to fit another")

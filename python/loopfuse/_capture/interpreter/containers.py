@@ -225,8 +225,7 @@ def part_of(interpreter: Interpreter, queue: Buffer, start: Any = None, stop: An
 
 
 def long_queue(interpreter: Interpreter, value: Any) -> Buffer | None:
-    read = interpreter.world.outside.get(id(value))
-    is_long = read is not None and read.path in interpreter.world.hints.long_queues
+    is_long = id(value) in interpreter.world.long_queues
     return interpreter.buffers.growing(value) if is_long else None
 
 

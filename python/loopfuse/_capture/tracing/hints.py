@@ -11,8 +11,9 @@ class Hints:
     counters: set[tuple[Any, ...]] = field(default_factory=set)  # paths of numbers that change
     growing: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that grow
     queues: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that shift
-    long_queues: set[Any] = field(default_factory=set)  # those followed as lists that grow
-    popped: set[Any] = field(default_factory=set)  # those of them that the step pops
+    resized: set[Any] = field(default_factory=set)  # paths of queues whose length changes
+    popped: set[Any] = field(default_factory=set)  # paths of long queues that the step pops
+    awaits_queues: bool = False  # whether the step cannot be fused while a deque fills
     split_windows: set[Any] = field(default_factory=set)  # read element by element
     tails: dict[Any, tuple[int, int]] = field(default_factory=dict)  # an axis, and how much is read
     gathered: set[Any] = field(default_factory=set)  # subscripts that index at run time

@@ -51,6 +51,7 @@ from loopfuse._plan.scalars import (
 )
 
 LONGEST_QUEUE = 64  # each element is a carry, which the kernel copies at every step
+LONGEST_WAIT = 32  # steps in PyTorch while a deque fills, rather than a kernel for those
 MOST_PICKED_BYTES = 64 << 10  # per step: a launch stacks them, which eager need not
 USED_TOO_EARLY = DependsOnValues(
     "the step needs a Python number from a tensor that changes, before a kernel could give it",
@@ -147,6 +148,8 @@ class World:
         self.fresh: dict[int, Any] = {}  # made on this side of a branch, so the other has none
         self.merges: list[Merge] = []
         self.queues: dict[int, Any] = {}  # the copy that the step edits, by the real one
+        self.long_queues: set[int] = set()  # that are followed as lists that grow
+        self.could_wait = False  # for one of them to fill, and then be copied
         self.asked: set[tuple[int, Any]] = set()  # places whose existence the step tested
         self.is_in_backward = False  # of a custom Function
         self.backward_reads: list[tuple[int, Any]] = []  # the read of each holder, and the key
@@ -294,14 +297,18 @@ class World:
 
     def _present_queue(self, read: Read) -> None:
         """The step edits a copy of a short queue. Any other is followed as a list that grows."""
-        queue = read.real
+        queue, path, hints = read.real, read.path, self.hints
         maxlen = self.test(queue, _MAXLEN) if type(queue) is deque else None
-        if max(len(queue), maxlen or 0) > LONGEST_QUEUE or read.path in self.hints.long_queues:
-            self.hints.long_queues.add(read.path)
-            self.hints.growing.add(read.path)
+        is_long = max(len(queue), maxlen or 0) > LONGEST_QUEUE or path in hints.resized
+        if not is_long and type(queue) is deque and self.test(queue, _is_filling):
+            is_empty = not self.test(queue, bool)  # a history starts from an element
+            if is_empty or hints.awaits_queues or (maxlen or 0) - len(queue) <= LONGEST_WAIT:
+                raise StillFilling(f"`{read.label}` is not full", "fill it before the loop")
+            is_long = self.could_wait = self.recorder.only_warns = True
+        if is_long:
+            self.long_queues.add(id(queue))
+            hints.growing.add(path)
             return
-        if type(queue) is deque and self.test(queue, _is_filling):
-            raise StillFilling(f"`{read.label}` is not full", "fill it before the loop")
         elements = [self.read(queue, key) for key in self.keys(queue)]
         self.queues[id(queue)] = deque(elements, maxlen) if type(queue) is deque else elements
 
@@ -310,7 +317,7 @@ class World:
         for identity, copy in self.queues.items():
             read = self.outside[identity]
             if len(copy) != len(read.real):
-                self.hints.long_queues.add(read.path)
+                self.hints.resized.add(read.path)
                 raise RecordAgain
             for position, value in enumerate(copy):
                 self.write(read.real, position, value)
