@@ -57,6 +57,10 @@ class PicksObject(NotTimeLoop):
     """Each step uses another layer or parameter."""
 
 
+class HoldsLongerLoop(Refusal):
+    """The inner loop is more likely to be the one over time."""
+
+
 class StepsDiffer(Refusal):
     """Steps differ in their shapes or options, as those of a loop over lags or layers do."""
 

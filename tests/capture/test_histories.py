@@ -305,6 +305,61 @@ def loop_greedy_tokens(xs, h, w):
     return h, tokens
 
 
+def loop_cat_several_times_a_step(xs, h, w):
+    signal = h[:, :0]
+    for x in xs:
+        for _ in range(3):
+            h = cell(x, h, w)
+            signal = torch.cat([signal, h], 1)
+    return signal
+
+
+def loop_far_lags_of_a_cat_that_is_made_twice(xs, h, w):
+    past = xs.repeat(3, 1, 1)
+    for x in xs:
+        whole = torch.cat([past, (piece := h[None])])
+        h = cell(x, whole[(slice(-70, -69), 0)] + whole[-3], w)
+        past = torch.cat([past, piece])
+    return past
+
+
+def loop_list_as_a_delay_line_with_a_table(xs, h, w):
+    line, delays = list(xs[:7].unbind()), list((torch.arange(9) * 5 % 7).int())
+    at = phase = 0
+    outputs = []
+    for x in xs:
+        outputs.append(x + line[int((at + delays[phase]) % 7)] @ w)
+        at, phase = (at + 1) % 7, (phase + 1) % 9
+        line[at] = outputs[-1].tanh()
+    return outputs, line
+
+
+def loop_list_whose_slot_is_read_and_then_written(xs, h, w):
+    line = [h] * 5
+    for t, x in enumerate(xs):
+        line[t % 5] = cell(x, line[t % 5], w)
+        h = h + line[t % 5] * line[(t + 2) % 5]
+    return h, line
+
+
+def loop_lists_of_positions(xs, h, w):
+    out = torch.zeros_like(xs)
+    for t in range(1, len(xs)):
+        h = cell(xs[[t]][0] + xs[[t - 1, 0], :].sum(0), h, w)
+        out[[t]] = h[None]
+    return out
+
+
+def loop_over_more_lags_than_steps(xs, h, w):
+    window = xs.repeat(2, 1, 1)[:40]
+    for x in xs:
+        lags = []
+        for lag in range(40):
+            lags.append(window[-1 - lag])
+        window = torch.cat([window[1:], cell(x, torch.stack(lags).mean(0), w)[None]])
+    return window
+
+
 def arguments(steps=STEPS):
     torch.manual_seed(0)
     w = randn(WIDTH, WIDTH, grad=False) / 2

@@ -40,7 +40,6 @@ def lagged(steps):
 QUEUE = "h = ys.pop(0) * 0.5 + x\nys.append(h)"
 PAST = {
     "operations": ("h = h.sin()\n" * (MAX_CALLS + 1), f"more than {MAX_CALLS} operations"),
-    "lag": (lagged(LONGEST_LAG + 1), f"more than {LONGEST_LAG} steps before"),
     "queue": ("h = ys.pop() * 0.5 + x\nys.insert(0, h)", f"over {LONGEST_QUEUE} elements"),
     "recursion": ("h = descend(h + x, 500)", "nested too deeply"),
     "expression": ("h = h" + " + x" * 600, "nested too deeply"),

@@ -161,10 +161,10 @@ def arguments():
 
 @pytest.mark.parametrize("loop", cases(globals(), "loop_"))
 def test_fuses(loop):
-    assert_fuses(loop, *arguments())
+    assert_fuses(loop, *arguments(), eager_steps=4)
 
 
 @pytest.mark.parametrize("loop", cases(globals(), "loop_"))
 def test_fuses_without_gradients(loop):
     with torch.no_grad():
-        assert_fuses(loop, *(tensor.detach() for tensor in arguments()))
+        assert_fuses(loop, *(tensor.detach() for tensor in arguments()), eager_steps=4)

@@ -100,7 +100,7 @@ def trap_property_behind_and(xs, h):
     return h, counted.reads
 
 
-@falls_back
+@fuses
 def trap_property_in_a_masked_assignment(xs, h):
     counted = Counted()
     for x in xs:

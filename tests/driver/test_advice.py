@@ -56,9 +56,9 @@ CASES = {
         "h = (x + h.mean().round()).tanh()",
     ),
     "selecting by a mask": (
-        "h = (x + h[h > 0].sum()).tanh()",
-        "use torch.where",
-        "h = (x + torch.where(h > 0, h, 0).sum()).tanh()",
+        "h = (x + h[h > 0].cumsum(0).amax()).tanh()",
+        "torch.where",
+        "h = (x + torch.where(h > 0, h, 0).flatten().cumsum(0).amax()).tanh()",
     ),
     "strides": (
         "h = (x + h.as_strided((3, 1), (4, 1))).tanh()",
@@ -105,7 +105,10 @@ CASES = {
         },
     ),
     "a long lag": (
-        {"before": "log = list(xs[:40].unbind())", "step": "h = x + log[-40].sin(); log.append(h)"},
+        {
+            "before": "log = dict(enumerate(xs[:40]))",
+            "step": "h = x + log[t].sin(); log[t + 40] = h",
+        },
         "use `ring[t % lag]`",
         {
             "before": "ring = xs[:40] * 1",

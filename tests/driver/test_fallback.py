@@ -17,7 +17,7 @@ from small_models import by_strides, line_of
 def growing(xs):
     history = xs[0]
     for x in xs:
-        history = torch.cat([history, x * history.mean()], dim=1)
+        history = torch.cat([x * history.mean(), history], dim=1)
     return history
 
 

@@ -282,7 +282,9 @@ def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("LOOPFUSE_CACHE", str(tmp_path))
 
 
-def test_warning_names_the_number_and_later_builds_are_put_off(empty_cache):
+def test_warning_names_the_number_and_later_builds_are_put_off(empty_cache, monkeypatch):
+    monkeypatch.setattr(rebuilds, "TOO_MANY_BUILDS", rebuilds.MANY_BUILDS)
+
     def run(h, shift):
         for _ in range(200):
             h = torch.tanh(0.731 * h + h.roll(shift, 1))

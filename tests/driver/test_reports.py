@@ -57,10 +57,10 @@ class Stateful(nn.Module):
 
 
 def warns_of_a_long_lag(xs):
-    out = []
+    out = {}
     for n, x in enumerate(xs):
-        out.append(x + 0.5 * out[n - 70] if n >= 70 else x)
-    return torch.stack(out)
+        out[n] = x + 0.5 * out[n - 40] if n >= 40 else x
+    return list(out.values())
 
 
 def warns_of_a_loop_in_a_generator(xs):
@@ -246,7 +246,9 @@ def test_its_steps_are_counted(loop):
     before = loopfuse.stats()
     with fallbacks():
         loopfuse.compile(loop)(randn(100, 2, 3))
-    assert loopfuse.stats().eager_steps - before.eager_steps == 100
+    after = loopfuse.stats()
+    assert after.eager_steps - before.eager_steps >= 60
+    assert after.eager_steps + after.fused_steps - before.eager_steps - before.fused_steps == 100
 
 
 def test_many_short_runs_are_reported():
@@ -257,7 +259,7 @@ def test_many_short_runs_are_reported():
         return h
 
     with pytest.warns(loopfuse.FallbackWarning, match="different shapes"):
-        loopfuse.compile(ragged)([randn(1 + t // 3) for t in range(60)])
+        loopfuse.compile(ragged)([randn(1 + t // 3, 1 + t // 3 % 2) for t in range(60)])
 
 
 LAYERS = nn.ModuleList(nn.Linear(3, 3, dtype=torch.float64) for _ in range(12))
@@ -316,7 +318,7 @@ def test_a_loop_that_is_not_over_time_is_not_reported(loop):
     xs, before = randn(40, 2, 3), loopfuse.stats()
     for strict in (False, True):
         assert_same(loopfuse.compile(loop, strict=strict)(xs), loop(xs))
-    assert loopfuse.explain(loop, xs).loops == []
+    assert all(report.fused for report in loopfuse.explain(loop, xs).loops)
     assert loopfuse.stats().eager_steps == before.eager_steps
 
 
@@ -411,12 +413,12 @@ def test_each_new_cause_gets_a_warning_and_a_mended_model_fuses_at_once():
 def test_a_model_that_a_number_or_a_flag_mends_fuses_at_once():
     @loopfuse.compile
     def loop(xs, lag, logs):
-        out = list(xs[:40].unbind())
-        for x in xs:
-            out.append(x + 0.5 * out[-lag].tanh())
+        out = dict(enumerate(xs[:40]))
+        for t, x in enumerate(xs, 40):
+            out[t] = x + 0.5 * out[t - lag].tanh()
             if logs:
-                out[-1].stride()
-        return out[-1]
+                out[t].stride()
+        return out[t]
 
     xs, no, yes = randn(50, 2), torch.tensor(False), torch.tensor(True)
     for broken in ((40, no), (2, yes)):
@@ -439,7 +441,7 @@ def test_event_driven_code_is_pointed_to_the_simulator():
         while now < 20:
             wait = (1 - v).abs().min() + 0.5
             v, now = (v + wait) % 1, now + wait
-            v = v + v[v > 0.9].sum()
+            v = v + v[v > 0.9].cumsum(0).sum()
         return v
 
     for loop in (by_queue, by_earliest):

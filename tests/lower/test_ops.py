@@ -18,6 +18,10 @@ def edit_through_detach(h, w):
     return (h,)
 
 
+def test_an_edit_through_detach():
+    check_case(edit_through_detach)
+
+
 def edit_through_strides(h, w):
     h = h * 2
     h.as_strided((2,), (1,)).zero_()
@@ -27,7 +31,6 @@ def edit_through_strides(h, w):
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (edit_through_detach, "detach"),
         (edit_through_strides, "cannot be recorded"),
         (lambda h, w: (h.detach().to(torch.float8_e5m2).double(),), "float8_e5m2"),
     ],

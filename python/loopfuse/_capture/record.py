@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from loopfuse._capture.interpreter.base import Interpreter
-from loopfuse._capture.interpreter.syntax import SyntaxWalker
+from loopfuse._capture.interpreter.syntax import MAX_STATEMENTS, SyntaxWalker
 from loopfuse._capture.planning.draft import Draft
 from loopfuse._capture.planning.planner import make_plan
 from loopfuse._capture.planning.refused import refused_plan
@@ -63,6 +63,7 @@ class Offer:
     steps: int  # that remain, at most
     first_argument: str = ""
     guessed_right: int = 0  # steps since a launch last guessed a path wrongly
+    unrolls_all: bool = False  # whether a longer loop in the step has proved not to be over time
 
     @property
     def may_pick(self) -> bool:
@@ -170,6 +171,7 @@ def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
     world.root("variables", offer.variables)
     world.root("items", items)
     length = UNROLLED_IN_WHILE if offer.stream is None else offer.steps
+    length = MAX_STATEMENTS if offer.unrolls_all else length
     interpreter = SyntaxWalker(world, length, trusts_hidden_code=site.is_function)
     scope = Scope(world, site.place.line.file, offer.module, offer.variables, site.local_names)
     scope.live, scope.first = site.live, offer.first_argument

@@ -11,7 +11,14 @@ from loopfuse._driver.history import KnownPlan, history_of
 from loopfuse._driver.modes import refuse_anomaly_mode
 from loopfuse._driver.policy import NEVER, Policy
 from loopfuse._driver.state_probe import MOST_UNLIKE_LAYERS
-from loopfuse._errors import DependsOnValues, InternalError, Refusal, StepRaised, StepsDiffer
+from loopfuse._errors import (
+    DependsOnValues,
+    HoldsLongerLoop,
+    InternalError,
+    Refusal,
+    StepRaised,
+    StepsDiffer,
+)
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream
@@ -51,6 +58,7 @@ class Driver:
         self.policy = Policy(site, self._history, length)
         self.position, self.next_offer = 0, self.policy.first_offer()
         self._primed: tuple[Plan, int] | None = None  # a plan, and where its first step ended
+        self._unrolls_all = False
         if (observer := current.observer) is not None:
             observer.entered(site.place, self)
 
@@ -71,6 +79,9 @@ class Driver:
             self.next_offer = self.policy.after_inner_time_loop()
             return {}
         known = None
+        offer.unrolls_all = self._unrolls_all = self._unrolls_all or isinstance(
+            self.account.refusal, HoldsLongerLoop
+        )
         try:
             known, stretch = self._find_plan(offer)
             self.account.only_warns |= known.plan.only_warns

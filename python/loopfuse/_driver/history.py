@@ -9,7 +9,7 @@ from loopfuse import _core
 from loopfuse._capture.record import Offer, record
 from loopfuse._driver.modes import current_modes
 from loopfuse._driver.rebuilds import Rebuilds
-from loopfuse._errors import PicksObject, Place, Refusal
+from loopfuse._errors import HoldsLongerLoop, PicksObject, Place, Refusal
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.site import Site
 from loopfuse._plan.stretch import Stretch
@@ -52,6 +52,8 @@ class KnownPlan:
     def match(self, offer: Offer, items: list[Any]) -> Stretch | None:
         """The offered steps that it holds for, if any."""
         if isinstance(self.refusal, PicksObject) and offer.may_pick and not self.could_pick:
+            return None
+        if isinstance(self.refusal, HoldsLongerLoop) and offer.unrolls_all:
             return None
         if (values := self.plan.guard(offer.variables, items)) is None:
             return None

@@ -66,7 +66,7 @@ class Policy:
     def puts_off_build(self, known: KnownPlan, calls: int) -> bool:
         """Where builds are frequent, a plan has to earn its own: it may never be used again."""
         is_spared = known.has_launched or self._is_strict or current.observer is not None
-        if is_spared or not self._history.rebuilds.is_frequent:
+        if is_spared or not self._history.rebuilds.are_frequent(known.plan.particulars):
             return False
         known.deferred_calls += calls
         return known.deferred_calls < CALLS_PER_BUILD

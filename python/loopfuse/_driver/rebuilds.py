@@ -9,6 +9,7 @@ from loopfuse._reports import report_rebuilds
 from loopfuse._session import current
 
 MANY_BUILDS = 5  # each in another call of the model, and for another value
+TOO_MANY_BUILDS = 12  # in a row: more than the points of most sweeps
 CALLS_PER_BUILD = 100_000  # PyTorch makes about so many, with gradients, while kernels are built
 
 
@@ -26,25 +27,27 @@ class Rebuilds:
     """For one loop."""
 
     def __init__(self) -> None:
-        self.is_frequent = False
-        self._built: list[Particulars] = []  # of the latest plans that needed a kernel
+        self._built: list[Particulars] = []  # the latest plans that needed a kernel, of one kind
+        self._in_a_row = 0
         self._last_call = -1
         self._has_warned = False
 
+    def are_frequent(self, particulars: Particulars) -> bool:
+        """Whether this plan too is likely to need a kernel, and to be used only once."""
+        is_long_run = self._has_warned and self._in_a_row >= TOO_MANY_BUILDS
+        return is_long_run and particulars.kind == self._built[-1].kind
+
     def note_first_launch(self, particulars: Particulars, has_built: bool, place: Place) -> None:
         if not has_built:
-            self.is_frequent = False
+            self._in_a_row = 0
             return
-        # Layers that share a loop build in one call, and a new model has other weights.
-        if self._last_call == current.calls:
+        if self._last_call == current.calls:  # layers that share a loop build in one call
             return
         self._last_call = current.calls
-        alike = [other for other in self._built if other.weights == particulars.weights]
-        self._built = [*alike[-2 * MANY_BUILDS :], particulars]
-        if (cause := self._cause()) is None:
-            return
-        self.is_frequent = True
-        if not self._has_warned and current.observer is None:
+        alike = [other for other in self._built if other.kind == particulars.kind]
+        self._in_a_row = self._in_a_row + 1 if alike else 1
+        self._built = [*alike[-TOO_MANY_BUILDS:], particulars]
+        if not self._has_warned and current.observer is None and (cause := self._cause()):
             self._has_warned = True
             report_rebuilds(place, *cause)
 

@@ -146,18 +146,30 @@ class _Nesting:
     depth: int = 0
     deepest: int = 0
     calls: int = 0
+    changes: int = 0  # how often an inner call has taken or given other tensors than the last
+    _passed: Any = None
 
-    def enter(self) -> None:
+    def _note_passed(self, values: Any) -> None:
+        tensors = [id(leaf) for leaf in pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+        self.changes += not tensors or tensors != self._passed  # with none, objects hold the state
+        self._passed = tensors
+
+    def enter(self, frame: FrameType) -> None:
         self.depth += 1
         self.calls += 1
         self.deepest = max(self.deepest, self.depth)
+        if 1 < self.depth == self.calls:
+            self._note_passed(list(frame.f_locals.values()))
 
     def leave(self, frame: FrameType, result: Any) -> None:
         self.depth -= 1
+        is_chain = self.deepest == self.calls
         if self.depth > 0:
+            if is_chain:
+                self._note_passed(result)
             return
-        steps, is_chain = self.deepest - 1, self.deepest == self.calls
-        self.deepest = self.calls = 0
+        steps = min(self.deepest - 1, self.changes)
+        self.deepest = self.calls = self.changes = 0
         # A tree of calls is not over time, and a chain that halves its data is short.
         if is_chain and steps > MOST_LAYERS_WITH_DATA:
             _judge_recursion(frame, steps, result)
@@ -212,7 +224,7 @@ class _Tracer:
         if unreachable.is_generator(code):  # each resumption looks like a call
             return (frame.f_trace or _TracedFrame(self, None)) if frame.f_trace_lines else None
         nesting = self._nestings.setdefault((code.co_filename, code.co_firstlineno), _Nesting())
-        nesting.enter()
+        nesting.enter(frame)
         return _TracedFrame(self, nesting)
 
     def count_event(self) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 class Extent(NamedTuple):
     witness: int
-    count: int  # the tensor that holds its value
+    tensor: int  # that holds its value
     is_selection: bool  # whether it counts the entries that a mask picks; see src/lower/recording.h
 
 

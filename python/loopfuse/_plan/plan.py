@@ -1,7 +1,7 @@
 """What one recording of a step says about all the steps that are like it."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -55,7 +55,7 @@ class Particulars(NamedTuple):
 
     numbers: Mapping[str, float] = {}
     shapes: Mapping[str, tuple[int, ...]] = {}
-    weights: tuple[tuple[int, ...], ...] = ()  # the shapes of the parameters
+    kind: Hashable = None  # equal for steps with the same operations, ranks and parameter shapes
 
     @property
     def floats(self) -> tuple[float, ...]:

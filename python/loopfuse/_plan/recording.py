@@ -77,13 +77,13 @@ class Call:
 
     def operands(self) -> Iterator[int]:
         yield from refs_in(list(self.arguments.values()))
-        yield from (extent.count for extent in self.extents)
+        yield from (extent.tensor for extent in self.extents)
 
     def run(self, values: dict[int, Tensor]) -> list[Tensor]:
         """In PyTorch, on the tensors in `values`."""
         arguments = self.arguments.copy()
         if self.extents:
-            sizes = {extent.witness: int(values[extent.count]) for extent in self.extents}
+            sizes = {extent.witness: int(values[extent.tensor]) for extent in self.extents}
             arguments = {name: resized(value, sizes) for name, value in arguments.items()}
         for name, value in self._with_tensors:
             is_single = type(value) is Ref

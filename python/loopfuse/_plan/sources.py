@@ -121,6 +121,7 @@ class Written:
     base: Base
     position: Scalar
     is_ring: bool  # if not, the slots from the first write on are left out
+    like: Any = None  # the signature of each element, if the buffer is a list
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,7 @@ class RecordedLoop(CoreLoop):
         positions = {item.tensor: position for position, item in enumerate(self.inputs)}
         extents = Recording(self._infos, self.calls).extents()
         self.computes_unused = bool(extents)
-        self._counts = {e.witness: positions[e.count] for e in extents if not e.is_selection}
+        self._counts = {e.witness: positions[e.tensor] for e in extents if not e.is_selection}
         stored = {call.results[0] for call in self.calls if call.name == "loopfuse::store"}
         self.histories = {
             positions[carry.tensor]: result

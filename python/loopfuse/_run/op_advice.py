@@ -1,6 +1,6 @@
 """What to write in the place of an operation that keeps a step out of a kernel."""
 
-from loopfuse._errors import Refusal
+from loopfuse._errors import DependsOnValues, Refusal, StepsDiffer
 from loopfuse._plan.recording import Call, Recording
 
 # The first entry with a word in the core's reason.
@@ -22,6 +22,11 @@ def refusal_of(recording: Recording, reason: str, position: int) -> Refusal:
     """From the arguments of `_core.Unsupported`."""
     fitting = (advice for words, advice in _BY_WORD.items() if any(w in reason for w in words))
     advice = next(fitting, "keep the shapes and dtypes of the step's tensors fixed")
+    if "axis" in reason and (extents := recording.extents()):
+        line = None if position < 0 else recording.calls[position].line
+        if any(extent.is_selection for extent in extents):
+            return DependsOnValues(reason, "keep all entries, and mask them with torch.where", line)
+        return StepsDiffer(reason, "keep that axis fixed, and mask the entries to come", line)
     if position < 0:
         return Refusal(reason, advice)
     call = recording.calls[position]

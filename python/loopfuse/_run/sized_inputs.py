@@ -24,17 +24,20 @@ def column_of(item: Any, stretch: Stretch) -> Tensor:
     return torch.tensor(stretch.scalars.per_step(item), device="cpu")[:, None]
 
 
+def _require_alike(items: Any, like: Any, stretch: Stretch) -> None:
+    if any(type(item) is not Tensor or signature(item) != like for item in items):
+        stretch.refuse(
+            "the step reads far back in a list whose elements differ in shape or dtype",
+            "start the list with tensors of the shape and dtype that the step adds",
+        )
+
+
 def limit_by_sized_source(source: Source, stretch: Stretch) -> None:
     match source:
         case sources.Padded(sources.Joined(read, like, _)):
-            if any(
-                type(item) is not Tensor or signature(item) != like for item in stretch.values[read]
-            ):
-                stretch.refuse(
-                    "the step reads far back in a list whose elements differ in shape or dtype",
-                    "start the list with tensors of the shape and dtype that the step adds",
-                )
-        case sources.Padded(sources.Written(base, position, is_ring)):
+            _require_alike(stretch.values[read], like, stretch)
+        case sources.Padded(sources.Written(base, position, is_ring, like)):
+            _require_alike([] if like is None else stretch.base(base), like, stretch)
             slots = stretch.scalars.per_step(position)
             stretch.scalars.end_at(steps_in_turn(slots, stretch.size(base), is_ring))
         case sources.UnequalElements(base, position):
@@ -45,8 +48,8 @@ def _entries(source: sources.Padded, stretch: Stretch) -> Tensor:
     match source.entries:
         case sources.Joined(read, _, stacks):
             return (torch.stack if stacks else torch.cat)(list(stretch.values[read]), source.dim)
-        case sources.Written(base, position, is_ring):
-            buffer: Tensor = stretch.base(base)
+        case sources.Written(base, position, is_ring, like):
+            buffer: Tensor = stretch.base(base) if like is None else torch.stack(stretch.base(base))
             first = stretch.scalars.of(position)[0]
             return buffer.roll(-first, base.dim) if is_ring else buffer.narrow(base.dim, 0, first)
         case variable:

@@ -109,7 +109,15 @@ def _element(interpreter: Interpreter, sequence: Any, position: Any) -> Any:
     world, growing = interpreter.world, interpreter.buffers.growing(sequence)
     if growing is not None and world.outside[id(sequence)].path in world.hints.recalled:
         return interpreter.recalls.element(growing, position)
+    if (ring := interpreter.recalls.of_buffer(sequence)) is not None:
+        return ring.element(position)
     return interpreter.buffers.list_element(sequence, position)
+
+
+def _set_element(interpreter: Interpreter, sequence: Any, position: Any, value: Any) -> None:
+    interpreter.buffers.set_list_element(sequence, position, value)
+    if (ring := interpreter.recalls.of_buffer(sequence)) is not None:
+        ring.note_write()
 
 
 def _sequence_method(
@@ -135,7 +143,7 @@ def _sequence_method(
             return world.read(sequence, _position(interpreter, sequence, key))
         case "__setitem__", [key, value] if not isinstance(key, slice):
             if buffers.moves(sequence, key):
-                return buffers.set_list_element(sequence, key, value)
+                return _set_element(interpreter, sequence, key, value)
             return world.write(sequence, _position(interpreter, sequence, key), value)
         case "__len__", []:
             growing = buffers.growing(sequence)

@@ -13,7 +13,7 @@ from loopfuse._capture.interpreter.scalar_tensors import as_tensor
 from loopfuse._capture.tracing.axes import differs
 from loopfuse._capture.tracing.buffers import LONGEST_LAG
 from loopfuse._errors import Refusal, StepsDiffer
-from loopfuse._plan.scalars import Scalar, is_integer, value_of, varies
+from loopfuse._plan.scalars import Scalar, is_integer, is_late, value_of, varies
 
 
 def _axes_of(tensor: Tensor, index: list[Any]) -> dict[int, int]:
@@ -71,10 +71,44 @@ def _window(interpreter: Interpreter, size: int, part: slice, node: Any) -> tupl
     return part.start, value_of(length)
 
 
+def _has_entries(key: Any) -> bool:
+    """PyTorch takes a list with slices in it for a tuple."""
+    if isinstance(key, list):
+        return any(isinstance(entry, slice) for entry in key)
+    return isinstance(key, tuple) and not isinstance(key, torch.Size)
+
+
 def _as_index(interpreter: Interpreter, key: Any) -> list[Any]:
-    is_tuple = isinstance(key, tuple) and not isinstance(key, torch.Size)
-    entries = iterate(interpreter, key) if is_tuple else [key]
+    entries = iterate(interpreter, key) if _has_entries(key) else [key]
     return [_as_position(interpreter, entry) for entry in entries]
+
+
+def _moving_list(interpreter: Interpreter, entry: Any) -> list[Any] | None:
+    """The positions in a list such as `[t]` or `[t - 1, t + 1]`."""
+    if type(entry) is not list or interpreter.world.is_outside(entry):
+        return None
+    is_moving = any(map(varies, entry)) and all(is_integer(value_of(item)) for item in entry)
+    return entry if is_moving else None
+
+
+def _with_moving_lists(interpreter: Interpreter, key: Any) -> Any:
+    """The key with a slice or a tensor for each. A slice is cheaper, but would be a view."""
+    entries = key if type(key) is tuple and not interpreter.world.is_outside(key) else (key,)
+    if not any(_moving_list(interpreter, entry) for entry in entries):
+        return key
+    world = interpreter.world
+    is_only_array = sum(not isinstance(e, slice) and e is not ... for e in entries) == 1
+
+    def replaced(entry: Any) -> Any:
+        if (positions := _moving_list(interpreter, entry)) is None:
+            return entry
+        first = positions[0]
+        if len(positions) == 1 and is_only_array and not is_late(first):
+            if world.assume(world.compute(operator.ge, first, 0)):
+                return slice(first, world.compute(operator.add, first, 1))
+        return torch.stack([as_tensor(interpreter, at, torch.int64) for at in positions])
+
+    return tuple(map(replaced, entries))
 
 
 def _as_position(interpreter: Interpreter, entry: Any) -> Any:
@@ -198,7 +232,7 @@ def _plain_index(
 
 def through_history(interpreter: Interpreter, tensor: Any, dim: Any, index: Any) -> tuple[Any, ...]:
     """The arguments of `gather` or `index_select`, for a tensor that may have a history."""
-    buffer = interpreter.recalls.of_tensor(tensor)
+    buffer = interpreter.recalls.of_buffer(tensor)
     if buffer is None or interpreter.world.fix(dim) % tensor.dim() != buffer.dim:
         return tensor, dim, index
     slots = torch.arange(buffer.slots.value).index_select(0, index.reshape(-1))
@@ -209,7 +243,7 @@ def _recall(
     interpreter: Interpreter, tensor: Tensor, index: list[Any], node: Any
 ) -> tuple[Tensor, list[Any]]:
     """If the tensor has a history: what the index reads of it, and the rest of the index."""
-    if (buffer := interpreter.recalls.of_tensor(tensor)) is None:
+    if (buffer := interpreter.recalls.of_buffer(tensor)) is None:
         return tensor, index
     positions = [position for position, dim in _axes_of(tensor, index).items() if dim == buffer.dim]
     entry = index[positions[0]] if positions else ...
@@ -245,11 +279,13 @@ def _read(interpreter: Interpreter, tensor: Tensor, original: list[Any], node: A
 
 def _is_plain(interpreter: Interpreter, tensor: Tensor, key: Any) -> bool:
     """Whether the key is one object that PyTorch can take as it is."""
-    is_fixed = isinstance(key, list | torch.Size)
-    return is_fixed and interpreter.recalls.of_tensor(tensor) is None
+    is_fixed = isinstance(key, list | torch.Size) and not _has_entries(key)
+    return is_fixed and interpreter.recalls.of_buffer(tensor) is None
 
 
 def get_item(interpreter: Interpreter, tensor: Tensor, key: Any, node: Any) -> Tensor:
+    if (simpler := _with_moving_lists(interpreter, key)) is not key:
+        return get_item(interpreter, tensor, simpler, node).clone()
     if _is_plain(interpreter, tensor, key):
         return tensor[plain(interpreter, key)]
     return _read(
@@ -284,11 +320,12 @@ def _write(
 
 
 def set_item(interpreter: Interpreter, tensor: Tensor, key: Any, value: Any, node: Any) -> None:
+    key = _with_moving_lists(interpreter, key)
     if _is_plain(interpreter, tensor, key):
         if isinstance(value, Scalar):
             value = as_tensor(interpreter, value, tensor.dtype)
         tensor[plain(interpreter, key)] = plain(interpreter, value)
         return
     _write(interpreter, tensor, _as_index(interpreter, key), value, node)
-    if (buffer := interpreter.recalls.of_tensor(tensor)) is not None:
+    if (buffer := interpreter.recalls.of_buffer(tensor)) is not None:
         buffer.note_write()

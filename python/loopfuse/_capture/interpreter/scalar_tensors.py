@@ -84,11 +84,11 @@ def numbers_to_tensors(interpreter: Interpreter, values: list[Any]) -> list[Any]
         if dtype.is_floating_point or dtype is torch.bool:
             return as_tensor(interpreter, number, dtype)
         # The number need not fit a narrow integer, but must not widen the result.
-        return (
-            as_tensor(interpreter, number, torch.int64)
-            if peer.dim() or dtype is torch.int64
-            else number
-        )
+        if peer.dim() or dtype is torch.int64:
+            return as_tensor(interpreter, number, torch.int64)
+        world, limits = interpreter.world, torch.iinfo(dtype)
+        fits = world.compute(operator.contains, range(limits.min, limits.max + 1), number)
+        return as_tensor(interpreter, number, dtype) if world.assume(fits) else number
 
     return [convert(value) if isinstance(value, Scalar) else value for value in values]
 

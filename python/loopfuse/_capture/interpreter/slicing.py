@@ -129,7 +129,7 @@ def element(interpreter: Interpreter, tensor: Tensor, dim: int, position: Any) -
 
 def recall(interpreter: Interpreter, tensor: Tensor, entry: Any, node: Any) -> Tensor:
     """A slot or a slice of a buffer that has a history."""
-    buffer = interpreter.recalls.of_tensor(tensor)
+    buffer = interpreter.recalls.of_buffer(tensor)
     assert buffer is not None
     if not isinstance(entry, slice):
         return buffer.element(entry)

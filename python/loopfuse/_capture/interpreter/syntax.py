@@ -33,7 +33,7 @@ from loopfuse._capture.interpreter.values import require_number
 from loopfuse._capture.tracing.recorder import ShapeFromValues
 from loopfuse._capture.tracing.scope import Closure, Scope
 from loopfuse._capture.tracing.world import World
-from loopfuse._errors import Line, Refusal, StepRaised
+from loopfuse._errors import HoldsLongerLoop, Line, Refusal, StepRaised
 from loopfuse._plan.places import MISSING
 from loopfuse._plan.scalars import Scalar, varies
 
@@ -259,7 +259,7 @@ class SyntaxWalker(Interpreter):
     def _unroll(self, node: ast.For | ast.While, steps: Iterator[Any], scope: Scope) -> Jump | None:
         for count, item in enumerate(steps):
             if count >= self._longest_unroll and not isinstance(item, nn.Module):
-                raise Refusal(
+                raise HoldsLongerLoop(
                     "each step holds a loop that is longer than this one",
                     "write the inner loop as operations on whole tensors",
                 )

@@ -148,25 +148,34 @@ def _growth(draft: Draft, buffer: Buffer) -> tuple[bool, str, Any]:
     return in_front, copied_to, draft.world.compute(operator.sub, buffer.length, buffer.front)
 
 
+def _size_as_ring(draft: Draft, buffer: Buffer) -> int:
+    """Zero if it is better off as a carry, or cannot have a history."""
+    base = buffer.base
+    if isinstance(base, Tensor):
+        is_long = base.size(buffer.dim) > LONGEST_LAG and base.is_cpu
+        return base.size(buffer.dim) if is_long and draft.is_invariant(draft.index(base)) else 0
+    has_tensors = type(base) is list and all(type(item) is Tensor and item.is_cpu for item in base)
+    return len(base) if has_tensors else 0
+
+
 def _may_have_history(draft: Draft, buffer: Buffer) -> bool:
     """If so, the next recording gives it one."""
     hints, read = draft.world.hints, draft.world.outside.get(id(buffer.base))
     if read is None or read.path in hints.recalled | hints.no_history:
         return False
-    if not isinstance(buffer.base, Tensor):
-        hints.recalled.update([read.path] if buffer.length is not None else [])
-        return buffer.length is not None
-    if (recalled := draft.interpreter.recalls.of_tensor(buffer.base)) is not None:
+    if buffer.length is not None:
+        hints.recalled.add(read.path)
+        return True
+    if (recalled := draft.interpreter.recalls.of_buffer(buffer.base)) is not None:
         recalled.give_up()
     written = [slot for slot, entry in buffer.entries.items() if entry.written]
-    is_long = buffer.base.size(buffer.dim) > LONGEST_LAG and buffer.base.is_cpu
-    if not is_long or len(written) != 1 or not draft.is_invariant(draft.index(buffer.base)):
+    if len(written) != 1 or (size := _size_as_ring(draft, buffer)) == 0:
         return False
     position = buffer.entries[written[0]].position
     values = [read.real for read in draft.world.reads]
     stretch = Stretch(draft.invariants, values, min(draft.steps, FIRST_HORIZON))
     slots = stretch.scalars.per_step(position)
-    if steps_in_turn(slots, buffer.base.size(buffer.dim), is_ring=True) < len(slots):
+    if steps_in_turn(slots, size, is_ring=True) < len(slots):
         return False
     hints.buffers[read.path] = buffer.dim, written[0]
     return True

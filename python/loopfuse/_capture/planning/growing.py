@@ -1,6 +1,7 @@
 """A tensor that grows by `cat`. Its pieces are outputs, and the end that steps read is a carry."""
 
 import functools
+import itertools
 
 import torch
 from torch import Tensor
@@ -41,6 +42,22 @@ def _is_long_enough(dim: int, length: int, tensor: Tensor) -> bool:
     return tensor.size(dim) >= length
 
 
+def _starts_with(draft: Draft, cat: Call, tensor: int, dim: int) -> bool:
+    """Whether it adds to the tensor, or to an earlier `cat` that does."""
+    first = cat.arguments["tensors"][0].index
+    earlier = next((call for call in draft.recording.calls if call.results == [first]), None)
+    if earlier is None or earlier.name != "aten::cat":
+        return bool(first == tensor)
+    is_along = earlier.arguments["dim"] % len(draft.recording.tensors[first].shape) == dim
+    return is_along and _starts_with(draft, earlier, tensor, dim)
+
+
+def _is_edited_after(draft: Draft, call: Call, tensor: int) -> bool:
+    calls, root = draft.recording.calls, draft.recording.root
+    later = itertools.dropwhile(lambda other: other is not call, calls)
+    return any(other.target is not None and root(other.target) == root(tensor) for other in later)
+
+
 def match_growing_cat(draft: Draft, read: Read, new: Tensor) -> bool:
     old, result = draft.index(read.seen), draft.index(new)
     whole = draft.recording.root(result)  # a cache may be cut to a limit that it has not reached
@@ -50,13 +67,15 @@ def match_growing_cat(draft: Draft, read: Read, new: Tensor) -> bool:
     if draft.recording.tensors[whole].shape != new.shape:
         return False
     parts, dim = cat.arguments["tensors"], cat.arguments["dim"] % new.dim()
-    if len(parts) < 2 or parts[0] != Ref(old) or Ref(old) in parts[1:]:
+    if len(parts) < 2 or not _starts_with(draft, cat, old, dim) or Ref(old) in parts[1:]:
         return False
     is_edited = not draft.recording.edited_roots().isdisjoint((old, result))
     if read.seen.dim() != new.dim() or read.seen.dtype != new.dtype or is_edited:
         return False
     before, after = _reach(draft, old, dim, cat), _reach(draft, result, dim, cat)
-    if before is None or after is None or len(parts) > 2 or whole != result:
+    if before is None or after is None or parts[:-1] != [Ref(old)] or whole != result:
+        return _give_history(draft, read, dim)
+    if _is_edited_after(draft, cat, parts[1].index):  # an output has its value at the step's end
         return _give_history(draft, read, dim)
     length = max(before, after - (new.size(dim) - read.seen.size(dim)), int(after > 0))
     if length > read.real.size(dim) or (length > LONGEST_LAG and new.is_cpu):

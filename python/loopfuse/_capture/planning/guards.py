@@ -145,7 +145,9 @@ def particulars_of(world: World) -> Particulars:
         elif isinstance(read.seen, Scalar) and (read.pinned or read.number in behind_assumed):
             is_size = read.parent is not None and isinstance(read.parent.real, Tensor)
             numbers.update({} if is_size else {name: read.real})
-    return Particulars(numbers, shapes, tuple(weights))
+    operations = frozenset(call.name for call in world.recorder.recording.calls)
+    ranks = tuple(map(len, shapes.values()))
+    return Particulars(numbers, shapes, (operations, ranks, tuple(weights)))
 
 
 def compile_picks(world: World, edited: list[Read]) -> None:

@@ -90,7 +90,7 @@ def most_steps(draft: Draft) -> int:
     world = draft.world
     passing = {*draft.recorder.draws, *(check.tensor for check in draft.checks)}
     passing.update(leaf.tensor for leaf in world.late if leaf.tensor is not None)
-    rings = [each for each in draft.interpreter.recalls.tensors.values() if each.is_ring]
+    rings = [each for each in draft.interpreter.recalls.buffers.values() if each.is_ring]
     passing.update(draft.index(ring.history.added[0]) for ring in rings)
     appends = [effect for effect in draft.effects if isinstance(effect, Append)]
     for append in appends:

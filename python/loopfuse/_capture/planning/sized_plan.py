@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from loopfuse._capture.planning.draft import Draft
@@ -24,23 +25,31 @@ def _carry(draft: Draft, history: History) -> None:
     draft.nexts[draft.index(history.first)] = draft.index(history.array)
 
 
+def _guard_elements(draft: Draft, items: Any, added: list[Tensor]) -> None:
+    """A history has copies of a list's elements, which would miss an edit in place."""
+    draft.indexed_lists.append(draft.world.outside[id(items)].index)
+    edited = draft.recording.edited_roots()
+    if any(draft.recording.root(draft.index(element)) in edited for element in added):
+        raise Refusal(
+            "the step edits an element of a list that it also reads back",
+            "write `x = x + y` for `x += y`",
+        )
+
+
 def close_histories(draft: Draft) -> None:
     """Each history takes what the step has added, and becomes a carry."""
     recalls = draft.interpreter.recalls
     for joined in recalls.lists.values():
         _carry(draft, joined.catch_up(is_step_over=True))
-        edited = draft.recording.edited_roots()
-        if any(draft.recording.root(draft.index(element)) in edited for element in joined.early):
-            raise Refusal(
-                "the step edits an element of a list that it also reads back",
-                "write `x = x + y` for `x += y`",
-            )
+        _guard_elements(draft, joined.items, joined.early)
         if not joined.history.added:
             raise UNLIKE_ELEMENTS.copy()
-    for buffer in recalls.tensors.values():
+    for buffer in recalls.buffers.values():
         if not buffer.has_written:
             buffer.give_up()
         _carry(draft, buffer.history)
+        if isinstance(buffer.base, list):
+            _guard_elements(draft, buffer.base, [buffer.newest_element])
     for growing in draft.world.growing_tensors.all:
         _carry(draft, growing.history)
 
@@ -49,9 +58,11 @@ def match_changing_size(draft: Draft, read: Read, new: Tensor) -> bool:
     """Whether a tensor that the step replaces with one of another size can be carried."""
     world, axes = draft.world, draft.world.axes
     for growing in world.growing_tensors.all:
-        if growing.first is read.seen and growing.last is new and len(growing.history.added) == 1:
-            piece = draft.index(growing.history.added[0])
-            draft.grown[draft.index(new)] = effects.Grown(read.index, piece, growing.history.dim)
+        if growing.first is read.seen and growing.last is new and growing.history.added:
+            added, dim = growing.history.added, growing.history.dim
+            with torch.set_grad_enabled(draft.recorder.tracks_grad):
+                piece = draft.index(draft.recorder.record(torch.ops.aten.cat.default, added, dim))
+            draft.grown[draft.index(new)] = effects.Grown(read.index, piece, dim)
             draft.uses[piece] += 1
             growing.first_length.next = growing.history.length
             return True
@@ -133,7 +144,7 @@ def integers_of(recording: Recording) -> set[int]:
 
 def agree(first: Recording, second: Recording) -> bool:
     """Whether two recordings of a step differ in nothing but their witnesses."""
-    extents = [sorted(each.extents(), key=lambda e: e.count) for each in (first, second)]
+    extents = [sorted(each.extents(), key=lambda e: e.tensor) for each in (first, second)]
     if len(extents[0]) != len(extents[1]) or len(first.calls) != len(second.calls):
         return False
     sizes = {old.witness: new.witness for old, new in zip(*extents, strict=True)}

@@ -8,25 +8,36 @@ scalar that it passes as a size becomes the witness again.
 import itertools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from loopfuse._capture.tracing.hints import RecordAgain
+from loopfuse._capture.tracing.hints import Hints, RecordAgain
+from loopfuse._capture.tracing.recorder import Recorder
 from loopfuse._errors import StepsDiffer
 from loopfuse._plan import sources
 from loopfuse._plan.extents import Extent, padded, with_size
 from loopfuse._plan.recording import Role
 from loopfuse._plan.scalars import Scalar, is_integer, is_late, value_of, varies
 
-if TYPE_CHECKING:
-    from loopfuse._capture.tracing.world import World
-
 FIRST_WITNESS = 53  # the core tells `size - 1` from other numbers by a margin that needs this
 MOST_AXES = 64  # a key-value cache takes two for each layer
+
+
+class World(Protocol):
+    """What axes need of the world that holds them."""
+
+    recorder: Recorder
+    hints: Hints
+    late: list[Scalar]
+
+    def assume(self, item: Any, /) -> Any: ...
+    def compute(self, function: Callable[..., Any], /, *operands: Any) -> Any: ...
+    def fix(self, item: Any, /) -> Any: ...
+    def is_outside(self, value: Any, /) -> bool: ...
 
 
 @dataclass(eq=False)
@@ -74,7 +85,7 @@ def _is_prime(number: int) -> bool:
 
 
 class Axes:
-    def __init__(self, world: "World") -> None:
+    def __init__(self, world: World) -> None:
         self.world, self.recorder = world, world.recorder
         self.all: dict[int, Axis] = {}  # by witness
         self.views: set[int] = set()  # copies that stand for views of the user's tensors

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 
 from loopfuse._capture.tracing import picks
 from loopfuse._capture.tracing.hints import RecordAgain
-from loopfuse._capture.tracing.world import STACK_THEM, USED_TOO_EARLY, World
+from loopfuse._capture.tracing.world import STACK_THEM, USED_TOO_EARLY, Read, World
 from loopfuse._errors import PicksObject, Refusal
 from loopfuse._plan import sources
 from loopfuse._plan.extents import padded
@@ -210,23 +210,25 @@ class Buffers:
         whole = Scalar(table, False, read=self.world.outside[id(table)].index)
         return self.world.compute(_same_kind, whole, position, kind)
 
-    def as_number(self, tensor: Tensor) -> Scalar | None:
-        """The value of an element of a 1-D tensor from outside, for every step."""
-        for buffer in self.all.values():
+    def as_number(self, tensor: Tensor) -> Any:
+        """The value, for every step, of a 0-d element of a tensor or list from outside."""
+        for buffer in self.all.values() if tensor.dim() == 0 else []:
             read = self.world.outside.get(id(buffer.base))
-            if read is None or not isinstance(buffer.base, Tensor) or buffer.base.dim() != 1:
+            if read is None or not _holds_numbers(buffer, tensor):
                 continue
             for entry in buffer.entries.values():
                 if entry.found is tensor:
                     buffer.is_table = True
                     with self.recorder.paused():
-                        values = buffer.base.tolist()
-                    table = Scalar(
-                        values, False, Tensor.tolist, (Scalar(None, False, read=read.index),)
-                    )
-                    number: Scalar = self.world.compute(operator.getitem, table, entry.position)
-                    return number
+                        return self._number_at(read, entry.position)
         return None
+
+    def _number_at(self, read: Read, position: Any) -> Any:
+        table = Scalar(read.real, False, read=read.index)
+        if not isinstance(read.real, Tensor):
+            return self.world.compute(_integer_in_list, table, position)
+        values = Scalar(read.real.tolist(), False, Tensor.tolist, (table,))
+        return self.world.compute(operator.getitem, values, position)
 
     def list_element(self, items: Any, position: Any) -> Any:
         sample = (
@@ -295,6 +297,17 @@ def parts_in(tree: Any) -> list[Any]:
         return [tree]
     children = pytree.tree_leaves(tree, is_leaf=lambda part: part is not tree)
     return [tree, *(part for child in children for part in parts_in(child))]
+
+
+def _holds_numbers(buffer: Buffer, element: Tensor) -> bool:
+    """A list of floats may well be one that steps write, so only one of positions counts."""
+    is_fixed_list = isinstance(buffer.base, list | tuple) and buffer.length is None
+    is_position = element.dtype in (torch.int32, torch.int64) and element.is_cpu
+    return isinstance(buffer.base, Tensor) or (is_fixed_list and is_position)
+
+
+def _integer_in_list(items: Any, position: int) -> int:
+    return operator.index(items[position])
 
 
 def _size_of_element(items: Any, position: int, dim: int) -> int:

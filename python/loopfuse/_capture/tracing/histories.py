@@ -74,6 +74,7 @@ class GrowingTensor:
     first_length: Scalar
     first: Tensor  # what the step finds
     last: Tensor  # what its latest `cat` gave
+    parts: tuple[int, ...] = ()  # of that
 
 
 class GrowingTensors:
@@ -116,12 +117,23 @@ class GrowingTensors:
         if name != "aten::cat" or len(arguments["tensors"]) < 2:
             return None
         old, *pieces = arguments["tensors"]
-        is_tracked = torch.is_grad_enabled() == self._axes.recorder.tracks_grad
+        recorder = self._axes.recorder
+        parts = tuple(map(recorder.index, arguments["tensors"]))
+        is_tracked = torch.is_grad_enabled() == recorder.tracks_grad
         for growing in self.all:
             fits = all((p.dtype, p.dim()) == (old.dtype, old.dim()) for p in pieces)
-            is_along = old is growing.last and arguments["dim"] % old.dim() == growing.history.dim
-            if is_along and fits and is_tracked and self._axes.recorder.mask is None:
+            is_along = old.dim() > 0 and arguments["dim"] % old.dim() == growing.history.dim
+            if not (is_along and fits and is_tracked and recorder.mask is None):
+                continue
+            if old is growing.last:
+                growing.parts = parts
                 return functools.partial(self._grow, growing, pieces)
+            # A step may join the same parts twice: to read lags, and to keep them.
+            is_unedited = recorder.recording.edited_roots().isdisjoint(
+                map(recorder.recording.root, parts)
+            )
+            if parts == growing.parts and is_unedited:
+                return functools.partial(self.renew, growing.last)
         return None
 
     def _grow(self, growing: GrowingTensor, pieces: list[Tensor]) -> Tensor:

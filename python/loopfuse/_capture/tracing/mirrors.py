@@ -25,15 +25,16 @@ _ARITHMETIC = {
     "remainder": operator.mod,
     "floor_divide": operator.floordiv,
 }
-_COPIED_ARGUMENT = {"clone": "self", "copy": "src", "fill": "value"}
+_COPIED_ARGUMENT = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": "value"}
 
 
 class _Unknown(Exception):
     """The tensor has no mirror."""
 
 
-def _wrapping(function: Callable[[int, int], int], left: int, right: int) -> int:
-    return (function(left, right) + 2**63) % 2**64 - 2**63
+def _wrapping(function: Callable[..., int], dtype: torch.dtype, *operands: int) -> int:
+    least = torch.iinfo(dtype).min
+    return (function(*operands) - least) % (-2 * least) + least
 
 
 class Mirrors:
@@ -80,12 +81,8 @@ class Mirrors:
             raise _Unknown
         tensor, root = argument.index, self._recording.root
         info = self._recording.tensors[tensor]
-        if (info.shape, info.dtype, info.device.type, info.root) != (
-            (),
-            torch.int64,
-            "cpu",
-            tensor,
-        ):
+        is_plain_number = (info.shape, info.device.type, info.root) == ((), "cpu", tensor)
+        if not is_plain_number or info.dtype not in (torch.int32, torch.int64):
             raise _Unknown
         for position in reversed(range(calls)):
             call = self._recording.calls[position]
@@ -100,12 +97,21 @@ class Mirrors:
     def _result(self, position: int) -> Any:
         call = self._recording.calls[position]
         name, arguments = call.name.removeprefix("aten::").removesuffix("_"), call.arguments
+        dtype = self._recording.tensors[
+            call.results[0] if call.target is None else call.target
+        ].dtype
         if name in _COPIED_ARGUMENT:
-            return self._value(arguments[_COPIED_ARGUMENT[name]], position)
+            copied = self._value(arguments[_COPIED_ARGUMENT[name]], position)
+            if dtype is torch.int64:
+                return copied
+            return self._world.compute(functools.partial(_wrapping, int, dtype), copied)
         if name not in _ARITHMETIC or arguments.get("alpha", 1) != 1:
             raise _Unknown
-        operands = (self._value(arguments[key], position) for key in ("self", "other"))
-        return self._world.compute(functools.partial(_wrapping, _ARITHMETIC[name]), *operands)
+        operands = [self._value(arguments[key], position) for key in ("self", "other")]
+        if any(type(n) is int and _wrapping(int, dtype, n) != n for n in operands):
+            raise _Unknown
+        function = functools.partial(_wrapping, _ARITHMETIC[name], dtype)
+        return self._world.compute(function, *operands)
 
     def _input(self, tensor: int) -> Any:
         world, stand_in = self._world, self._recorder.sample(tensor)

@@ -38,7 +38,7 @@ class ListHistory:
         if not has_elements or type(items[-1]) is not Tensor:
             raise UNLIKE_ELEMENTS.copy()
         self._buffer, self._stacks, self._like = buffer, stacks, sources.signature(items[-1])
-        self._appended = 0
+        self.items, self._appended = items, 0
         with world.recorder.outside_the_step():
             sample = items[-1].unsqueeze(dim) if stacks else items[-1]
         self.dim = dim % sample.dim()
@@ -71,7 +71,7 @@ def _entry_in_ring(newest: Any, newest_slot: Any, slot: Any, slots: Any) -> Any:
 
 
 class BufferHistory:
-    """For a tensor of which each step overwrites the next slot.
+    """For a tensor or a list of which each step overwrites the next slot.
 
     A ring's history starts with all its slots, the oldest first. Any other buffer is read only
     before the slot that comes next, and a slot's number is that of its entry.
@@ -79,23 +79,29 @@ class BufferHistory:
 
     def __init__(self, buffers: Buffers, read: Read) -> None:
         self._world = world = buffers.world
-        self._buffers, self._read, self.tensor = buffers, read, read.seen
+        self._buffers, self._read, self.base = buffers, read, read.seen
         self.dim, first_slot = world.hints.buffers[read.path]
         self.is_ring = read.path not in world.hints.filled_in_order
-        self.slots = world.size_of(read, self.dim, varies=False)
         self.has_written = False
+        self.newest_element: Any = None
+        if isinstance(self.base, Tensor):
+            self.slots = world.size_of(read, self.dim, varies=False)
+            sample, index, self._like = read.real, world.recorder.index(self.base), None
+        else:
+            self.slots = world.compute(len, Scalar(self.base, False, read=read.index))
+            with world.recorder.outside_the_step():
+                sample, index = self.base[0].unsqueeze(0), None
+            self._like = sources.signature(self.base[0])
         # The step may read before it shows which slot it writes.
         self._slot = Scalar(first_slot, True, operator.mod)
         if self.is_ring:
             length = world.compute(operator.add, self.slots, world.step_number())
         else:
             length = self._slot
-        base = sources.Base(read.index, world.recorder.index(self.tensor), self.dim)
-        written = sources.Written(base, self._slot, self.is_ring)
-        self.history = History.begin(world.axes, written, read.real, self.dim, length)
-        self._copies: list[
-            tuple[Tensor, Any]
-        ] = []  # reads so far, each with its slot if it has one
+        base = sources.Base(read.index, index, self.dim)
+        written = sources.Written(base, self._slot, self.is_ring, self._like)
+        self.history = History.begin(world.axes, written, sample, self.dim, length)
+        self._copies: list[tuple[Tensor, Any]] = []  # reads so far, with their slots if known
 
     def give_up(self) -> NoReturn:
         """The buffer becomes a carry, which each step copies."""
@@ -106,14 +112,18 @@ class BufferHistory:
     def note_write(self) -> None:
         """The step has just assigned to the buffer."""
         world, recorder = self._world, self._world.recorder
-        buffer = self._buffers.all.get((id(self.tensor), self.dim))
+        buffer = self._buffers.all.get((id(self.base), self.dim))
         entry = None if buffer is None else buffer.entries.get(self._slot.value)
         if self.has_written or entry is None or entry.found is not None or entry.mask is not None:
             self.give_up()
+        is_list = self._like is not None
+        if is_list and (type(entry.value), sources.signature(entry.value)) != (Tensor, self._like):
+            self.give_up()
         self.has_written, self._slot.operands = True, (entry.position, self.slots)
+        self.newest_element = entry.value
         with torch.set_grad_enabled(recorder.tracks_grad):
             self.history.add(entry.value.unsqueeze(self.dim))
-        for copy, slot in self._copies if self.is_ring else []:
+        for copy, slot in self._copies if self.is_ring and not is_list else []:
             # In eager it is a view, and would show this write.
             if slot is None or world.assume(world.compute(operator.eq, slot, self._slot)):
                 recorder.stale.add(recorder.recording.root(recorder.index(copy)))
@@ -149,7 +159,7 @@ class BufferHistory:
         if not self.is_ring or self._world.recorder.mask is not None:
             self.give_up()
         if not is_checked:
-            self._world.measured.add(id(self.tensor))
+            self._world.measured.add(id(self.base))
             slots = torch.arange(self.slots.value)[slots.reshape(-1)].reshape(slots.shape)
         number, (newest, newest_slot) = self._world.axes.number, self._newest()
         entries: Tensor = _entry_in_ring(
@@ -189,20 +199,20 @@ class Recalls:
     def __init__(self, buffers: Buffers) -> None:
         self._buffers, self._world = buffers, buffers.world
         self.lists: dict[tuple[Buffer, int, bool], ListHistory] = {}
-        self.tensors: dict[int, BufferHistory] = {}  # by the identity of the stand-in
+        self.buffers: dict[int, BufferHistory] = {}  # by the identity of the list or stand-in
 
     def of_list(self, buffer: Buffer, dim: int, stacks: bool) -> ListHistory:
         if (key := (buffer, dim, stacks)) not in self.lists:
             self.lists[key] = ListHistory(self._buffers, buffer, dim, stacks)
         return self.lists[key]
 
-    def of_tensor(self, tensor: Tensor) -> BufferHistory | None:
-        read = self._world.outside.get(id(tensor))
+    def of_buffer(self, base: Any) -> BufferHistory | None:
+        read = self._world.outside.get(id(base))
         if read is None or read.path not in self._world.hints.buffers:
             return None
-        if id(tensor) not in self.tensors:
-            self.tensors[id(tensor)] = BufferHistory(self._buffers, read)
-        return self.tensors[id(tensor)]
+        if id(base) not in self.buffers:
+            self.buffers[id(base)] = BufferHistory(self._buffers, read)
+        return self.buffers[id(base)]
 
     def element(self, buffer: Buffer, position: Any) -> Tensor:
         """Of a list that grows."""
