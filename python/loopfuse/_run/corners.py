@@ -50,5 +50,5 @@ def cut_corners(block: Tensor, shapes: list[tuple[int, ...]]) -> Sequence[Tensor
     sizes = [shape[0] for shape in shapes]
     is_kept = torch.arange(block.size(1), device="cpu") < torch.tensor(sizes, device="cpu")[:, None]
     rows = is_kept.flatten().nonzero()[:, 0].to(block.device)
-    corners = torch.ops.aten.split_with_sizes_copy(block.flatten(0, 1).index_select(0, rows), sizes)
-    return corners
+    kept = block.flatten(0, 1).index_select(0, rows)
+    return list(torch.ops.aten.split_with_sizes_copy(kept, sizes))

@@ -103,9 +103,9 @@ def _with_moving_lists(interpreter: Interpreter, key: Any) -> Any:
         if (positions := _moving_list(interpreter, entry)) is None:
             return entry
         first = positions[0]
-        if len(positions) == 1 and is_only_array and not is_late(first):
-            if world.assume(world.compute(operator.ge, first, 0)):
-                return slice(first, world.compute(operator.add, first, 1))
+        is_like_slice = len(positions) == 1 and is_only_array and not is_late(first)
+        if is_like_slice and world.assume(world.compute(operator.ge, first, 0)):
+            return slice(first, world.compute(operator.add, first, 1))
         return torch.stack([as_tensor(interpreter, at, torch.int64) for at in positions])
 
     return tuple(map(replaced, entries))

@@ -33,6 +33,7 @@ class World(Protocol):
     recorder: Recorder
     hints: Hints
     late: list[Scalar]
+    outside: dict[int, Any]
 
     def assume(self, item: Any, /) -> Any: ...
     def compute(self, function: Callable[..., Any], /, *operands: Any) -> Any: ...
