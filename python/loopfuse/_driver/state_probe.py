@@ -5,6 +5,7 @@ A loop over time has state: something that one step leaves, and the next one com
 
 import ast
 import inspect
+import itertools
 import sys
 from collections import ChainMap, deque
 from collections.abc import Mapping
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from loopfuse._capture.record import MOST_LAYERS_WITH_DATA
 from loopfuse._capture.tracing.snapshot import Snapshot, names_in_code
 from loopfuse._errors import DependsOnValues, PicksObject, Refusal, StepsDiffer
-from loopfuse._plan.places import is_constant
+from loopfuse._plan.places import CONTAINERS, is_constant
 from loopfuse._plan.scalars import is_array
 from loopfuse._run.edits import EditMark
 from loopfuse._source import names
@@ -25,6 +26,7 @@ SHORTEST_TIME_LOOP = 4  # fewer steps are gates or directions
 # The depths of common models, which are guesses.
 MOST_UNLIKE_LAYERS = 8  # that differ in their shapes, as the levels of a pyramid do
 MOST_LAYERS = 64
+_MOST_PARTS = 1000
 
 _LAYER_LISTS = (nn.ModuleList, nn.ParameterList, nn.Sequential, nn.ModuleDict, nn.ParameterDict)
 
@@ -60,8 +62,20 @@ def count_layers(value: Any) -> int:
 
 
 def _is_data(value: Any) -> bool:
-    if isinstance(value, list | tuple | dict | deque):
-        return any(map(_is_data, value.values() if isinstance(value, dict) else value))
+    """Or a container of some. A container may hold itself, so only so many parts are looked at."""
+    parts = [value]
+    for part in itertools.islice(parts, _MOST_PARTS):
+        if not issubclass(type(part), list | tuple | dict | deque):
+            if _is_datum(part):
+                return True
+        elif len(parts) < _MOST_PARTS:
+            base: Any = next(kind for kind in CONTAINERS if issubclass(type(part), kind))
+            contents = dict.values(part) if base is dict else base.__iter__(part)
+            parts += itertools.islice(contents, _MOST_PARTS)
+    return False
+
+
+def _is_datum(value: Any) -> bool:
     if isinstance(value, Tensor | SimpleNamespace) or is_array(value):
         return True
     is_foreign = str(type(value).__module__).partition(".")[0] not in sys.stdlib_module_names
@@ -96,9 +110,9 @@ class StateProbe:
         self._stores = {id(_value_of(node, scope)) for node in (*sums, *stores)}
         carried = names.assigned_in(loop.body) if "eval" in used else names.carried_by(loop)
         self._carries_data = any(_is_data(scope.get(name)) for name in carried - self._collectors)
-        tensors = [value for value in self._snapshot.values() if isinstance(value, Tensor)]
-        edits_data = "data" in named | attributes  # autograd counts no such edit
-        self._marks = [EditMark(t, edits_data) for t in tensors if id(t) not in self._stores]
+        self._edits_data = "data" in named | attributes  # autograd counts no such edit
+        tensors = (t for t in self._snapshot.tensors if id(t) not in self._stores)
+        self._marks = [(t, EditMark(t, self._edits_data)) for t in tensors]
 
         items, indexed = _stepped_through(loop, scope)
         has_layer_items = any(map(_is_layer, items)) or "getattr" in used
@@ -106,15 +120,27 @@ class StateProbe:
         self._layers = MOST_LAYERS if has_layer_items else max(counts, default=0)
         is_slice = any(type(item) is Tensor and item._base is not None for item in items)
         self._slices_tensor = is_slice or any(type(value) is Tensor for value in indexed)
+        # Each step of a loop over names has places of its own, so state is what changes twice.
+        self._is_by_name = any(type(item) is str for item in items)
+        self._changed_once: dict[Any, Any] = {}
+
+    def _has_changed_before(self, place: Any, value: Any) -> bool:
+        return self._changed_once.setdefault(place, value) is not value
 
     def _has_state(self) -> bool:
-        changed = (
-            value
-            for holder, name, value in self._snapshot.changes()
-            if id(holder) not in self._stores and name not in self._collectors
-        )
-        was_edited = (mark.was_edited() for mark in self._marks)
-        return self._carries_data or any(map(_is_data, changed)) or any(was_edited)
+        if self._carries_data:
+            return True
+        for holder, name, value in self._snapshot.changes():
+            if id(holder) in self._stores or name in self._collectors or not _is_data(value):
+                continue
+            if not self._is_by_name or self._has_changed_before((id(holder), name), value):
+                return True
+        for position, (tensor, mark) in enumerate(self._marks):
+            if mark.was_edited():
+                if not self._is_by_name or self._has_changed_before(id(tensor), mark):
+                    return True
+                self._marks[position] = tensor, EditMark(tensor, self._edits_data)
+        return False
 
     def is_over_time(self, refusal: Refusal, steps: int) -> bool:
         """So far. `steps` are all of the loop's, or those that have run if that is unknown."""
@@ -129,7 +155,7 @@ class StateProbe:
             return False
         # A sum over instances or lags is refused for these reasons, and one over time for others.
         is_ragged = isinstance(refusal, StepsDiffer | DependsOnValues | PicksObject)
-        return (self._has_sums and not is_ragged) or self._has_state()
+        return (self._has_sums and not is_ragged and not self._is_by_name) or self._has_state()
 
 
 def _start_of(code: CodeType) -> tuple[str, int]:

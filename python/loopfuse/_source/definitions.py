@@ -81,9 +81,7 @@ def _mangle(definition: Definition, owner: str) -> Definition:
 def _contexts(module: ast.Module, statement: ast.stmt) -> list[list[ast.stmt]]:
     """Imports change how calls compile, and a notebook compiles each statement alone."""
     imports: list[ast.stmt] = [
-        node
-        for node in ast.walk(module)
-        if isinstance(node, ast.Import | ast.ImportFrom) and node.col_offset == 0
+        node for node in module.body if isinstance(node, ast.Import | ast.ImportFrom)
     ]
     return [[*imports, statement], [statement]]
 
