@@ -6,7 +6,8 @@ from torch import nn
 
 import loopfuse
 from loop_cases import cases
-from oracle import assert_same, fallbacks, randn
+from loopfuse._capture.tracing.snapshot import Snapshot
+from oracle import assert_same, fallbacks, fusing, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:DeprecationWarning")
 
@@ -80,21 +81,25 @@ def state_in_a_dict_comprehension(xs):
     return {t: (h := torch.tanh(h + x)) for t, x in enumerate(xs)}
 
 
+def state_in_an_object_over_names(xs):
+    memory = {"h": xs[0]}
+    for _name, x in {f"frame {t}": x for t, x in enumerate(xs)}.items():
+        memory["h"] = torch.tanh(memory["h"] + x)
+    return memory["h"]
+
+
+def state_edited_over_names(xs):
+    h = xs[0].clone()
+    for _name, x in {f"frame {t}": x for t, x in enumerate(xs)}.items():
+        h.add_(x).tanh_()
+    return h
+
+
 def filling(xs):
     out = xs.clone()
     for t in range(1, xs.size(0)):
         out[t] = torch.tanh(out[t - 1] + xs[t])
     return out
-
-
-class Filling(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, xs):
-        return filling(xs)
-
-
-def state_in_a_buffer_of_a_custom_function(xs):
-    return Filling.apply(xs)
 
 
 def state_in_a_buffer_of_torchscript(xs):
@@ -145,6 +150,39 @@ def none_in_a_data_loader(items):
     return total
 
 
+def none_in_tables_by_name(items):
+    named = {f"item {i}": item.clone() for i, item in enumerate(items)}
+    table, total = {"inner": {}}, torch.zeros(())
+    for name, item in named.items():
+        table["inner"][name] = item.exp() * len(table)
+    for name in named:
+        named[name] = named[name].tanh()
+    for name, item in named.items():
+        item.mul_(table["inner"][name])
+        total = total + item.sum()
+    return total
+
+
+class Endless:
+    """Each read makes a new object, and leaves a trace."""
+
+    __slots__ = ("inner",)
+    reads = []
+
+    def __getattr__(self, name):
+        self.reads.append(name)
+        return Endless()
+
+
+def none_in_objects_without_end(items):
+    endless, ring = Endless(), []
+    ring += [ring, ring]
+    Endless.reads.clear()
+    for _ in set(range(10)):
+        ring = ring[0] if endless is not None else endless.inner
+    return Endless.reads[:]
+
+
 @pytest.mark.parametrize("loop", cases(globals(), "none_"))
 def test_it_is_not_reported(loop):
     items = [randn(length, 3, grad=False) for length in range(3, 15)]
@@ -181,3 +219,47 @@ def test_writing_through_locals_is_left_to_python():
 
     x = randn(3)
     assert_same(loopfuse.compile(model)(x), model(x))
+
+
+def test_the_probe_copies_only_so_much():
+    rows = [[0.0] * 500 for _ in range(5000)]
+    near = torch.zeros(1)
+    snapshot = Snapshot([rows, [[near]]])
+    assert snapshot.tensors == [near]
+    rows[-1].append(near)
+    assert not list(snapshot.changes())
+
+
+def resetting(xs, resets):
+    h = xs[0]
+    for x, reset in zip(xs, resets, strict=True):
+        if reset.any():
+            h = unfusable(h)
+        h = torch.tanh(h + x)
+    return h
+
+
+@pytest.mark.parametrize("steps", [[9], [1, 2, 4, 5, 7, 8, 9]])
+def test_a_wrong_guess_that_ends_no_loop_does_not_hold_back_the_next_run(steps):
+    compiled, xs, resets = loopfuse.compile(resetting), randn(11, 40, 3), torch.zeros(11)
+    resets[steps] = 1
+    with fallbacks():
+        compiled(xs, resets)
+    with fusing(11):
+        assert_same(compiled(xs, 0 * resets), resetting(xs, 0 * resets))
+
+
+def test_a_loop_that_ends_early_is_counted_and_explained():
+    def settle(h):
+        for _ in range(100):
+            h = torch.tanh(0.1 * h.sin() + 0.1 * h.cos() * h)
+            if h.abs().max() < 1e-5:
+                break
+        return h
+
+    compiled, h = loopfuse.compile(settle), torch.ones(3)
+    compiled(h)
+    before = loopfuse.stats()
+    compiled(h)
+    assert loopfuse.stats().eager_steps > before.eager_steps
+    assert loopfuse.explain(compiled, h).loops

@@ -85,6 +85,11 @@ class Account:
             reason = "it is so short that PyTorch is faster"
             report(self.site.place, Refusal(reason, "pass `strict=True`"))
 
+    def note_early_exit(self) -> None:
+        """PyTorch takes the first steps by choice, since the last run ended within them."""
+        self.is_time_loop = True
+        current.time_loops += 1
+
     def count(self, steps: int) -> None:
         """That many steps have run in all."""
         if self.is_time_loop and not self.holds_time_loop():

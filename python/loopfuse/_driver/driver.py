@@ -61,6 +61,8 @@ class Driver:
         self._unrolls_all = False
         if (observer := current.observer) is not None:
             observer.entered(site.place, self)
+        if 0 < self.next_offer < NEVER:
+            self.account.note_early_exit()
 
     @property
     def state(self) -> State:
@@ -204,4 +206,6 @@ class Driver:
         account = self.account
         has_given_up = self.state is State.GIVEN_UP and self.stream is not None
         account.only_warns |= not has_given_up and (account.fused > 0 or self.stream is None)
+        if self.stream is not None:
+            self.policy.note_no_exit()
         account.close(self.position)

@@ -6,7 +6,7 @@ from typing import Any
 from loopfuse._capture.tracing.world import LONGEST_QUEUE, StillFilling
 from loopfuse._driver.history import History, KnownPlan
 from loopfuse._driver.rebuilds import CALLS_PER_BUILD
-from loopfuse._errors import NotTimeLoop, Refusal
+from loopfuse._errors import LoopEnds, NotTimeLoop, Refusal
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.scalars import varies
 from loopfuse._plan.site import Site
@@ -45,9 +45,15 @@ class Policy:
             history.unrecorded_runs -= 1
 
     def first_offer(self) -> int:
-        if current.observer is not None and current.observer.forbids_fusion:
+        observer = current.observer
+        if observer is not None and observer.forbids_fusion:
             return NEVER
-        return 0 if self._is_strict else self._history.unguessed_steps
+        is_explained = observer is not None and not observer.is_timing
+        return 0 if self._is_strict or is_explained else self._history.unguessed_steps
+
+    def note_no_exit(self) -> None:
+        """The loop has gone on, so a guess that failed early was not about its end."""
+        self._history.unguessed_steps = 0
 
     def after_inner_time_loop(self) -> int:
         """A refused loop around a time loop is left alone, so that the inner one fuses."""
@@ -83,7 +89,7 @@ class Policy:
         self._strikes, self._only_refuser, self._has_fused = 0, None, True
         self._history.wasted_runs = self._history.unrecorded_runs = 0
         self.wrong_guessers = []
-        self._history.unguessed_steps = 0
+        self.note_no_exit()
         return end + 1 if plan.needs_last_step else end
 
     def after_wrong_guess(self, known: KnownPlan, branch: Any, kept: int, position: int) -> int:
@@ -99,12 +105,15 @@ class Policy:
         if kept == 0:
             self.wrong_guessers.append(known)
         if self._short_guesses > MOST_SHORT_STRETCHES:
+            self.note_no_exit()
             self._remember_futility()
             return NEVER
         return position + 1 + known.plan.needs_last_step
 
     def after_refusal(self, refusal: Refusal, known: KnownPlan | None, position: int) -> int:
         """`known` is the plan that refused, if any."""
+        if not isinstance(refusal, LoopEnds):
+            self.note_no_exit()
         remaining = self._length - position
         self._only_refuser = known if position == 0 or known is self._only_refuser else None
         if position == 0 and known is not None and known.futile_length == remaining:
