@@ -124,19 +124,6 @@ def warns_under_anomaly_detection(xs):
         return unroll(plain, xs)
 
 
-class ByHand(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, xs):
-        h = xs[0]
-        for x in xs:
-            h = plain(x, h)
-        return h
-
-
-def warns_of_a_loop_in_a_custom_function(xs):
-    return ByHand.apply(xs)
-
-
 @torch.library.custom_op("loopfuse_tests::unroll", mutates_args=())
 def registered(xs: torch.Tensor) -> torch.Tensor:
     h = xs[0]
@@ -480,44 +467,6 @@ def test_a_scripted_loop_is_reported_at_its_own_line():
     with pytest.warns(loopfuse.FallbackWarning, match="loop in scriptable ") as caught:
         loopfuse.compile(scripted)(xs)
     assert (caught[0].filename, caught[0].lineno) == (__file__, line_of(scriptable, "for x"))
-
-
-def through_a_closure():
-    def helper(xs):
-        h = xs[0]
-        for x in xs:
-            h = plain(x, h)
-        return h
-
-    class Function(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, xs):
-            return helper(xs)
-
-    return Function
-
-
-class ThroughAnAttribute(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, xs):
-        return ThroughAnAttribute.helper(xs)
-
-    @staticmethod
-    def helper(xs):
-        h = xs[0]
-        for x in xs:
-            h = plain(x, h)
-        return h
-
-
-@pytest.mark.parametrize("function", [through_a_closure(), ThroughAnAttribute])
-def test_a_loop_behind_a_custom_function_is_reported_at_any_call(function):
-    compiled = loopfuse.compile(
-        lambda xs, is_used: function.apply(xs) if is_used else xs, strict=True
-    )
-    compiled(randn(30, 3), False)
-    with pytest.warns(loopfuse.FallbackWarning, match="(?s)loop in helper .*custom autograd"):
-        compiled(randn(30, 3), True)
 
 
 def test_a_loop_that_a_custom_function_is_handed_is_reported():

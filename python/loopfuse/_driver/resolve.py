@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
 from loopfuse._capture.record import TOO_DEEP
-from loopfuse._driver import callbacks, hooks, implicit_calls, unseen
+from loopfuse._driver import callbacks, custom_functions, hooks, implicit_calls, unseen
 from loopfuse._driver.loops import OFFER, WhileDriver, enter_for
 from loopfuse._errors import Line, Place, Refusal
 from loopfuse._plan.places import get_place
@@ -187,27 +187,27 @@ def _resolve_function(function: FunctionType) -> Function:
     return entry[1](function)
 
 
-_custom_functions: Any = WeakIdKeyDictionary()  # a converter for each `forward`
 _scripted: Any = WeakIdKeyDictionary()  # the place of each module's or function's recurrence
 
 
-def _report_custom_function(kind: Any) -> None:
-    if (convert := _custom_functions.get(forward := kind.forward)) is None:
-        place = unreachable.recurrence_in(forward)
-        convert = _custom_functions[forward] = _reporting(place, unreachable.IN_CUSTOM_FUNCTION)
-    convert(forward)
+def _is_custom_apply(method: Any) -> bool:
+    return type(method.__self__) is FunctionMeta and custom_functions.is_plain_apply(method)
+
+
+def _resolve_custom_apply(apply: Any) -> Function:
+    return custom_functions.fusing_apply(_detour_with_options, apply.__self__) or apply
 
 
 def _resolve_method(method: MethodType) -> Function:
-    if type(method.__self__) is FunctionMeta and method.__name__ == "apply":
-        _report_custom_function(method.__self__)
+    if _is_custom_apply(method):
+        return _resolve_custom_apply(method)
     function = resolve(method.__func__)
     return method if function is method.__func__ else MethodType(function, method.__self__)
 
 
 def _resolve_builtin(function: BuiltinFunctionType) -> Function:
-    if type(function.__self__) is FunctionMeta:  # from PyTorch 2.14, `apply` is native
-        _report_custom_function(function.__self__)
+    if _is_custom_apply(function):  # from PyTorch 2.14, `apply` is native
+        return _resolve_custom_apply(function)
     if function is print:
         return unless_made(function)
     if function is functools.reduce:
@@ -305,6 +305,10 @@ def call_with_options(options: Options, function: Function, /, *args: Any, **kwa
         return resolve(function)(*args, **kwargs)
     finally:
         current.options, current.is_compiled = previous
+
+
+def _detour_with_options(options: Options, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return call_with_options(options, detour, function, *args, **kwargs)
 
 
 def _checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:

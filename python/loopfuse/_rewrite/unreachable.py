@@ -28,11 +28,6 @@ EDITS_VARIABLES = Refusal(
     "move the loop into a function of its own",
     only_warns=True,
 )
-IN_CUSTOM_FUNCTION = Refusal(
-    "it is inside the forward of a custom autograd.Function",
-    "call the loop as a plain function, which loopfuse differentiates",
-    only_warns=True,
-)
 IN_OPERATOR = Refusal(
     "it is inside an operator that is registered with torch.library",
     "call the operator's Python function directly",
@@ -87,16 +82,26 @@ def _named_by(function: FunctionType) -> list[Any]:
     return values + [m.__func__ if type(m) in (staticmethod, classmethod) else m for m in members]
 
 
-def recurrence_in(function: Any, depth: int = DEEPEST_HELPER) -> Place | None:
-    """The first loop, here or in a helper, in which a step reads what the one before it left."""
+def _with_helpers(function: Any, depth: int = DEEPEST_HELPER) -> Iterator[FunctionType]:
     function = inspect.unwrap(function) if isinstance(function, FunctionType) else None
-    if not isinstance(function, FunctionType) or is_library_code(function):
-        return None
-    for node in ast.walk(definition_of(function) or ast.Pass()):
-        if isinstance(node, ast.For | ast.While) and _is_recurrence(node):
-            return Place(Line(function.__code__.co_filename, node.lineno), function.__name__)
-    helpers = _named_by(function) if depth else []
-    return next(filter(None, (recurrence_in(helper, depth - 1) for helper in helpers)), None)
+    if isinstance(function, FunctionType) and not is_library_code(function):
+        yield function
+        for helper in _named_by(function) if depth else []:
+            yield from _with_helpers(helper, depth - 1)
+
+
+def reaches_loop(function: Any) -> bool:
+    """Whether it has any loop, here or in a helper."""
+    return any(has_loop(each.__code__) for each in _with_helpers(function))
+
+
+def recurrence_in(function: Any) -> Place | None:
+    """The first loop, here or in a helper, in which a step reads what the one before it left."""
+    for each in _with_helpers(function):
+        for node in ast.walk(definition_of(each) or ast.Pass()):
+            if isinstance(node, ast.For | ast.While) and _is_recurrence(node):
+                return Place(Line(each.__code__.co_filename, node.lineno), each.__name__)
+    return None
 
 
 def recurrence_in_operator(name: str) -> Place | None:

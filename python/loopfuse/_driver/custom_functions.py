@@ -1,0 +1,66 @@
+"""Fuses the loops in a custom autograd.Function, whose methods PyTorch calls by itself.
+
+A subclass of the same name is applied in its place, and calls the twins of those methods.
+"""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+from torch.autograd import Function
+
+from loopfuse._rewrite import unreachable
+from loopfuse._session import Options, current
+
+_METHODS = ("forward", "backward", "vjp")
+_APPLY = vars(Function)["apply"]
+
+_has_loop: dict[CodeType, bool] = {}  # by code, since a factory may make a class for each call
+_subclasses: "weakref.WeakValueDictionary[tuple[int, Options], type]" = (
+    weakref.WeakValueDictionary()
+)
+
+
+def _reaches_loop(method: Any) -> bool:
+    function = inspect.unwrap(getattr(method, "__func__", method))
+    if not isinstance(function, FunctionType):
+        return False
+    if (code := function.__code__) not in _has_loop:
+        _has_loop[code] = unreachable.reaches_loop(function)
+    return _has_loop[code]
+
+
+def _compiled_method(call: Callable[..., Any], kind: type, name: str) -> Any:
+    options = current.options  # backward runs outside any compiled call
+
+    @functools.wraps(getattr(kind, name))
+    def method(*args: Any, **kwargs: Any) -> Any:
+        return call(options, getattr(kind, name), *args, **kwargs)
+
+    return staticmethod(method)
+
+
+def is_plain_apply(method: Any) -> bool:
+    """Whether it is PyTorch's own `apply`, which is Python up to version 2.13."""
+    is_pytorchs = getattr(method, "__func__", None) is getattr(_APPLY, "__func__", None)
+    return is_pytorchs and method.__name__ == "apply"
+
+
+def fusing_apply(call: Callable[..., Any], kind: Any) -> Any:
+    """The subclass's `apply`, or None if there is no loop to fuse.
+
+    `call` takes options, a function and its arguments.
+    """
+    names = [name for name in _METHODS if _reaches_loop(getattr(kind, name))]
+    sees_subclasses = any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1])
+    if not names or sees_subclasses:
+        return None
+    key = id(kind), current.options  # the subclass keeps `kind` alive
+    if (subclass := _subclasses.get(key)) is None:
+        members = {name: _compiled_method(call, kind, name) for name in names}
+        members |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+        subclass = _subclasses[key] = type(kind)(kind.__name__, (kind,), members)
+    return _APPLY.__get__(None, subclass)
