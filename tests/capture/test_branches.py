@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import random
 
 import pytest
 import torch
@@ -9,7 +10,15 @@ from torch import nn
 
 import loopfuse
 from loop_cases import cases, cell
-from oracle import assert_fuses, assert_same, assert_same_use, fate_when_right, fusing, randn
+from oracle import (
+    assert_fuses,
+    assert_same,
+    assert_same_use,
+    fate_when_right,
+    fusing,
+    outcome,
+    randn,
+)
 
 STEPS = 80
 Pair = collections.namedtuple("Pair", "h c")
@@ -365,3 +374,30 @@ def test_statistics_that_only_some_steps_update():
             return h, [buffer.clone() for buffer in self.buffers()]
 
     assert_fuses(Model(), *arguments(), eager_steps=8)
+
+
+def test_a_branch_that_alternates_only_in_later_calls():
+    def run(xs, resets):
+        h = xs[0]
+        for x, is_reset in zip(xs, resets, strict=True):
+            h = x.cos() if is_reset else (h + x).tanh()
+        return h
+
+    compiled, xs = loopfuse.compile(run, strict=True), randn(30, 3)
+    for period in (100, 3, 2):
+        resets = [t % period == period - 1 for t in range(30)]
+        with fusing(27):
+            assert_same(outcome(compiled, (xs, resets)), outcome(run, (xs, resets)))
+
+
+def test_a_random_branch_in_short_loops_fuses_whatever_is_drawn():
+    def run(xs, seed):
+        generator, h = random.Random(seed), xs[0]
+        for x in xs:
+            h = (h + x).tanh() if generator.random() < 0.8 else h.cos()
+        return h
+
+    compiled, xs = loopfuse.compile(run, strict=True), randn(7, 3)
+    for seed in range(12):
+        with fusing(7):
+            assert_same(outcome(compiled, (xs, seed)), outcome(run, (xs, seed)))

@@ -34,7 +34,7 @@ from loopfuse._errors import (
     origin_of,
 )
 from loopfuse._plan.plan import Plan
-from loopfuse._plan.scalars import is_array
+from loopfuse._plan.scalars import is_array, sources_of
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream
 from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
@@ -64,6 +64,7 @@ class Offer:
     first_argument: str = ""
     guessed_right: int = 0  # steps since a launch last guessed a path wrongly
     unrolls_all: bool = False  # whether a longer loop in the step has proved not to be over time
+    earlier_offers: int = 0  # in this run
 
     @property
     def may_pick(self) -> bool:
@@ -204,14 +205,15 @@ def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
     return refused_plan(interpreter, refusal, {}, is_whole_step=False), world
 
 
-def _alternating_branches(plan: Plan, world: World, steps: int) -> set[Any]:
-    branches, values = set(), [read.real for read in world.reads]
+def alternating_branches(plan: Plan, values: list[Any], steps: int) -> set[Any]:
+    """One that a random number decides counts too, since the next call may well be less lucky."""
+    branches = set()
     for scalar, _, branch in plan.conditions:
         if branch is not None and scalar.varies:
-            taken = Stretch(
-                plan.invariants, values, min(steps, plan.most_steps, FIRST_HORIZON)
-            ).scalars.of(scalar)
-            if sum(map(operator.ne, taken, taken[1:])) > MOST_FLIPS:
+            horizon = min(steps, plan.most_steps, FIRST_HORIZON)
+            taken = Stretch(plan.invariants, values, horizon).scalars.of(scalar)
+            is_drawn = any(source.draws is not None for source in sources_of(scalar))
+            if is_drawn or sum(map(operator.ne, taken, taken[1:])) > MOST_FLIPS:
                 branches.add(branch)
     return branches
 
@@ -257,7 +259,8 @@ def record(offer: Offer, flipping: Set[Any] = frozenset()) -> Plan:
     # A step that computes nothing may be one at which an alternating branch is not taken.
     while plan.refusal is None or type(plan.refusal) is NotTimeLoop:
         guessed = {guess.branch for guess in plan.guesses}
-        alternating = _alternating_branches(plan, world, offer.steps) | (guessed & flipping)
+        values = [read.real for read in world.reads]
+        alternating = alternating_branches(plan, values, offer.steps) | (guessed & flipping)
         if not alternating:
             break
         hints = replace(hints, masked=hints.masked | alternating)

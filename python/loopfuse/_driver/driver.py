@@ -7,8 +7,9 @@ from typing import Any
 from loopfuse import _core
 from loopfuse._capture.record import TOO_DEEP, Offer
 from loopfuse._driver.account import Account
-from loopfuse._driver.history import KnownPlan, history_of
+from loopfuse._driver.history import history_of
 from loopfuse._driver.modes import refuse_anomaly_mode
+from loopfuse._driver.plans import KnownPlan
 from loopfuse._driver.policy import NEVER, Policy
 from loopfuse._driver.state_probe import MOST_UNLIKE_LAYERS
 from loopfuse._errors import (
@@ -58,7 +59,7 @@ class Driver:
         self.policy = Policy(site, self._history, length)
         self.position, self.next_offer = 0, self.policy.first_offer()
         self._primed: tuple[Plan, int] | None = None  # a plan, and where its first step ended
-        self._unrolls_all = False
+        self._unrolls_all, self._offers = False, 0
         if (observer := current.observer) is not None:
             observer.entered(site.place, self)
         if 0 < self.next_offer < NEVER:
@@ -84,6 +85,7 @@ class Driver:
         offer.unrolls_all = self._unrolls_all = self._unrolls_all or isinstance(
             self.account.refusal, HoldsLongerLoop
         )
+        offer.earlier_offers, self._offers = self._offers, self._offers + 1
         try:
             known, stretch = self._find_plan(offer)
             self.account.only_warns |= known.plan.only_warns

@@ -4,7 +4,8 @@ import sys
 from typing import Any
 
 from loopfuse._capture.tracing.world import LONGEST_QUEUE, StillFilling
-from loopfuse._driver.history import History, KnownPlan
+from loopfuse._driver.history import History
+from loopfuse._driver.plans import KnownPlan
 from loopfuse._driver.rebuilds import CALLS_PER_BUILD
 from loopfuse._errors import LoopEnds, NotTimeLoop, Refusal
 from loopfuse._plan.plan import Plan

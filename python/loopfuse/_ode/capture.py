@@ -13,7 +13,8 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._capture.record import Offer
-from loopfuse._driver.history import RECENT_PLANS, KnownPlan, history_of
+from loopfuse._driver.history import history_of
+from loopfuse._driver.plans import RECENT_PLANS, KnownPlan
 from loopfuse._errors import DependsOnValues, Place, Refusal
 from loopfuse._ode.field import Field, RecordedField
 from loopfuse._ode.system import System
