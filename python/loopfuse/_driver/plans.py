@@ -126,7 +126,8 @@ class Plans:
             if len(self._by_sizes) > MOST_SIZES:
                 self._by_sizes.clear()
             likely = self._by_sizes.setdefault(_sizes_in([*offer.variables.values(), *items]), [])
-            if (found := among(likely)) is None and (found := among(self._all[FEW_PLANS:])):
+            found = among(likely) or among(self._all[FEW_PLANS:])
+            if found is not None and found[0] not in likely:
                 likely.append(found[0])
         # A refusal's guard covers only the part of the step before it, so those are tried last.
         return found or among(self._all, refused=True)
