@@ -164,7 +164,7 @@ def trap_edits_the_previous_output(xs, h):
     return torch.stack(ys)
 
 
-@falls_back
+@fuses
 def trap_two_names_for_edited_state(xs, h):
     a = b = torch.zeros_like(h)
     for x in xs.detach():

@@ -61,7 +61,7 @@ def trap_dict_hides_a_key(xs, h):
     return h
 
 
-@falls_back
+@fuses
 def trap_set_under_two_names(xs, h):
     for x in xs:
         first = second = {1}
@@ -122,7 +122,7 @@ def trap_enum_member_changes_between_runs(xs, h):
     return h
 
 
-@falls_back
+@fuses
 def trap_named_tuple_with_an_initialiser(xs, h):
     made = []
 
@@ -161,7 +161,7 @@ def trap_own_isinstance(xs, h):
     return h
 
 
-@falls_back
+@fuses
 def trap_own_equality_with_none(xs, h):
     anything = Anything()
     for x in xs:

@@ -163,6 +163,13 @@ def none_in_tables_by_name(items):
     return total
 
 
+def none_in_lists_by_key(items):
+    out = {"rows": []}
+    for item in set(range(len(items))):
+        out["rows"].append(items[item].sum())
+    return out
+
+
 class Endless:
     """Each read makes a new object, and leaves a trace."""
 

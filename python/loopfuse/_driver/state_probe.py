@@ -15,7 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from loopfuse._capture.record import MOST_LAYERS_WITH_DATA
-from loopfuse._capture.tracing.snapshot import Snapshot, names_in_code
+from loopfuse._capture.tracing.snapshot import Snapshot, contents_of, names_in_code
 from loopfuse._errors import DependsOnValues, PicksObject, Refusal, StepsDiffer
 from loopfuse._plan.places import CONTAINERS, is_constant
 from loopfuse._plan.scalars import is_array
@@ -82,6 +82,12 @@ def _is_datum(value: Any) -> bool:
     return is_foreign and not (is_constant(value) or callable(value))
 
 
+def _lists_in(value: Any) -> list[Any]:
+    """Those that `value[key].append(...)` may reach."""
+    parts = contents_of(value) if isinstance(value, list | dict) else []
+    return [part for part in parts if type(part) is list]
+
+
 def _last_name(node: ast.expr) -> str:
     return getattr(node, "attr", getattr(node, "id", ""))
 
@@ -107,7 +113,8 @@ class StateProbe:
 
         self._has_sums = any(isinstance(_value_of(node, scope), Tensor) for node in sums)
         self._collectors = {_last_name(node) for node in (*sums, *stores)}
-        self._stores = {id(_value_of(node, scope)) for node in (*sums, *stores)}
+        collected = [_value_of(node, scope) for node in (*sums, *stores)]
+        self._stores = {id(each) for value in collected for each in (value, *_lists_in(value))}
         carried = names.assigned_in(loop.body) if "eval" in used else names.carried_by(loop)
         self._carries_data = any(_is_data(scope.get(name)) for name in carried - self._collectors)
         self._edits_data = "data" in named | attributes  # autograd counts no such edit

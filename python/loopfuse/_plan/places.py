@@ -2,12 +2,14 @@
 
 import enum
 import numbers
+import threading
 from collections import OrderedDict, deque
 from types import (
     BuiltinFunctionType,
     FunctionType,
     GenericAlias,
     MethodDescriptorType,
+    MethodType,
     ModuleType,
     UnionType,
 )
@@ -33,11 +35,12 @@ _BY_VALUE = (
     frozenset,
 )
 _BY_IDENTITY = (
-    type(None), type(...), bool, type, enum.Enum, ModuleType, MethodDescriptorType,
-    torch.dtype, torch.layout, torch.memory_format,
+    type(None), type(...), type(NotImplemented), bool, type, enum.Enum, ModuleType,
+    MethodDescriptorType, torch.dtype, torch.layout, torch.memory_format,
     torch._ops.OpOverload, torch._ops.OpOverloadPacket,
 )  # fmt: skip
 CONTAINERS = (dict, list, tuple, deque)
+_OWN_LOOKUP = (type, ModuleType, MethodType)
 
 
 def is_constant(value: Any) -> bool:
@@ -70,6 +73,14 @@ def hides_places(holder: Any) -> bool:
     return type(type(holder).__getattribute__) is FunctionType and not isinstance(holder, type)
 
 
+def _attribute(holder: Any, name: str) -> Any:
+    """Without any `__getattr__` or `__getattribute__` of the user's."""
+    if isinstance(holder, _OWN_LOOKUP):
+        return getattr(holder, name)
+    base = threading.local if isinstance(holder, threading.local) else object
+    return base.__getattribute__(holder, name)
+
+
 def get_place(holder: Any, key: Any) -> Any:
     if _is_entry(holder, key):
         if isinstance(holder, dict):
@@ -77,7 +88,7 @@ def get_place(holder: Any, key: Any) -> Any:
         base: Any = next(kind for kind in CONTAINERS if isinstance(holder, kind))
         return base.__getitem__(holder, key)
     try:
-        return (object.__getattribute__ if hides_places(holder) else getattr)(holder, key)
+        return _attribute(holder, key)
     except (AttributeError, ValueError):  # the second is for an empty cell
         return MISSING
 

@@ -58,7 +58,7 @@ def plain_value(template: Fixed | Outside | Computed, stretch: Stretch) -> Any:
 
 
 def _extend(items: Any, added: list[Any], longest: int | None) -> None:
-    items.extend(added)
+    (list if isinstance(items, list) else deque).extend(items, added)
     excess = 0 if longest is None else max(len(items) - longest, 0)
     if isinstance(items, list):
         del items[:excess]

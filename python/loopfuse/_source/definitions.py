@@ -128,8 +128,10 @@ def _find_anywhere(code: CodeType, module: ast.Module) -> Definition | None:
 
 
 def _find(code: CodeType, namespace: dict[str, Any]) -> Definition | None:
-    linecache.checkcache(code.co_filename)
-    own = "".join(linecache.getlines(code.co_filename, namespace))
+    is_frozen = code.co_filename.startswith("<frozen ")  # part of the standard library
+    file = namespace.get("__file__", "") if is_frozen else code.co_filename
+    linecache.checkcache(file)
+    own = "".join(linecache.getlines(file, namespace))
     for text in [own] if own else magic_cells(namespace):
         with contextlib.suppress(SyntaxError, ValueError):
             module = _parse(text)

@@ -1,6 +1,7 @@
 """Which names a piece of code reads and writes."""
 
 import ast
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
@@ -14,6 +15,13 @@ def walk_scope(node: ast.AST) -> Iterator[ast.AST]:
     if not isinstance(node, SCOPES):
         for child in ast.iter_child_nodes(node):
             yield from walk_scope(child)
+
+
+@functools.lru_cache(maxsize=4096)
+def yields(node: ast.stmt) -> bool:
+    """Whether a function's body, or any other statement, has a `yield` of its own."""
+    inner = (each for child in ast.iter_child_nodes(node) for each in walk_scope(child))
+    return any(isinstance(each, ast.Yield | ast.YieldFrom) for each in inner)
 
 
 def names_in(nodes: Iterable[ast.AST]) -> set[str]:
@@ -96,7 +104,7 @@ def collected_in(loop: ast.For | ast.While) -> tuple[list[ast.expr], list[ast.ex
                 sums += _accumulated(target, operands) if function in _REDUCTIONS else []
         match node:
             case ast.Call(ast.Attribute(target, "append" | "extend" | "insert")):
-                stores.append(target)
+                stores.append(_unindexed(target))
             case ast.Assign([ast.Subscript() as target]):
                 stores.append(_unindexed(target))
     places = (node for node in ast.walk(loop) if isinstance(node, ast.Name | ast.Attribute))

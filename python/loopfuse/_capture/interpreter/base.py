@@ -2,7 +2,7 @@
 
 import abc
 import ast
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +22,7 @@ class Interpreter(abc.ABC):
         self.recalls = Recalls(self.buffers)
         self.trusts_hidden_code = trusts_hidden_code  # whether code without source may just run
         self.ran_hidden_code = False
+        self.unused: set[ast.expr] = set()  # expressions that are statements
         self.data_of: dict[int, Tensor] = {}  # for each result of `.data`, the tensor itself
 
     @abc.abstractmethod
@@ -33,6 +34,10 @@ class Interpreter(abc.ABC):
     @abc.abstractmethod
     def run_body(self, body: Sequence[ast.stmt], scope: Scope) -> Any:
         """Run the statements of a function, and return what it returns."""
+
+    @abc.abstractmethod
+    def generator(self, body: Sequence[ast.stmt], scope: Scope) -> Iterator[Any]:
+        """Run the statements of a generator function, as its items are asked for."""
 
     @abc.abstractmethod
     def truth(self, value: Any, branch: Any = None) -> bool:

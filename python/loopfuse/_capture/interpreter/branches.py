@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.scalar_tensors import as_tensor
-from loopfuse._capture.tracing.compounds import build, parts_of
+from loopfuse._capture.tracing.compounds import form_of, parts_of, places_of
 from loopfuse._capture.tracing.recorder import Side
 from loopfuse._capture.tracing.scope import Scope, Undecided
 from loopfuse._capture.tracing.world import Merge, Write
 from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan.places import MISSING, is_constant
-from loopfuse._plan.scalars import Scalar, choose
+from loopfuse._plan.scalars import Scalar, choose, varies
 
 _UNLIKE_SIDES = StepsDiffer(
     "two alternating branches leave different kinds of value",
@@ -81,15 +81,23 @@ class _Branch:
             return (
                 yes if isinstance(yes, str | torch.Size | torch.device) and yes == no else MISSING
             )
-        first, second = parts_of(world, yes), parts_of(world, no)
-        if first is None or second is None or [k for k, _ in first] != [k for k, _ in second]:
+        places, others = places_of(world, yes), places_of(world, no)
+        if places is None or others is None or form_of(yes, places) != form_of(no, others):
             return MISSING
-        keys = [key for key, _ in first]
+        first, second = parts_of(world, yes) or [], parts_of(world, no) or []
         parts = [self.merge(a, b) for (_, a), (_, b) in zip(first, second, strict=True)]
-        merged = build(type(yes), keys, parts)
+        merged = form_of(yes, places).build(parts)
         if not isinstance(merged, tuple):  # see planning/merge_plan.py
             world.merges.append(Merge((merged, yes, no), [parts_of(world, merged), first, second]))
         return merged
+
+
+def either(interpreter: Interpreter, condition: Any, yes: Any, no: Any) -> Any:
+    """`yes if condition else no`, for values that are there already."""
+    are_tensors = isinstance(yes, Tensor) and isinstance(no, Tensor)
+    if varies(condition) and are_tensors and (yes.shape, yes.dtype) == (no.shape, no.dtype):
+        return _Branch(interpreter, condition).merge(yes, no)
+    return yes if interpreter.truth(condition) else no
 
 
 def run_both(

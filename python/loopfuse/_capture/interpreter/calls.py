@@ -3,9 +3,6 @@
 import ast
 import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import (
     BuiltinFunctionType,
     FunctionType,
@@ -26,6 +23,7 @@ from loopfuse._capture.interpreter import (
     distributions,
     layers,
     library,
+    managers,
     numpy_calls,
     objects,
     tensors,
@@ -37,7 +35,7 @@ from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import items_of, iterate, plain, printable
 from loopfuse._capture.interpreter.members import special_method
 from loopfuse._capture.interpreter.values import Bound, Partial
-from loopfuse._capture.tracing.halves import has_autocast
+from loopfuse._capture.tracing.compounds import native_base
 from loopfuse._capture.tracing.scope import Closure, Scope
 from loopfuse._capture.tracing.snapshot import Snapshot
 from loopfuse._errors import Refusal
@@ -48,7 +46,6 @@ from loopfuse._source import names
 from loopfuse._source.definitions import Definition, definition_of
 from loopfuse._source.origins import (
     MODULE_CALL,
-    SUSPENDS,
     has_hooks,
     has_outer_hooks,
     is_compiled_function,
@@ -60,7 +57,6 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 
 _GRAD_MODES = (torch.no_grad, torch.enable_grad)
-_NO_EFFECT = (contextlib.nullcontext, torch.profiler.record_function)
 
 
 def call(
@@ -159,17 +155,13 @@ def _call_builtin_method(
         return objects.get_directly(interpreter, receiver, printable(interpreter, *args))
     if name == "__setattr__":
         return objects.set_directly(interpreter, receiver, *args)
-    if (
-        name == "__init__"
-        and not args
-        and not kwargs
-        and not interpreter.world.is_outside(receiver)
-    ):
-        return None
+    if name == "__init__" and interpreter.world.may_edit(receiver):
+        return containers.initialise(interpreter, receiver, args, kwargs)
     if isinstance(receiver, str | int | float | torch.Size | range | frozenset):
         arguments = [printable(interpreter, tuple(a) if isinstance(a, list) else a) for a in args]
         return getattr(receiver, name)(*arguments, **plain(interpreter, kwargs))
-    return containers.call_method(interpreter, receiver, name, args, kwargs)
+    is_used = node not in interpreter.unused
+    return containers.call_method(interpreter, receiver, name, args, kwargs, is_used)
 
 
 def _call_function(
@@ -192,7 +184,7 @@ def _call_function(
         )
     if function is parametrize.cached:
         world.pin(function)
-        return _Manager(layers.caching_parametrizations, (interpreter,), {})
+        return managers.Harmless(layers.caching_parametrizations, (interpreter,), {})
     if transforms.is_transform(function):
         return transforms.call(interpreter, function, args, kwargs)
     if library.is_torch_function(function):
@@ -227,7 +219,12 @@ def _interpret(interpreter: Interpreter, function: FunctionType, args: Args, kwa
                 interpreter.recorder.derivatives.begin()
             return call(interpreter, world.read(cells["func"], "cell_contents"), args, kwargs)
     is_library = is_library_code(function)
-    definition = None if function.__code__.co_flags & SUSPENDS else definition_of(function)
+    if function.__code__ is managers.MAKES_MANAGER:
+        items = call(interpreter, world.read(cells["func"], "cell_contents"), args, kwargs)
+        return managers.of_generator(items)
+    definition = definition_of(function)
+    if isinstance(definition, ast.AsyncFunctionDef):
+        definition = None
     if definition is None or (is_library and not library.is_interpreted(function)):
         if interpreter.trusts_hidden_code and definition is None and not is_library:
             return _call_hidden(interpreter, function, args, kwargs)
@@ -247,7 +244,7 @@ def _decorating_manager(function: FunctionType, cells: dict[str, Any]) -> Any:
         manager: Any = getattr(cells["ctx_factory"].cell_contents, "__self__", None)
         return manager.clone() if type(manager) in _GRAD_MODES else None
     is_from_contextlib = function.__globals__ is vars(contextlib) and "self" in cells
-    if is_from_contextlib and type(cells["self"].cell_contents) in _NO_EFFECT:
+    if is_from_contextlib and type(cells["self"].cell_contents) in managers.NO_EFFECT:
         return contextlib.nullcontext()
     return None
 
@@ -282,10 +279,6 @@ def _call_hidden(interpreter: Interpreter, function: Any, args: Args, kwargs: Kw
 def _own_names(definition: Definition) -> frozenset[str]:
     body = definition.body if isinstance(definition.body, list) else [definition.body]
     parameters = {node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)}
-    if any(
-        isinstance(n, ast.Yield | ast.YieldFrom) for part in body for n in names.walk_scope(part)
-    ):
-        raise Refusal("the step calls a generator", "have that function return a list")
     outer = names.declared(body, ast.Global) | names.declared(body, ast.Nonlocal)
     return frozenset((parameters | names.assigned_in(body)) - outer)
 
@@ -337,15 +330,17 @@ def _run(
     scope.first = next(iter(scope.variables), "")
     if isinstance(definition, ast.Lambda):
         return interpreter.evaluate(definition.body, scope)
+    if names.yields(definition):
+        return interpreter.generator(definition.body, scope)
     with interpreter.recorder.setting(function_name=definition.name):
         return interpreter.run_body(definition.body, scope)
 
 
 def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs) -> Any:
-    if kind in (*_GRAD_MODES, *_NO_EFFECT, torch.set_grad_enabled):
-        return _Manager(kind, plain(interpreter, args), {})
+    if kind in (*_GRAD_MODES, *managers.NO_EFFECT, torch.set_grad_enabled):
+        return managers.Harmless(kind, plain(interpreter, args), {})
     if kind is torch.autocast:
-        return _Manager(kind, plain(interpreter, args), plain(interpreter, kwargs))
+        return managers.Harmless(kind, plain(interpreter, args), plain(interpreter, kwargs))
     if library.is_tensor_class(kind) and len(args) == 1 and is_array(value_of(args[0])):
         return tensors.fill(interpreter, kind, args, kwargs, 0)
     is_native = distributions.can_run(interpreter.world, kind, args, kwargs)
@@ -354,45 +349,18 @@ def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs)
             return tensors.call_native(interpreter, kind, args, kwargs)
     if issubclass(kind, BaseException) and kind.__module__ == "builtins":
         return kind()
-    new = inspect.getattr_static(kind, "__new__")
-    maker = next(base for base in kind.__mro__ if "__new__" in vars(base))
-    has_init = any("__init__" in vars(base) for base in kind.__mro__[:-1])
-    if issubclass(kind, tuple) and "_fields" in vars(maker) and not has_init:
-        return kind(*args, **kwargs)
-    is_plain = new is object.__dict__["__new__"] and not issubclass(kind, nn.Module)
-    if not is_plain or hasattr(kind, "__del__") or type(kind).__call__ is not type.__call__:
+    if type(kind).__call__ is not type.__call__:
         raise containers.unknown_call(kind.__name__)
-    instance = interpreter.world.made(object.__new__(kind))
+    maker = next(base for base in kind.__mro__ if "__new__" in vars(base))
+    if maker is native_base(kind):
+        instance = library.allocate(interpreter, kind, *args[: issubclass(kind, tuple)])
+    else:
+        new = objects.attribute(interpreter, kind, "__new__")
+        if not isinstance(instance := call(interpreter, new, (kind, *args), kwargs), kind):
+            return instance
     initialiser = special_method(interpreter, instance, "__init__")
     if library.is_generated_init(initialiser.function):
         library.initialise_dataclass(interpreter, instance, args, kwargs)
     else:
         call(interpreter, initialiser, args, kwargs)
     return instance
-
-
-@dataclass
-class _Manager:
-    """A context manager that is known to be harmless."""
-
-    kind: Callable[..., Any]
-    args: Args
-    kwargs: Kwargs
-
-
-@contextlib.contextmanager
-def entered(interpreter: Interpreter, managers: list[Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for manager in managers:
-            if not isinstance(manager, _Manager):
-                raise Refusal(
-                    f"`with {type(manager).__name__}` may have side effects",
-                    "put the `with` around the loop",
-                )
-            if manager.kind not in _NO_EFFECT:
-                stack.enter_context(manager.kind(*manager.args, **manager.kwargs))
-                if manager.kind is torch.autocast:
-                    stack.enter_context(interpreter.recorder.setting(has_autocast=has_autocast()))
-                if torch.is_grad_enabled() and not interpreter.recorder.tracks_grad:
-                    interpreter.recorder.derivatives.begin()
-        yield

@@ -2,11 +2,12 @@
 
 import collections
 import operator
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
-from loopfuse._capture.interpreter import indexing, numpy_calls, slicing
+from loopfuse._capture.interpreter import indexing, numpy_calls, sets, slicing
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import (
     elements_of,
@@ -17,19 +18,18 @@ from loopfuse._capture.interpreter.iteration import (
     printable,
     slice_parts,
 )
-from loopfuse._capture.interpreter.members import special_method
+from loopfuse._capture.interpreter.members import own_method, special_method
 from loopfuse._capture.interpreter.values import DictView, require_number
 from loopfuse._capture.tracing import picks
 from loopfuse._capture.tracing.buffers import LONGEST_LAG, Buffer
+from loopfuse._capture.tracing.compounds import native_base
 from loopfuse._capture.tracing.function_filter import advice_on_unrecorded
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.recalls import ListPart, is_inside
 from loopfuse._capture.tracing.world import LONGEST_QUEUE
 from loopfuse._errors import Refusal
-from loopfuse._plan.places import CONTAINERS, MISSING, get_place, is_constant
+from loopfuse._plan.places import CONTAINERS, MISSING, Attribute, get_place, is_constant
 from loopfuse._plan.scalars import Scalar, gathered, is_array, is_integer, is_late, value_of, varies
-
-_DEFAULT_FACTORY = operator.attrgetter("default_factory")
 
 
 def _is_container(value: Any) -> bool:
@@ -66,7 +66,10 @@ def set_item(interpreter: Interpreter, holder: Any, key: Any, value: Any, node: 
 
 
 def delete_item(interpreter: Interpreter, holder: Any, key: Any) -> None:
-    if type(holder) not in (list, dict) or isinstance(key, slice):
+    if (method := own_method(interpreter, holder, "__delitem__")) is not MISSING:
+        interpreter.call(method, key)
+        return
+    if not isinstance(holder, list | dict) or isinstance(key, slice):
         raise Refusal(
             f"the step deletes part of a {type(holder).__name__}",
             "assign None to that place instead",
@@ -77,7 +80,7 @@ def delete_item(interpreter: Interpreter, holder: Any, key: Any) -> None:
 def contains(interpreter: Interpreter, holder: Any, item: Any) -> Any:
     if isinstance(holder, DictView):
         holder = list(iterate(interpreter, holder))
-    if is_constant(holder) or (isinstance(holder, list | tuple) and varies(item)):
+    if is_constant(holder) or (isinstance(holder, list | tuple | set) and varies(item)):
         return interpreter.world.compute(
             operator.contains,
             plain(interpreter, holder),
@@ -170,15 +173,15 @@ def _sequence_method(
         case "append" | "insert" | "pop" | "reverse" | "clear", _:
             if world.may_edit(sequence):
                 position = [world.fix(args[0])] if name in ("insert", "pop") and args else args[:1]
-                return getattr(sequence, name)(*position, *args[1:])
-            if name in ("insert", "pop") and buffers.mask is None:
+                return getattr(list, name)(sequence, *position, *args[1:])
+            if name in ("insert", "pop") and buffers.mask is None and type(sequence) is list:
                 world.hints.queues.add(world.outside[id(sequence)].path)
                 raise RecordAgain
     raise Refusal(f"the step changes a list with `{name}`", "append to it, and index from its end")
 
 
 def _long_queue_method(
-    interpreter: Interpreter, queue: Buffer, name: str, args: tuple[Any, ...]
+    interpreter: Interpreter, queue: Buffer, name: str, args: tuple[Any, ...], is_used: bool
 ) -> Any:
     """In terms of the list that it is followed as; see tracing/buffers.py."""
     world, buffers, items = interpreter.world, interpreter.buffers, queue.base
@@ -200,7 +203,9 @@ def _long_queue_method(
             return _element(interpreter, items, _position_in_queue(interpreter, queue, key))
         case "pop" | "popleft", _ if buffers.mask is None:
             if name == "popleft" or (is_list and [*map(world.fix, args)] == [0]):
-                first = _long_queue_method(interpreter, queue, "__getitem__", (0,))
+                position = _position_in_queue(interpreter, queue, 0)
+                # Reading it would have the kernel keep all the elements.
+                first = _element(interpreter, items, position) if is_used else None
                 buffers.drop_first(queue)
                 return first
     raise Refusal(
@@ -291,11 +296,36 @@ def _by_moving_key(
     return picks.pick(world, mapping, key, get_place) if can_pick else MISSING
 
 
+def _store(interpreter: Interpreter, mapping: Any, key: Any, value: Any) -> None:
+    """Of the built-in dicts, only an OrderedDict has its methods ask a subclass."""
+    if isinstance(mapping, collections.OrderedDict):
+        set_item(interpreter, mapping, key, value)
+    else:
+        interpreter.world.write(mapping, key, value)
+
+
+def initialise(interpreter: Interpreter, holder: Any, args: tuple[Any, ...], kwargs: Any) -> None:
+    """What the `__init__` of a built-in class does."""
+    if isinstance(holder, collections.defaultdict) and args:
+        interpreter.world.write(holder, Attribute("default_factory"), args[0])
+        args = args[1:]
+    if isinstance(holder, SimpleNamespace):
+        holder = interpreter.world.read(holder, Attribute("__dict__"))
+    if isinstance(holder, dict):
+        _dict_method(interpreter, holder, "update", args, kwargs)
+    elif isinstance(holder, list):
+        list.__init__(holder, *([*iterate(interpreter, values)] for values in args))
+    elif args or kwargs:
+        if native_base(type(holder)) not in (object, tuple):
+            raise unknown_call(f"{type(holder).__name__}.__init__")
+        object.__init__(holder, *args, **kwargs)  # which raises, unless `__new__` has taken them
+
+
 def _dict_method(
     interpreter: Interpreter, mapping: Any, name: str, args: tuple[Any, ...], kwargs: Any
 ) -> Any:
     world = interpreter.world
-    if args and (moving := _moving_key(interpreter, args[0])) is not None:
+    if args and name != "update" and (moving := _moving_key(interpreter, args[0])) is not None:
         interpreter.recorder.only_warns |= not is_integer(moving.value)
         if (value := _by_moving_key(interpreter, mapping, name, moving, args[1:])) is not MISSING:
             return value
@@ -308,28 +338,21 @@ def _dict_method(
         case "__getitem__", [key]:
             if (value := world.read(mapping, printable(interpreter, key))) is not MISSING:
                 return value
+            if (missing := own_method(interpreter, mapping, "__missing__")) is not MISSING:
+                return interpreter.call(missing, key)
             if isinstance(mapping, collections.defaultdict):
-                factory = world.test(mapping, _DEFAULT_FACTORY)
-                if not isinstance(factory, type):
-                    raise Refusal(
-                        "the step reads a missing key of a defaultdict",
-                        "add the key before the loop",
-                    )
-                return _dict_method(
-                    interpreter, mapping, "setdefault", (key, interpreter.call(factory)), {}
-                )
-            if hasattr(mapping, "__missing__"):
-                raise Refusal(
-                    f"the step reads a missing key of a {type(mapping).__name__}",
-                    "add the key before the loop",
-                )
+                factory = world.read(mapping, Attribute("default_factory"))
+                if factory is not None:
+                    value = interpreter.call(factory)
+                    set_item(interpreter, mapping, key, value)
+                    return value
             raise KeyError(key)
         case "get" | "setdefault", [key, *default]:
             if (value := world.read(mapping, printable(interpreter, key))) is not MISSING:
                 return value
             value = default[0] if default else None
             if name == "setdefault":
-                world.write(mapping, printable(interpreter, key), value)
+                _store(interpreter, mapping, printable(interpreter, key), value)
             return value
         case "__setitem__", [key, value]:
             return world.write(mapping, printable(interpreter, key), value)
@@ -341,14 +364,18 @@ def _dict_method(
             return iter(keys_of(interpreter, mapping))
         case "keys" | "values" | "items", []:
             return DictView(mapping, name)
-        case "copy", [] if type(mapping) is dict:
+        case "copy", [] if not isinstance(
+            mapping, collections.OrderedDict | collections.defaultdict
+        ):
             return world.made(dict(items_of(interpreter, mapping)))
         case "update", _:
             for key, value in [*(items_of(interpreter, args[0]) if args else []), *kwargs.items()]:
-                world.write(mapping, key, value)
+                _store(interpreter, mapping, key, value)
             return None
-        case "pop", [key, *default] if world.may_edit(mapping):
-            return mapping.pop(printable(interpreter, key), *default)
+        case "pop" | "__delitem__", [key, *default] if world.may_edit(mapping):
+            is_ordered = isinstance(mapping, collections.OrderedDict)
+            base: Any = collections.OrderedDict if is_ordered else dict
+            return base.pop(mapping, printable(interpreter, key), *default)
     raise Refusal(f"the step changes a dict with `{name}`", "assign to its keys instead")
 
 
@@ -366,12 +393,19 @@ def unknown_call(name: str) -> Refusal:
 
 
 def call_method(
-    interpreter: Interpreter, holder: Any, name: str, args: tuple[Any, ...], kwargs: Any
+    interpreter: Interpreter,
+    holder: Any,
+    name: str,
+    args: tuple[Any, ...],
+    kwargs: Any,
+    is_used: bool = True,
 ) -> Any:
     if isinstance(holder, dict):
         return _dict_method(interpreter, holder, name, args, kwargs)
+    if type(holder) is set and not kwargs:
+        return sets.call_method(interpreter, holder, name, args)
     if (queue := long_queue(interpreter, holder)) is not None and not kwargs:
-        return _long_queue_method(interpreter, queue, name, args)
+        return _long_queue_method(interpreter, queue, name, args, is_used)
     if isinstance(holder, collections.deque) and not kwargs:
         return _deque_method(interpreter, holder, name, args)
     if _is_container(holder) and not kwargs:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loopfuse._capture.interpreter import distributions
 from loopfuse._capture.interpreter.base import Interpreter
-from loopfuse._capture.interpreter.members import special_method
+from loopfuse._capture.interpreter.members import own_method, special_method
 from loopfuse._capture.interpreter.values import DictView
 from loopfuse._errors import Refusal
 from loopfuse._plan.places import MISSING, is_constant
@@ -32,6 +32,13 @@ def keys_of(interpreter: Interpreter, holder: Any) -> list[Any]:
 
 
 def items_of(interpreter: Interpreter, mapping: Any) -> list[tuple[Any, Any]]:
+    is_dict = isinstance(mapping, dict) and own_method(interpreter, mapping, "__iter__") is MISSING
+    if not is_dict and (keys := own_method(interpreter, mapping, "keys")) is not MISSING:
+        get = special_method(interpreter, mapping, "__getitem__")
+        names = [
+            printable(interpreter, key) for key in iterate(interpreter, interpreter.call(keys))
+        ]
+        return [(name, interpreter.call(get, name)) for name in names]
     if not isinstance(mapping, dict):
         pairs = (iterate(interpreter, pair) for pair in iterate(interpreter, mapping))
         return [(printable(interpreter, key), value) for key, value in pairs]
@@ -103,6 +110,10 @@ def plain(interpreter: Interpreter, value: Any) -> Any:
     if isinstance(value, list | tuple):
         parts = [plain(interpreter, part) for part in elements_of(interpreter, value)]
         return parts if isinstance(value, list) else tuple(parts)
+    if type(value) is set:
+        for member in interpreter.world.test(value, tuple):
+            printable(interpreter, member)
+        return value
     if isinstance(value, torch.Generator) and interpreter.world.is_outside(value):
         interpreter.world.pin(value)
         return value

@@ -1,7 +1,7 @@
 """The table of library code that a step may call. Most coverage work is a new row here."""
 
-import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
@@ -10,14 +10,23 @@ import math
 import operator
 import typing
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, FunctionType, SimpleNamespace, UnionType
+from types import BuiltinFunctionType, FunctionType, UnionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from loopfuse._capture.interpreter import containers, numpy_calls, objects, operators, tensors, text
+from loopfuse._capture.interpreter import (
+    branches,
+    containers,
+    numpy_calls,
+    objects,
+    operators,
+    sets,
+    tensors,
+    text,
+)
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import items_of, iterate, plain, printable
 from loopfuse._capture.interpreter.layers import (
@@ -29,13 +38,14 @@ from loopfuse._capture.interpreter.layers import (
     parameters_of,
     recurrent_layer,
 )
-from loopfuse._capture.interpreter.members import refuse_list_part, special_method
+from loopfuse._capture.interpreter.members import own_method, refuse_list_part, special_method
 from loopfuse._capture.interpreter.scalar_tensors import number_in
 from loopfuse._capture.interpreter.values import Bound, Partial, Super, is_number
 from loopfuse._capture.tracing import picks
+from loopfuse._capture.tracing.compounds import form_of, is_plain_class, native_base, places_of
 from loopfuse._capture.tracing.scope import Closure
 from loopfuse._errors import Refusal
-from loopfuse._plan.places import MISSING, is_constant
+from loopfuse._plan.places import CONTAINERS, MISSING, is_constant
 from loopfuse._plan.scalars import Scalar
 
 Handler = Callable[..., Any]
@@ -61,8 +71,9 @@ _PURE_FUNCTIONS = (
     torch.get_default_dtype, torch.is_grad_enabled, torch.jit.is_scripting, torch.jit.is_tracing,
     torch.compiler.is_compiling, torch.cuda.is_available, torch._C._get_tracing_state,
     torch.backends.mha.get_fastpath_enabled, torch.is_autocast_enabled,
+    torch._C._dynamo.eval_frame.get_eval_frame_callback,
     torch.overrides.has_torch_function, torch.autograd.grad,
-    torch.finfo, torch.iinfo, torch.device, torch.Size, divmod, sorted, issubclass,
+    torch.finfo, torch.iinfo, torch.device, torch.Size, divmod, issubclass,
 )  # fmt: skip
 _STATELESS_LAYERS = ("activation", "flatten", "pooling", "padding", "loss", "dropout")
 # Library code that is interpreted like the user's.
@@ -74,6 +85,9 @@ _INTERPRETED = (
     "torch.nn.utils.spectral_norm",
     "torch.nn.utils.prune",
     "torch.distributions.",
+    "torch.utils._pytree",
+    "collections",
+    "dataclasses",
     "loopfuse._scan",
     "loopfuse._twin",
 )
@@ -217,14 +231,62 @@ def _numeric(function: Callable[..., Any], of_tensor: Callable[..., Any] | None 
     return handler
 
 
-def _extreme(function: Callable[..., Any]) -> Handler:
-    def handler(interpreter: Interpreter, *args: Any) -> Any:
+def _extreme(function: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> Handler:
+    def handler(interpreter: Interpreter, *args: Any, key: Any = None, **default: Any) -> Any:
         values = list(iterate(interpreter, args[0])) if len(args) == 1 else args
-        if all(map(is_number, values)) and len(values) > 1:
+        if not values:
+            return function((), **default)
+        if key is None and all(map(is_number, values)) and len(values) > 1:
             return interpreter.world.compute(function, *values)
-        return function(plain(interpreter, values))
+        ranks = values if key is None else [interpreter.call(key, value) for value in values]
+        best, best_rank = values[0], ranks[0]
+        for value, rank in zip(values[1:], ranks[1:], strict=True):
+            is_better = operators.compare(interpreter, beats, rank, best_rank)
+            is_better = operators.condition(interpreter, is_better)
+            best = branches.either(interpreter, is_better, value, best)
+            best_rank = (
+                best if key is None else branches.either(interpreter, is_better, rank, best_rank)
+            )
+        return best
 
     return handler
+
+
+def _sorted(interpreter: Interpreter, values: Any, key: Any = None, reverse: Any = False) -> Any:
+    items = list(iterate(interpreter, values))
+    ranks = plain(interpreter, items if key is None else [interpreter.call(key, x) for x in items])
+    order = sorted(range(len(items)), key=ranks.__getitem__, reverse=interpreter.truth(reverse))
+    return interpreter.world.made([items[position] for position in order])
+
+
+def allocate(interpreter: Interpreter, kind: Any, *args: Any, **kwargs: Any) -> Any:
+    """What the `__new__` of a built-in class does."""
+    if not is_plain_class(kind) or issubclass(kind, nn.Module):
+        raise containers.unknown_call(kind.__name__)
+    items = [tuple(iterate(interpreter, values)) for values in args if issubclass(kind, tuple)]
+    return interpreter.world.made(native_base(kind).__new__(kind, *items))
+
+
+def _copy(interpreter: Interpreter, value: Any) -> Any:
+    if is_constant(value) or is_number(value) or type(value) is tuple:
+        return value
+    if (method := own_method(interpreter, value, "__copy__")) is not MISSING:
+        return interpreter.call(method)
+    # Other hooks of `copy`, and a subclass's own way of adding entries, are not followed.
+    hooks = (
+        "__new__",
+        "__reduce_ex__",
+        "__reduce__",
+        "__getstate__",
+        "__setstate__",
+        "__getattr__",
+    )
+    is_subclass = isinstance(value, CONTAINERS) and type(value) not in CONTAINERS
+    has_hook = any(own_method(interpreter, value, name) is not MISSING for name in hooks)
+    if is_subclass or has_hook or (places := places_of(interpreter.world, value)) is None:
+        raise containers.unknown_call("copy")
+    parts = [interpreter.world.read(*place) for place in places]
+    return interpreter.world.made(form_of(value, places).build(parts))
 
 
 def _reduce(interpreter: Interpreter, function: Any, values: Any, *start: Any) -> Any:
@@ -254,10 +316,37 @@ def _iterators(interpreter: Interpreter, iterables: tuple[Any, ...]) -> list[Ite
     return [iterate(interpreter, iterable) for iterable in iterables]
 
 
-def _mapping(kind: type) -> Handler:
-    return lambda interpreter, pairs=(), **kwargs: interpreter.world.made(
-        kind(items_of(interpreter, pairs), **kwargs)
-    )
+def _lazy(function: Any, roles: str) -> Handler:
+    """Each argument is an iterable, a number or any value. The last role is that of the rest."""
+
+    def handler(interpreter: Interpreter, *args: Any, **kwargs: Any) -> Any:
+        convert = {"i": iterate, "n": plain, "v": lambda _, value: value}
+        pairs = zip(roles.ljust(len(args), roles[-1]), args, strict=False)
+        named = {
+            k: v if k in ("object", "fillvalue") else plain(interpreter, v)
+            for k, v in kwargs.items()
+        }
+        return function(*(convert[role](interpreter, arg) for role, arg in pairs), **named)
+
+    return handler
+
+
+def _accumulate(
+    interpreter: Interpreter, values: Any, func: Any = None, *, initial: Any = None
+) -> Any:
+    step = functools.partial(interpreter.call, operator.add if func is None else func)
+    return itertools.accumulate(iterate(interpreter, values), step, initial=initial)
+
+
+def _get(getter: Any, interpreter: Interpreter, owner: Any) -> Any:
+    """A call of an `attrgetter` or an `itemgetter`."""
+    kind, keys = getter.__reduce__()
+    if kind is operator.itemgetter:
+        parts = [containers.get_item(interpreter, owner, plain(interpreter, k)) for k in keys]
+    else:
+        get = functools.partial(_getattr, interpreter)
+        parts = [functools.reduce(get, name.split("."), owner) for name in keys]
+    return parts[0] if len(parts) == 1 else tuple(parts)
 
 
 def _replace(interpreter: Interpreter, instance: Any, /, **changes: Any) -> Any:
@@ -298,11 +387,13 @@ def _handlers() -> dict[Any, Handler]:
         table[getattr(operator, name)] = lambda interpreter, a, b, name=name: operators.binary(
             interpreter, name, a, b
         )
+    table |= {vars(base)["__new__"]: allocate for base in (object, tuple, list, dict)}
     table |= objects.MODULE_METHODS
     return table | {
         abs: _numeric(abs, torch.abs),
-        min: _extreme(min),
-        max: _extreme(max),
+        min: _extreme(min, operator.lt),
+        max: _extreme(max, operator.gt),
+        sorted: _sorted,
         sum: _sum,
         bool: operators.condition,
         any: lambda interpreter, values: any(map(interpreter.truth, iterate(interpreter, values))),
@@ -325,11 +416,6 @@ def _handlers() -> dict[Any, Handler]:
         reversed: _reversed,
         list: lambda interpreter, *values: containers.copy_of(interpreter, list, *values),
         tuple: lambda interpreter, *values: containers.copy_of(interpreter, tuple, *values),
-        dict: _mapping(dict),
-        collections.OrderedDict: _mapping(collections.OrderedDict),
-        SimpleNamespace: lambda interpreter, **fields: interpreter.world.made(
-            SimpleNamespace(**fields)
-        ),
         type: _type,
         isinstance: _isinstance,
         torch.is_tensor: lambda interpreter, value: isinstance(value, Tensor),
@@ -345,12 +431,28 @@ def _handlers() -> dict[Any, Handler]:
         torch.jit.annotate: lambda interpreter, kind, value: value,
         torch._assert: lambda interpreter, holds, message: _assert(interpreter, holds),
         torch.autograd.Variable: _variable,
-        itertools.chain: lambda interpreter, *parts: itertools.chain(
-            *_iterators(interpreter, parts)
+        itertools.chain: _lazy(itertools.chain, "i"),
+        itertools.chain.from_iterable: lambda interpreter, parts: (
+            item for part in iterate(interpreter, parts) for item in iterate(interpreter, part)
         ),
-        itertools.product: lambda interpreter, *parts: itertools.product(
-            *_iterators(interpreter, parts)
+        itertools.product: _lazy(itertools.product, "i"),
+        itertools.zip_longest: _lazy(itertools.zip_longest, "i"),
+        itertools.pairwise: _lazy(itertools.pairwise, "i"),
+        itertools.combinations: _lazy(itertools.combinations, "in"),
+        itertools.permutations: _lazy(itertools.permutations, "in"),
+        itertools.islice: _lazy(itertools.islice, "in"),
+        itertools.repeat: _lazy(itertools.repeat, "vn"),
+        itertools.count: _lazy(itertools.count, "n"),
+        itertools.accumulate: _accumulate,
+        itertools.starmap: lambda interpreter, function, rows: (
+            interpreter.call(function, *iterate(interpreter, row))
+            for row in iterate(interpreter, rows)
         ),
+        dict.fromkeys: lambda interpreter, keys, value=None: interpreter.world.made(
+            {printable(interpreter, key): value for key in iterate(interpreter, keys)}
+        ),
+        operator.attrgetter: _native(operator.attrgetter),
+        operator.itemgetter: _native(operator.itemgetter),
         nn.Module.children: lambda interpreter, module: iter(
             members_of(interpreter, module, "_modules")
         ),
@@ -360,7 +462,15 @@ def _handlers() -> dict[Any, Handler]:
         nn.TransformerEncoderLayer.forward: check_encoder_masks,
         torch.func.functional_call: call_with_members,
         id: _identity,
-        object.__new__: lambda interpreter, kind: interpreter.world.made(object.__new__(kind)),
+        copy.copy: _copy,
+        vars: lambda interpreter, owner: objects.attribute(interpreter, owner, "__dict__"),
+        set: sets.make,
+        frozenset: lambda interpreter, *values: frozenset(sets.make(interpreter, *values)),
+        filter: lambda interpreter, test, values: (
+            value
+            for value in iterate(interpreter, values)
+            if interpreter.truth(value if test is None else interpreter.call(test, value))
+        ),
         nn.LSTM.forward: recurrent_layer,
         nn.GRU.forward: recurrent_layer,
         nn.RNN.forward: recurrent_layer,
@@ -396,6 +506,8 @@ def handler_for(function: Any) -> Handler | None:
         )
     if text.is_reporting_function(function):
         return lambda interpreter, *args, **kwargs: text.report(interpreter, function, args, kwargs)
+    if isinstance(function, operator.attrgetter | operator.itemgetter):
+        return functools.partial(_get, function)
     if not isinstance(function, type | FunctionType | BuiltinFunctionType):
         return None
     if (
@@ -404,4 +516,8 @@ def handler_for(function: Any) -> Handler | None:
         and function.__name__ == "_replace"
     ):
         return _replace
+    if str(getattr(function, "__module__", "")).startswith("namedtuple_"):  # a generated `__new__`
+        return lambda interpreter, /, *args, **kwargs: interpreter.world.made(
+            function(*args, **kwargs)
+        )
     return _handlers().get(function)

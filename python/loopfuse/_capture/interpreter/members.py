@@ -1,8 +1,9 @@
 """Finds and binds what a class defines, in a way that guards see."""
 
+import functools
 import inspect
 from dataclasses import dataclass
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
+from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.values import Bound
 from loopfuse._capture.tracing.recalls import ListPart
 from loopfuse._errors import Refusal
-from loopfuse._plan.places import MISSING, Attribute
+from loopfuse._plan.places import CONTAINERS, MISSING, Attribute, is_constant
+from loopfuse._source.origins import is_users_function
 
 
 def _find(classes: tuple[type, ...], name: str) -> Any:
@@ -62,7 +64,7 @@ def bind(interpreter: Interpreter, member: Any, receiver: Any, name: str) -> Any
     if isinstance(member, property) and type(member).__get__ is property.__get__:
         return interpreter.call(inner_function(interpreter, member, "fget"), receiver)
     if isinstance(member, MemberDescriptorType | GetSetDescriptorType):
-        if (value := interpreter.world.read(receiver, Attribute(name))) is MISSING:
+        if (value := interpreter.world.read(receiver, slot(receiver, name))) is MISSING:
             raise AttributeError(name)
         return value
     if type(member).__name__ == "_tuplegetter":
@@ -72,14 +74,37 @@ def bind(interpreter: Interpreter, member: Any, receiver: Any, name: str) -> Any
             value = interpreter.call(inner_function(interpreter, member, "wrapped"), receiver)
         interpreter.call(setattr, receiver, member.wrapped.__name__, value)
         return value
+    if type(member) is functools.cached_property:
+        value = interpreter.call(inner_function(interpreter, member, "func"), receiver)
+        own = interpreter.world.read(receiver, Attribute("__dict__"))
+        interpreter.world.write(own, member.attrname, value)
+        return value
+    if is_users_descriptor(member, "__get__"):
+        return call_descriptor(interpreter, member, "__get__", receiver, type(receiver))
     if inspect.ismethoddescriptor(member) and callable(member):
-        return Bound(name, receiver)
+        return Bound(getattr(member, "__name__", name), receiver)  # `__getattr__ = dict.get`
     if hasattr(type(member), "__get__"):
         raise Refusal(
             f"`{name}` is a {type(member).__name__}, which cannot be followed",
             "read it into a variable before the loop",
         )
     return member
+
+
+def is_users_descriptor(member: Any, method: str) -> bool:
+    return is_users_function(getattr(type(member), method, None))
+
+
+def call_descriptor(interpreter: Interpreter, member: Any, method: str, *args: Any) -> Any:
+    interpreter.world.root("{key}", member)
+    return interpreter.call(special_method(interpreter, member, method), *args)
+
+
+def slot(holder: Any, name: str) -> Attribute:
+    """The key of an attribute that lives in no dict."""
+    if isinstance(holder, dict) and name not in ("__dict__", "__class__", "default_factory"):
+        raise Refusal(f"`{name}` is a slot of a dict", "remove `__slots__` from its class")
+    return Attribute(name)
 
 
 def inner_function(interpreter: Interpreter, descriptor: Any, name: str) -> Any:
@@ -93,6 +118,21 @@ def refuse_list_part(value: Any) -> None:
             "the step looks through a long part of a list or queue that grows",
             "hand it to `torch.stack` or `torch.cat`, and index the result",
         )
+
+
+def own_method(interpreter: Interpreter, owner: Any, name: str) -> Any:
+    """As `special_method`, but MISSING unless it is written in Python."""
+    is_ours = str(type(owner).__module__).startswith(("loopfuse._capture", "loopfuse._plan"))
+    if (
+        is_ours
+        or isinstance(owner, torch.Tensor)
+        or is_constant(owner)
+        or type(owner) in CONTAINERS
+    ):
+        return MISSING
+    method = special_method(interpreter, owner, name)
+    function = method.function if isinstance(method, Bound) else method
+    return MISSING if isinstance(function, str | BuiltinFunctionType) else method
 
 
 def special_method(interpreter: Interpreter, owner: Any, name: str) -> Any:

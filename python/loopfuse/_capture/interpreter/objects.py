@@ -1,6 +1,7 @@
 """Attribute access, taken apart into reads and writes of places."""
 
 import enum
+import threading
 from types import (
     BuiltinMethodType,
     MemberDescriptorType,
@@ -14,7 +15,15 @@ from torch import Tensor, nn
 
 from loopfuse._capture.interpreter import data_edits, numpy_calls, tensors, text
 from loopfuse._capture.interpreter.base import Interpreter
-from loopfuse._capture.interpreter.members import bind, inner_function, look_up, special_method
+from loopfuse._capture.interpreter.members import (
+    bind,
+    call_descriptor,
+    inner_function,
+    is_users_descriptor,
+    look_up,
+    slot,
+    special_method,
+)
 from loopfuse._capture.interpreter.values import Bound, Super
 from loopfuse._errors import Refusal
 from loopfuse._plan.generators import is_generator
@@ -25,6 +34,7 @@ from loopfuse._twin import Twin
 
 def _instance_dict(interpreter: Interpreter, owner: Any) -> Any:
     has_dict = type(owner).__dictoffset__ != 0 and not isinstance(owner, type)
+    has_dict |= isinstance(owner, threading.local)  # one for each thread
     return interpreter.world.read(owner, Attribute("__dict__")) if has_dict else None
 
 
@@ -119,6 +129,8 @@ def get_directly(interpreter: Interpreter, owner: Any, name: str) -> Any:
     """What object.__getattribute__ does."""
     if name == "__class__":
         return owner.__class__
+    if name == "__dict__" and isinstance(owner, threading.local):
+        return _instance_dict(interpreter, owner)
     member = look_up(interpreter, type(owner).__mro__, name)
     own = None if hasattr(type(member), "__set__") else _instance_dict(interpreter, owner)
     if own is not None and (value := interpreter.world.read(own, name)) is not MISSING:
@@ -152,7 +164,11 @@ def set_directly(interpreter: Interpreter, owner: Any, name: str, value: Any) ->
     if isinstance(member, property):
         interpreter.call(inner_function(interpreter, member, "fset"), owner, value)
     elif isinstance(member, MemberDescriptorType):
-        interpreter.world.write(owner, name, value)
+        interpreter.world.write(owner, slot(owner, name), value)
+    elif is_users_descriptor(member, "__set__"):
+        call_descriptor(interpreter, member, "__set__", owner, value)
+    elif name == "__dict__" and value is owner and interpreter.world.may_edit(owner):
+        interpreter.world.write(owner, slot(owner, name), value)
     elif hasattr(type(member), "__set__") or (own := _instance_dict(interpreter, owner)) is None:
         raise Refusal(
             f"setting `{name}` on a {type(owner).__name__} cannot be followed",

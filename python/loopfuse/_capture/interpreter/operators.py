@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Size, Tensor
 
-from loopfuse._capture.interpreter import containers, numpy_calls, tensors, text
+from loopfuse._capture.interpreter import containers, numpy_calls, sets, tensors, text
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import iterate
-from loopfuse._capture.interpreter.members import special_method
+from loopfuse._capture.interpreter.members import own_method, special_method
 from loopfuse._capture.interpreter.scalar_tensors import number_in
 from loopfuse._capture.interpreter.values import DictView, is_number
 from loopfuse._errors import Refusal
@@ -32,6 +32,7 @@ BINARY = {
     ast.LShift: "lshift",
     ast.RShift: "rshift",
 }
+_MIRRORED = {"lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 
 
 def both(a: Any, b: Any) -> Any:
@@ -107,6 +108,12 @@ def compare(
 ) -> Any:
     if is_number(left) and is_number(right):
         return interpreter.world.compute(function, left, right)
+    name = function.__name__
+    attempts = [(left, f"__{name}__", right), (right, f"__{_MIRRORED.get(name, name)}__", left)]
+    if type(left) is not type(right) and isinstance(right, type(left)):
+        attempts.reverse()
+    if (result := _ask(interpreter, attempts)) is not NotImplemented:
+        return result
     if _is_shape(interpreter, left) and _is_shape(interpreter, right):
         shapes = [gathered(tuple, list(iterate(interpreter, side))) for side in (left, right)]
         if any(shape.varies for shape in shapes):
@@ -118,6 +125,31 @@ def compare(
     if function in (operator.eq, operator.ne) and all(map(_equals_only_itself, (left, right))):
         return function(identical(interpreter, left, right), True)
     return tensors.call_native(interpreter, function, (left, right), {}, takes_numbers=True)
+
+
+def _ask(interpreter: Interpreter, attempts: list[tuple[Any, str, Any]]) -> Any:
+    """The first answer of an operand's method that is written in Python, or NotImplemented."""
+    for owner, name, other in attempts:
+        method = own_method(interpreter, owner, name)
+        result = NotImplemented if method is MISSING else interpreter.call(method, other)
+        if result is not NotImplemented:
+            return result
+    return NotImplemented
+
+
+def _by_own_methods(
+    interpreter: Interpreter, name: str, left: Any, right: Any, in_place: bool
+) -> Any:
+    own, reflected = (left, f"__{name}__", right), (right, f"__r{name}__", left)
+    attempts = [own] if type(left) is type(right) else [own, reflected]
+    overrides = getattr(type(right), reflected[1], None) is not getattr(
+        type(left), reflected[1], None
+    )
+    if isinstance(right, type(left)) and overrides:
+        attempts.reverse()
+    if in_place and isinstance(left, list | dict):  # whose own operator would come next
+        attempts = []
+    return _ask(interpreter, [(left, f"__i{name}__", right)] * in_place + attempts)
 
 
 def binary(
@@ -133,9 +165,17 @@ def binary(
         return interpreter.world.compute(function, left, right)
     if isinstance(left, str):
         return text.compute(interpreter, function, (left, right))
-    if type(left) is frozenset and in_place:  # it may stand for a set that the step made
-        raise Refusal("the step changes a set", "append to a list, and make the set after the loop")
-    if type(left) is list and in_place:
+    if (result := _by_own_methods(interpreter, name, left, right, in_place)) is not NotImplemented:
+        return result
+    if type(left) is set and in_place:
+        return sets.call_method(interpreter, left, f"__i{name}__", (right,))
+    if isinstance(left, dict) and name == "or":
+        if not in_place and (type(left), type(right)) != (dict, dict):
+            raise Refusal("`|` joins a subclass of dict", "write `{**a, **b}`")
+        joined = left if in_place else containers.call_method(interpreter, left, "copy", (), {})
+        containers.call_method(interpreter, joined, "update", (right,), {})
+        return joined
+    if isinstance(left, list) and in_place:
         if name != "add":
             raise Refusal("the step repeats a list in place", "write `items = items * n`")
         containers.call_method(interpreter, left, "extend", (right,), {})
@@ -148,15 +188,6 @@ def binary(
         return type(left)(iterate(interpreter, left)) + type(right)(iterate(interpreter, right))
     if type(left) in (list, tuple) and name == "mul":
         return type(left)(iterate(interpreter, left)) * interpreter.world.fix(right)
-    attempts = [(left, f"__i{name}__", right)] if in_place else []
-    for owner, method_name, other in [
-        *attempts,
-        (left, f"__{name}__", right),
-        (right, f"__r{name}__", left),
-    ]:
-        is_object = not (isinstance(owner, (Tensor, Scalar, *CONTAINERS)) or is_constant(owner))
-        if is_object and (method := special_method(interpreter, owner, method_name)) is not MISSING:
-            return interpreter.call(method, other)
     if in_place:
         function = getattr(operator, f"__i{name}__")
     return tensors.call_native(

@@ -1,6 +1,8 @@
 """Walks the syntax tree of a step. What it cannot follow, it refuses before it has any effect."""
 
 import ast
+import collections.abc
+import contextlib
 import importlib.util
 import operator
 import sys
@@ -14,10 +16,12 @@ from loopfuse._capture.interpreter import (
     branches,
     calls,
     containers,
+    managers,
     objects,
     operators,
     patterns,
     selections,
+    sets,
     tensors,
     text,
 )
@@ -29,13 +33,15 @@ from loopfuse._capture.interpreter.iteration import (
     plain,
     printable,
 )
-from loopfuse._capture.interpreter.values import require_number
+from loopfuse._capture.interpreter.members import own_method
+from loopfuse._capture.interpreter.values import Generator, require_number
 from loopfuse._capture.tracing.recorder import ShapeFromValues
 from loopfuse._capture.tracing.scope import Closure, Scope
 from loopfuse._capture.tracing.world import World
 from loopfuse._errors import HoldsLongerLoop, Line, Refusal, StepRaised
 from loopfuse._plan.places import MISSING
 from loopfuse._plan.scalars import Scalar, varies
+from loopfuse._source import names
 
 MAX_STATEMENTS = 30_000  # keeps a recording to about a second
 ALWAYS_UNROLLED = 8  # an inner loop may be this long, or as long as the outer one
@@ -62,6 +68,9 @@ class Jump:
 
     statement: ast.Return | ast.Break | ast.Continue
     value: Any = None
+
+
+_Yields = collections.abc.Generator[Any, None, Jump | None]
 
 
 class SyntaxWalker(Interpreter):
@@ -136,6 +145,7 @@ class SyntaxWalker(Interpreter):
     # Statements
 
     def _Expr(self, node: ast.Expr, scope: Scope) -> None:
+        self.unused.add(node.value)
         self.evaluate(node.value, scope)
 
     def _Pass(self, node: ast.stmt, scope: Scope) -> None:
@@ -256,7 +266,12 @@ class SyntaxWalker(Interpreter):
             raise Refusal("the step raises an exception again", "put the `try` around the loop")
         raise self.evaluate(node.exc, scope)
 
-    def _unroll(self, node: ast.For | ast.While, steps: Iterator[Any], scope: Scope) -> Jump | None:
+    def _passes(self, node: ast.For | ast.While, scope: Scope) -> Iterator[None]:
+        """Yields whenever the body of an inner loop is to run."""
+        if isinstance(node, ast.For):
+            steps = iterate(self, self.evaluate(node.iter, scope))
+        else:
+            steps = iter(lambda: self.truth(self.evaluate(node.test, scope)), False)
         for count, item in enumerate(steps):
             if count >= self._longest_unroll and not isinstance(item, nn.Module):
                 raise HoldsLongerLoop(
@@ -265,18 +280,16 @@ class SyntaxWalker(Interpreter):
                 )
             if isinstance(node, ast.For):
                 self.assign(node.target, item, scope)
+            yield
+
+    def _For(self, node: ast.For | ast.While, scope: Scope) -> Jump | None:
+        for _ in self._passes(node, scope):
             jump = self.run_block(node.body, scope)
             if jump is not None and not isinstance(jump.statement, ast.Continue):
                 return jump if isinstance(jump.statement, ast.Return) else None
         return self.run_block(node.orelse, scope)
 
-    def _For(self, node: ast.For, scope: Scope) -> Jump | None:
-        return self._unroll(node, iterate(self, self.evaluate(node.iter, scope)), scope)
-
-    def _While(self, node: ast.While, scope: Scope) -> Jump | None:
-        return self._unroll(
-            node, iter(lambda: self.truth(self.evaluate(node.test, scope)), False), scope
-        )
+    _While = _For
 
     def _Try(self, node: ast.Try, scope: Scope) -> Jump | None:
         try:
@@ -308,11 +321,69 @@ class SyntaxWalker(Interpreter):
     def _caught(self, handler: ast.ExceptHandler, scope: Scope) -> Any:
         return plain(self, self.evaluate(handler.type, scope)) or Exception
 
+    @contextlib.contextmanager
+    def _entered(self, node: ast.With, scope: Scope) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for item in node.items:
+                manager = self.evaluate(item.context_expr, scope)
+                value = stack.enter_context(managers.entered(self, manager))
+                if item.optional_vars is not None:
+                    if value is MISSING:
+                        raise Refusal("`with ... as` is not fused", "leave out the `as`")
+                    self.assign(item.optional_vars, value, scope)
+            yield
+
     def _With(self, node: ast.With, scope: Scope) -> Jump | None:
-        with calls.entered(self, [self.evaluate(item.context_expr, scope) for item in node.items]):
-            if any(item.optional_vars for item in node.items):
-                raise Refusal("`with ... as` is not fused", "leave out the `as`")
+        with self._entered(node, scope):
             return self.run_block(node.body, scope)
+
+    def generator(self, body: Sequence[ast.stmt], scope: Scope) -> Iterator[Any]:
+        generator = Generator()
+        generator.items = self._generate(body, scope, generator)
+        return generator
+
+    def _generate(self, block: Sequence[ast.stmt], scope: Scope, owner: Generator) -> _Yields:
+        """As `run_block`."""
+        for node in block:
+            if isinstance(node, ast.FunctionDef) or not names.yields(node):
+                jump = self.run_block([node], scope)
+            else:
+                jump = yield from self._yielding(node, scope, owner)
+            if jump is not None:
+                return jump
+        return None
+
+    def _yielding(self, node: ast.stmt, scope: Scope, owner: Generator) -> _Yields:
+        def run(block: Sequence[ast.stmt]) -> _Yields:
+            return self._generate(block, scope, owner)
+
+        match node:
+            case ast.Expr(ast.Yield(value)):
+                yield self.evaluate(value, scope)
+            case ast.Expr(ast.YieldFrom(value)):
+                yield from iterate(self, self.evaluate(value, scope))
+            case ast.If(test, body, orelse):
+                return (yield from run(body if self.truth(self.evaluate(test, scope)) else orelse))
+            case ast.For() | ast.While():
+                for _ in self._passes(node, scope):
+                    jump = yield from run(node.body)
+                    if jump is not None and not isinstance(jump.statement, ast.Continue):
+                        return jump if isinstance(jump.statement, ast.Return) else None
+                return (yield from run(node.orelse))
+            # Any other generator may be dropped at its `yield`, and so end at any time.
+            case ast.With(_, body) if owner.is_manager:
+                with self._entered(node, scope):
+                    return (yield from run(body))
+            case ast.Try(body, _, orelse, finalbody) if owner.is_manager:
+                with managers.without_errors():
+                    jump = (yield from run(body)) or (yield from run(orelse))
+                return self.run_block(finalbody, scope) or jump
+            case _:
+                raise Refusal(
+                    "the step calls a generator that yields inside a `try`, a `with` or a value",
+                    "have that function return a list",
+                )
+        return None
 
     def _loaded_module(self, name: str, scope: Scope) -> Any:
         name = importlib.util.resolve_name(name, scope.module.get("__package__"))
@@ -385,8 +456,11 @@ class SyntaxWalker(Interpreter):
     def _Tuple(self, node: ast.Tuple, scope: Scope) -> tuple[Any, ...]:
         return tuple(self._spread(node.elts, scope))
 
-    def _Set(self, node: ast.Set, scope: Scope) -> frozenset[Any]:
-        return frozenset(plain(self, self._spread(node.elts, scope)))
+    def _Set(self, node: ast.Set, scope: Scope) -> set[Any]:
+        return sets.make(self, self._spread(node.elts, scope))
+
+    def _SetComp(self, node: ast.SetComp, scope: Scope) -> set[Any]:
+        return sets.make(self, self._GeneratorExp(node, scope))
 
     def _Dict(self, node: ast.Dict, scope: Scope) -> dict[Any, Any]:
         result: dict[Any, Any] = self.world.made({})
@@ -424,7 +498,10 @@ class SyntaxWalker(Interpreter):
             return self.world.compute(operator.not_, operators.condition(self, operand))
         if isinstance(operand, Scalar):
             return self.world.compute(_UNARY[type(node.op)], operand)
-        return tensors.call_native(self, _UNARY[type(node.op)], (operand,), {})
+        function = _UNARY[type(node.op)]
+        if (method := own_method(self, operand, f"__{function.__name__}__")) is not MISSING:
+            return self.call(method)
+        return tensors.call_native(self, function, (operand,), {})
 
     def _BoolOp(self, node: ast.BoolOp, scope: Scope) -> Any:
         stops_on = isinstance(node.op, ast.Or)
@@ -500,7 +577,9 @@ class SyntaxWalker(Interpreter):
 
         return expand(0, self.evaluate(clauses[0].iter, scope))
 
-    def _GeneratorExp(self, node: ast.GeneratorExp | ast.ListComp, scope: Scope) -> Iterator[Any]:
+    def _GeneratorExp(
+        self, node: ast.GeneratorExp | ast.ListComp | ast.SetComp, scope: Scope
+    ) -> Iterator[Any]:
         return (
             self.evaluate(node.elt, inner) for inner in self._comprehend(node.generators, scope)
         )

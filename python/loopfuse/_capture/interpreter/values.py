@@ -1,5 +1,6 @@
 """Stand-ins for the objects that Python makes for a step, and which values count as numbers."""
 
+import collections.abc
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +24,19 @@ class Partial:
     func: Any
     args: tuple[Any, ...]
     keywords: dict[str, Any]
+
+
+class Generator:
+    """What a call of a generator function gives."""
+
+    items: "collections.abc.Generator[Any, None, Any]"
+    is_manager = False  # then it surely runs to its end
+
+    def __iter__(self) -> "Generator":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self.items)
 
 
 @dataclass

@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from loopfuse._capture.planning import templates
 from loopfuse._capture.planning.draft import Draft, describe_value
 from loopfuse._capture.planning.growing import match_growing_cat
 from loopfuse._capture.planning.sized_plan import match_changing_size
 from loopfuse._capture.tracing.axes import differs
+from loopfuse._capture.tracing.compounds import form_of, places_of
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.world import Read
 from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
-from loopfuse._plan.places import MISSING, is_constant
+from loopfuse._plan.places import MISSING, Attribute, get_place, is_constant
 from loopfuse._plan.recording import Role
 from loopfuse._plan.scalars import Scalar, value_of
 
@@ -25,17 +25,17 @@ from loopfuse._plan.scalars import Scalar, value_of
 def find_carries(draft: Draft) -> list[tuple[Any, Any, Any, bool]]:
     """Each write that matters: its holder, key and value, and whether it is carried."""
     world, kept, counters = draft.world, [], len(draft.world.hints.counters)
-    for place, (holder, key, value) in list(world.writes.items()):
-        read = world.places.get(place)
-        is_new = isinstance(holder, dict) and (key not in holder or value is MISSING)
-        if is_new and (id(holder) in world.measured or place in world.asked):
-            raise Refusal(f"the step adds the key {key!r} to a dict", "add the key before the loop")
+    # Outer places come first, since they tell which inner containers are left behind.
+    writes = list(world.writes.items())
+    for place, (holder, _, value) in sorted(writes, key=lambda w: len(world.outside[w[0][0]].path)):
+        if (read := world.places.get(place)) is not None and id(holder) not in draft.replaced:
+            _match(draft, read, value)
+    for place, (holder, key, value) in writes:
         if holder is not draft.scope.variables:
             draft.changed.append(world.outside[id(holder)])
-        if read is not None and id(holder) not in draft.replaced:
-            _match(draft, read, value)
-        if read is not None or not draft.scope.is_temporary(holder, key):
-            kept.append((holder, key, value, read is not None))
+        if place in world.places or not draft.scope.is_temporary(holder, key):
+            kept.append((holder, key, value, place in world.places))
+    _guard_new_keys(draft)
     for buffer in draft.interpreter.buffers.all.values():
         if buffer.first_length is not None:
             buffer.first_length.next = buffer.length
@@ -61,11 +61,27 @@ def find_carries(draft: Draft) -> list[tuple[Any, Any, Any, bool]]:
     ]
 
 
+def _guard_new_keys(draft: Draft) -> None:
+    """The next step would see them, unless it gets another dict."""
+    world = draft.world
+    for place, (holder, key, value) in world.writes.items():
+        if not isinstance(holder, dict) or id(holder) in draft.replaced:
+            continue
+        is_new = get_place(holder, key) is MISSING or value is MISSING
+        if is_new and (id(holder) in world.measured or place in world.asked):
+            raise Refusal(f"the step adds the key {key!r} to a dict", "add the key before the loop")
+
+
 def _match(draft: Draft, read: Read, new: Any) -> None:
     """Require the value that a place now holds to be like the one that it was read as."""
     old = read.seen
     if old is new:
         return
+    if read.path in draft.world.hints.shared:
+        raise Refusal(
+            f"the step replaces `{read.label}`, which has a second name and is edited in place",
+            "clone it before the loop, or write `x = x + y` for `x += y`",
+        )
     if isinstance(old, Tensor) and isinstance(new, Tensor):
         axes = draft.world.axes
         if axes.has_sized_shape(old) or axes.has_sized_shape(new):
@@ -104,47 +120,47 @@ def _match(draft: Draft, read: Read, new: Any) -> None:
     )
 
 
-def _keeps_its_places(draft: Draft, old: Any, places: list[tuple[Any, Any]]) -> bool:
+def _keeps_its_places(draft: Draft, holders: list[Any]) -> bool:
     """A launch has only the first of the containers, so steps may use just its fixed places."""
-    holders = [old, getattr(old, "__dict__", None)]
-    known = {(id(holder), key) for holder, key in places}
-    return not any(map(draft.interpreter.buffers.is_base, holders)) and all(
-        place in known and write.value is not MISSING
-        for place, write in draft.world.writes.items()
-        if place[0] in map(id, holders)
-    )
+    writes = (write for place, write in draft.world.writes.items() if place[0] in map(id, holders))
+    is_indexed = any(map(draft.interpreter.buffers.is_base, holders))
+    return not is_indexed and all(write.value is not MISSING for write in writes)
 
 
 def _match_parts(draft: Draft, read: Read, new: Any) -> bool:
     world, old = draft.world, read.real
     if not isinstance(old, tuple):
         draft.changed.append(read)
-    has_twin = any(other.same_as is world.outside[id(old)] for other in world.reads)
-    before, after = templates.places_of(world, old), templates.places_of(world, new)
-    if (
-        has_twin
-        or before is None
-        or after is None
-        or [k for _, k in before] != [k for _, k in after]
-    ):
+    before, after = places_of(world, old), places_of(world, new)
+    if before is not None:  # as the step found it
+        before = [
+            (h, key)
+            for h, key in before
+            if isinstance(key, Attribute) or get_place(h, key) is not MISSING
+        ]
+    first = world.outside[id(old)]
+    # A dict that is its own `__dict__` is reached twice, but so is the next one.
+    has_twin = any(other.same_as is first and other.parent is not first for other in world.reads)
+    if has_twin or before is None or after is None or form_of(old, before) != form_of(new, after):
         return False
-    if not _keeps_its_places(draft, old, before):
+    holders = [old, get_place(old, Attribute("__dict__"))]
+    if not _keeps_its_places(draft, holders):
         raise StepsDiffer(
             f"the step replaces `{read.label}`, and also adds to it or indexes it by the step",
             "use only its fixed elements, and put all of them into the new one",
             only_warns=True,
         )
     draft.templates.carried.add(id(old))
+    if edited := {holder for holder, _ in world.writes}.intersection(map(id, holders)):
+        draft.needs_first_step = True
+        draft.replaced |= edited
     for (old_holder, key), (new_holder, _) in zip(before, after, strict=True):
-        if (id(old_holder), key) in world.writes:
-            draft.needs_first_step = True
-            draft.replaced.add(id(old_holder))
         part = world.first_read(old_holder, key)
         if world.is_outside(part.seen) and isinstance(part.seen, Tensor):
             index = draft.index(part.seen)
             draft.sources[index] = (
                 Role.INVARIANT,
-                sources.Variable(part.index, index in draft.edited),
+                sources.Variable(world.outside[id(part.seen)].index, index in draft.edited),
             )
         _match(draft, part, world.read(new_holder, key))
     return True

@@ -68,6 +68,8 @@ def _expectation(read: Read, source: _Source) -> str:
     same_type = f"type({value}) is {source.name(type(real))}"
     if is_loose and (isinstance(read.seen, Scalar) or isinstance(real, torch.Size | range)):
         return same_type
+    if isinstance(real, Tensor) and read.same_as is not None:
+        return f"{value} is v{read.same_as.number}"
     if isinstance(real, Tensor):
         free = range(real.dim()) if is_loose else read.free_axes
         pattern = tuple(None if axis in free else n for axis, n in enumerate(real.shape))
@@ -126,7 +128,11 @@ def compile_guard(world: World, edited: list[Read], is_loose: bool = False) -> G
     """
     source = _Source(is_loose)
     _add_lines(source, world, edited, is_picked=False)
-    values = ", ".join("None" if read.is_picked else f"v{read.number}" for read in world.reads)
+    # A launch would take a second name of a tensor for another one that shares its memory.
+    values = ", ".join(
+        "None" if read.is_picked or read.is_second_name else f"v{read.number}"
+        for read in world.reads
+    )
     return source.function(["variables", "items"], f"[{values}]")
 
 

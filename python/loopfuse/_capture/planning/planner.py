@@ -39,6 +39,7 @@ from loopfuse._plan.scalars import Scalar, is_late
 
 
 def make_plan(draft: Draft) -> Plan:
+    _join_names(draft)
     close_histories(draft)
     _find_sources(draft)
     kept = find_carries(draft)
@@ -103,10 +104,28 @@ def make_plan(draft: Draft) -> Plan:
     )
 
 
+def _join_names(draft: Draft) -> None:
+    """An edit must show under every name of its tensor, so those get one stand-in."""
+    world, root, edited = draft.world, draft.recording.root, draft.recording.edited_roots()
+    targets = [draft.recorder.sample(index) for index in draft.edited]
+    for buffer in draft.interpreter.buffers.all.values():
+        elements = (entry.value for entry in buffer.entries.values())
+        if isinstance(buffer.base, Tensor) and any(
+            root(draft.index(e)) in edited for e in elements
+        ):
+            targets.append(buffer.base)
+    known = len(world.hints.shared)
+    for real in (world.outside[id(t)].real for t in targets if world.is_outside(t)):
+        paths = {read.path for read in world.reads if read.real is real and not read.is_picked}
+        world.hints.shared.update(paths if len(paths) > 1 else ())
+    if len(world.hints.shared) > known:
+        raise RecordAgain
+
+
 def _find_sources(draft: Draft) -> None:
     for read in draft.world.reads:
         is_whole = isinstance(read.seen, Tensor) and draft.world.is_outside(read.seen)
-        if is_whole and not read.is_picked:
+        if is_whole and not read.is_picked and not read.is_second_name:
             index = draft.index(read.seen)
             draft.sources[index] = (
                 Role.INVARIANT,
@@ -222,7 +241,10 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> list[i
     ]
     for carry in draft.edited & draft.nexts.keys():
         moves_on = draft.nexts[carry] != carry
-        if owners.count(root(draft.nexts[carry])) > (1 if moves_on or carry in held else 0):
+        has_follower = any(root(new) == carry != old for old, new in draft.nexts.items())
+        # A tensor that stays may have any names, unless one leads the next step to a copy.
+        names = held.count(carry) if not has_follower else min(held.count(carry), 1)
+        if owners.count(root(draft.nexts[carry])) > (1 if moves_on else names):
             raise Refusal(
                 f"`{draft.recording.tensors[carry].name}` is edited in place while "
                 "something else holds it",

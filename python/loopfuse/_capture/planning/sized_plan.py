@@ -25,15 +25,17 @@ def _carry(draft: Draft, history: History) -> None:
     draft.nexts[draft.index(history.first)] = draft.index(history.array)
 
 
-def _guard_elements(draft: Draft, items: Any, added: list[Tensor]) -> None:
+def _guard_elements(draft: Draft, items: Any, added: list[tuple[Tensor, int]]) -> None:
     """A history has copies of a list's elements, which would miss an edit in place."""
     draft.indexed_lists.append(draft.world.outside[id(items)].index)
-    edited = draft.recording.edited_roots()
-    if any(draft.recording.root(draft.index(element)) in edited for element in added):
-        raise Refusal(
-            "the step edits an element of a list that it also reads back",
-            "write `x = x + y` for `x += y`",
-        )
+    root, calls = draft.recording.root, draft.recording.calls
+    for element, made_calls in added:
+        later = {root(call.target) for call in calls[made_calls:] if call.target is not None}
+        if root(draft.index(element)) in later | draft.edited:
+            raise Refusal(
+                "the step edits an element of a list that it also reads back",
+                "write `x = x + y` for `x += y`",
+            )
 
 
 def close_histories(draft: Draft) -> None:
@@ -49,7 +51,7 @@ def close_histories(draft: Draft) -> None:
             buffer.give_up()
         _carry(draft, buffer.history)
         if isinstance(buffer.base, list):
-            _guard_elements(draft, buffer.base, [buffer.newest_element])
+            _guard_elements(draft, buffer.base, [(buffer.newest_element, 0)])
     for growing in draft.world.growing_tensors.all:
         _carry(draft, growing.history)
 

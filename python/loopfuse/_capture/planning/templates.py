@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from loopfuse._capture.tracing.compounds import build, places_of
+from loopfuse._capture.tracing.compounds import Form, form_of, places_of
 from loopfuse._capture.tracing.world import World
 from loopfuse._errors import StepsDiffer
 from loopfuse._plan.effects import Built, Computed, Fixed, Outside, Part, Result, Template
@@ -59,7 +59,7 @@ class Templates:
             self._known[id(value)] = None  # and so it stays, if the value contains itself
             if (places := places_of(self.world, value)) is not None:
                 parts = [self.of(self.world.read(*place)) for place in places]
-                make = functools.partial(build, type(value), [key for _, key in places])
+                make = functools.partial(Form.build, form_of(value, places))
                 known = [part for part in parts if part is not None]
                 self._known[id(value)] = Built(make, known) if len(known) == len(parts) else None
         return self._known[id(value)]

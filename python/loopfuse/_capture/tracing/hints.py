@@ -17,6 +17,7 @@ class Hints:
     split_windows: set[Any] = field(default_factory=set)  # read element by element
     tails: dict[Any, tuple[int, int]] = field(default_factory=dict)  # an axis, and how much is read
     gathered: set[Any] = field(default_factory=set)  # subscripts that index at run time
+    shared: set[Any] = field(default_factory=set)  # paths that lead to one edited tensor
     masked: set[Any] = field(default_factory=set)  # branches that alternate
     changing: set[Any] = field(default_factory=set)  # lines that read a tensor that changes
     growing_tensors: dict[Any, int] = field(default_factory=dict)  # that are read back: their axis

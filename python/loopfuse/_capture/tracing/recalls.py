@@ -46,7 +46,8 @@ class ListHistory:
         length = world.compute(operator.mul, buffer.first_length, self.entries_each)
         joined = sources.Joined(world.outside[id(items)].index, self._like, stacks)
         self.history = History.begin(world.axes, joined, sample, self.dim, length)
-        self.early: list[Tensor] = []  # elements that were added before the step's end
+        # Elements that were added before the step's end, each with the number of calls so far.
+        self.early: list[tuple[Tensor, int]] = []
         buffer.is_indexed = True
 
     def catch_up(self, is_step_over: bool = False) -> History:
@@ -58,7 +59,8 @@ class ListHistory:
                 raise UNLIKE_ELEMENTS.copy()
             with self.history.axes.recorder, torch.set_grad_enabled(self._tracks_grad()):
                 self.history.add(entry.value.unsqueeze(self.dim) if self._stacks else entry.value)
-            self.early += [] if is_step_over else [entry.value]
+            calls = len(self.history.axes.recorder.recording.calls)
+            self.early += [] if is_step_over else [(entry.value, calls)]
         self._appended = len(appended)
         return self.history
 

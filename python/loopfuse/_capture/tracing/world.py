@@ -63,7 +63,7 @@ _MAXLEN = operator.attrgetter("maxlen")
 
 @functools.lru_cache(maxsize=1024)
 def _membership(key: Any) -> Callable[[Any], Any]:
-    return operator.methodcaller("__contains__", key)
+    return lambda mapping: dict.__contains__(mapping, key)
 
 
 def _kind_of(value: Any) -> Any:
@@ -95,6 +95,11 @@ class Read:
                 STACK_THEM,
             )
         return self.number
+
+    @property
+    def is_second_name(self) -> bool:
+        """Of a tensor, for which the step has the stand-in that an earlier read gave."""
+        return self.same_as is not None and isinstance(self.real, Tensor)
 
     @property
     def label(self) -> str:
@@ -161,7 +166,9 @@ class World:
         recorder.fit_noise = self.axes.fit_noise
 
     def add_read(self, parent: Read | None, access: str, key: Any, real: Any) -> Read:
-        step = key if isinstance(key, str | int) else id(key)
+        # The key of an entry may be made anew by each recording, as a tuple is.
+        is_entry = parent is not None and not isinstance(key, Scalar)
+        step = key if is_entry or isinstance(key, str | int) else id(key)
         path = (*parent.path, step) if parent else (step,)
         is_picked = isinstance(key, Scalar) or (parent is not None and parent.is_picked)
         read = Read(len(self.reads), path, access, parent, key, real, is_picked=is_picked)
@@ -182,7 +189,8 @@ class World:
         """Note that the step has just made this object."""
         self.fresh[id(value)] = value
         if type(value).__dictoffset__:
-            self.made(object.__getattribute__(value, "__dict__"))
+            own = object.__getattribute__(value, "__dict__")
+            self.fresh[id(own)] = own
         return value
 
     def may_edit(self, value: Any) -> bool:
@@ -222,6 +230,11 @@ class World:
     def present(self, read: Read) -> Any:
         """What the step is given for a value from outside."""
         real = read.real
+        if read.path in self.hints.shared:
+            first = next(r for r in self.reads if r.real is real and r.path in self.hints.shared)
+            if first is not read:
+                read.same_as = first
+                return first.seen
         if isinstance(real, Tensor) and read.path in self.hints.growing_tensors:
             dim = self.hints.growing_tensors[read.path]
             return self.growing_tensors.present(real, read.index, dim, self.size_of(read, dim))
@@ -366,7 +379,14 @@ class World:
                 "the step looks through a dict whose keys are objects",
                 "make a list of its values before the loop",
             )
-        return list(self.test(holder, tuple))
+        written = (key for (held, key) in self.writes if held == id(holder))
+        added = [key for key in written if not isinstance(key, Attribute)]
+        keys = dict.fromkeys([*self.test(holder, tuple), *added])
+        return [key for key in keys if not self._is_deleted(holder, key)]
+
+    def _is_deleted(self, holder: Any, key: Any) -> bool:
+        write = self.writes.get((id(holder), key))
+        return write is not None and write.value is MISSING
 
     def values_in_order(self, table: dict[Any, Any]) -> list[Any]:
         """For a dict whose keys do not matter, and which the step leaves alone."""
