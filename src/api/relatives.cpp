@@ -24,7 +24,8 @@ std::string key_of(const Recording& recording, const std::set<int>& hosted,
     key += input.detached ? '1' : '0';
   }
   for (const RecordedExtent& extent : recording.extents) {
-    key += text("{} {};", extent.witness, extent.is_selection ? -1 : extent.tensor);
+    key += text("{} {} {} {};", extent.witness, extent.is_selection ? -1 : extent.tensor,
+                extent.exceeded, extent.excess);
   }
   return key + text("@{}", reinterpret_cast<uintptr_t>(&backend));
 }
@@ -70,6 +71,45 @@ std::set<TensorAxis> widths_of(const Recording& recording, const std::set<Tensor
     }
   }
   return widths;
+}
+
+/// A rough count of a step's operations, in which a gather is slow and a product quick.
+int64_t work_of(const Loop& loop, const Resizer& resize) {
+  constexpr int64_t kPerGathered = 3;
+  constexpr int64_t kProductsPerOperation = 8;
+  int64_t work = 0;
+  for (Id id = 0; id < loop.graph.size(); ++id) {
+    const Node& node = loop.graph[id];
+    const bool is_free = node.kind() == OpKind::View && node.op != Op::Window;
+    const int64_t elements = node.level == Level::Step && !is_free ? resize(node.elements()) : 0;
+    if (node.op == Op::Matmul) {
+      work += elements * resize(loop.graph[node.operands[0]].shape.back()) / kProductsPerOperation;
+    }
+    work += node.op == Op::Gather ? kPerGathered * elements : elements;
+  }
+  return work;
+}
+
+/// Whether the sizes leave no axis empty, and the kernels are not much slower than the step's own
+/// would be. Those of a stencil are, since its slices become gathers.
+bool suits(const BoundKernels& found, const Loop& own) {
+  constexpr int64_t kMostSlowdown = 2;
+  const Loop& loop = found.kernels->loop;
+  Resizer to_given;
+  Resizer to_long;  // for the sizes that change with the step
+  for (const Extent& extent : own.graph.extents()) {
+    to_long.replace(extent.witness, kLargestShift);
+  }
+  for (const Extent& extent : loop.graph.extents()) {
+    const int number = extent.input - count_of(own.inputs);
+    const int64_t size =
+        number < 0 ? kLargestShift : std::get<int64_t>(found.numbers[number]) + extent.offset;
+    if (size <= 0) {
+      return false;
+    }
+    to_given.replace(extent.witness, size);
+  }
+  return work_of(loop, to_given) <= kMostSlowdown * work_of(own, to_long);
 }
 
 /// How many groups of numbers there are that are equal in every one of `members`.
@@ -121,11 +161,13 @@ BoundKernels Relatives::for_family(const Family& family, const LoweredStep& step
   if (family.members.empty()) {
     return {};
   }
-  const Fixed with_sizes{.all_sizes = true};
-  for (const Fixed* choice : {&fixed, &with_sizes}) {
+  Fixed with_differences = fixed;
+  with_differences.differences = true;
+  for (const Fixed& choice : {fixed, with_differences, Fixed{.all_sizes = true}}) {
     // An odd one among the members, such as a warm-up, must not spoil it for all the later ones.
     for (const auto& relatives : {family.members, std::vector<Numbers>{family.latest}}) {
-      if (BoundKernels found = for_relatives(relatives, step, *choice, backend); found.kernels) {
+      if (BoundKernels found = for_relatives(relatives, step, choice, backend);
+          found.kernels && suits(found, step.loop)) {
         return found;
       }
     }

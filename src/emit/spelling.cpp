@@ -82,7 +82,8 @@ std::string spell_size(const Schedule& schedule, int64_t size) {
 
 void declare_sizes(Writer& out, const Schedule& schedule) {
   for (int i = 0; i < count_of(schedule.extent_slots); ++i) {
-    out.line("const lf::Index size{} = lf::size_at(frame, {}, t);", i, schedule.extent_slots[i]);
+    out.line("const lf::Index size{} = lf::size_at(frame, {}, t) + {};", i,
+             schedule.extent_slots[i], schedule.loop.graph.extents()[i].offset);
   }
 }
 

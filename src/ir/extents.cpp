@@ -80,6 +80,25 @@ Ints Resizer::operator()(Ints sizes) const {
   return sizes;
 }
 
+std::optional<int64_t> in_terms_of(std::span<const ComparedAxis> axes, const Ints& lengths) {
+  if (std::ranges::count(lengths, lengths.back()) == std::ssize(lengths)) {
+    return lengths.back();
+  }
+  for (size_t i = 0; i < axes.size(); ++i) {
+    Ints rest = lengths;
+    bool divides = true;
+    for (size_t version = 0; version < rest.size(); ++version) {
+      divides = divides && rest[version] % axes[i].lengths[version] == 0;
+      rest[version] /= axes[i].lengths[version];
+    }
+    if (const auto others = divides ? in_terms_of(axes.subspan(i), rest) : std::nullopt) {
+      require_countable(static_cast<double>(*others) * static_cast<double>(axes[i].stand_in));
+      return *others * axes[i].stand_in;
+    }
+  }
+  return std::nullopt;
+}
+
 int64_t fresh_witness(int64_t least, const Ints& taken) {
   for (int64_t witness = least + 1;; ++witness) {
     const auto is_multiple = [&](int64_t number) { return number != 0 && number % witness == 0; };

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <map>
+#include <optional>
+#include <span>
 
 #include "ir/type.h"
 
@@ -13,8 +15,9 @@ namespace loopfuse {
 
 struct Extent {
   int64_t witness;
-  int input;    // the position of the int64 input that holds its value
-  Level level;  // of that input
+  int input;           // the position of the int64 input that holds its value
+  Level level;         // of that input
+  int64_t offset = 0;  // to add to that, as for an axis that the step pads
 };
 using Extents = std::vector<Extent>;
 
@@ -46,6 +49,16 @@ class Resizer {
  private:
   std::map<int64_t, int64_t> values_;
 };
+
+/// An axis by its lengths in several versions of a step.
+struct ComparedAxis {
+  Ints lengths;
+  int64_t stand_in;
+};
+
+/// If `lengths` are one fixed factor times some of the axes in every version: the same product
+/// of their stand-ins.
+std::optional<int64_t> in_terms_of(std::span<const ComparedAxis> axes, const Ints& lengths);
 
 /// The first prime after `least` that divides none of the `taken` numbers but zero.
 int64_t fresh_witness(int64_t least, const Ints& taken);

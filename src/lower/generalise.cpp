@@ -83,31 +83,6 @@ Ints as_integers(const Numbers& column) {
   return integers;
 }
 
-/// An axis whose length differs among relatives.
-struct Axis {
-  Ints lengths;
-  int64_t stand_in;  // its witness, or its last length if it stays fixed
-};
-
-/// The column as a fixed factor times some of the axes, with their stand-ins multiplied out.
-std::optional<int64_t> in_terms_of(std::span<const Axis> axes, const Ints& column) {
-  if (!varies(column)) {
-    return column.back();
-  }
-  for (size_t i = 0; i < axes.size(); ++i) {
-    Ints rest = column;
-    bool divides = true;
-    for (size_t relative = 0; relative < rest.size(); ++relative) {
-      divides = divides && rest[relative] % axes[i].lengths[relative] == 0;
-      rest[relative] /= axes[i].lengths[relative];
-    }
-    if (const auto others = divides ? in_terms_of(axes.subspan(i), rest) : std::nullopt) {
-      return *others * axes[i].stand_in;
-    }
-  }
-  return std::nullopt;
-}
-
 /// Each spot has a *column*: its value in each relative, and last in the recording itself.
 class Comparison {
  public:
@@ -148,6 +123,7 @@ class Comparison {
   void find_axes() {
     std::set<Ints> columns;
     std::set<Ints> fixed_columns;
+    std::set<Ints> given;
     Ints taken;
     for (size_t i = 0; i < spots_.size(); ++i) {
       if (const int64_t* integer = integer_at(spots_[i])) {
@@ -155,6 +131,10 @@ class Comparison {
       }
       if (spots_[i].size != nullptr) {
         columns.insert(as_integers(columns_[i]));
+      }
+      if (std::ranges::count(step_.recording.inputs, spots_[i].axis.first, &RecordedInput::tensor) >
+          0) {
+        given.insert(as_integers(columns_[i]));
       }
       if (fixed_.axes.contains(spots_[i].axis)) {
         fixed_columns.insert(as_integers(columns_[i]));
@@ -170,8 +150,23 @@ class Comparison {
         continue;
       }
       witness = fresh_witness(witness, taken);
+      RecordedExtent extent{.witness = witness, .tensor = take_input(column.back())};
+      tie(extent, column, given);
+      new_extents_.push_back(extent);
       axes_.push_back({column, witness});
-      new_extents_.push_back({.witness = witness, .tensor = take_input(column.back())});
+    }
+  }
+
+  /// Two `given` axes, which inputs have, may well have kept their distance by chance.
+  void tie(RecordedExtent& extent, const Ints& column, const std::set<Ints>& given) const {
+    for (const RecordedExtent& shorter : new_extents_) {
+      Ints excess = std::ranges::find(axes_, shorter.witness, &ComparedAxis::stand_in)->lengths;
+      const bool may_tie = fixed_.differences || !given.contains(column) || !given.contains(excess);
+      std::ranges::transform(column, excess, excess.begin(), std::minus());
+      if (may_tie && extent.exceeded == 0 && !varies(excess)) {
+        extent.exceeded = shorter.witness;
+        extent.excess = excess.back();
+      }
     }
   }
 
@@ -222,7 +217,7 @@ class Comparison {
   std::vector<Spot> spots_;
   std::vector<Numbers> columns_;
   bool has_changing_float_ = false;
-  std::vector<Axis> axes_;
+  std::vector<ComparedAxis> axes_;  // a fixed one stands for its last length
   std::vector<RecordedExtent> new_extents_;
 };
 

@@ -20,6 +20,7 @@ using TensorAxis = std::pair<int, int>;
 /// What must stay as it was recorded, even if it differs among relatives.
 struct Fixed {
   bool all_sizes = false;
+  bool differences = false;   // between the axes of inputs, if they are the same in all relatives
   std::set<TensorAxis> axes;  // and every axis that is always as long as one of these
   std::set<int> calls;        // whose numbers may follow a size, but are no inputs themselves
 };

@@ -9,6 +9,7 @@
 #include "lower/arguments.h"
 #include "lower/lower.h"
 #include "lower/selections.h"
+#include "lower/sized_cuts.h"
 
 namespace loopfuse {
 namespace {
@@ -68,47 +69,94 @@ Resizer choose_probes(Recording recording) {
   return probes;
 }
 
+/// An extent that is tied to another takes that one's value, plus its excess.
+Resizer with_ties(const Recording& recording, Resizer sizes) {
+  for (const RecordedExtent& extent : recording.extents) {
+    if (extent.exceeded != 0) {
+      sizes.replace(extent.witness, sizes(extent.exceeded) + extent.excess);
+    }
+  }
+  return sizes;
+}
+
 bool cuts_its_axis(Op op) {
   return op == Op::Slice || op == Op::Concat || op == Op::Window || op == Op::Unwindow;
 }
 
-/// Turns a loop at the front end's witnesses into one for any sizes.
+/// A step that is lowered at some sizes.
+struct Version {
+  Version(const Recording& recording, const std::set<int>& hosted, const Resizer& untied)
+      : sizes(with_ties(recording, untied)), loop(lower(resized(recording, sizes), hosted)) {}
+
+  Resizer sizes;  // from the recording's witnesses
+  Loop loop;
+};
+
+/// Turns two versions of a loop into one for any sizes.
 class Generaliser {
  public:
-  Generaliser(const Recording& recording, Loop loop, Loop probe, Resizer to_probe)
+  Generaliser(const Recording& recording, Version first, Version probe)
       : recording_(recording),
-        recorded_(witnesses_of(recording)),
-        loop_(std::move(loop)),
-        probe_(std::move(probe)),
-        to_probe_(std::move(to_probe)) {}
+        loop_(std::move(first.loop)),
+        probe_(std::move(probe.loop)),
+        to_first_(std::move(first.sizes)),
+        to_probe_(std::move(probe.sizes)) {}
 
   Loop run() && {
     if (loop_.graph.size() != probe_.graph.size()) {
       throw Unsupported(
           "an operation works in another way for each length of an axis that changes");
     }
-    choose_witnesses();
+    survey_sizes();
+    add_recorded_extents();
+    add_shifted_extents();
     loop_.graph.set_extents(extents_);
     return remove_dead_nodes(rewrite(loop_, std::bind_front(&Generaliser::generalise, this)));
   }
 
  private:
   /// Autodiff makes new sizes from the cuts of an axis, so witnesses are longer than such axes.
-  void choose_witnesses() {
-    int64_t least = kLeastWitness;
-    Ints taken;
+  void survey_sizes() {
     for (Id id = 0; id < loop_.graph.size(); ++id) {
       const Node& node = loop_.graph[id];
-      taken.insert(taken.end(), node.shape.begin(), node.shape.end());
-      taken.insert(taken.end(), node.attributes.begin(), node.attributes.end());
+      const Node& other = probe_.graph[id];
+      if (node.op != other.op || node.operands != other.operands || node.rank() != other.rank()) {
+        refuse(node);
+      }
+      for (int axis = 0; axis < node.rank(); ++axis) {
+        lengths_.insert({node.shape[axis], other.shape[axis]});
+      }
+      taken_.insert(taken_.end(), node.shape.begin(), node.shape.end());
+      taken_.insert(taken_.end(), node.attributes.begin(), node.attributes.end());
+      if (node.op == Op::Slice && node.shape[node.axis()] == other.shape[node.axis()]) {
+        note_room_after(node, other);
+      }
       if (cuts_its_axis(node.op)) {
         const int64_t whole = loop_.graph[node.operands[0]].shape[node.axis()];
-        least = std::max({least, whole, node.shape[node.axis()]});
+        last_witness_ = std::max({last_witness_, whole, node.shape[node.axis()]});
       }
     }
+  }
+
+  /// A rule may crop here what it would pad at a shorter length. The entries from the slice's last
+  /// one on make an axis too, so that no run takes place in which there are none.
+  void note_room_after(const Node& slice, const Node& other) {
+    const int axis = slice.axis();
+    const int64_t last = slice.attributes[1] + slice.attributes[2] * (slice.shape[axis] - 1);
+    if (slice.attributes == other.attributes) {
+      lengths_.insert({loop_.graph[slice.operands[0]].shape[axis] - last,
+                       probe_.graph[slice.operands[0]].shape[axis] - last});
+    }
+  }
+
+  void add_extent(const Ints& lengths, int input, int64_t offset) {
+    last_witness_ = fresh_witness(last_witness_, taken_);
+    axes_.push_back({lengths, last_witness_});
+    extents_.push_back({last_witness_, input, loop_.inputs.at(input).level, offset});
+  }
+
+  void add_recorded_extents() {
     for (const RecordedExtent& extent : recording_.extents) {
-      least = fresh_witness(least, taken);
-      to_final_.replace(extent.witness, least);
       const auto input =
           std::ranges::find(recording_.inputs, extent.tensor, &RecordedInput::tensor);
       int position = static_cast<int>(input - recording_.inputs.begin());
@@ -116,7 +164,19 @@ class Generaliser {
         position = count_of(loop_.inputs);
         loop_.add_input(DType::Int64, {}, Level::Step);  // until a sum of its mask replaces it
       }
-      extents_.push_back({least, position, loop_.inputs.at(position).level});
+      add_extent({to_first_(extent.witness), to_probe_(extent.witness)}, position, 0);
+    }
+  }
+
+  /// Rules pad and crop. The shorter lengths come first, since longer ones may be their products.
+  void add_shifted_extents() {
+    for (const Ints& lengths : lengths_) {
+      for (int i = 0; i < count_of(recording_.extents) && !in_terms_of(axes_, lengths); ++i) {
+        const int64_t offset = lengths[0] - axes_[i].lengths[0];
+        if (offset == lengths[1] - axes_[i].lengths[1] && !recording_.extents[i].is_selection) {
+          add_extent(lengths, extents_[i].input, offset);
+        }
+      }
     }
   }
 
@@ -125,67 +185,86 @@ class Generaliser {
                            info(node.op).name, node.origin.line));
   }
 
+  /// A size of `node` in terms of the final witnesses.
+  [[nodiscard]] int64_t final_size(const Node& node, int64_t size, int64_t probed) const {
+    const std::optional<int64_t> general = in_terms_of(axes_, {size, probed});
+    if (!general) {
+      refuse(node);
+    }
+    return *general;
+  }
+
   Value generalise(Graph& graph, Node& node, Id id) {
     if (id >= probe_.graph.size()) {
       return {};
     }
     const Node& own = loop_.graph[id];
     const Node& other = probe_.graph[id];
-    if (own.op != other.op || own.operands != other.operands ||
-        to_probe_(own.shape) != other.shape) {
-      refuse(own);
+    for (int axis = 0; axis < node.rank(); ++axis) {
+      node.shape[axis] = final_size(own, own.shape[axis], other.shape[axis]);
     }
-    node.shape = to_final_(node.shape);
+    std::ignore = Resizer()(node.shape);  // which refuses one that is too large to count
     if (node.op == Op::Constant && node.number != other.number && !std::isnan(node.number)) {
       return broadcast(cast(explain(graph, own, own.number, other.number), node.dtype), node.shape);
     }
-    if (node.op == Op::Slice && has_sized_axis(own)) {
-      return as_gather(graph, node, other);
+    const bool has_sized_cut = cuts_its_axis(node.op) && has_sized_axis(graph, node);
+    if (node.op == Op::Slice && has_sized_cut) {
+      return sized_slice(graph, node, other);
     }
-    if (node.op == Op::CheckIndex && to_probe_(own.attributes[0]) == other.attributes[0]) {
-      node.attributes = to_final_(node.attributes);
-    } else if (own.attributes != other.attributes || needs_fixed_sizes(own)) {
+    if (node.op == Op::CheckIndex) {
+      node.attributes[0] = final_size(own, own.attributes[0], other.attributes[0]);
+    } else if (own.attributes != other.attributes || needs_fixed_sizes(graph, node)) {
       refuse(own);
     }
-    return {};
+    return has_sized_cut ? sized_join(graph, node) : Value();
   }
 
-  [[nodiscard]] bool has_sized_axis(const Node& node) const {
-    return is_sized(recorded_, node.shape[node.axis()]) ||
+  [[nodiscard]] bool has_sized_axis(const Graph& graph, const Node& node) const {
+    return is_sized(extents_, node.shape[node.axis()]) ||
            std::ranges::any_of(node.operands, [&](Id operand) {
-             return is_sized(recorded_, loop_.graph[operand].shape[node.axis()]);
+             return is_sized(extents_, graph[operand].shape[node.axis()]);
            });
   }
 
-  [[nodiscard]] bool needs_fixed_sizes(const Node& node) const {
+  [[nodiscard]] bool needs_fixed_sizes(const Graph& graph, const Node& node) const {
     if (node.op != Op::Host && node.kind() != OpKind::Routine) {
-      return cuts_its_axis(node.op) && has_sized_axis(node);
+      return false;
     }
     const int batch_axes = node.op == Op::Host ? 0 : 1;
     const auto is_free = [&](const Node& value) {
-      return is_sized(recorded_, Ints(value.shape.begin() + batch_axes, value.shape.end()));
+      return is_sized(extents_, Ints(value.shape.begin() + batch_axes, value.shape.end()));
     };
     return is_free(node) ||
-           std::ranges::any_of(node.operands, [&](Id id) { return is_free(loop_.graph[id]); });
+           std::ranges::any_of(node.operands, [&](Id id) { return is_free(graph[id]); });
   }
 
-  /// A run may be too short for the slice, which is then a fault.
-  Value as_gather(Graph& graph, const Node& slice, const Node& other) {
+  Value sized_slice(Graph& graph, const Node& slice, const Node& other) {
     const auto attribute = [&](int position) {
       const Node integer{.op = slice.op, .dtype = DType::Int64, .origin = slice.origin};
       return explain(graph, integer, static_cast<double>(slice.attributes[position]),
                      static_cast<double>(other.attributes[position]));
     };
-    const Value whole(graph, slice.operands[0]);
-    const int axis = slice.axis();
     // `x[-5:]` of fewer than five entries has a length that changes, and starts at the first.
-    const bool may_be_cut_short = is_sized(extents_, slice.shape[axis]);
+    const bool may_be_cut_short = is_sized(extents_, slice.shape[slice.axis()]);
     const Value start = may_be_cut_short ? maximum(attribute(1), 0) : attribute(1);
-    const Value index = start + attribute(2) * iota(graph, slice.shape[axis]);
-    Shape line(slice.rank(), 1);
-    line[axis] = slice.shape[axis];
-    const Value checked = reshape(check_index(index, whole.size(axis)), line);
-    return gather(whole, broadcast(checked, slice.shape), axis);
+    return gathered_slice({graph, slice.operands[0]}, slice.axis(), slice.shape, start,
+                          attribute(2));
+  }
+
+  Value sized_join(Graph& graph, const Node& node) {
+    if (node.op == Op::Window) {
+      return gathered_window({graph, node.operands[0]}, node);
+    }
+    if (node.op != Op::Concat) {
+      refuse(node);
+    }
+    Values parts;
+    Values lengths;
+    for (const Id operand : node.operands) {
+      parts.emplace_back(graph, operand);
+      lengths.push_back(value_of_size(graph, parts.back().size(node.axis())));
+    }
+    return gathered_concat(parts, lengths, node.axis(), node.shape);
   }
 
   /// A number of `node` that is `probed` at the probes, as a size plus a little.
@@ -193,40 +272,63 @@ class Generaliser {
     if (number == probed) {
       return constant(graph, number, DType::Int64);
     }
-    const bool is_whole = number == std::floor(number) && std::abs(number) < kEndOfAnySlice;
-    Ints shifts;
-    for (int64_t shift = -kLargestShift; is_whole && shift <= kLargestShift; ++shift) {
-      const int64_t size = static_cast<int64_t>(number) - shift;
-      auto expected = static_cast<double>(to_probe_(size) + shift);
-      expected = node.dtype == DType::Float32 ? static_cast<float>(expected) : expected;
-      if (expected == probed) {
-        shifts.push_back(shift);
-      }
-    }
-    if (shifts.size() != 1) {
+    constexpr double kExactInFloat32 = 0x1p24;
+    const bool is_rounded = node.dtype == DType::Float32;
+    const double largest = is_rounded ? kExactInFloat32 : kEndOfAnySlice;
+    if (number != std::floor(number) || std::abs(number) >= largest ||
+        probed != std::floor(probed) || std::abs(probed) >= 100 * largest) {
       refuse(node);
     }
-    return value_of_size(graph, static_cast<int64_t>(number) - shifts[0]) +
-           static_cast<double>(shifts[0]);
+    const auto rounding = static_cast<int64_t>(is_rounded ? std::abs(probed) / kExactInFloat32 : 0);
+    // Explanations that start from two axes of which one is shifted, or tied, are really the same.
+    std::map<Ints, std::pair<int64_t, int64_t>> explanations;
+    for (int64_t shift = -kLargestShift; shift <= kLargestShift; ++shift) {
+      for (int64_t error = -rounding; error <= rounding; ++error) {
+        const Ints sizes{static_cast<int64_t>(number) - shift,
+                         static_cast<int64_t>(probed) + error - shift};
+        if (const std::optional<int64_t> size = in_terms_of(axes_, sizes)) {
+          explanations[growth_of(*size)] = {*size, shift};
+        }
+      }
+    }
+    if (explanations.size() != 1) {
+      refuse(node);
+    }
+    const auto [size, shift] = explanations.begin()->second;
+    return value_of_size(graph, size) + static_cast<double>(shift);
+  }
+
+  /// Equal for two sizes that differ by a fixed amount.
+  [[nodiscard]] Ints growth_of(int64_t size) const {
+    const auto [fixed, extents] = factors_of(extents_, size);
+    if (extents.size() != 1) {
+      return {size};
+    }
+    const Ints& lengths = axes_[extents[0]].lengths;
+    return {fixed, lengths[1] - lengths[0]};
   }
 
   Value value_of_size(Graph& graph, int64_t size) {
-    const Factors factors = factors_of(recorded_, size);
+    const Factors factors = factors_of(extents_, size);
     Value product = constant(graph, static_cast<double>(factors.fixed), DType::Int64);
-    for (const int extent : factors.extents) {
-      const Id input = loop_.inputs[extents_[extent].input].node;
-      product = product * build(graph, loop_.graph[input]);
+    for (const int position : factors.extents) {
+      const Extent& extent = extents_[position];
+      const Value given = build(graph, loop_.graph[loop_.inputs[extent.input].node]);
+      product = product * (extent.offset == 0 ? given : given + static_cast<double>(extent.offset));
     }
     return product;
   }
 
   const Recording& recording_;
-  Extents recorded_;
-  Extents extents_;  // in the same order
   Loop loop_;
   Loop probe_;
+  Resizer to_first_;
   Resizer to_probe_;
-  Resizer to_final_;
+  std::set<Ints> lengths_;  // of each axis of each node, in both versions
+  Ints taken_;
+  int64_t last_witness_ = kLeastWitness;
+  Extents extents_;                 // the recorded ones first, in their order
+  std::vector<ComparedAxis> axes_;  // for each of those
 };
 
 }  // namespace
@@ -242,18 +344,18 @@ Recording resized(Recording recording, const Resizer& resize) {
   }
   for (RecordedExtent& extent : recording.extents) {
     extent.witness = resize(extent.witness);
+    extent.exceeded = resize(extent.exceeded);
   }
   return recording;
 }
 
 Loop lower_sized(const Recording& recording, const std::set<int>& hosted) {
-  Loop loop = lower(recording, hosted);
   if (recording.extents.empty()) {
-    return loop;
+    return lower(recording, hosted);
   }
-  Resizer probes = choose_probes(recording);
-  Loop probe = lower(resized(recording, probes), hosted);
-  loop = Generaliser(recording, std::move(loop), std::move(probe), std::move(probes)).run();
+  Version first(recording, hosted, {});
+  Version probe(recording, hosted, choose_probes(recording));
+  Loop loop = Generaliser(recording, std::move(first), std::move(probe)).run();
   for (int i = count_of(recording.extents) - 1; i >= 0; --i) {
     if (recording.extents[i].is_selection) {
       loop = mask_selection(std::move(loop), i);

@@ -87,6 +87,8 @@ struct RecordedExtent {
   int64_t witness = 0;
   int tensor = -1;  // the int64 input that holds it, unless it is a selection
   bool is_selection = false;
+  int64_t exceeded = 0;  // the witness of an earlier extent, if it is always longer than that
+  int64_t excess = 0;    // by so much
 };
 
 /// One step of a loop, as a front end saw it. `next` and `outputs` mean a tensor's value at the

@@ -65,10 +65,15 @@ Resizer sizes_of_run(const Loop& loop, const Buffers& inputs, int64_t steps) {
     const Buffer& buffer = inputs.at(extent.input);
     const auto* values = static_cast<const int64_t*>(buffer.data);
     int64_t largest = values[0];
+    int64_t smallest = values[0];
     for (int64_t t = 1; t < steps && extent.level == Level::Step; ++t) {
       largest = std::max(largest, values[t * buffer.strides[0]]);
+      smallest = std::min(smallest, values[t * buffer.strides[0]]);
     }
-    resize.replace(extent.witness, largest);
+    if (extent.offset < 0 && smallest + extent.offset <= 0) {
+      throw KernelFault(lf::Fault::IndexOutOfRange);
+    }
+    resize.replace(extent.witness, largest + extent.offset);
   }
   return resize;
 }

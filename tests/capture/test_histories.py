@@ -360,6 +360,16 @@ def loop_over_more_lags_than_steps(xs, h, w):
     return window
 
 
+def loop_over_several_histories_whose_sizes_are_close(xs, h, w):
+    """The source's length is the first witness, so the others' probes could grow alike."""
+    source, path, out = xs.repeat(3, 1, 1)[:53], h[:, None], torch.cat([xs[:1], xs, xs])
+    for t, x in enumerate(xs):
+        h = cell(x, path.flip(1)[:, 0] + path[:, 0], w)
+        out[t + 1] = ((source * h).mean(0) + out[t // 3]).tanh()
+        path = torch.cat([path, h[:, None]], 1)
+    return h, out
+
+
 def arguments(steps=STEPS):
     torch.manual_seed(0)
     w = randn(WIDTH, WIDTH, grad=False) / 2

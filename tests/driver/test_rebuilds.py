@@ -93,6 +93,35 @@ def attend_to_source_and_history(source, mask):
     return states[-1]
 
 
+def attend_by_location(source, mask):
+    filters = source.new_tensor([0.3, -0.2, 0.5, 0.1, 0.4]).expand(6, 2, 5).cumsum(0)
+    h = source.mean(1)
+    weights = total = torch.zeros_like(source[..., 0])
+    for _ in range(8):
+        features = F.conv1d(torch.stack([weights, total], 1), filters, padding=2).mT
+        weights = torch.tanh(source + features + h[:, None]).sum(-1).softmax(1)
+        h, total = (weights[..., None] * source).sum(1).tanh(), total + weights
+    return h, total
+
+
+def attend_forwards(source, mask):
+    h, weights = source.mean(1), mask.double()
+    for _ in range(8):
+        moved = F.pad(weights[:, :-1], (1, 0)) + 0.1 * weights.roll(-1, 1)
+        weights = (weights + moved) * torch.tanh(source + h[:, None]).sum(-1).softmax(1)
+        weights = weights / weights.sum(1, keepdim=True)
+        h = (weights[..., None] * source).sum(1).tanh()
+    return h, weights
+
+
+def attend_with_a_sentinel(source, mask):
+    h = source.mean(1)
+    for _ in range(8):
+        scores = torch.cat([(source * h[:, None]).sum(-1), h[:, :1], h[:, 1:3]], 1).softmax(1)
+        h = ((scores[:, :-3, None] * source).sum(1) + scores[:, -1:] * h).tanh()
+    return h
+
+
 def sources_of(sizes):
     for batch, length in sizes:
         mask = torch.rand(batch, length) < 0.7
@@ -102,10 +131,20 @@ def sources_of(sizes):
 
 @pytest.mark.parametrize(
     "model",
-    [attend, attend_with_coverage, attend_with_heads, point_at_one, attend_to_source_and_history],
+    [
+        attend,
+        attend_with_coverage,
+        attend_with_heads,
+        point_at_one,
+        attend_to_source_and_history,
+        attend_by_location,
+        attend_forwards,
+        attend_with_a_sentinel,
+    ],
 )
 def test_source_of_any_length(model, kernels_after_two_calls):
-    shortest = 2 if model is attend_with_coverage else 1  # einsum takes other ops for one entry
+    # For one entry, einsum takes other ops, and a shift leaves nothing.
+    shortest = 2 if model in (attend_with_coverage, attend_forwards) else 1
     lengths = [10, 11, 13, 4, 6, shortest, 2, 53, 101, 300, 10]
     assert kernels_after_two_calls(model, sources_of((4, n) for n in lengths)) == 0
 
@@ -227,6 +266,7 @@ def test_number_that_a_rule_must_know_leaves_the_others_free(kernels_after_two_c
         lambda h: h + h[:, :5].sum(1, keepdim=True),
         lambda h: h + h[:, -5:].mean(1, keepdim=True),
         lambda h: h + h[:, h.size(1) // 2, None],
+        lambda h: h.roll(5, 1) + h.sin().cos().exp().tanh().erf().sigmoid().square().exp().sin(),
         lambda h: h.sort(1).values + h.flip(1),
         lambda h: h.cumsum(1) / h.size(1) + h[:, ::2].sum(1, keepdim=True),
         lambda h: h + F.conv1d(h[:, None], h.new_ones(1, 1, 3), padding=1)[:, 0],
@@ -241,6 +281,31 @@ def test_steps_that_cut_the_axis_are_right_at_every_length(step, kernels_after_t
         return h
 
     kernels_after_two_calls(run, [(randn(2, n), step) for n in (10, 12, 3, 7)])
+
+
+def test_strided_window_that_needs_its_padding_at_only_one_of_two_lengths(kernels_after_two_calls):
+    def run(source):
+        h = source.mean(1)
+        for _ in range(5):
+            scores = (source + h[:, None]).tanh().square().sum(-1)[:, None]
+            h = (h + F.avg_pool1d(scores, 3, stride=2, padding=1).sum(-1)).tanh()
+        return h
+
+    kernels_after_two_calls(run, [(randn(2, n, 6),) for n in (10, 9)])
+
+
+def test_mean_whose_count_float32_cannot_hold_at_the_probes(monkeypatch):
+    def run(source, h):
+        for _ in range(4):
+            h = h + (source * h)[:, :3000].mean()
+        return h
+
+    sources = kernel_sources(monkeypatch)
+    compiled = loopfuse.compile(run, strict=True)
+    for length in (3, 4, 5):
+        source, h = torch.rand(length, 3001), torch.rand(3001)
+        torch.testing.assert_close(compiled(source, h), run(source, h))
+    assert len(sources) == 2
 
 
 def test_float_of_a_differential_equation(monkeypatch):

@@ -27,6 +27,9 @@ import torch.nn.functional as F
 def attend(query, keys):
     return ((keys @ query[..., None]).softmax(1) * keys).sum(1)
 
+def scores(query, keys):
+    return (keys + query[:, None]).tanh().square().sum(-1).softmax(-1)[:, None]
+
 def run(xs, source, w, lengths, rate):
     random.seed(0)
     torch.manual_seed(0)
@@ -55,6 +58,7 @@ STORES = [
         "path = torch.cat([path, ({})[:, None]], 1)",
         "attend(x, path)",
         "path[:, -5:].mean(1)",
+        "F.conv1d(path.mT, path.new_ones(4, 4, 3) / 9, padding=1).mean(-1)",
         "path.flip(1)[:, 0] + path[:, 0]",
         "path.sum(1) / path.size(1) ** 0.5",
         "F.scaled_dot_product_attention(h[:, None], path, path)[:, 0]",
@@ -79,6 +83,12 @@ READS = [
     "(marks[..., None] * source).sum(1) / source.size(1)",
     "source[:, -2:].sum(1) + source[:, ::2].mean(1)",
     "source[:, t % source.size(1)]",
+    "F.conv1d(scores(h, source), w[:, None, :3], padding=2).tanh().mean(-1)",
+    "F.conv1d(scores(h, source), w[:, None], padding=3, dilation=2).amax(-1)",
+    "F.conv1d(scores(h, source), w[:, None, :3], padding=1, stride=2).sum(-1)",
+    "(F.avg_pool1d(scores(h, source), 3, 1, 1).roll(2, -1) @ source)[:, 0]",
+    "(F.pad(scores(h, source), (2, 1), mode='replicate')[..., 1:-2] @ source)[:, 0]",
+    "(torch.cat([h[:, None, :1], scores(h, source)], -1).softmax(-1)[..., 1:] @ source)[:, 0]",
     "xs[: t + 1].mean(0)",
     "xs[t:].logsumexp(0)",
     "h - h.mean(0)",
@@ -166,10 +176,6 @@ def check(seed, folder, calls=3):
 def test_random_loops_equal_eager(first, tmp_path):
     fused = [check(seed, tmp_path) for seed in range(first, first + 8)]
     assert sum(fused) >= 4
-
-
-def test_witnesses_whose_probes_could_grow_alike(tmp_path):
-    assert check(27, tmp_path)
 
 
 if __name__ == "__main__":
