@@ -5,15 +5,19 @@ import collections.abc
 import contextlib
 import copy
 import dataclasses
+import enum
 import functools
 import itertools
 import operator
 import threading
+import typing
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 from torch.utils import _pytree as pytree
 
 import loopfuse
@@ -287,6 +291,60 @@ def step_with_itertools(x, h):
     return sum(a * b for a, b in itertools.pairwise(itertools.starmap(operator.mul, pairs)))
 
 
+class Mode(enum.Enum):
+    FAST = 2
+
+
+class Named(typing.TypedDict):
+    h: torch.Tensor
+
+
+class Skip(Exception):
+    pass
+
+
+class Indexed:
+    def __init__(self, *parts):
+        self.parts = parts
+
+    def __getitem__(self, position):
+        return self.parts[position]
+
+
+def doubled(function):
+    @functools.wraps(function)
+    def wrapper(*args):
+        return 2 * function(*args)
+
+    return wrapper
+
+
+def step_with_small_classes(x, h):
+    first, second = Indexed(x, Named(h=h)["h"])
+    return doubled(lambda y: y * Mode(2).value)(first) + second * len("".join(c for c in "ab"))
+
+
+def step_with_edits_of_its_own_containers(x, h):
+    queue, gains, space = collections.deque([x], 2), [3, 1, 2], SimpleNamespace(a=x, b=h)
+    queue.append(h)
+    gains.remove(1)
+    gains[:1] = [0.5]
+    del space.a
+    table = collections.OrderedDict(vars(space), c=x)
+    table.move_to_end("b")
+    return queue.popleft() * gains[1] + table.copy().popitem()[1] * gains[0]
+
+
+def step_with_exceptions(x, h):
+    try:
+        raise Skip("always")
+    except Skip as error:  # noqa: F841
+        h = h + x
+    with contextlib.suppress(IndexError, StopIteration):
+        h = h * [0.5][next(iter([1]))]
+    return h * next(iter(()), 0.5)
+
+
 def step_with_extremes(x, h):
     return h * min(h.sum(), x.sum(), x.mean()) + max([x[0, 0], h[0, 0]]) + x
 
@@ -431,6 +489,74 @@ def test_a_loop_fuses(loop):
     assert_fuses(loop, randn(STEPS, 2, 3))
 
 
+class Counting:
+    def __init__(self, log, limit):
+        self.log, self.count, self.limit = log, 0, limit
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        if self.count == self.limit:
+            raise StopIteration
+        self.count += 1
+        self.log.append(self.count)
+        return self.count
+
+
+def holds_iterators_with_effects(xs):
+    h, log = xs[0], []
+    outer = Counting([], STEPS - 1)
+    for x in xs:
+        h = torch.tanh(h + x * sum(Counting(log, 2)) / next(outer, 7))
+    return h, log, outer.log
+
+
+def holds_a_weak_reference(xs):
+    state = Record(xs[0])
+    reference = weakref.ref(state)
+    for x in xs:
+        reference().h = torch.tanh(state.h + x * reference().gain)
+    return state.h
+
+
+class Plastic(nn.Module):
+    """Keeps a trace for each parameter and a gain for each layer, as an optimizer would."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(3, 3, dtype=torch.float64) for _ in range(2))
+
+    def forward(self, xs):
+        h, gains = xs[0], dict(zip(self.layers, (0.5, 2.0), strict=True))
+        traces = {p: torch.zeros_like(p) for p in self.parameters()}
+        for x in xs:
+            for layer, gain in gains.items():
+                h = torch.tanh(gain * layer(h) + x * (layer in [self.layers[0]]))
+            for name, p in self.named_parameters():
+                traces[p] = 0.5 * traces[p] + p * h.mean() * len(name)
+            h = h + 0.01 * sum((p * trace).mean() for p, trace in traces.items())
+        return h, list(traces.values())
+
+
+def test_objects_and_parameters_are_keys():
+    assert_fuses(Plastic(), randn(STEPS, 2, 3))
+
+
+def test_another_key_gives_another_entry():
+    def loop(xs, key, table):
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(h * table[key] + x)
+        return h
+
+    compiled, xs = loopfuse.compile(loop, strict=True), randn(STEPS, 3)
+    table = {randn(3): 0.5, randn(3): 2.0, Skip(): 1.0, Skip(): -1.0}
+    for key in table:
+        with fusing(STEPS):
+            assert_same(compiled(xs, key, table), loop(xs, key, table))
+
+
 def two_names_for_weights(xs):
     link = SimpleNamespace(weight=xs[0, 0].clone())
     rule, h = {"weight": link.weight}, xs[0]
@@ -514,6 +640,35 @@ def refused_for_an_edit_that_shows_under_the_last_name(xs):
         last = total
         total = total[...]
     return h, total
+
+
+def refused_for_a_key_that_is_carried(xs):
+    h = xs[0]
+    table = {h: 2.0}
+    for x in xs:
+        h = torch.tanh(h * table.get(h, 0.5) + x)
+    return h
+
+
+def refused_for_an_error_at_some_steps(xs):
+    h = xs[0]
+    for t, x in enumerate(xs):
+        try:
+            if t % 2:
+                h = h * {}["absent"]
+            h = h + 1
+        except KeyError:
+            h = h - x
+        h = torch.tanh(h + x)
+    return h
+
+
+def refused_for_a_proxy(xs):
+    h, record = xs[0], Record(xs[0])
+    proxy = weakref.proxy(record)
+    for x in xs:
+        h = torch.tanh(h * getattr(proxy, "gain", 1.0) + x)
+    return h
 
 
 def refused_for_a_set_that_grows(xs):

@@ -12,6 +12,7 @@ from loopfuse._capture.tracing.mirrors import Mirrors
 from loopfuse._capture.tracing.recalls import Recalls
 from loopfuse._capture.tracing.scope import Scope
 from loopfuse._capture.tracing.world import World
+from loopfuse._errors import StepRaised
 
 
 class Interpreter(abc.ABC):
@@ -22,6 +23,7 @@ class Interpreter(abc.ABC):
         self.recalls = Recalls(self.buffers)
         self.trusts_hidden_code = trusts_hidden_code  # whether code without source may just run
         self.ran_hidden_code = False
+        self._foreseen: list[BaseException] = []
         self.unused: set[ast.expr] = set()  # expressions that are statements
         self.data_of: dict[int, Tensor] = {}  # for each result of `.data`, the tensor itself
 
@@ -42,6 +44,20 @@ class Interpreter(abc.ABC):
     @abc.abstractmethod
     def truth(self, value: Any, branch: Any = None) -> bool:
         """`bool(value)`. The recording then holds only for steps at which that is the same."""
+
+    def foresee(self, error: BaseException) -> BaseException:
+        """Note that it follows from guarded reads alone, and so comes at every step."""
+        self._foreseen.append(error)
+        return error
+
+    def is_foreseen(self, error: BaseException) -> bool:
+        return isinstance(error, KeyError | AttributeError) or error in self._foreseen
+
+    def go_on_after(self, error: BaseException) -> None:
+        """The step handles this exception."""
+        if not self.is_foreseen(error):
+            reason = f"the step raises and handles {type(error).__name__}"
+            raise StepRaised(reason, "test for that case with `if`") from None
 
     def effects(self) -> tuple[int, ...]:
         """A value that changes whenever the step does something that outlasts an expression."""

@@ -13,7 +13,7 @@ from loopfuse._capture.tracing.compounds import form_of, parts_of, places_of
 from loopfuse._capture.tracing.recorder import Side
 from loopfuse._capture.tracing.scope import Scope, Undecided
 from loopfuse._capture.tracing.world import Merge, Write
-from loopfuse._errors import Refusal, StepsDiffer
+from loopfuse._errors import RecordingRaised, Refusal, StepsDiffer
 from loopfuse._plan.places import MISSING, is_constant
 from loopfuse._plan.scalars import Scalar, choose, varies
 
@@ -45,7 +45,14 @@ class _Branch:
         world.fresh = {}
         side = Side(self._flag, is_yes, len(recorder.recording.tensors))
         with recorder.setting(mask=buffers.mask, sides=(side, *recorder.sides)):
-            value = body()
+            try:
+                value = body()
+            except Exception as error:
+                if not self._interpreter.is_foreseen(error):
+                    raise
+                # The step must not handle it, and so go on as if it always took this side.
+                reason = f"recording the step raised {type(error).__name__}: {error}"
+                raise RecordingRaised(reason, "test for that case with `if`") from None
         buffers.mask, world.fresh = outer, older | world.fresh
         return value, world.take_back(mark)
 

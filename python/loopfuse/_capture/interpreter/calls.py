@@ -2,7 +2,11 @@
 
 import ast
 import contextlib
+import enum
 import functools
+import typing
+import weakref
+from collections.abc import Iterator
 from types import (
     BuiltinFunctionType,
     FunctionType,
@@ -51,6 +55,7 @@ from loopfuse._source.origins import (
     is_compiled_function,
     is_library_code,
     is_scripted,
+    is_users_function,
 )
 
 Args = tuple[Any, ...]
@@ -123,6 +128,8 @@ def call(
         )
         merged = dict(items_of(interpreter, keywords)) | kwargs
         return call(interpreter, inner, (*iterate(interpreter, first), *args), merged, node)
+    if type(function) is weakref.ref and interpreter.world.is_outside(function):
+        return interpreter.world.referent(function)
     if is_scripted(function) and not isinstance(function, nn.Module):
         return torchscript.call(interpreter, function, args, kwargs)
     method = MISSING if is_constant(function) else special_method(interpreter, function, "__call__")
@@ -145,6 +152,8 @@ def _call_builtin_method(
     if text.is_reporting_method(receiver, name):
         interpreter.world.pin(receiver)
         return text.report(interpreter, getattr(receiver, name), args, kwargs)
+    if isinstance(receiver, str) and name == "join" and args and isinstance(args[0], Iterator):
+        args = (tuple(iterate(interpreter, args[0])),)
     if isinstance(receiver, str) and name == "format":
         return text.compute(interpreter, receiver.format, args, kwargs)
     if isinstance(receiver, type) and issubclass(receiver, torch.autograd.Function) and not kwargs:
@@ -155,6 +164,8 @@ def _call_builtin_method(
         return objects.get_directly(interpreter, receiver, printable(interpreter, *args))
     if name == "__setattr__":
         return objects.set_directly(interpreter, receiver, *args)
+    if name == "__delattr__":
+        return objects.delete_directly(interpreter, receiver, *args)
     if name == "__init__" and interpreter.world.may_edit(receiver):
         return containers.initialise(interpreter, receiver, args, kwargs)
     if isinstance(receiver, str | int | float | torch.Size | range | frozenset):
@@ -337,7 +348,7 @@ def _run(
 
 
 def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs) -> Any:
-    if kind in (*_GRAD_MODES, *managers.NO_EFFECT, torch.set_grad_enabled):
+    if kind in (*_GRAD_MODES, *managers.NO_EFFECT, torch.set_grad_enabled, contextlib.suppress):
         return managers.Harmless(kind, plain(interpreter, args), {})
     if kind is torch.autocast:
         return managers.Harmless(kind, plain(interpreter, args), plain(interpreter, kwargs))
@@ -347,8 +358,12 @@ def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs)
     if is_native or library.is_torch_value_class(kind):
         with interpreter.recorder.setting(checking=True):
             return tensors.call_native(interpreter, kind, args, kwargs)
-    if issubclass(kind, BaseException) and kind.__module__ == "builtins":
-        return kind()
+    if issubclass(kind, BaseException) and not is_users_function(kind.__init__):
+        return native_base(kind).__new__(kind)
+    if issubclass(kind, enum.Enum) and len(args) == 1 and not kwargs:
+        return kind(printable(interpreter, args[0]))
+    if typing.is_typeddict(kind):
+        kind = dict
     if type(kind).__call__ is not type.__call__:
         raise containers.unknown_call(kind.__name__)
     maker = next(base for base in kind.__mro__ if "__new__" in vars(base))

@@ -2,7 +2,7 @@
 
 import collections
 import operator
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +13,7 @@ from loopfuse._capture.interpreter.iteration import (
     elements_of,
     items_of,
     iterate,
+    key_of,
     keys_of,
     plain,
     printable,
@@ -29,6 +30,7 @@ from loopfuse._capture.tracing.recalls import ListPart, is_inside
 from loopfuse._capture.tracing.world import LONGEST_QUEUE
 from loopfuse._errors import Refusal
 from loopfuse._plan.places import CONTAINERS, MISSING, Attribute, get_place, is_constant
+from loopfuse._plan.recording import tensors_in
 from loopfuse._plan.scalars import Scalar, gathered, is_array, is_integer, is_late, value_of, varies
 
 
@@ -40,7 +42,10 @@ def _position(interpreter: Interpreter, sequence: Any, key: Any) -> int:
     position = operator.index(interpreter.world.fix_key(key))
     if interpreter.buffers.growing(sequence) is not None and 0 <= position < len(sequence):
         return position
-    return range(interpreter.world.test(sequence, len))[position]
+    positions = range(interpreter.world.test(sequence, len))
+    if not -len(positions) <= position < len(positions):
+        raise interpreter.foresee(IndexError(position))
+    return positions[position]
 
 
 def get_item(interpreter: Interpreter, holder: Any, key: Any, node: Any = None) -> Any:
@@ -123,6 +128,14 @@ def _set_element(interpreter: Interpreter, sequence: Any, position: Any, value: 
         ring.note_write()
 
 
+def _comparable(interpreter: Interpreter, value: Any) -> Any:
+    """In a form for which `==` runs none of the user's code, and no operation on tensors."""
+    key = key_of(interpreter, value)
+    if tensors_in(key):
+        raise Refusal("the step looks for a tensor in a list", "compare with `is`, or with `==`")
+    return key
+
+
 def _sequence_method(
     interpreter: Interpreter, sequence: Any, name: str, args: tuple[Any, ...]
 ) -> Any:
@@ -166,10 +179,16 @@ def _sequence_method(
             return None
         case "copy", []:
             return world.made(list(elements_of(interpreter, sequence)))
-        case "__contains__" | "index" | "count", _:
-            return getattr(printable(interpreter, tuple(elements_of(interpreter, sequence))), name)(
-                *plain(interpreter, args)
-            )
+        case "__contains__" | "index" | "count", [item, *bounds]:
+            keys = _comparable(interpreter, tuple(elements_of(interpreter, sequence)))
+            item = item if isinstance(item, Tensor) else _comparable(interpreter, item)
+            return getattr(keys, name)(item, *plain(interpreter, bounds))
+        case "remove", [item] if world.may_edit(sequence):
+            list.pop(sequence, _sequence_method(interpreter, sequence, "index", (item,)))
+            return None
+        case "__setitem__", [slice() as part, values] if world.may_edit(sequence):
+            new = list(iterate(interpreter, values))
+            return list.__setitem__(sequence, plain(interpreter, part), new)
         case "append" | "insert" | "pop" | "reverse" | "clear", _:
             if world.may_edit(sequence):
                 position = [world.fix(args[0])] if name in ("insert", "pop") and args else args[:1]
@@ -296,10 +315,20 @@ def _by_moving_key(
     return picks.pick(world, mapping, key, get_place) if can_pick else MISSING
 
 
+def _dict_base(mapping: Any) -> Any:
+    """The class whose methods edit it, and run no code of a subclass."""
+    if not isinstance(mapping, collections.OrderedDict):
+        return dict
+    kind: Any = type(mapping)
+    if kind.__getitem__ is not dict.__getitem__ or isinstance(kind.__delitem__, FunctionType):
+        raise Refusal(f"the step takes from a {kind.__name__}", "use a plain dict")
+    return collections.OrderedDict
+
+
 def _store(interpreter: Interpreter, mapping: Any, key: Any, value: Any) -> None:
     """Of the built-in dicts, only an OrderedDict has its methods ask a subclass."""
     if isinstance(mapping, collections.OrderedDict):
-        set_item(interpreter, mapping, key, value)
+        set_item(interpreter, mapping, interpreter.world.shown(key), value)
     else:
         interpreter.world.write(mapping, key, value)
 
@@ -336,7 +365,7 @@ def _dict_method(
             )
     match name, args:
         case "__getitem__", [key]:
-            if (value := world.read(mapping, printable(interpreter, key))) is not MISSING:
+            if (value := world.read(mapping, key_of(interpreter, key))) is not MISSING:
                 return value
             if (missing := own_method(interpreter, mapping, "__missing__")) is not MISSING:
                 return interpreter.call(missing, key)
@@ -348,22 +377,24 @@ def _dict_method(
                     return value
             raise KeyError(key)
         case "get" | "setdefault", [key, *default]:
-            if (value := world.read(mapping, printable(interpreter, key))) is not MISSING:
+            if (value := world.read(mapping, key_of(interpreter, key))) is not MISSING:
                 return value
             value = default[0] if default else None
             if name == "setdefault":
-                _store(interpreter, mapping, printable(interpreter, key), value)
+                _store(interpreter, mapping, key_of(interpreter, key), value)
             return value
         case "__setitem__", [key, value]:
-            return world.write(mapping, printable(interpreter, key), value)
+            return world.write(mapping, key_of(interpreter, key), value)
         case "__contains__", [key]:
-            return world.holds(mapping, printable(interpreter, key))
+            return world.holds(mapping, key_of(interpreter, key))
         case "__len__", []:
             return len(keys_of(interpreter, mapping))
         case "__iter__", []:
-            return iter(keys_of(interpreter, mapping))
+            return map(world.shown, keys_of(interpreter, mapping))
         case "keys" | "values" | "items", []:
             return DictView(mapping, name)
+        case "copy", [] if type(mapping) is collections.OrderedDict:
+            return world.made(collections.OrderedDict(items_of(interpreter, mapping)))
         case "copy", [] if not isinstance(
             mapping, collections.OrderedDict | collections.defaultdict
         ):
@@ -372,10 +403,15 @@ def _dict_method(
             for key, value in [*(items_of(interpreter, args[0]) if args else []), *kwargs.items()]:
                 _store(interpreter, mapping, key, value)
             return None
-        case "pop" | "__delitem__", [key, *default] if world.may_edit(mapping):
-            is_ordered = isinstance(mapping, collections.OrderedDict)
-            base: Any = collections.OrderedDict if is_ordered else dict
-            return base.pop(mapping, printable(interpreter, key), *default)
+        case "pop" | "__delitem__" | "move_to_end", [key, *rest] if world.may_edit(mapping):
+            rest = plain(interpreter, rest) if name == "move_to_end" else rest
+            method = getattr(_dict_base(mapping), name)
+            return method(mapping, key_of(interpreter, key), *rest, **plain(interpreter, kwargs))
+        case "clear", [] if world.may_edit(mapping):
+            return _dict_base(mapping).clear(mapping)
+        case "popitem", [] if world.may_edit(mapping) and not kwargs:
+            key, value = _dict_base(mapping).popitem(mapping)
+            return world.shown(key), value
     raise Refusal(f"the step changes a dict with `{name}`", "assign to its keys instead")
 
 

@@ -1,7 +1,9 @@
 """Goes through containers by guarded reads, and makes plain values of them."""
 
+import functools
+import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -35,23 +37,21 @@ def items_of(interpreter: Interpreter, mapping: Any) -> list[tuple[Any, Any]]:
     is_dict = isinstance(mapping, dict) and own_method(interpreter, mapping, "__iter__") is MISSING
     if not is_dict and (keys := own_method(interpreter, mapping, "keys")) is not MISSING:
         get = special_method(interpreter, mapping, "__getitem__")
-        names = [
-            printable(interpreter, key) for key in iterate(interpreter, interpreter.call(keys))
-        ]
-        return [(name, interpreter.call(get, name)) for name in names]
+        names = list(iterate(interpreter, interpreter.call(keys)))
+        return [(key_of(interpreter, name), interpreter.call(get, name)) for name in names]
     if not isinstance(mapping, dict):
         pairs = (iterate(interpreter, pair) for pair in iterate(interpreter, mapping))
-        return [(printable(interpreter, key), value) for key, value in pairs]
+        return [(key_of(interpreter, key), value) for key, value in pairs]
     return [(key, interpreter.world.read(mapping, key)) for key in keys_of(interpreter, mapping)]
 
 
 def _view_items(interpreter: Interpreter, view: DictView) -> Iterator[Any]:
     for key in keys_of(interpreter, view.mapping):
         if view.kind == "keys":
-            yield key
+            yield interpreter.world.shown(key)
         else:
             value = interpreter.world.read(view.mapping, key)
-            yield value if view.kind == "values" else (key, value)
+            yield value if view.kind == "values" else (interpreter.world.shown(key), value)
 
 
 def elements_of(interpreter: Interpreter, sequence: Any) -> Iterator[Any]:
@@ -59,6 +59,29 @@ def elements_of(interpreter: Interpreter, sequence: Any) -> Iterator[Any]:
     while position < len(keys_of(interpreter, sequence)):
         yield interpreter.world.read(sequence, position)
         position += 1
+
+
+def _until(
+    interpreter: Interpreter, end: type[Exception], item: Callable[[int], Any]
+) -> Iterator[Any]:
+    for position in itertools.count():
+        try:
+            value = item(position)
+        except end as error:
+            interpreter.go_on_after(error)
+            return
+        yield value
+
+
+def advance(interpreter: Interpreter, iterator: Any, *default: Any) -> Any:
+    """`next`."""
+    if (method := own_method(interpreter, iterator, "__next__")) is not MISSING:
+        if not default:
+            return interpreter.call(method)
+        iterator = _until(interpreter, StopIteration, lambda _: interpreter.call(method))
+    if (value := next(iterate(interpreter, iterator), *(default or [MISSING]))) is MISSING:
+        raise interpreter.foresee(StopIteration())
+    return value
 
 
 def iterate(interpreter: Interpreter, iterable: Any) -> Iterator[Any]:
@@ -74,6 +97,11 @@ def iterate(interpreter: Interpreter, iterable: Any) -> Iterator[Any]:
             return (world.compute(operator.getitem, iterable, i) for i in range(length))
     if isinstance(iterable, DictView):
         return _view_items(interpreter, iterable)
+    if own_method(interpreter, iterable, "__next__") is not MISSING:
+        iterator = interpreter.call(special_method(interpreter, iterable, "__iter__"))
+        if iterator is not iterable:
+            return iterate(interpreter, iterator)
+        return _until(interpreter, StopIteration, lambda _: advance(interpreter, iterator))
     if isinstance(iterable, Iterator):
         if interpreter.world.is_outside(iterable):
             raise Refusal(
@@ -81,6 +109,11 @@ def iterate(interpreter: Interpreter, iterable: Any) -> Iterator[Any]:
             )
         return iterable
     method = special_method(interpreter, iterable, "__iter__")
+    if (
+        method is MISSING
+        and (get := own_method(interpreter, iterable, "__getitem__")) is not MISSING
+    ):
+        return _until(interpreter, IndexError, functools.partial(interpreter.call, get))
     if method is MISSING:
         raise Refusal(
             f"iterating over a {type(iterable).__name__} cannot be followed",
@@ -127,6 +160,19 @@ def plain(interpreter: Interpreter, value: Any) -> Any:
 
 def slice_parts(interpreter: Interpreter, value: slice) -> list[Any]:
     return [interpreter.world.read(value, name) for name in ("start", "stop", "step")]
+
+
+def key_of(interpreter: Interpreter, value: Any) -> Any:
+    """As a dict or a set holds it."""
+    if isinstance(value, tuple) and not is_constant(value):
+        return tuple(key_of(interpreter, part) for part in elements_of(interpreter, value))
+    if is_constant(value := interpreter.world.fix_key(value)):
+        return value
+    if (key := interpreter.world.as_key(value)) is MISSING:
+        raise Refusal(
+            f"the step uses a {type(value).__name__} as a key", "use a name or a number as the key"
+        )
+    return key
 
 
 def printable(interpreter: Interpreter, value: Any) -> Any:

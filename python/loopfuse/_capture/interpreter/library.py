@@ -1,5 +1,6 @@
 """The table of library code that a step may call. Most coverage work is a new row here."""
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -28,7 +29,14 @@ from loopfuse._capture.interpreter import (
     text,
 )
 from loopfuse._capture.interpreter.base import Interpreter
-from loopfuse._capture.interpreter.iteration import items_of, iterate, plain, printable
+from loopfuse._capture.interpreter.iteration import (
+    advance,
+    items_of,
+    iterate,
+    key_of,
+    plain,
+    printable,
+)
 from loopfuse._capture.interpreter.layers import (
     averaging_batch_norm,
     call_with_members,
@@ -69,6 +77,7 @@ _OPERATOR_MODULES = (
 )
 _PURE_FUNCTIONS = (
     torch.get_default_dtype, torch.is_grad_enabled, torch.jit.is_scripting, torch.jit.is_tracing,
+    torch._C._is_tracing,
     torch.compiler.is_compiling, torch.cuda.is_available, torch._C._get_tracing_state,
     torch.backends.mha.get_fastpath_enabled, torch.is_autocast_enabled,
     torch._C._dynamo.eval_frame.get_eval_frame_callback,
@@ -372,6 +381,20 @@ def _range(interpreter: Interpreter, *bounds: Any) -> Any:
     return range(*map(interpreter.world.fix, numbers))
 
 
+def _text(function: Any, interpreter: Interpreter, value: Any) -> Any:
+    return text.compute(interpreter, function, [value])
+
+
+def _deque(interpreter: Interpreter, iterable: Any = (), maxlen: Any = None) -> Any:
+    items = iterate(interpreter, iterable)
+    return interpreter.world.made(collections.deque(items, interpreter.world.fix(maxlen)))
+
+
+def _update_wrapper(interpreter: Interpreter, wrapper: Any, wrapped: Any) -> Any:
+    """A step cannot look at the name of a function that it has defined."""
+    return wrapper if isinstance(wrapper, Closure) else NotImplemented
+
+
 def _native(function: Any) -> Handler:
     return lambda interpreter, *args, **kwargs: tensors.call_native(
         interpreter, function, args, kwargs
@@ -383,9 +406,14 @@ def _handlers() -> dict[Any, Handler]:
     table: dict[Any, Handler] = {function: _native(function) for function in _PURE_FUNCTIONS}
     table |= {f: _numeric(f) for f in vars(math).values() if isinstance(f, BuiltinFunctionType)}
     table |= {f: _numeric(f) for f in (int, float, round, pow, operator.index)}
-    for name in ("add", "sub", "mul", "truediv", "matmul"):
-        table[getattr(operator, name)] = lambda interpreter, a, b, name=name: operators.binary(
-            interpreter, name, a, b
+    table |= {f: functools.partial(_text, f) for f in (str, repr, ord, chr)}
+    for name in ("eq", "ne", "lt", "le", "gt", "ge"):
+        table[getattr(operator, name)] = lambda interpreter, a, b, name=name: operators.compare(
+            interpreter, getattr(operator, name), a, b
+        )
+    for name in operators.BINARY.values():
+        table[getattr(operator, f"__{name}__")] = lambda interpreter, a, b, name=name: (
+            operators.binary(interpreter, name, a, b)
         )
     table |= {vars(base)["__new__"]: allocate for base in (object, tuple, list, dict)}
     table |= objects.MODULE_METHODS
@@ -399,11 +427,10 @@ def _handlers() -> dict[Any, Handler]:
         any: lambda interpreter, values: any(map(interpreter.truth, iterate(interpreter, values))),
         all: lambda interpreter, values: all(map(interpreter.truth, iterate(interpreter, values))),
         len: containers.length,
-        str: lambda interpreter, value: text.compute(interpreter, str, [value]),
         range: _range,
         slice: lambda interpreter, *parts: slice(*parts),
         iter: iterate,
-        next: lambda interpreter, values, *default: next(iterate(interpreter, values), *default),
+        next: advance,
         zip: lambda interpreter, *parts, strict=False: zip(
             *_iterators(interpreter, parts), strict=strict
         ),
@@ -426,6 +453,13 @@ def _handlers() -> dict[Any, Handler]:
         super: lambda interpreter, start, receiver: Super(start, receiver),
         functools.partial: lambda interpreter, f, *args, **kwargs: Partial(f, args, kwargs),
         functools.reduce: _reduce,
+        functools.wraps: lambda interpreter, f: Partial(
+            functools.update_wrapper, (), {"wrapped": f}
+        ),
+        functools.update_wrapper: _update_wrapper,
+        collections.deque: _deque,
+        operator.getitem: containers.get_item,
+        delattr: objects.delete_attribute,
         dataclasses.replace: _replace,
         typing.cast: lambda interpreter, kind, value: value,
         torch.jit.annotate: lambda interpreter, kind, value: value,
@@ -449,7 +483,7 @@ def _handlers() -> dict[Any, Handler]:
             for row in iterate(interpreter, rows)
         ),
         dict.fromkeys: lambda interpreter, keys, value=None: interpreter.world.made(
-            {printable(interpreter, key): value for key in iterate(interpreter, keys)}
+            {key_of(interpreter, key): value for key in iterate(interpreter, keys)}
         ),
         operator.attrgetter: _native(operator.attrgetter),
         operator.itemgetter: _native(operator.itemgetter),

@@ -44,7 +44,9 @@ def of_generator(generator: Any) -> _Generated:
 @contextlib.contextmanager
 def _harmless(interpreter: Interpreter, manager: Harmless) -> Iterator[Any]:
     with contextlib.ExitStack() as stack:
-        if manager.kind not in NO_EFFECT:
+        if manager.kind is contextlib.suppress:
+            stack.enter_context(_suppressing(interpreter, manager.args))
+        elif manager.kind not in NO_EFFECT:
             stack.enter_context(manager.kind(*manager.args, **manager.kwargs))
             if manager.kind is torch.autocast:
                 stack.enter_context(interpreter.recorder.setting(has_autocast=has_autocast()))
@@ -76,13 +78,25 @@ def _by_methods(interpreter: Interpreter, manager: Any) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def without_errors() -> Iterator[None]:
-    """Around code whose exceptions a manager would see. A step goes on only after these two."""
+def without_errors(interpreter: Interpreter) -> Iterator[None]:
+    """Around code whose exceptions a manager would see, if the step could go on after them."""
     try:
         yield
-    except (KeyError, AttributeError) as error:
+    except Exception as error:
+        if not interpreter.is_foreseen(error):
+            raise
         reason = f"the step raises {type(error).__name__} inside a `with`"
         raise StepRaised(reason, "test for that case with `if`") from None
+
+
+@contextlib.contextmanager
+def _suppressing(interpreter: Interpreter, kinds: tuple[Any, ...]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not isinstance(error, kinds):
+            raise
+        interpreter.go_on_after(error)
 
 
 @contextlib.contextmanager
@@ -94,5 +108,5 @@ def entered(interpreter: Interpreter, manager: Any) -> Iterator[Any]:
         return
     is_generated = isinstance(manager, _Generated)
     followed = _generated(manager) if is_generated else _by_methods(interpreter, manager)
-    with followed as value, without_errors():
+    with followed as value, without_errors(interpreter):
         yield value

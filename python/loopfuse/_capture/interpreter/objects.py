@@ -31,6 +31,8 @@ from loopfuse._plan.places import MISSING, Attribute, hides_places, is_constant
 from loopfuse._plan.scalars import Scalar, is_array, value_of
 from loopfuse._twin import Twin
 
+_DELETES = Refusal("the step deletes part of an object", "assign None to the attribute instead")
+
 
 def _instance_dict(interpreter: Interpreter, owner: Any) -> Any:
     has_dict = type(owner).__dictoffset__ != 0 and not isinstance(owner, type)
@@ -135,9 +137,15 @@ def get_directly(interpreter: Interpreter, owner: Any, name: str) -> Any:
     own = None if hasattr(type(member), "__set__") else _instance_dict(interpreter, owner)
     if own is not None and (value := interpreter.world.read(own, name)) is not MISSING:
         return value
-    if member is MISSING:
-        raise AttributeError(name)
-    return bind(interpreter, member, owner, name)
+    if member is not MISSING:
+        return bind(interpreter, member, owner, name)
+    has_python_lookup = hides_places(owner) or hasattr(type(owner), "__getattr__")
+    if own is None and not has_python_lookup and hasattr(owner, name):  # as a weak proxy does
+        raise Refusal(
+            f"a {type(owner).__name__} finds `{name}` in a way of its own",
+            "read it into a variable before the loop",
+        )
+    raise AttributeError(name)
 
 
 def set_attribute(interpreter: Interpreter, owner: Any, name: str, value: Any) -> None:
@@ -176,6 +184,22 @@ def set_directly(interpreter: Interpreter, owner: Any, name: str, value: Any) ->
         )
     else:
         interpreter.world.write(own, name, value)
+
+
+def delete_attribute(interpreter: Interpreter, owner: Any, name: str) -> None:
+    if isinstance(owner, Tensor | Scalar) or not interpreter.world.may_edit(owner):
+        raise _DELETES.copy()
+    interpreter.call(special_method(interpreter, owner, "__delattr__"), name)
+
+
+def delete_directly(interpreter: Interpreter, owner: Any, name: str) -> None:
+    """What object.__delattr__ does."""
+    own = _instance_dict(interpreter, owner)
+    has_member = look_up(interpreter, type(owner).__mro__, name) is not MISSING
+    if own is None or has_member or is_constant(owner) or not interpreter.world.may_edit(own):
+        raise _DELETES.copy()
+    if dict.pop(own, name, MISSING) is MISSING:
+        raise AttributeError(name)
 
 
 def _set_on_module(interpreter: Interpreter, module: nn.Module, name: str, value: Any) -> None:

@@ -30,8 +30,8 @@ from loopfuse._capture.interpreter.iteration import (
     group_starred,
     items_of,
     iterate,
+    key_of,
     plain,
-    printable,
 )
 from loopfuse._capture.interpreter.members import own_method
 from loopfuse._capture.interpreter.values import Generator, require_number
@@ -216,10 +216,10 @@ class SyntaxWalker(Interpreter):
             elif isinstance(target, ast.Subscript):
                 holder, key = self.evaluate(target.value, scope), self.evaluate(target.slice, scope)
                 containers.delete_item(self, holder, key)
+            elif isinstance(target, ast.Attribute):
+                objects.delete_attribute(self, self.evaluate(target.value, scope), target.attr)
             else:
-                raise Refusal(
-                    "the step deletes part of an object", "assign None to the attribute instead"
-                )
+                raise Refusal("the step deletes a tuple of names", "leave out the brackets")
 
     def _Return(self, node: ast.Return, scope: Scope) -> Jump:
         return Jump(node, self.evaluate(node.value, scope))
@@ -264,7 +264,8 @@ class SyntaxWalker(Interpreter):
     def _Raise(self, node: ast.Raise, scope: Scope) -> None:
         if node.exc is None:
             raise Refusal("the step raises an exception again", "put the `try` around the loop")
-        raise self.evaluate(node.exc, scope)
+        error = self.evaluate(node.exc, scope)
+        raise self.foresee(self.call(error) if isinstance(error, type) else error)
 
     def _passes(self, node: ast.For | ast.While, scope: Scope) -> Iterator[None]:
         """Yields whenever the body of an inner loop is to run."""
@@ -307,14 +308,13 @@ class SyntaxWalker(Interpreter):
             handlers = (h for h in node.handlers if isinstance(error, self._caught(h, scope)))
             if (handler := next(handlers, None)) is None:
                 raise
-            # Only these follow from guarded reads alone, and so happen at every step.
-            if not isinstance(error, KeyError | AttributeError):
-                reason = f"the step raises and handles {type(error).__name__}"
-                raise StepRaised(reason, "test for that case with `if`") from None
-            if handler.name:
+            self.go_on_after(error)
+            if handler.name in names.names_in(handler.body):
                 raise Refusal(
                     "the step inspects an exception", "leave out the `as` of the `except`"
                 ) from None
+            if handler.name:  # which Python unbinds
+                scope.store(handler.name, MISSING)
             return self.run_block(handler.body, scope)
         return jump or self.run_block(node.orelse, scope)
 
@@ -336,6 +336,7 @@ class SyntaxWalker(Interpreter):
     def _With(self, node: ast.With, scope: Scope) -> Jump | None:
         with self._entered(node, scope):
             return self.run_block(node.body, scope)
+        return None  # after `contextlib.suppress`
 
     def generator(self, body: Sequence[ast.stmt], scope: Scope) -> Iterator[Any]:
         generator = Generator()
@@ -375,7 +376,7 @@ class SyntaxWalker(Interpreter):
                 with self._entered(node, scope):
                     return (yield from run(body))
             case ast.Try(body, _, orelse, finalbody) if owner.is_manager:
-                with managers.without_errors():
+                with managers.without_errors(self):
                     jump = (yield from run(body)) or (yield from run(orelse))
                 return self.run_block(finalbody, scope) or jump
             case _:
@@ -468,7 +469,7 @@ class SyntaxWalker(Interpreter):
             if key is None:
                 result.update(items_of(self, self.evaluate(value, scope)))
             else:
-                name = printable(self, self.evaluate(key, scope))
+                name = key_of(self, self.evaluate(key, scope))
                 result[name] = self.evaluate(value, scope)
         return result
 
@@ -589,7 +590,7 @@ class SyntaxWalker(Interpreter):
 
     def _DictComp(self, node: ast.DictComp, scope: Scope) -> Any:
         entries = {
-            printable(self, self.evaluate(node.key, inner)): self.evaluate(node.value, inner)
+            key_of(self, self.evaluate(node.key, inner)): self.evaluate(node.value, inner)
             for inner in self._comprehend(node.generators, scope)
         }
         return self.world.made(entries)

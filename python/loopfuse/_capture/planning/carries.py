@@ -77,6 +77,10 @@ def _match(draft: Draft, read: Read, new: Any) -> None:
     old = read.seen
     if old is new:
         return
+    if draft.world.is_outside(old) and draft.world.outside[id(old)].is_key:
+        raise Refusal(
+            f"the step uses `{read.label}` as a key, and replaces it", "use its name as the key"
+        )
     if read.path in draft.world.hints.shared:
         raise Refusal(
             f"the step replaces `{read.label}`, which has a second name and is edited in place",

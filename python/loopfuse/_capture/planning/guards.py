@@ -68,8 +68,10 @@ def _expectation(read: Read, source: _Source) -> str:
     same_type = f"type({value}) is {source.name(type(real))}"
     if is_loose and (isinstance(read.seen, Scalar) or isinstance(real, torch.Size | range)):
         return same_type
-    if isinstance(real, Tensor) and read.same_as is not None:
+    if read.is_second_name and read.same_as is not None:
         return f"{value} is v{read.same_as.number}"
+    if isinstance(real, Tensor) and read.pinned and not is_loose:
+        same_type = f"{value} is {source.name(real)}"
     if isinstance(real, Tensor):
         free = range(real.dim()) if is_loose else read.free_axes
         pattern = tuple(None if axis in free else n for axis, n in enumerate(real.shape))

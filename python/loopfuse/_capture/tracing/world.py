@@ -8,7 +8,7 @@ import functools
 import numbers
 import operator
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import (
     CellType,
@@ -58,12 +58,26 @@ USED_TOO_EARLY = DependsOnValues(
     "express the choice with torch.where, or keep the number as a tensor",
 )
 STACK_THEM = "stack the objects' tensors before the loop, and index the stack"
+_KEY = "[*{parent}][{key}]"
 _MAXLEN = operator.attrgetter("maxlen")
 
 
 @functools.lru_cache(maxsize=1024)
 def _membership(key: Any) -> Callable[[Any], Any]:
     return lambda mapping: dict.__contains__(mapping, key)
+
+
+def _is_hashed_by_identity(value: Any) -> bool:
+    kind: Any = type(value)
+    is_plain = kind.__hash__ is object.__hash__ and kind.__eq__ is object.__eq__
+    return is_plain or kind.__hash__ is Tensor.__hash__
+
+
+def _in_path(key: Any) -> Any:
+    """Equal in every recording, though each may make its own tuple."""
+    if type(key) is tuple:
+        return tuple(map(_in_path, key))
+    return key if is_constant(key) else id(key)
 
 
 def _kind_of(value: Any) -> Any:
@@ -83,6 +97,7 @@ class Read:
     seen: Any = None  # what the step was given for it
     same_as: "Read | None" = None
     pinned: bool = False  # a number that must stay equal, or an object that must stay itself
+    is_key: bool = False  # whether a dict or a set knows it by its identity
     free_axes: set[int] = field(default_factory=set)  # of a tensor, that may have any extent
     is_picked: bool = False  # whether each step reaches another value, as through `layers[t]`
 
@@ -156,6 +171,7 @@ class World:
         self.long_queues: set[int] = set()  # that are followed as lists that grow
         self.could_wait = False  # for one of them to fill, and then be copied
         self.asked: set[tuple[int, Any]] = set()  # places whose existence the step tested
+        self._shown_keys: dict[int, Any] = {}
         self.is_in_backward = False  # of a custom Function
         self.backward_reads: list[tuple[int, Any]] = []  # the read of each holder, and the key
         self.measured: set[int] = set()  # objects whose length, keys or shape the step looked at
@@ -166,9 +182,7 @@ class World:
         recorder.fit_noise = self.axes.fit_noise
 
     def add_read(self, parent: Read | None, access: str, key: Any, real: Any) -> Read:
-        # The key of an entry may be made anew by each recording, as a tuple is.
-        is_entry = parent is not None and not isinstance(key, Scalar)
-        step = key if is_entry or isinstance(key, str | int) else id(key)
+        step = _in_path(key)
         path = (*parent.path, step) if parent else (step,)
         is_picked = isinstance(key, Scalar) or (parent is not None and parent.is_picked)
         read = Read(len(self.reads), path, access, parent, key, real, is_picked=is_picked)
@@ -214,7 +228,7 @@ class World:
         """The place as the step found it."""
         if (id(holder), key) not in self.places:
             access = "get_place({parent}, {key})"
-            if key == "__dict__" and isinstance(key, Attribute) and not hides_places(holder):
+            if isinstance(key, Attribute) and key == "__dict__" and not hides_places(holder):
                 access = "{parent}.__dict__"
             elif type(holder) in CONTAINERS:
                 access = (
@@ -374,19 +388,59 @@ class World:
                 f"{type(holder).__name__} overrides how a dict is looked through",
                 "copy it into a plain dict before the loop",
             )
-        if not all(map(is_constant, pytree.tree_leaves(list(holder)))):
+        written = (key for (held, key) in self.writes if held == id(holder))
+        added = [key for key in written if not isinstance(key, Attribute)]
+        keys = dict.fromkeys([*self._first_keys(holder), *added])
+        return [key for key in keys if not self._is_deleted(holder, key)]
+
+    def _first_keys(self, holder: dict[Any, Any]) -> Iterable[Any]:
+        if not self.is_outside(holder):
+            return holder
+        if all(map(is_constant, pytree.tree_leaves(list(holder)))):
+            return list(self.test(holder, tuple))
+        if not all(is_constant(key) or _is_hashed_by_identity(key) for key in holder):
             raise Refusal(
                 "the step looks through a dict whose keys are objects",
                 "make a list of its values before the loop",
             )
-        written = (key for (held, key) in self.writes if held == id(holder))
-        added = [key for key in written if not isinstance(key, Attribute)]
-        keys = dict.fromkeys([*self.test(holder, tuple), *added])
-        return [key for key in keys if not self._is_deleted(holder, key)]
+        self.test(holder, len)
+        parent = self.outside[id(holder)]
+        if any(read.parent is parent and read.access == _KEY for read in self.reads):
+            return holder
+        for position, key in enumerate(holder):
+            read = self.add_read(parent, _KEY, position, key)
+            read.path, read.pinned = (*parent.path, "keys()", position), True
+            if isinstance(key, Tensor) or not is_constant(key):
+                read.seen = self.present(read)
+                self.as_key(read.seen)
+        return holder
+
+    def as_key(self, value: Any) -> Any:
+        """The real object, if a dict may know it by its identity, or else MISSING."""
+        read = self.outside.get(id(value))
+        if read is None or read.is_picked or not _is_hashed_by_identity(read.real):
+            return MISSING
+        read.pinned = read.is_key = True
+        self._shown_keys.setdefault(id(read.real), value)
+        return read.real
+
+    def shown(self, key: Any) -> Any:
+        """The reverse of `as_key`."""
+        if type(key) is tuple:
+            return tuple(map(self.shown, key))
+        return self._shown_keys.get(id(key), key)
 
     def _is_deleted(self, holder: Any, key: Any) -> bool:
         write = self.writes.get((id(holder), key))
         return write is not None and write.value is MISSING
+
+    def referent(self, reference: Any) -> Any:
+        """Of a weak reference from outside."""
+        if (place := (id(reference), Attribute("()"))) not in self.places:
+            read = self.add_read(self.outside[id(reference)], "{parent}()", "()", reference())
+            self.places[place] = read
+            read.seen = self.present(read)
+        return self.places[place].seen
 
     def values_in_order(self, table: dict[Any, Any]) -> list[Any]:
         """For a dict whose keys do not matter, and which the step leaves alone."""
