@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loopfuse._plan.extents import with_size
+
 
 @dataclass(frozen=True, eq=False)
 class Draw:
@@ -20,6 +22,7 @@ class Draw:
         None  # if it changes: numbers, and scalars for the sizes that do
     )
     whole: tuple[Any, ...] | None = None  # then the input's shape is the largest that this has
+    selected: int | None = None  # an axis, of which it fills what its operand, a mask, picks
 
     def fill(self, tensor: Tensor) -> Tensor:
         if self.method == "native_dropout":  # it takes no generator
@@ -31,6 +34,10 @@ class Draw:
         like = self.sample
         if not operands:
             return self.fill(like.new_empty_strided(like.shape, like.stride()))
+        if self.selected is not None:
+            positions = operands[0].nonzero()[:, 0]
+            part = like.new_empty(with_size(like.shape, self.selected, len(positions)))
+            return like.index_copy(self.selected, positions, self.fill(part))
         dtype = like.dtype if like.is_floating_point() else operands[0].dtype
         arguments = [*(operand.detach().to(dtype) for operand in operands), *self.parameters]
         made: Tensor = getattr(torch, self.method)(*arguments, generator=self.generator)

@@ -23,6 +23,7 @@ class Recorder(Protocol):
     has_rounded: bool
     differentiates: bool
     fit_noise: Callable[[Tensor], Tensor]
+    draw_for_selection: Callable[[Draw], Tensor | None]
 
     def add_input(self, real: Tensor, /) -> Tensor: ...
     def draw_in_turn(self, draw: Draw, operands: Sequence[Tensor], /) -> Tensor: ...

@@ -87,6 +87,8 @@ def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
             sampler = "bernoulli_" if method == "native_dropout" else method
             getattr(sample, sampler)(*parameters, generator=torch.Generator(device))
         drawn = Draw(method, parameters, generator, sample, recorder.mask)
+        if (selected := recorder.draw_for_selection(drawn)) is not None:
+            return selected.clone()
         if recorder.hints.hosts_draws:
             return recorder.draw_in_turn(drawn, []).clone()
         stand_in = recorder.add_input(sample)

@@ -104,6 +104,7 @@ class Recorder(TorchDispatchMode):
         # More rewrites, which know of the step's Python: see `rewrites.rewrite_of`.
         self.rewriters: list[Callable[[str, dict[str, Any]], Callable[[], Any] | None]] = []
         self.fit_noise: Callable[[Tensor], Tensor] = lambda stand_in: stand_in
+        self.draw_for_selection: Callable[[Draw], Tensor | None] = lambda draw: None
         self.flags: dict[Any, Tensor] = {}  # by the condition of each masked branch
         self.lent: set[int] = set()  # tensors whose memory NumPy would share
         self.with_new_data: set[int] = set()  # whose memory `p.data = value` shares or leaves

@@ -4,13 +4,15 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from loopfuse._capture.tracing.axes import Axes, Axis, differs
+from loopfuse._capture.tracing.axes import Axes, Axis, cycled, differs
 from loopfuse._capture.tracing.hints import RecordAgain
+from loopfuse._plan.draws import Draw
 from loopfuse._plan.recording import Ref, map_nested
 
 
@@ -50,6 +52,23 @@ class Selections:
             return None
         return functools.partial(self._put, tensor, dim, mask, arguments["values"], name)
 
+    def draw_for(self, draw: Draw) -> Tensor | None:
+        """If a mask decides how many numbers it takes, which only the kernel knows."""
+        axes, sample, hints = self._axes, draw.sample, self._axes.world.hints
+        dims = [dim for dim, size in enumerate(sample.shape) if axes.is_sized(size)]
+        # With more axes, a selection may have another layout in eager, and be filled in that.
+        if len(dims) != 1 or sample.dim() > 2 or not sample.is_contiguous():
+            return None
+        dim, axis = dims[0], axes.axis_of(sample, dims[0])
+        if axis.mask is None or axis.start is not None:
+            return None
+        if not hints.hosts_draws:
+            hints.hosts_draws = True
+            raise RecordAgain
+        with self._recorder.outside_the_step():
+            draw = replace(draw, sample=cycled(sample, dim, axis.whole), selected=dim)
+        return axes.take(self._recorder.draw_in_turn(draw, [axis.mask]), dim, axis)
+
     def _find_growing_batch(self, parts: list[Tensor], axes: list[Axis | None], dim: int) -> None:
         """In `torch.cat([h, initial[len(h):alive]])`, the state's size must change as well."""
         world = self._axes.world
@@ -64,7 +83,10 @@ class Selections:
     def _positions(self, tensor: Tensor) -> Tensor:
         flat, shape = torch.arange(tensor.numel(), device=tensor.device), tensor.shape
         columns = [flat // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]
-        return self._axes.take(torch.stack(columns, 1), 0, self._axis_of(tensor.bool()))
+        axis = self._axis_of(tensor.bool())
+        taken = [self._axes.take(column, 0, axis) for column in columns]
+        # A kernel gives the other entries a 1, which is no position along an axis of one.
+        return torch.stack([c * (size > 1) for c, size in zip(taken, shape, strict=True)], 1)
 
     def _elements(self, tensor: Tensor, mask: Tensor) -> Tensor:
         tensor, mask = torch.broadcast_tensors(tensor, mask)

@@ -178,7 +178,9 @@ class World:
         self.axes = Axes(self)
         self.growing_tensors = GrowingTensors(self.axes)
         self.shrinking: dict[int, tuple[Tensor, int, Scalar]] = {}  # a state's whole, axis and size
-        recorder.rewriters += [self.growing_tensors.rewrite_of, Selections(self.axes).rewrite_of]
+        selections = Selections(self.axes)
+        recorder.rewriters += [self.growing_tensors.rewrite_of, selections.rewrite_of]
+        recorder.draw_for_selection = selections.draw_for
         recorder.fit_noise = self.axes.fit_noise
 
     def add_read(self, parent: Read | None, access: str, key: Any, real: Any) -> Read:
