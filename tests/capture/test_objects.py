@@ -663,6 +663,17 @@ def refused_for_an_error_at_some_steps(xs):
     return h
 
 
+def refused_for_a_list_that_changes_what_it_is_given(xs):
+    class Doubled(list):
+        def __setitem__(self, position, value):
+            super().__setitem__(position, 2 * value)
+
+    h, out = xs[0], Doubled([None] * len(xs))
+    for t, x in enumerate(xs):
+        out[t] = h = torch.tanh(h + x)
+    return list(out)
+
+
 def refused_for_a_proxy(xs):
     h, record = xs[0], Record(xs[0])
     proxy = weakref.proxy(record)

@@ -136,10 +136,24 @@ def _comparable(interpreter: Interpreter, value: Any) -> Any:
     return key
 
 
+def _require_built_in(sequence: Any, *names: str) -> None:
+    """A guard or a launch calls these methods, and must not run a subclass's code again."""
+    if any(isinstance(getattr(type(sequence), name, None), FunctionType) for name in names):
+        raise Refusal(
+            f"{type(sequence).__name__} overrides how a list is indexed or measured",
+            "use a plain list in the loop",
+            only_warns=True,
+        )
+
+
 def _sequence_method(
     interpreter: Interpreter, sequence: Any, name: str, args: tuple[Any, ...]
 ) -> Any:
     world, buffers = interpreter.world, interpreter.buffers
+    grows = name in ("append", "insert") and world.is_outside(sequence)
+    _require_built_in(sequence, "__len__")
+    if grows or any(map(varies, args[:1])):
+        _require_built_in(sequence, "__getitem__", "__setitem__", "__iter__")
     match name, args:
         case "__getitem__", [slice() as part]:
             growing, (start, stop, step) = buffers.growing(sequence), slice_parts(interpreter, part)
