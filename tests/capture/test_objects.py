@@ -445,7 +445,7 @@ def holds_a_state_that_caches(xs):
     first = state["inner"]
     for x in xs:
         inner = state["inner"]
-        h = inner["wave"] + x * inner["other"] * inner["wave"]
+        h = x + 0.05 * inner["wave"] + 0.02 * inner["other"] * inner["wave"]
         state = {"inner": Caching(h=h.tanh() * len(inner))}
     return dict(first), dict(state["inner"])
 
