@@ -156,6 +156,7 @@ BoundKernels Relatives::kernels_for(LoweredStep step, const Backend& backend) {
   return found;
 }
 
+/// Tries the most general kernels first: with sizes that are free, then tied, then fixed.
 BoundKernels Relatives::for_family(const Family& family, const LoweredStep& step,
                                    const Fixed& fixed, const Backend& backend) {
   if (family.members.empty()) {
@@ -210,6 +211,7 @@ Relatives::Attempt Relatives::attempt(const Recording& recording, const std::set
   return attempts_.add(std::move(key), std::move(outcome));
 }
 
+/// One that separates no two columns adds nothing, and would only make comparisons slower.
 void Relatives::Family::admit(const Numbers& numbers) {
   constexpr size_t kAlwaysKept = 2;
   const size_t before = members.size() < kAlwaysKept ? 0 : count_columns(members);

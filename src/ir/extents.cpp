@@ -91,7 +91,8 @@ std::optional<int64_t> in_terms_of(std::span<const ComparedAxis> axes, const Int
       divides = divides && rest[version] % axes[i].lengths[version] == 0;
       rest[version] /= axes[i].lengths[version];
     }
-    if (const auto others = divides ? in_terms_of(axes.subspan(i), rest) : std::nullopt) {
+    if (const auto others =
+            divides && rest != lengths ? in_terms_of(axes.subspan(i), rest) : std::nullopt) {
       require_countable(static_cast<double>(*others) * static_cast<double>(axes[i].stand_in));
       return *others * axes[i].stand_in;
     }

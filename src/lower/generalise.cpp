@@ -1,7 +1,7 @@
 #include "lower/generalise.h"
 
 #include <algorithm>
-#include <cmath>
+#include <bit>
 #include <functional>
 
 #include "ir/extents.h"
@@ -18,15 +18,26 @@ struct Spot {
   Argument* argument = nullptr;
   int call = -1;
   bool is_listed = false;
+  bool is_extent = true;  // whether it is a size or a position, and no shift, axis or count
 };
 
-void add_spots(std::vector<Spot>& spots, Argument& argument, int call, bool is_listed) {
+/// Rules only add and multiply these, so a witness may stand in for them.
+bool names_an_extent(std::string_view name) {
+  constexpr std::string_view kNames[] = {"size",        "sizes",      "shape", "normalized_shape",
+                                         "start",       "split_size", "end",   "length",
+                                         "split_sizes", "n",          "m"};
+  return std::ranges::count(kNames, name) > 0;
+}
+
+void add_spots(std::vector<Spot>& spots, Argument& argument, Spot spot) {
   auto& value = argument.value;
   if (std::holds_alternative<int64_t>(value) || std::holds_alternative<double>(value)) {
-    spots.push_back({.argument = &argument, .call = call, .is_listed = is_listed});
+    spot.argument = &argument;
+    spots.push_back(spot);
   } else if (auto* items = std::get_if<std::vector<Argument>>(&value)) {
+    spot.is_listed = true;
     for (Argument& item : *items) {
-      add_spots(spots, item, call, /*is_listed=*/true);
+      add_spots(spots, item, spot);
     }
   }
 }
@@ -43,7 +54,7 @@ std::vector<Spot> spots_of(Recording& recording) {
   }
   for (int call = 0; call < count_of(recording.calls); ++call) {
     for (auto& [name, argument] : recording.calls[call].arguments) {
-      add_spots(spots, argument, call, /*is_listed=*/false);
+      add_spots(spots, argument, {.call = call, .is_extent = names_an_extent(name)});
     }
   }
   return spots;
@@ -69,6 +80,14 @@ double as_double(const Number& number) {
 
 bool varies(const auto& column) {
   return std::ranges::adjacent_find(column, std::not_equal_to()) != column.end();
+}
+
+/// By their bits, so that NaN is like itself, and zero unlike minus zero.
+bool varies(const Numbers& column) {
+  const auto as_bits = [](const Number& number) {
+    return std::visit([](auto value) { return std::bit_cast<int64_t>(value); }, number);
+  };
+  return std::ranges::adjacent_find(column, std::not_equal_to(), as_bits) != column.end();
 }
 
 /// Empty if the column holds a float.
@@ -108,7 +127,8 @@ class Comparison {
     for (size_t i = 0; i < spots_.size(); ++i) {
       if (becomes_input(spots_[i], columns_[i])) {
         replace_by_input(spots_[i], columns_[i]);
-      } else if (const Ints column = as_integers(columns_[i]); !column.empty()) {
+      } else if (const Ints column = as_integers(columns_[i]);
+                 spots_[i].is_extent && !column.empty()) {
         int64_t& integer = *integer_at(spots_[i]);
         integer = witnessed_part(step_.recording, integer) *
                   in_terms_of(axes_, column).value_or(column.back());
@@ -170,7 +190,8 @@ class Comparison {
     }
   }
 
-  /// Once one float has changed, others are likely to follow, unless they are as round as 0.5.
+  /// If kernels are built anew anyway, they also take the floats that have not changed yet. Those
+  /// that rules make short work of stay: zero, one and exponents.
   [[nodiscard]] bool becomes_input(const Spot& spot, const Numbers& column) const {
     if (spot.argument == nullptr || spot.is_listed || fixed_.calls.contains(spot.call)) {
       return false;
@@ -178,8 +199,10 @@ class Comparison {
     if (const int64_t* integer = integer_at(spot)) {
       return varies(column) && witnessed_part(step_.recording, *integer) == 1;
     }
-    const double twice = 2 * as_double(column.back());
-    return varies(column) || (has_changing_float_ && twice != std::floor(twice));
+    const double number = as_double(column.back());
+    const bool is_special =
+        number == 0 || number == 1 || base_name(step_.recording.calls[spot.call]) == "pow";
+    return varies(column) || (!is_special && (has_changing_float_ || !new_extents_.empty()));
   }
 
   /// A schedule of floats may pass through integers, which should need no kernel of their own.

@@ -128,8 +128,8 @@ class Generaliser {
       }
       taken_.insert(taken_.end(), node.shape.begin(), node.shape.end());
       taken_.insert(taken_.end(), node.attributes.begin(), node.attributes.end());
-      if (node.op == Op::Slice && node.shape[node.axis()] == other.shape[node.axis()]) {
-        note_room_after(node, other);
+      if (node.op == Op::Slice) {
+        survey_slice(node, other);
       }
       if (cuts_its_axis(node.op)) {
         const int64_t whole = loop_.graph[node.operands[0]].shape[node.axis()];
@@ -138,15 +138,21 @@ class Generaliser {
     }
   }
 
-  /// A rule may crop here what it would pad at a shorter length. The entries from the slice's last
-  /// one on make an axis too, so that no run takes place in which there are none.
-  void note_room_after(const Node& slice, const Node& other) {
-    const int axis = slice.axis();
-    const int64_t last = slice.attributes[1] + slice.attributes[2] * (slice.shape[axis] - 1);
-    if (slice.attributes == other.attributes) {
-      lengths_.insert({loop_.graph[slice.operands[0]].shape[axis] - last,
-                       probe_.graph[slice.operands[0]].shape[axis] - last});
+  /// How many entries there are from the slice's last one on.
+  static int64_t room_after(const Graph& graph, const Node& slice) {
+    const int64_t last =
+        slice.attributes[1] + slice.attributes[2] * (slice.shape[slice.axis()] - 1);
+    return graph[slice.operands[0]].shape[slice.axis()] - last;
+  }
+
+  void survey_slice(const Node& slice, const Node& other) {
+    const Ints room{room_after(loop_.graph, slice), room_after(probe_.graph, other)};
+    if (std::ranges::min(room) <= 0) {
+      refuse(slice);  // its rule has clipped its start to a witness, but not its length
     }
+    // A rule may crop here what it would pad at a shorter length. As an axis, the room keeps a run
+    // from taking place in which there is none.
+    lengths_.insert(room);
   }
 
   void add_extent(const Ints& lengths, int input, int64_t offset) {
@@ -181,7 +187,7 @@ class Generaliser {
   }
 
   [[noreturn]] static void refuse(const Node& node) {
-    throw Unsupported(text("a {} at line {} runs along an axis whose length changes",
+    throw Unsupported(text("the `{}` at line {} runs along an axis whose length changes",
                            info(node.op).name, node.origin.line));
   }
 
@@ -244,10 +250,7 @@ class Generaliser {
       return explain(graph, integer, static_cast<double>(slice.attributes[position]),
                      static_cast<double>(other.attributes[position]));
     };
-    // `x[-5:]` of fewer than five entries has a length that changes, and starts at the first.
-    const bool may_be_cut_short = is_sized(extents_, slice.shape[slice.axis()]);
-    const Value start = may_be_cut_short ? maximum(attribute(1), 0) : attribute(1);
-    return gathered_slice({graph, slice.operands[0]}, slice.axis(), slice.shape, start,
+    return gathered_slice({graph, slice.operands[0]}, slice.axis(), slice.shape, attribute(1),
                           attribute(2));
   }
 

@@ -45,7 +45,7 @@ class Masker {
   }
 
   [[noreturn]] static void refuse(const Node& node) {
-    throw Unsupported(text("a {} at line {} mixes the rows that a mask or a slice has selected",
+    throw Unsupported(text("the `{}` at line {} goes along an axis that a mask or a slice has cut",
                            info(node.op).name, node.origin.line));
   }
 

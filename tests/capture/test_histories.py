@@ -370,6 +370,26 @@ def loop_over_several_histories_whose_sizes_are_close(xs, h, w):
     return h, out
 
 
+def loop_ranges_that_move(xs, h, w):
+    states = [h]
+    for t in range(1, len(xs)):
+        ages = torch.arange(t - 1, -1, -1, dtype=h.dtype)[:, None, None]
+        x = xs[torch.arange(t, t + 1)][0] + torch.arange(5 * t, 5 * (t + 1)).double().sin()
+        states.append(cell(x, (torch.stack(states) * 0.9**ages).sum(0), w))
+    return states
+
+
+def loop_attention_map_and_shapes_are_logged(xs, h, w):
+    states, maps, shapes = [h], xs.new_zeros(len(h), len(xs), len(xs)), []
+    for t, x in enumerate(xs):
+        memory = torch.stack(states, 1)
+        weights = (memory @ x[..., None]).softmax(1)
+        maps[:, t, : t + 1] = weights[..., 0]
+        shapes.append((memory.shape, f"{memory.size()[:2]}", isinstance(memory.shape, torch.Size)))
+        states.append(cell(x, (weights * memory).sum(1), w))
+    return states, maps, [(shape.numel(), *rest) for shape, *rest in shapes]
+
+
 def arguments(steps=STEPS):
     torch.manual_seed(0)
     w = randn(WIDTH, WIDTH, grad=False) / 2

@@ -61,7 +61,7 @@ def trap_appends_to_a_list_that_it_replaces(xs, h):
     return chunks
 
 
-@falls_back
+@fuses
 def trap_adds_a_key_to_a_dict_that_it_replaces(xs, h):
     state, history = {"h": h}, []
     for x in xs:
@@ -181,13 +181,59 @@ def trap_narrow_position_wraps_around(xs, h):
     return h
 
 
+@falls_back
+def trap_growing_cat_kept_after_it_grows(xs, h):
+    path, versions = h[None], []
+    for x in xs:
+        path = torch.cat([path, (x + path.mean(0)).tanh()[None]])
+        versions.append(path)
+    return versions
+
+
+@falls_back
+def trap_growing_cat_kept_in_a_tuple_and_never_read(xs, h):
+    path, versions = h[None], []
+    for x in xs:
+        h = (h + x).tanh()
+        path = torch.cat([path, h[None]])
+        versions.append((h, path))
+    return versions
+
+
+@falls_back
+def trap_length_of_a_history_as_a_shift(xs, h):
+    states = [h]
+    for t, x in enumerate(xs, 1):
+        states.append((x + torch.stack(states).mean(0)).roll(t, 1).tanh())
+    return states
+
+
+@falls_back
+def trap_length_of_a_history_as_the_bound_of_a_draw(xs, h):
+    torch.manual_seed(0)
+    states = [h]
+    for t, x in enumerate(xs, 1):
+        states.append((x + torch.stack(states).mean(0) + torch.randint(t, (4,)) / t).tanh())
+    return states
+
+
+def test_the_largest_of_no_rows_raises():
+    def run(xs, h):
+        for t, x in enumerate(xs):
+            h = (x + h[(x[:, 0] > 100) | (t < 10)].amax(0)).tanh()
+        return h
+
+    with pytest.raises(IndexError, match="non-zero size"):
+        loopfuse.compile(run)(randn(30, 3, 4), randn(3, 4))
+
+
 @pytest.mark.parametrize("trap", cases(globals(), "trap_"))
 def test_equals_eager(trap):
     check_trap(trap)
 
 
 def test_what_the_first_release_ran_only_warns_when_strict():
-    trap = trap_adds_a_key_to_a_dict_that_it_replaces
+    trap = trap_indexes_a_tuple_that_it_replaces
     args = randn(40, 3, 4), randn(3, 4)
     with pytest.warns(loopfuse.FallbackWarning):
         assert_same(loopfuse.compile(trap, strict=True)(*args), trap(*args))

@@ -308,6 +308,31 @@ def test_mean_whose_count_float32_cannot_hold_at_the_probes(monkeypatch):
     assert len(sources) == 2
 
 
+def test_a_zero_beside_a_single_row(kernels_after_two_calls):
+    def run(xs, table, task):
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(x + h * table[task])
+        return h
+
+    table = randn(5, 4)
+    kernels_after_two_calls(run, [(randn(9, 3, 4), table, 0), (randn(9, 1, 4), table, 1)])
+
+
+@pytest.mark.parametrize(
+    "use", [lambda h, n: h.roll(n, 1), lambda h, n: h + h[:, -n:].sum(1, keepdim=True)]
+)
+@pytest.mark.parametrize("width", [9, 40])  # the first divides the growth of a probe
+def test_length_of_a_source_as_a_shift_or_a_bound(use, width, kernels_after_two_calls):
+    def run(h, source, function):
+        for _ in range(6):
+            h = function(h, source.size(1)) + (source * h[:, None]).tanh().mean(1)
+        return h
+
+    h = randn(2, width)
+    kernels_after_two_calls(run, [(h, randn(2, n, width), use) for n in (3, 4, 7)])
+
+
 def test_float_of_a_differential_equation(monkeypatch):
     sources = kernel_sources(monkeypatch)
     y0, t = randn(3, 4), torch.linspace(0, 1, 5).double()

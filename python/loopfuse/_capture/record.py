@@ -31,6 +31,7 @@ from loopfuse._errors import (
     NotTimeLoop,
     RecordingRaised,
     Refusal,
+    StepsDiffer,
     origin_of,
 )
 from loopfuse._plan.plan import Plan
@@ -198,7 +199,7 @@ def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
         raise RecordAgain
     if isinstance(refusal, RecordingRaised) and world.axes.all:  # perhaps because of a witness
         _free_more_sizes(world)
-        refusal = differs("a tensor that has to fit another")
+        refusal = differs("a tensor here, or one that it has to fit,")
     if draft is not None:
         return refused_plan(interpreter, refusal, draft.invariants, is_whole_step=True), world
     refusal.line = refusal.line or recorder.line
@@ -223,11 +224,15 @@ def _settle(offer: Offer, hints: Hints) -> tuple[Plan, World]:
     plan, world = _follow_hints(offer, hints)
     if not world.axes.all:
         return plan, world
-    refusal = plan.refusal or differs("an operation works in a way of its own on a tensor that")
+    refusal = plan.refusal or StepsDiffer(
+        "an operation computes with the length of an axis that changes from step to step",
+        "keep that axis fixed, and mask the entries that do not count",
+    )
     # PyTorch's functions have seen witnesses. Others show whether they make more of them.
     # The first ones were chosen before all the step's integers were known, so it takes two tries.
     for _ in range(2 if plan.refusal is None else 0):
         hints.integers |= integers_of(plan.recording)
+        hints.witnesses = list(world.axes.all)
         other, other_world = _follow_hints(offer, hints)
         if other.refusal is not None:
             break

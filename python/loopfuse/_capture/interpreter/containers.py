@@ -60,7 +60,9 @@ def get_item(interpreter: Interpreter, holder: Any, key: Any, node: Any = None) 
         return holder[
             interpreter.world.fix_key(key) if isinstance(key, Scalar) else plain(interpreter, key)
         ]
-    return interpreter.call(_method(interpreter, holder, "__getitem__"), key)
+    item = interpreter.call(_method(interpreter, holder, "__getitem__"), key)
+    axes = interpreter.world.axes
+    return axes.as_shape(item) if id(holder) in axes.shapes and type(item) is tuple else item
 
 
 def set_item(interpreter: Interpreter, holder: Any, key: Any, value: Any, node: Any = None) -> None:

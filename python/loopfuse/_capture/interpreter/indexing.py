@@ -300,6 +300,13 @@ def _write(
     if (ragged := _first_ragged(interpreter, element, index, node)) is not None:
         position, dim = ragged
         axes = interpreter.world.axes
+        if (
+            leading := slicing.known_prefix(interpreter, element, dim, index[position])
+        ) is not None:
+            part = axes.take(element, dim, leading).clone()
+            _write(interpreter, part, _without(index, position), value, node)
+            element.copy_(axes.put_leading(part, dim, element))
+            return
         axes.use_selections()
         if not isinstance(index[position], slice) or _is_sized(interpreter, element, dim):
             raise differs("a tensor that the step assigns to")

@@ -191,7 +191,7 @@ def _type(interpreter: Interpreter, value: Any) -> type:
     if isinstance(value, Scalar):
         return interpreter.world.assume_type(value)
     read = interpreter.world.outside.get(id(value))
-    return type(value if read is None else read.real)
+    return interpreter.world.axes.type_of(value if read is None else read.real)
 
 
 def _isinstance(interpreter: Interpreter, value: Any, kinds: Any) -> bool:

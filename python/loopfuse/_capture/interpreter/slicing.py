@@ -72,6 +72,17 @@ def selection(interpreter: Interpreter, tensor: Tensor, dim: int, part: slice) -
     return world.axes.of_interval(start, stop, tensor, entries)
 
 
+def known_prefix(interpreter: Interpreter, tensor: Tensor, dim: int, part: Any) -> Axis | None:
+    """The axis of a slice from the start that is as long as a history, as for attention weights."""
+    axes = interpreter.world.axes
+    if not isinstance(part, slice) or axes.is_sized(tensor.size(dim)) or not axes.all:
+        return None
+    interpreter.world.measured.add(id(tensor))
+    start, length = bounds_of(interpreter, part, tensor.size(dim))
+    axis = axes.known(length) if start == 0 else None
+    return axis if axis is not None and axis.mask is None else None
+
+
 def _select(interpreter: Interpreter, tensor: Tensor, dim: int, part: slice) -> Tensor:
     axes = interpreter.world.axes
     if axes.is_sized(tensor.size(dim)):

@@ -21,9 +21,9 @@ from loopfuse._capture.interpreter.scalar_tensors import (
 from loopfuse._capture.interpreter.values import Bound
 from loopfuse._capture.tracing.function_filter import advice_on_unrecorded
 from loopfuse._capture.tracing.recalls import ListPart
-from loopfuse._errors import Refusal
+from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan.recording import SPLITS_TIES, tensors_in
-from loopfuse._plan.scalars import Scalar, is_array, value_of, varies
+from loopfuse._plan.scalars import Scalar, is_array, is_integer, value_of, varies
 from loopfuse._source.origins import is_library_code
 
 # These see or change something that the ATen calls do not show.
@@ -58,6 +58,8 @@ _SIZED = {
     "arange", "eye", "empty", "zeros", "ones", "full", "rand", "randn", "new_empty", "new_zeros",
     "new_ones", "new_full", "view", "reshape", "expand",
 }  # fmt: skip
+# These too, but a number in them may as well be meant to stay the same.
+_TAKE_KNOWN_SIZES = {"repeat", "tile", "broadcast_to", "unflatten", "layer_norm"}
 _IGNORE_SHAPES = (Tensor.to, Tensor.type_as, Tensor.dim)
 _FILLED = {
     "full": 1,
@@ -196,7 +198,9 @@ def call_torch(
         if any(map(varies, (*args, *kwargs.values()))):
             return _clamp_by_step(interpreter, function, name, args, kwargs)
         takes_numbers = False
-    if not takes_numbers and name != "pow":
+    if name == "arange" and len(args) > 1 and any(map(varies, args)):
+        return _moving_range(interpreter, *args, **kwargs)
+    if name in _SIZED | _TAKE_KNOWN_SIZES:
         recorded = functools.partial(interpreter.world.axes.recorded, may_be_new=name in _SIZED)
         args, kwargs = recorded(args), {key: recorded(value) for key, value in kwargs.items()}
     result = call_native(interpreter, function, args, kwargs, takes_numbers)
@@ -206,6 +210,31 @@ def call_torch(
         involved = tensors_in([*args, result])
         interpreter.recorder.layout_dependent.update(map(interpreter.recorder.index, involved))
     return result
+
+
+def _count_of_range(*bounds: int) -> int:
+    return len(range(*bounds))
+
+
+def _moving_range(
+    interpreter: Interpreter, start: Any, stop: Any, step: Any = 1, **options: Any
+) -> Tensor:
+    """`torch.arange`, whose length is no bound of its own."""
+    world = interpreter.world
+    if not all(is_integer(value_of(bound)) for bound in (start, stop, step)) or "out" in options:
+        raise StepsDiffer(
+            "a bound of `arange` changes with the step, and is no integer",
+            "add the start to a fixed `arange`",
+        )
+    count = world.compute(_count_of_range, start, stop, step)
+    if varies(start) == varies(stop) and not varies(step):
+        size = world.assume(count)
+    else:
+        size = world.axes.of_length(count).witness
+    first, stride = (as_tensor(interpreter, number, torch.int64) for number in (start, step))
+    like = call_native(interpreter, torch.arange, (1,), options)
+    result = (first + stride * torch.arange(size)).to(like)
+    return result.requires_grad_() if like.requires_grad else result
 
 
 def _grows(interpreter: Interpreter, elements: Any) -> bool:

@@ -39,7 +39,7 @@ def _operand(interpreter: Interpreter, value: Any) -> Any:
         return late_value(interpreter, value, Tensor.detach)
     if type(value) in (list, tuple):
         parts = [_operand(interpreter, item) for item in elements_of(interpreter, value)]
-        return gathered(type(value), parts)
+        return gathered(interpreter.world.axes.type_of(value), parts)
     if type(value) is dict:
         named = {key: _operand(interpreter, item) for key, item in items_of(interpreter, value)}
         return gathered(dict, list(named.values()), list(named))

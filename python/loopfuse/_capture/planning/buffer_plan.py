@@ -315,13 +315,18 @@ def _carry_through(draft: Draft, base: sources.Base, entry: Entry, writer: Entry
 
 def _template_for_each_step(draft: Draft, value: Any, is_copied: bool) -> effects.Template:
     template = draft.templates.of(value)
+    if template is None and isinstance(value, Tensor):
+        raise StepsDiffer(
+            "the step stores the entries that a mask or a moving slice has selected",
+            "store the whole tensor and the mask, and select after the loop",
+        )
     if template is None:
         raise Refusal(
             f"the step stores {describe_value(value)}, which cannot be rebuilt for every step",
             "store its tensors instead, and build it after the loop",
         )
     indices = templates.results_in(template)
-    if any(index in draft.grown for index in indices):
+    if templates.holds_growing_tensor(template):
         raise Refusal(
             "the step stores a tensor that grows",
             "store only the new piece, and join the pieces after the loop",

@@ -154,7 +154,8 @@ def particulars_of(world: World) -> Particulars:
             is_size = read.parent is not None and isinstance(read.parent.real, Tensor)
             numbers.update({} if is_size else {name: read.real})
     operations = frozenset(call.name for call in world.recorder.recording.calls)
-    ranks = tuple(map(len, shapes.values()))
+    # A size of one often needs a kernel of its own, once.
+    ranks = tuple(tuple(size == 1 for size in shape) for shape in shapes.values())
     return Particulars(numbers, shapes, (operations, ranks, tuple(weights)))
 
 

@@ -3,12 +3,12 @@
 import functools
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from loopfuse._capture.tracing.compounds import Form, form_of, places_of
 from loopfuse._capture.tracing.world import World
 from loopfuse._errors import StepsDiffer
-from loopfuse._plan.effects import Built, Computed, Fixed, Outside, Part, Result, Template
+from loopfuse._plan.effects import Built, Computed, Fixed, Grown, Outside, Part, Result, Template
 from loopfuse._plan.places import is_constant
 from loopfuse._plan.scalars import Scalar
 
@@ -19,6 +19,12 @@ def results_in(template: Template) -> list[int]:
     if isinstance(template, Part):
         return [template.whole]
     return [template.tensor] if isinstance(template, Result) else []
+
+
+def holds_growing_tensor(template: Template) -> bool:
+    if isinstance(template, Built):
+        return any(map(holds_growing_tensor, template.parts))
+    return isinstance(template, Grown)
 
 
 class Templates:
@@ -48,6 +54,8 @@ class Templates:
             return self.grown.get(index) or Result(index)
         if isinstance(value, Scalar):
             return Computed(value)
+        if id(value) in self.world.axes.shapes:
+            return Built(Size, [Computed(n) if isinstance(n, Scalar) else Fixed(n) for n in value])
         if is_constant(value):
             return Fixed(value)
         if id(value) in self.carried:

@@ -90,6 +90,7 @@ class Axes:
         self.world, self.recorder = world, world.recorder
         self.all: dict[int, Axis] = {}  # by witness
         self.views: set[int] = set()  # copies that stand for views of the user's tensors
+        self.shapes: dict[int, tuple[Any, ...]] = {}  # that stand for a `torch.Size`, by identity
         self.apart: set[Axis] = set()  # not to be taken for another of the same length
 
     def extents(self) -> list[Extent]:
@@ -113,10 +114,16 @@ class Axes:
             raise differs("a tensor")
         shapes = (info.shape for info in self.recorder.recording.tensors)
         taken = {*self.world.hints.integers, *itertools.chain(*shapes), *self.all} - {0}
+        # Each grows by another amount, or the gap between two would pass for a fixed size.
+        earlier = self.world.hints.witnesses
+        growths = {new - old for old, new in zip(earlier, self.all, strict=False)}
+        taken_growths = {old + growth for old in earlier[len(self.all) :][:1] for growth in growths}
         witness = next(
             number
             for number in itertools.count(FIRST_WITNESS)
-            if _is_prime(number) and all(other % number for other in taken)
+            if _is_prime(number)
+            and number not in taken_growths
+            and all(other % number for other in taken)
         )
         self.all[witness] = Axis(witness, length, make_count(witness))
         return self.all[witness]
@@ -247,6 +254,15 @@ class Axes:
                 base = torch.zeros(shape, dtype=part.dtype, device=part.device)
         return record("loopfuse::place", _place, self=base, dim=dim, mask=axis.mask, source=part)
 
+    def put_leading(self, part: Tensor, dim: int, base: Tensor) -> Tensor:
+        """`base`, with `part` in the place of its first entries."""
+        size, length = base.size(dim), self.axis_of(part, dim).length
+        whole = self.recorder.record_function(
+            "loopfuse::unprefix", _unprefix, self=part, dim=dim, size=size
+        )
+        is_part = torch.arange(size) < self.number(length)
+        return torch.where(is_part.view(size, *[1] * (base.dim() - dim - 1)), whole, base)
+
     def axis_of(self, tensor: Tensor, dim: int) -> Axis:
         if tensor.size(dim) not in self.all:
             raise differs("an axis that joins several others")
@@ -269,10 +285,17 @@ class Axes:
             self.world.hints.selects = True
             raise RecordAgain
 
+    def as_shape(self, sizes: tuple[Any, ...]) -> tuple[Any, ...]:
+        """A `torch.Size` cannot hold scalars, so this tuple stands for one."""
+        return self.shapes.setdefault(id(sizes), sizes) if sizes else torch.Size()
+
+    def type_of(self, value: Any) -> type:
+        return torch.Size if id(value) in self.shapes else type(value)
+
     def real(self, value: Any) -> Any:
         """A size or a shape, as the step's Python code may see it."""
         if isinstance(value, torch.Size) and any(map(self.is_sized, value)):
-            return tuple(map(self.real, value))
+            return self.as_shape(tuple(map(self.real, value)))
         if type(value) is not int or not self.is_sized(value):
             return value
         axis = next(axis for witness, axis in self.all.items() if value % witness == 0)

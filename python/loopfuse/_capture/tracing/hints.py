@@ -33,6 +33,7 @@ class Hints:
     hosts_draws: bool = False  # whether random numbers cannot be drawn ahead of the kernel
     is_outdated: bool = False  # whether the current recording goes on only to learn more
     integers: set[int] = field(default_factory=set)  # that no witness may divide
+    witnesses: list[int] = field(default_factory=list)  # of the recording to compare with
     differentiates: bool = False  # whether the step takes derivatives
 
 

@@ -55,7 +55,12 @@ class ListHistory:
         appended = [entry for entry in self._buffer.entries.values() if entry.appended]
         for entry in appended[self._appended :]:
             is_alike = type(entry.value) is Tensor and sources.signature(entry.value) == self._like
-            if not is_alike or entry.mask is not None:
+            if entry.mask is not None:
+                raise StepsDiffer(
+                    "the step reads far back in a list to which only some steps add",
+                    "add to it at every step, and mask the entries that do not count",
+                )
+            if not is_alike:
                 raise UNLIKE_ELEMENTS.copy()
             with self.history.axes.recorder, torch.set_grad_enabled(self._tracks_grad()):
                 self.history.add(entry.value.unsqueeze(self.dim) if self._stacks else entry.value)

@@ -15,6 +15,10 @@ from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._plan.draws import Draw
 from loopfuse._plan.recording import Ref, map_nested
 
+_NEED_AN_ENTRY = {
+    f"aten::{name}" for name in ("amax", "amin", "aminmax", "max", "min", "argmax", "argmin")
+}
+
 
 class Selections:
     def __init__(self, axes: Axes) -> None:
@@ -25,6 +29,8 @@ class Selections:
         """What to run under the recorder in the place of the call, if anything."""
         if self._axes.world.hints.fixes_sizes:
             return None
+        if name in _NEED_AN_ENTRY:
+            self._require_entries(arguments["self"], arguments.get("dim"))
         if name == "aten::cat":
             parts, dim = arguments["tensors"], arguments["dim"]
             axes = [self._axes.all.get(part.size(dim)) if part.dim() else None for part in parts]
@@ -68,6 +74,17 @@ class Selections:
         with self._recorder.outside_the_step():
             draw = replace(draw, sample=cycled(sample, dim, axis.whole), selected=dim)
         return axes.take(self._recorder.draw_in_turn(draw, [axis.mask]), dim, axis)
+
+    def _require_entries(self, tensor: Tensor, dims: Any) -> None:
+        """PyTorch raises for the largest of none, where a kernel would give minus infinity."""
+        dims = [dims] if type(dims) is int else dims or range(tensor.dim())
+        sizes = [tensor.size(dim) for dim in dims] if tensor.dim() else []
+        for witness, axis in self._axes.all.items():
+            if axis.mask is not None and any(size % witness == 0 for size in sizes):
+                with self._recorder, self._recorder.setting(checking=True):
+                    has_entries = bool(axis.count > 0)
+                if not has_entries:
+                    raise IndexError("no entry is selected")
 
     def _find_growing_batch(self, parts: list[Tensor], axes: list[Axis | None], dim: int) -> None:
         """In `torch.cat([h, initial[len(h):alive]])`, the state's size must change as well."""
