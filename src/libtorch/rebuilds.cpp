@@ -51,7 +51,7 @@ std::string what_changes(const Recording& before, const Trace& trace) {
 
 }  // namespace
 
-void note_build(const std::string& place, std::shared_ptr<const Trace> trace) {
+void note_build(const std::string& place, const std::shared_ptr<const Trace>& trace) {
   struct Builds {
     std::shared_ptr<const Trace> latest;
     int changes = 0;

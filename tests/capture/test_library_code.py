@@ -11,7 +11,7 @@ from torch import nn
 from torch.autograd import Variable
 
 import loopfuse
-from oracle import assert_fuses, assert_same_use, fate_when_right, fusing, randn
+from oracle import assert_fuses, assert_same, assert_same_use, fate_when_right, fusing, randn
 
 STEPS = 30
 
@@ -336,3 +336,26 @@ def test_data_that_changes_only_at_a_late_step():
         return h, bound
 
     fate_when_right(loop, *arguments())
+
+
+def test_a_step_may_ask_whether_a_method_is_overridden():
+    class Base:
+        def gain(self):
+            return 0.5
+
+    class Derived(Base):
+        def gain(self):
+            return 0.25
+
+    def run(xs, owner):
+        h = xs[0]
+        for x in xs:
+            method = getattr(owner.gain, "__wrapped__", owner.gain)
+            is_own = method.__code__ != Base.gain.__code__ and method.__self__ is owner
+            h = (h * method() + x).tanh() * (2 if is_own and np.prod(h.shape) == 3 else 1)
+        return h
+
+    compiled, xs = loopfuse.compile(run, strict=True), randn(20, 3)
+    for owner in (Base(), Derived(), Base()):
+        with fusing(20):
+            assert_same(compiled(xs, owner), run(xs, owner))

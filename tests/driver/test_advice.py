@@ -131,9 +131,12 @@ CASES = {
         "h = (h + x * xs[t]).tanh()",
     ),
     "a draw with no rule": (
-        "h = (h + x + torch.randperm(4) * 0).tanh()",
+        "h = (h + x + torch.rrelu(x.detach(), training=True) * 0).tanh()",
         "draw them before the loop",
-        {"before": "n = [torch.randperm(4) for _ in xs]", "step": "h = (h + x + n[t] * 0).tanh()"},
+        {
+            "before": "n = [torch.rrelu(x.detach(), training=True) for x in xs]",
+            "step": "h = (h + x + n[t] * 0).tanh()",
+        },
     ),
 }
 

@@ -7,7 +7,7 @@ from torch import distributions, nn
 from torch.utils.checkpoint import checkpoint
 
 import loopfuse
-from oracle import assert_same, assert_same_use, randn
+from oracle import assert_same, assert_same_use, outcome, randn
 
 
 def chances(h):
@@ -131,3 +131,14 @@ def test_native_dropout_takes_no_more_numbers_than_eager():
         return h
 
     assert_same_use(loop, lambda model: (model(randn(30, 3, 4)), torch.rand(3)))
+
+
+def test_a_permutation_at_each_step_is_eagers():
+    def run(xs):
+        h = xs[0]
+        for x in xs:
+            h = (h[torch.randperm(len(h))] + x + torch.randn_like(h)).tanh()
+        return h
+
+    xs = randn(20, 5, 3)
+    assert_same_use(run, lambda f: (outcome(f, (xs,)), torch.rand(1)))

@@ -131,3 +131,16 @@ def test_tools_leave_the_generators_of_python_and_numpy(tool):
     assert states() == before
     assert report.loops[0].fused
     assert tool is not loopfuse.verify or report.ok
+
+
+def test_explain_a_model_that_has_kept_a_tensor_of_vmap():
+    kept = []
+    torch.vmap(lambda row: kept.append(row) or row)(torch.ones(2, 3))
+
+    def run(xs):
+        h = xs[0] * len(kept)
+        for x in xs:
+            h = (h + x).tanh()
+        return h
+
+    assert loopfuse.explain(run, torch.ones(40, 3)).loops[0].fused

@@ -12,7 +12,8 @@ from loopfuse._plan.extents import with_size
 
 @dataclass(frozen=True, eq=False)
 class Draw:
-    # Of Tensor, that fills it; of torch, if it has operands; or "native_dropout", for its mask.
+    # Of Tensor, that fills it; of torch, if it has operands; "randperm"; or "native_dropout",
+    # for its mask.
     method: str
     parameters: tuple[Any, ...]
     generator: torch.Generator | None
@@ -27,6 +28,10 @@ class Draw:
     def fill(self, tensor: Tensor) -> Tensor:
         if self.method == "native_dropout":  # it takes no generator
             return tensor.copy_(torch.native_dropout(tensor, self.parameters[0], True)[1])
+        if self.method == "randperm":
+            for row in tensor.view(-1, tensor.size(-1)):
+                torch.randperm(len(row), generator=self.generator, out=row)
+            return tensor
         filled: Tensor = getattr(tensor, self.method)(*self.parameters, generator=self.generator)
         return filled
 

@@ -6,6 +6,7 @@ import threading
 from collections import OrderedDict, deque
 from types import (
     BuiltinFunctionType,
+    CodeType,
     FunctionType,
     GenericAlias,
     MethodDescriptorType,
@@ -24,6 +25,7 @@ class _Missing(enum.Enum):
 
 MISSING = _Missing.MISSING
 _BY_VALUE = (
+    CodeType,
     GenericAlias,
     UnionType,
     str,
@@ -40,7 +42,7 @@ _BY_IDENTITY = (
     torch._ops.OpOverload, torch._ops.OpOverloadPacket,
 )  # fmt: skip
 CONTAINERS = (dict, list, tuple, deque)
-_OWN_LOOKUP = (type, ModuleType, MethodType)
+_OWN_LOOKUP = (type, ModuleType, MethodType, torch.jit.ScriptModule, torch.ScriptObject)
 
 
 def is_constant(value: Any) -> bool:
@@ -54,6 +56,7 @@ def is_constant(value: Any) -> bool:
     return (
         isinstance(value, _BY_VALUE + _BY_IDENTITY)
         or type(value).__name__ in ("ufunc", "finfo", "iinfo")
+        or (type(value).__module__ == "numpy" and type(value).__name__ in ("bool", "bool_"))
         or type(value).__module__ in ("typing", "numpy.dtypes")
     )
 

@@ -84,6 +84,7 @@ class Plan:
     late: LateValues | None = None
     python_draws: PythonDraws | None = None
     reports: Sequence[Report] = ()
+    saves_memory: bool = False  # as if `memory="low"`
     most_steps: int = sys.maxsize  # of one launch
     bounds: Sequence[Source] = ()  # read by the step, used or not
     relations: Sequence[Relation] = ()

@@ -63,10 +63,11 @@ def _run_steps(
     step.loop.executable.rethrow_failure()
     with drawn(plan, stretch.scalars, reach) as noise:
         known, tensors = step.prepare(fetch_inputs(plan, stretch, noise, reach), reach)
-        variant = step.loop.variant(tensors, options.memory == "low")
+        saves_memory = plan.saves_memory or options.memory == "low"
+        variant = step.loop.variant(tensors, saves_memory)
         if variant.wastes_vectors and not options.strict:
             raise _NARROW_ROWS.copy()
-        tensors = step.protect(variant, known, tensors, reach, saves_memory=options.memory == "low")
+        tensors = step.protect(variant, known, tensors, reach, saves_memory)
         results = run_loop(step.loop, variant, tensors, stretch.steps, reach)
         blocks = step.complete(known, results, reach)
         if plan.late is not None:

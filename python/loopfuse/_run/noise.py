@@ -123,7 +123,7 @@ def _spacing_for_one_call(draws: list[Draw], steps: int) -> int:
     is_simple = all(d.mask is None and d.sample.is_cpu and d.sample.is_contiguous() for d in draws)
     # A trial needs a generator of its own, which `native_dropout` does not take.
     is_simple = is_simple and all(draw.shape is None for draw in draws)
-    if len(kinds) > 1 or not is_simple or draws[0].method == "native_dropout":
+    if len(kinds) > 1 or not is_simple or draws[0].method in ("native_dropout", "randperm"):
         return 0
     if steps not in known and len(known) < MOST_TRIED_LENGTHS:
         trials = [replace(draw, generator=torch.Generator()) for draw in draws[:1]]

@@ -21,6 +21,7 @@ from loopfuse._capture.tracing.snapshot import contents_of, names_in_code, put_b
 from loopfuse._compile import compile, uncompiled
 from loopfuse._plan.generators import is_generator, saved_states
 from loopfuse._plan.places import get_place
+from loopfuse._plan.recording import unwrapped
 from loopfuse._plan.scalars import is_array
 from loopfuse._run.edits import has_same_values
 from loopfuse._source.origins import is_library_class, is_library_code, is_users_module
@@ -67,6 +68,7 @@ def _survey(value: Any) -> tuple[list[Callable[[], object]], list[Any]]:
     if isinstance(value, weakref.ProxyTypes):
         return [], []
     if isinstance(value, Tensor):
+        value = unwrapped(value)  # a library may have kept one of `vmap`'s, which allows no op
         if is_lazy(value) or value.layout != torch.strided or value.is_inference() or value.is_meta:
             return [], []
         gradient = value.grad if value.is_leaf or value.retains_grad else None

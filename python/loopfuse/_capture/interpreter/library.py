@@ -11,15 +11,17 @@ import math
 import operator
 import typing
 from collections.abc import Callable, Iterator
-from types import BuiltinFunctionType, FunctionType, UnionType
+from types import BuiltinFunctionType, FunctionType, MethodType, UnionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 from loopfuse._capture.interpreter import (
     branches,
+    checkpoints,
     containers,
     numpy_calls,
     objects,
@@ -186,6 +188,8 @@ def exposed(interpreter: Interpreter, value: Any) -> Any:
 
 def _type(interpreter: Interpreter, value: Any) -> type:
     refuse_list_part(value)
+    if isinstance(value, Bound) and isinstance(value.function, FunctionType):
+        return MethodType
     if isinstance(value, Bound | Closure):
         return FunctionType
     if isinstance(value, Scalar):
@@ -422,6 +426,7 @@ def _handlers() -> dict[Any, Handler]:
         min: _extreme(min, operator.lt),
         max: _extreme(max, operator.gt),
         sorted: _sorted,
+        checkpoint: checkpoints.call,
         sum: _sum,
         bool: operators.condition,
         any: lambda interpreter, values: any(map(interpreter.truth, iterate(interpreter, values))),

@@ -4,6 +4,7 @@ import enum
 import threading
 from types import (
     BuiltinMethodType,
+    FunctionType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -105,6 +106,10 @@ def attribute(interpreter: Interpreter, owner: Any, name: str) -> Any:
                 "read it into a variable before the loop",
             )
         return Bound(name, world.fix(owner)) if is_method else value
+    if isinstance(owner, Bound) and isinstance(owner.function, FunctionType):
+        world.root("{key}", owner.function)
+        parts = {"__func__": owner.function, "__self__": owner.receiver}
+        return parts[name] if name in parts else attribute(interpreter, owner.function, name)
     if str(type(owner).__module__).startswith("loopfuse._capture"):
         if not hasattr(owner, "answer"):
             raise Refusal(
@@ -227,6 +232,8 @@ def _set_on_module(interpreter: Interpreter, module: nn.Module, name: str, value
 
 
 def _twin_member(interpreter: Interpreter, twin: Twin, name: str) -> Any:
+    if name == "_loopfuse_origin":
+        return None
     return interpreter.call(attribute(interpreter, Super(Twin, twin), "__getattr__"), name)
 
 

@@ -82,6 +82,7 @@ def make_plan(draft: Draft) -> Plan:
         late=late_values(draft),
         python_draws=world.draws if world.draws.calls else None,
         reports=tuple(world.reports),
+        saves_memory=world.hints.saves_memory,
         most_steps=most_steps(draft),
         bounds=tuple(draft.bounds),
         relations=tuple(draft.relations),

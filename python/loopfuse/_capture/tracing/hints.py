@@ -34,6 +34,7 @@ class Hints:
     is_outdated: bool = False  # whether the current recording goes on only to learn more
     integers: set[int] = field(default_factory=set)  # that no witness may divide
     witnesses: list[int] = field(default_factory=list)  # of the recording to compare with
+    saves_memory: bool = False  # whether the step asks for that, by `checkpoint`
     differentiates: bool = False  # whether the step takes derivatives
 
 

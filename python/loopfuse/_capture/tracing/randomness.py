@@ -85,7 +85,7 @@ def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
             else:
                 sample = torch.empty(layout, dtype=dtype, device=device)
             sampler = "bernoulli_" if method == "native_dropout" else method
-            getattr(sample, sampler)(*parameters, generator=torch.Generator(device))
+            Draw(sampler, parameters, torch.Generator(device), sample, None).fill(sample)
         drawn = Draw(method, parameters, generator, sample, recorder.mask)
         if (selected := recorder.draw_for_selection(drawn)) is not None:
             return selected.clone()
@@ -112,6 +112,9 @@ def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
         bounds = (arguments.get("low", 0), arguments["high"]) if is_integer else ()
         layout = arguments["size"] if like is None else layout_of(like, arguments["memory_format"])
         return draw(_FACTORIES[name.removesuffix("_like")], layout, dtype, *bounds)
+    if name == "randperm" and arguments["n"] > 0:
+        dtype = arguments["dtype"] if isinstance(arguments["dtype"], torch.dtype) else torch.int64
+        return draw(name, [arguments["n"]], dtype)
     if name.endswith("_"):
         recorder.filled.add(recorder.index(tensors[0]))
     if name in _FILLS and len(tensors) == 1:
