@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <set>
 
 #include "api/fingerprint.h"
 #include "ir/text.h"
@@ -12,14 +13,17 @@ namespace {
 
 constexpr int kManyBuilds = 5;
 
-std::vector<Shape> shapes_of_weights(const Recording& recording) {
-  std::vector<Shape> shapes;
+/// Equal for steps with the same operations and weights. Other steps may share a scan, as layers
+/// do, and each needs its kernels once.
+std::set<std::string> kind_of(const Recording& recording) {
+  std::set<std::string> kind;
   for (const RecordedTensor& tensor : recording.tensors) {
-    if (tensor.is_weight) {
-      shapes.push_back(tensor.shape);
-    }
+    kind.insert(tensor.is_weight ? join(tensor.shape) : "");
   }
-  return shapes;
+  for (const Call& call : recording.calls) {
+    kind.insert(call.op);
+  }
+  return kind;
 }
 
 /// Empty if the two differ in no input's shape and in no call.
@@ -55,18 +59,20 @@ void note_build(const std::string& place, const std::shared_ptr<const Trace>& tr
   struct Builds {
     std::shared_ptr<const Trace> latest;
     int changes = 0;
+    bool has_warned = false;
   };
   static std::mutex mutex;
   static std::map<std::string, Builds> by_place;
   std::unique_lock lock(mutex);
   Builds& builds = by_place[place];
   const std::shared_ptr<const Trace> earlier = std::exchange(builds.latest, trace);
-  // Layers of several widths may share a scan, and each needs its kernels once.
-  if (!earlier || shapes_of_weights(earlier->recording) != shapes_of_weights(trace->recording)) {
+  if (!earlier || kind_of(earlier->recording) != kind_of(trace->recording)) {
+    builds.changes = 0;
     return;
   }
   const std::string cause = what_changes(earlier->recording, *trace);
-  if (!cause.empty() && ++builds.changes == kManyBuilds - 1) {
+  if (!cause.empty() && ++builds.changes >= kManyBuilds - 1 && !builds.has_warned) {
+    builds.has_warned = true;
     lock.unlock();
     TORCH_WARN(place, ": loopfuse::scan needs new kernels again and again: ", cause,
                ". Keep that fixed, or draw it from a few values.");

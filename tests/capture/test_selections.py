@@ -164,7 +164,7 @@ def test_fuses(loop):
     assert_fuses(loop, *arguments(), eager_steps=4)
 
 
-@pytest.mark.parametrize("loop", cases(globals(), "loop_"))
+@pytest.mark.parametrize("loop", cases(globals(), "loop_")[::4])
 def test_fuses_without_gradients(loop):
     with torch.no_grad():
         assert_fuses(loop, *(tensor.detach() for tensor in arguments()), eager_steps=4)

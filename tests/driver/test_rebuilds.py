@@ -211,16 +211,17 @@ USES_OF_A_NUMBER = {
 }
 
 
-@pytest.mark.parametrize("use", USES_OF_A_NUMBER)
-def test_any_float(use, kernels_after_two_calls):
-    def run(xs, value, function):
+@pytest.mark.parametrize("first", range(4))
+def test_any_float(first, kernels_after_two_calls):
+    def run(xs, value, functions):
         h = xs[0]
         for x in xs:
-            h = torch.tanh(0.5 * h + function(h + x, value))
+            h = torch.tanh(0.5 * h + sum(function(h + x, value) for function in functions) / 4)
         return h
 
     xs = randn(6, 3, 4)
-    calls = [(xs, value, USES_OF_A_NUMBER[use]) for value in (0.9, 0.8, 0.5, 0.25, 0.123, 0.9)]
+    uses = list(USES_OF_A_NUMBER.values())[first::4]
+    calls = [(xs, value, uses) for value in (0.9, 0.8, 0.5, 0.25, 0.123, 0.9)]
     assert kernels_after_two_calls(run, calls) == 0
 
 
@@ -273,7 +274,7 @@ def test_number_that_a_rule_must_know_leaves_the_others_free(kernels_after_two_c
         lambda h: h + torch.linspace(0, 1, h.size(1), dtype=h.dtype) + h.std(1, keepdim=True),
     ],
 )
-@pytest.mark.filterwarnings("ignore:(?s).*again and again")
+@pytest.mark.large
 def test_steps_that_cut_the_axis_are_right_at_every_length(step, kernels_after_two_calls):
     def run(h, function):
         for _ in range(5):

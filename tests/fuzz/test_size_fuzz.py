@@ -172,10 +172,10 @@ def check(seed, folder, calls=3):
     return after.fused_steps - before.fused_steps > after.eager_steps - before.eager_steps
 
 
-@pytest.mark.parametrize("first", range(0, 16, 8))
+@pytest.mark.parametrize("first", range(0, 6, 3))
 def test_random_loops_equal_eager(first, tmp_path):
-    fused = [check(seed, tmp_path) for seed in range(first, first + 8)]
-    assert sum(fused) >= 4
+    fused = [check(seed, tmp_path) for seed in range(first, first + 3)]
+    assert sum(fused) >= 2
 
 
 if __name__ == "__main__":

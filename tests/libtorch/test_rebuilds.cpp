@@ -60,7 +60,9 @@ TEST_CASE("one warning says which argument makes a scan build again and again") 
     const Step step = [&](const Tensors& s, const Tensors&) -> Result {
       return {{(s[0] * 0.734 + s[0].roll(shift, 1)).tanh()}, {}};
     };
-    check_fused(step, {noise({3, 23})}, {}, {}, {.length = 7});
+    const Tensors init{noise({3, 23})};
+    const ScanOptions options{.length = 7};
+    check_same(scan(step, init, Tensors(), options), by_hand(step, init, {}, options), {});
   }
   REQUIRE(warnings.messages.size() == 1);
   CHECK(warnings.messages[0].find("the argument `shifts` of aten::roll") != std::string::npos);

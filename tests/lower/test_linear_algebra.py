@@ -20,7 +20,6 @@ def filtering(xs, mix):
 
 
 @pytest.mark.parametrize(("side", "columns"), [(1, 1), (3, 19), (17, 2), (32, 32), (64, 5)])
-@pytest.mark.filterwarnings("ignore:(?s).*again and again")
 def test_sizes(side, columns):
     assert_native(filtering, randn(5, 3, side, columns), randn(side, side, grad=False) / side)
 
