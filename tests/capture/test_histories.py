@@ -390,6 +390,14 @@ def loop_attention_map_and_shapes_are_logged(xs, h, w):
     return states, maps, [(shape.numel(), *rest) for shape, *rest in shapes]
 
 
+def loop_window_of_a_cat_that_is_still_shorter(xs, h, w):
+    path = h[:, None]
+    for x in xs:
+        h = cell(x, path[:, -5:].mean(1) + path.amax(1), w)
+        path = torch.cat([path, h[:, None]], 1)
+    return path
+
+
 def arguments(steps=STEPS):
     torch.manual_seed(0)
     w = randn(WIDTH, WIDTH, grad=False) / 2

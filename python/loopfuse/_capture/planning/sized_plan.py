@@ -60,7 +60,7 @@ def match_changing_size(draft: Draft, read: Read, new: Tensor) -> bool:
     """Whether a tensor that the step replaces with one of another size can be carried."""
     world, axes = draft.world, draft.world.axes
     for growing in world.growing_tensors.all:
-        if growing.first is read.seen and growing.last is new and growing.history.added:
+        if growing.first is read.seen and growing.is_latest(new) and growing.history.added:
             added, dim = growing.history.added, growing.history.dim
             with torch.set_grad_enabled(draft.recorder.tracks_grad):
                 piece = draft.index(draft.recorder.record(torch.ops.aten.cat.default, added, dim))

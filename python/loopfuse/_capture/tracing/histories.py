@@ -75,6 +75,10 @@ class GrowingTensor:
     first: Tensor  # what the step finds
     last: Tensor  # what its latest `cat` gave
     parts: tuple[int, ...] = ()  # of that
+    equals: list[Tensor] = field(default_factory=list)  # earlier versions with the same entries
+
+    def is_latest(self, tensor: Tensor) -> bool:
+        return any(tensor is version for version in (self.last, *self.equals))
 
 
 class GrowingTensors:
@@ -91,11 +95,12 @@ class GrowingTensors:
 
     def is_version(self, tensor: Tensor, dim: int) -> bool:
         """Whether it is the latest of a tensor that grows along that axis."""
-        return any(each.last is tensor and each.history.dim == dim for each in self.all)
+        return any(each.is_latest(tensor) and each.history.dim == dim for each in self.all)
 
     def renew(self, tensor: Tensor) -> Tensor:
         """For a view of all of it, which then takes its place."""
-        growing = next(each for each in self.all if each.last is tensor)
+        growing = next(each for each in self.all if each.is_latest(tensor))
+        growing.equals.append(growing.last)
         growing.last = self._version(growing.history)
         return growing.last
 
@@ -125,7 +130,7 @@ class GrowingTensors:
             is_along = old.dim() > 0 and arguments["dim"] % old.dim() == growing.history.dim
             if not (is_along and fits and is_tracked and recorder.mask is None):
                 continue
-            if old is growing.last:
+            if growing.is_latest(old):
                 growing.parts = parts
                 return functools.partial(self._grow, growing, pieces)
             # A step may join the same parts twice: to read lags, and to keep them.
@@ -138,5 +143,6 @@ class GrowingTensors:
 
     def _grow(self, growing: GrowingTensor, pieces: list[Tensor]) -> Tensor:
         growing.history.add(torch.cat(pieces, growing.history.dim))
+        growing.equals = []
         growing.last = self._version(growing.history)
         return growing.last
