@@ -398,6 +398,14 @@ def loop_window_of_a_cat_that_is_still_shorter(xs, h, w):
     return path
 
 
+def loop_table_whose_length_is_the_first_witness(xs, h, w):
+    states, table = [h], xs.repeat(3, 1, 1)[:53]
+    for t in range(len(xs)):
+        mean = torch.stack(states).mean(0)
+        states.append(cell(table[t % table.size(0)], mean, w))
+    return states
+
+
 def arguments(steps=STEPS):
     torch.manual_seed(0)
     w = randn(WIDTH, WIDTH, grad=False) / 2

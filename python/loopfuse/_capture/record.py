@@ -163,6 +163,15 @@ def _free_more_sizes(world: World) -> None:
         raise RecordAgain
 
 
+def _avoid_real_sizes(world: World) -> None:
+    """Record again, if a tensor that the step read late has a size that a witness divides."""
+    tensors = (read.real for read in world.reads if isinstance(read.real, Tensor))
+    sizes = {size for tensor in tensors if not tensor.is_nested for size in tensor.shape}
+    if any(map(world.axes.is_sized, sizes - world.hints.integers)):
+        world.hints.integers |= sizes
+        raise RecordAgain
+
+
 def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
     site, items, hints.is_outdated = offer.site, offer.items(), False
     recorder = Recorder(site.place.line, hints)
@@ -194,6 +203,7 @@ def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
         refusal = _refusal_for(error, is_step_over=draft is not None)
     if hints.is_outdated:
         raise RecordAgain
+    _avoid_real_sizes(world)
     if world.could_wait:
         hints.awaits_queues = True
         raise RecordAgain
