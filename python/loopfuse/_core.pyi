@@ -1,7 +1,7 @@
 from collections.abc import Callable, Sequence
 from enum import Enum, IntEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
 from torch import Tensor
 
@@ -87,8 +87,11 @@ class Executable:
     split: StepSplit
     loop: Loop
     outweighs_host_calls: bool
+    @overload
+    def __init__(self, loop: Loop, backend: Backend, /) -> None: ...
+    @overload
     def __init__(
-        self, step: Loop | tuple[Any, ...], backend: Backend, /, relatives: Relatives | None = None
+        self, step: tuple[Any, ...], backend: Backend, relatives: Relatives, /
     ) -> None: ...
     def pays_for(self, steps: int, /) -> bool: ...
     def rethrow_failure(self) -> None: ...

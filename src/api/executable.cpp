@@ -133,7 +133,7 @@ void Variant::backward(const Buffers& inputs, const Buffers& result_gradients,
   });
 }
 
-Executable::Executable(const Recording& recording, const Backend& backend, Relatives* relatives)
+Executable::Executable(const Recording& recording, const Backend& backend, Relatives& relatives)
     : backend_(backend) {
   LoweredStep step = split_and_lower(recording);
   if (backend.is_gpu() && !step.loop.graph.extents().empty()) {
@@ -147,11 +147,7 @@ Executable::Executable(const Recording& recording, const Backend& backend, Relat
   const int64_t hosted = has_host_calls_per_step(step.loop) ? count_of(split_.hosted) : 0;
   outweighs_host_calls_ =
       makes_up_for_host_calls(std::ranges::count_if(split_.on, computes) - hosted, hosted);
-  if (relatives == nullptr) {
-    kernels_ = std::make_shared<LoopKernels>(std::move(step.loop));
-    return;
-  }
-  BoundKernels bound = relatives->kernels_for(std::move(step), backend);
+  BoundKernels bound = relatives.kernels_for(std::move(step), backend);
   kernels_ = std::move(bound.kernels);
   numbers_ = std::move(bound.numbers);
 }
@@ -173,7 +169,7 @@ std::shared_ptr<const Executable> Executable::find(const Recording& recording,
   if (const auto* known = recent.find(key)) {
     return *known;
   }
-  return recent.add(std::move(key), std::make_shared<Executable>(recording, backend, &relatives));
+  return recent.add(std::move(key), std::make_shared<Executable>(recording, backend, relatives));
 }
 
 const Loop& Executable::loop() const { return kernels_->loop; }

@@ -103,8 +103,8 @@ class Variant {
 /// A step, compiled for one back end.
 class Executable {
  public:
-  /// Throws Unsupported. With `relatives`, it may share its kernels with earlier steps.
-  Executable(const Recording& recording, const Backend& backend, Relatives* relatives = nullptr);
+  /// Throws Unsupported. It may share its kernels with earlier steps among the `relatives`.
+  Executable(const Recording& recording, const Backend& backend, Relatives& relatives);
   /// For a loop that the core has built itself, such as a solver's.
   Executable(const Loop& loop, const Backend& backend);
 

@@ -160,10 +160,10 @@ void bind_executable(nb::module_& module) {
       .def(
           "__init__",
           [](Executable* self, const nb::tuple& description, const Backend& backend,
-             Relatives* relatives) {
+             Relatives& relatives) {
             new (self) Executable(to_recording(description), backend, relatives);
           },
-          nb::arg(), nb::arg(), nb::arg("relatives").none() = nb::none(), nb::keep_alive<1, 3>())
+          nb::keep_alive<1, 3>())
       .def_prop_ro("numbers", &Executable::numbers)
       .def_prop_ro("split", &Executable::split)
       .def_prop_ro("loop", &Executable::loop)

@@ -82,10 +82,9 @@ class Driver:
             self.next_offer = self.policy.after_inner_time_loop()
             return {}
         known = None
-        offer.unrolls_all = self._unrolls_all = self._unrolls_all or isinstance(
-            self.account.refusal, HoldsLongerLoop
-        )
-        offer.earlier_offers, self._offers = self._offers, self._offers + 1
+        self._unrolls_all |= isinstance(self.account.refusal, HoldsLongerLoop)
+        offer.unrolls_all, offer.earlier_offers = self._unrolls_all, self._offers
+        self._offers += 1
         try:
             known, stretch = self._find_plan(offer)
             self.account.only_warns |= known.plan.only_warns

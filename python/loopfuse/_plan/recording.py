@@ -148,8 +148,9 @@ class Recording:
     def extents(self) -> list[Extent]:
         return sorted({extent for call in self.calls for extent in call.extents})
 
-    def edited_roots(self) -> set[int]:
-        return {self.root(call.target) for call in self.calls if call.target is not None}
+    def edited_roots(self, first_call: int = 0) -> set[int]:
+        later = self.calls[first_call:]
+        return {self.root(call.target) for call in later if call.target is not None}
 
     def edits_of(self, root: int) -> list[Call]:
         return [c for c in self.calls if c.target is not None and self.root(c.target) == root]

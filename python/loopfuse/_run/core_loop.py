@@ -125,7 +125,7 @@ class RecordedLoop(CoreLoop):
         outputs: Sequence[int],
         place: Place,
         device: torch.device,
-        relatives: _core.Relatives | None = None,
+        relatives: _core.Relatives,
     ) -> None:
         recording = without_halves(recording)
         description = recording.for_core(inputs, outputs)

@@ -27,6 +27,7 @@ from loopfuse._capture.interpreter import (
     distributions,
     layers,
     library,
+    library_kinds,
     managers,
     numpy_calls,
     objects,
@@ -99,7 +100,7 @@ def call(
         return _call_function(interpreter, function, args, kwargs, node)
     if isinstance(function, type):
         return _construct(interpreter, function, args, kwargs)
-    if library.is_torch_operator(function):
+    if library_kinds.is_torch_operator(function):
         return tensors.call_torch(
             interpreter, function, function.__name__.partition(".")[0], args, kwargs, node
         )
@@ -198,7 +199,7 @@ def _call_function(
         return managers.Harmless(layers.caching_parametrizations, (interpreter,), {})
     if transforms.is_transform(function):
         return transforms.call(interpreter, function, args, kwargs)
-    if library.is_torch_function(function):
+    if library_kinds.is_torch_function(function):
         world.pin(function)
         # The library reads values only to validate them.
         with interpreter.recorder.setting(checking=True):
@@ -236,7 +237,7 @@ def _interpret(interpreter: Interpreter, function: FunctionType, args: Args, kwa
     definition = definition_of(function)
     if isinstance(definition, ast.AsyncFunctionDef):
         definition = None
-    if definition is None or (is_library and not library.is_interpreted(function)):
+    if definition is None or (is_library and not library_kinds.is_interpreted(function)):
         if interpreter.trusts_hidden_code and definition is None and not is_library:
             return _call_hidden(interpreter, function, args, kwargs)
         raise containers.unknown_call(function.__qualname__)
@@ -352,10 +353,10 @@ def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs)
         return managers.Harmless(kind, plain(interpreter, args), {})
     if kind is torch.autocast:
         return managers.Harmless(kind, plain(interpreter, args), plain(interpreter, kwargs))
-    if library.is_tensor_class(kind) and len(args) == 1 and is_array(value_of(args[0])):
+    if library_kinds.is_tensor_class(kind) and len(args) == 1 and is_array(value_of(args[0])):
         return tensors.fill(interpreter, kind, args, kwargs, 0)
     is_native = distributions.can_run(interpreter.world, kind, args, kwargs)
-    if is_native or library.is_torch_value_class(kind):
+    if is_native or library_kinds.is_torch_value_class(kind):
         with interpreter.recorder.setting(checking=True):
             return tensors.call_native(interpreter, kind, args, kwargs)
     if issubclass(kind, BaseException) and not is_users_function(kind.__init__):
@@ -374,7 +375,7 @@ def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs)
         if not isinstance(instance := call(interpreter, new, (kind, *args), kwargs), kind):
             return instance
     initialiser = special_method(interpreter, instance, "__init__")
-    if library.is_generated_init(initialiser.function):
+    if library_kinds.is_generated_init(initialiser.function):
         library.initialise_dataclass(interpreter, instance, args, kwargs)
     else:
         call(interpreter, initialiser, args, kwargs)

@@ -1,7 +1,6 @@
 """A tensor that grows by `cat`. Its pieces are outputs, and the end that steps read is a carry."""
 
 import functools
-import itertools
 
 import torch
 from torch import Tensor
@@ -52,12 +51,6 @@ def _starts_with(draft: Draft, cat: Call, tensor: int, dim: int) -> bool:
     return is_along and _starts_with(draft, earlier, tensor, dim)
 
 
-def _is_edited_after(draft: Draft, call: Call, tensor: int) -> bool:
-    calls, root = draft.recording.calls, draft.recording.root
-    later = itertools.dropwhile(lambda other: other is not call, calls)
-    return any(other.target is not None and root(other.target) == root(tensor) for other in later)
-
-
 def match_growing_cat(draft: Draft, read: Read, new: Tensor) -> bool:
     old, result = draft.index(read.seen), draft.index(new)
     whole = draft.recording.root(result)  # a cache may be cut to a limit that it has not reached
@@ -75,7 +68,9 @@ def match_growing_cat(draft: Draft, read: Read, new: Tensor) -> bool:
     before, after = _reach(draft, old, dim, cat), _reach(draft, result, dim, cat)
     if before is None or after is None or parts[:-1] != [Ref(old)] or whole != result:
         return _give_history(draft, read, dim)
-    if _is_edited_after(draft, cat, parts[1].index):  # an output has its value at the step's end
+    # An output has its value at the step's end, but the `cat` took the piece as it was then.
+    position = next(i for i, call in enumerate(draft.recording.calls) if call is cat)
+    if draft.recording.root(parts[1].index) in draft.recording.edited_roots(position):
         return _give_history(draft, read, dim)
     length = max(before, after - (new.size(dim) - read.seen.size(dim)), int(after > 0))
     if length > read.real.size(dim) or (length > LONGEST_LAG and new.is_cpu):

@@ -28,10 +28,9 @@ def _carry(draft: Draft, history: History) -> None:
 def _guard_elements(draft: Draft, items: Any, added: list[tuple[Tensor, int]]) -> None:
     """A history has copies of a list's elements, which would miss an edit in place."""
     draft.indexed_lists.append(draft.world.outside[id(items)].index)
-    root, calls = draft.recording.root, draft.recording.calls
     for element, made_calls in added:
-        later = {root(call.target) for call in calls[made_calls:] if call.target is not None}
-        if root(draft.index(element)) in later | draft.edited:
+        edited = draft.recording.edited_roots(made_calls) | draft.edited
+        if draft.recording.root(draft.index(element)) in edited:
             raise Refusal(
                 "the step edits an element of a list that it also reads back",
                 "write `x = x + y` for `x += y`",
