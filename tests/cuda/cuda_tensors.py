@@ -83,3 +83,34 @@ def test_verify_under_another_default_device():
     x = randn(3)
     with torch.device("meta"):
         assert loopfuse.verify(lambda x: x * 2, x).gradients
+
+
+def attends_to_its_history(xs, weight, rate):
+    history = [xs[0]]
+    for x in xs:
+        history.append(torch.tanh(torch.stack(history).mean(0) @ weight * rate + x))
+    return history[-1]
+
+
+def updates_live_rows(xs, weight, rate):
+    h = torch.zeros_like(xs[0])
+    for x in xs:
+        live = x[:, 0] > 0
+        h = h.clone()
+        h[live] = torch.tanh(h[live] @ weight * rate + x[live])
+    return h
+
+
+def shrinks_its_batch(xs, weight, rate):
+    h = torch.zeros_like(xs[0])
+    for t, rows in enumerate([3] * 5 + [2] * 4 + [1] * 3):
+        h = torch.cat([torch.tanh(h[:rows] @ weight * rate + xs[t, :rows]), h[rows:]])
+    return h
+
+
+@pytest.mark.parametrize("loop", [attends_to_its_history, updates_live_rows, shrinks_its_batch])
+def test_sizes_that_change_between_steps_fall_back_with_a_warning(loop):
+    args = arguments()
+    with pytest.warns(loopfuse.FallbackWarning, match="changes its size"):
+        found = outcome(loopfuse.compile(loop), args)
+    assert_same(found, outcome(loop, args))
