@@ -66,7 +66,7 @@ public-models: extension .venv/has-bench .venv/has-demo build/public
 	PYTHONPATH=build/public $(BIN)/python bench/compatibility.py $(ARGS)
 
 gpu-check:
-	"$(PYTHON)" tools/gpu_check.py
+	"$(PYTHON)" tools/gpu_check.py $(ARGS)
 
 lint: .venv/has-lint $(CUDA_EXTRA)
 	$(BIN)/ruff check .

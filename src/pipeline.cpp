@@ -5,10 +5,12 @@
 #include <iostream>
 
 #include "ir/text.h"
+#include "passes/gather_scatters.h"
 #include "passes/shape_products.h"
 #include "passes/simplify.h"
 #include "passes/sink_slices.h"
 #include "passes/split_rows.h"
+#include "passes/stage_reductions.h"
 #include "passes/widen_sums.h"
 
 namespace loopfuse {
@@ -79,6 +81,11 @@ Backward backward_loop(const Prepared& prepared, const Given& given) {
   backward.loop = run_optional(shape_totals, "shape_totals", backward.loop);
   backward.loop = finished(backward.loop);
   return backward;
+}
+
+Loop device_loop(const Loop& loop) {
+  return after("stage_reductions",
+               stage_reductions(after("gather_scatters", gather_scatters(loop))));
 }
 
 }  // namespace loopfuse

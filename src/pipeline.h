@@ -22,6 +22,9 @@ Loop forward_loop(const Prepared& prepared);
 /// Ready to schedule.
 Backward backward_loop(const Prepared& prepared, const Given& given);
 
+/// A forward or backward loop, in the form that gives a GPU's threads the most to do at once.
+Loop device_loop(const Loop& loop);
+
 /// With LOOPFUSE_DUMP=1, prints what a stage has made to standard error.
 void dump(std::string_view stage, const std::function<std::string()>& listing);
 

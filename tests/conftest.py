@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from loopfuse import _reports
 from loopfuse._errors import InternalError
@@ -31,3 +32,9 @@ def internal_errors(monkeypatch):
     monkeypatch.setattr(_reports, "describe", noting)
     yield found
     assert not found
+
+
+@pytest.fixture
+def ends_without_tf32():
+    yield
+    torch.backends.cuda.matmul.allow_tf32 = False

@@ -3,11 +3,14 @@
 import torch
 from torch import Tensor, nn
 
+import field_workloads
 import loopfuse
 from options import Options
-from table import Table, milliseconds, speed_up
+from table import ABSENT, Table, milliseconds, speed_up
 from timing import Call, race
 from workloads import WORKLOADS, Builtin, SubLSTM, Workload
+
+PEERS = ("eager", "cuDNN", "cuDNN, TF32")
 
 
 def sublstm(width: int) -> Workload:
@@ -18,12 +21,13 @@ def sublstm(width: int) -> Workload:
     )
 
 
-def training_call(model: nn.Module, inputs: Tensor) -> Call:
+def training_call(model: nn.Module, inputs: Tensor, cudnn_uses_tf32: bool = False) -> Call:
     weights = torch.randn_like(model(inputs))
 
     def train() -> None:
         for leaf in (inputs, *model.parameters()):
             leaf.grad = None
+        torch.backends.cudnn.allow_tf32 = cudnn_uses_tf32
         model(inputs).backward(weights)
         torch.get_device_module(inputs.device).synchronize()
 
@@ -33,23 +37,33 @@ def training_call(model: nn.Module, inputs: Tensor) -> Call:
 def measure(workload: Workload, device: str, rounds: int) -> dict[str, float]:
     model, inputs = workload.model().to(device), workload.inputs()
     inputs = inputs.detach().to(device).requires_grad_(inputs.requires_grad)
-    models = {"fused": loopfuse.compile(model, strict=True), "eager": model}
+    calls = {
+        "fused": training_call(loopfuse.compile(model, strict=True), inputs),
+        "eager": training_call(model, inputs),
+    }
     if workload.builtin:
-        models["builtin"] = workload.builtin().to(device)
-    return race({name: training_call(each, inputs) for name, each in models.items()}, rounds)
+        builtin = workload.builtin().to(device)
+        calls["cuDNN"] = training_call(builtin, inputs)
+        calls["cuDNN, TF32"] = training_call(builtin, inputs, cudnn_uses_tf32=True)
+    return race(calls, rounds)
 
 
 def run(options: Options) -> None:
     if not torch.cuda.is_available():
         print("PyTorch sees no GPU.")
         return
-    print(f"{torch.cuda.get_device_name()}, float32 without TF32\n")
-    rows = {name: WORKLOADS[name] for name in options.select(WORKLOADS)}
-    if not options.rows:
-        rows |= {f"sublstm {width}": sublstm(width) for width in (64, 128, 512, 768)}
-    table = Table("workload", "fused ms", "eager", "cuDNN")
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        for name, workload in rows.items():
-            times = measure(workload, "cuda", options.rounds)
-            gains = [speed_up(times, peer) for peer in ("eager", "builtin")]
-            table.add(name, milliseconds(times["fused"]), *gains)
+    print(f"{torch.cuda.get_device_name()}. TF32 is cuDNN's default, and is off elsewhere.\n")
+    # The rows with targets come first, in case the time runs out.
+    rows = {f"sublstm {width}": sublstm(width) for width in (64, 128, 512, 768)}
+    rows |= WORKLOADS | field_workloads.WORKLOADS
+    table = Table("workload".ljust(17), "fused ms", *PEERS)
+    failures = []
+    for name in options.select(rows):
+        try:
+            times = measure(rows[name], "cuda", options.rounds)
+        except (loopfuse.CaptureError, torch.OutOfMemoryError) as error:
+            failures.append(f"\n{name}: {error}")
+            table.add(name, "not fused", *(ABSENT for _ in PEERS))
+            continue
+        table.add(name, milliseconds(times["fused"]), *(speed_up(times, peer) for peer in PEERS))
+    print(*failures, sep="\n")

@@ -6,6 +6,7 @@ import warnings
 from types import CodeType, FrameType
 from typing import Any
 
+from loopfuse import _core
 from loopfuse._errors import CaptureError, FallbackWarning, Place, Refusal
 from loopfuse._session import current
 from loopfuse._source.origins import is_library_file, user_place
@@ -15,19 +16,25 @@ ANOMALY_MODE = Refusal(
     "call the model outside `detect_anomaly`",
     only_warns=True,
 )
+_OUTSIDE_THE_GRAPH = "call the model outside the graph, or once before capturing it if it is new"
 
 _warned: set[tuple[Place, Any]] = set()
 _detours: dict[int, CodeType] = {}
 
 
+def while_capturing(obstacle: str) -> Refusal:
+    return Refusal(f"a CUDA graph is being captured, and {obstacle}", _OUTSIDE_THE_GRAPH)
+
+
 def build_refusal(error: Exception | str) -> Refusal:
+    if isinstance(error, _core.NotCapturable):
+        return Refusal(str(error), _OUTSIDE_THE_GRAPH)
     return Refusal(str(error), "run `python -m loopfuse doctor`, and mend what it finds")
 
 
 def backward_refusal(error: Exception | str) -> Refusal:
-    refusal = build_refusal(f"its backward runs in PyTorch: {error}")
-    refusal.only_warns = True
-    return refusal
+    advice = build_refusal(error).advice
+    return Refusal(f"its backward runs in PyTorch: {error}", advice, only_warns=True)
 
 
 def note_detour(code: CodeType) -> None:
@@ -91,3 +98,16 @@ def report_rebuilds(place: Place, cause: str, advice: str) -> None:
         f"To avoid the builds, {advice}."
     )
     warnings.warn_explicit(message, FallbackWarning, *line)
+
+
+def report_slowness(place: Place, times: str) -> None:
+    """Once for each loop. Even with `strict=True` this is a warning, since the loop does fuse."""
+    line, function = place = visible_place(place)
+    if (place, "slow") not in _warned:
+        _warned.add((place, "slow"))
+        message = (
+            f"the loop in {function} ({line.file}:{line.number}) is slower fused on this GPU.\n"
+            f"{times}.\n"
+            "It stays fused. To have PyTorch run it, leave it uncompiled."
+        )
+        warnings.warn_explicit(message, FallbackWarning, *line)

@@ -27,6 +27,8 @@ void FailureMemo::attempt(const std::function<void()>& action) {
     action();  // without the lock: a check runs autograd, whose threads may come here too
   } catch (const BuildInterrupted&) {
     throw;
+  } catch (const NotCapturable&) {
+    throw;
   } catch (const BuildError& error) {
     const std::scoped_lock lock(mutex_);
     reason_ = error.what();
@@ -94,6 +96,10 @@ void Variant::check_once(const Flags& given, int64_t steps, const Trial& trial) 
     check_first_run(program_->prepared().loop, given.empty() ? "values" : "gradients", steps,
                     trial);
     state_of(given).is_trusted = true;
+    // A backward's race takes in its forward.
+    if (!given.empty() || std::ranges::count(differentiable(), true) == 0) {
+      time_first_run(steps, trial);
+    }
   }
 }
 
@@ -136,9 +142,6 @@ void Variant::backward(const Buffers& inputs, const Buffers& result_gradients,
 Executable::Executable(const Recording& recording, const Backend& backend, Relatives& relatives)
     : backend_(backend) {
   LoweredStep step = split_and_lower(recording);
-  if (backend.is_gpu() && !step.loop.graph.extents().empty()) {
-    throw Unsupported("histories, and slices that change their length, are not fused on a GPU");
-  }
   split_ = step.split;
   const auto computes = [&](int position) {
     const std::vector<int>& results = recording.calls[position].results;
@@ -173,6 +176,14 @@ std::shared_ptr<const Executable> Executable::find(const Recording& recording,
 }
 
 const Loop& Executable::loop() const { return kernels_->loop; }
+
+std::set<int> Executable::size_inputs() const {
+  std::set<int> positions;
+  for (const Extent& extent : loop().graph.extents()) {
+    positions.insert(extent.input);
+  }
+  return positions;
+}
 
 void Executable::rethrow_failure() const { kernels_->failure.rethrow(); }
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 
 #include "api/first_run.h"
 #include "lower/recording.h"
@@ -72,10 +73,11 @@ class Variant {
   /// Whether PyTorch's own loop is faster, because the rows are many and leave most lanes idle.
   [[nodiscard]] bool wastes_vectors() const { return wastes_vectors_; }
 
-  /// Builds the forward kernel. On a GPU, the first call also has `trial` check it.
+  /// Builds the forward kernel. On a GPU, the first call also has `trial` check it. An empty
+  /// `trial` leaves the check for later.
   void prepare_forward(int64_t steps, const Trial& trial) const;
   /// Likewise, for the backward in which just the `given` results have a gradient, and the
-  /// `partial` ones have it at some steps only. An empty `trial` leaves the check for later.
+  /// `partial` ones have it at some steps only.
   Differentiated prepare_backward(const Flags& given, const Flags& partial, int64_t steps,
                                   const Trial& trial) const;
 
@@ -115,6 +117,8 @@ class Executable {
   [[nodiscard]] const StepSplit& split() const { return split_; }
   /// The front end gives these to its variants, as 0-d arrays after the inputs of the split.
   [[nodiscard]] const Numbers& numbers() const { return numbers_; }
+  /// Positions among the inputs and numbers. These must be in the host's memory, on any device.
+  [[nodiscard]] std::set<int> size_inputs() const;
   [[nodiscard]] const Loop& loop() const;
   /// Whether so many steps replace enough calls to make up for the cost of starting a kernel.
   [[nodiscard]] bool pays_for(int64_t steps) const;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -19,10 +20,25 @@ struct Comparison {
   bool is_finite_alike;  // at the same elements
 };
 
-/// Runs the first `steps` both in the kernel, with that `GpuQueue::graph_steps`, and in PyTorch.
-using Trial = std::function<std::vector<Comparison>(int64_t steps, int64_t graph_steps)>;
+struct Seconds {
+  double kernel;
+  double pytorch;
+};
+
+/// The front end's part. Its first two functions run some steps both in the kernel and in PyTorch.
+struct Trial {
+  /// Neither side may use TF32, whose rounding is enough to flip a spike.
+  std::function<std::vector<Comparison>(int64_t steps)> compare;
+  std::function<Seconds(int64_t steps)> race;
+  std::function<void(const std::string& message)> warn;
+
+  explicit operator bool() const { return compare != nullptr; }
+};
 
 /// Throws BuildError, saying that the kernel's `what` differ, if they do.
 void check_first_run(const Loop& loop, std::string_view what, int64_t steps, const Trial& trial);
+
+/// Warns if the kernel is slower. It runs all the same, since results must not depend on timing.
+void time_first_run(int64_t steps, const Trial& trial);
 
 }  // namespace loopfuse

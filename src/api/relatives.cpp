@@ -90,9 +90,36 @@ int64_t work_of(const Loop& loop, const Resizer& resize) {
   return work;
 }
 
+/// Whether few of a GPU's threads would take a long axis in turn. To share a scatter or a long
+/// reduction, the passes must know its length. A gather's backward is a scatter.
+bool has_long_turn(const Loop& loop, const Resizer& resize) {
+  constexpr int64_t kLongestScatter = 64;
+  constexpr int64_t kLongestReduction = 4096;
+  const auto exceeds = [&](int64_t size, int64_t most) {
+    return is_sized(loop.graph.extents(), size) && resize(size) > most;
+  };
+  for (Id id = 0; id < loop.graph.size(); ++id) {
+    const Node& node = loop.graph[id];
+    if (node.op == Op::Gather || node.op == Op::Scatter) {
+      const Shape& index = loop.graph[node.operands[1]].shape;
+      const bool is_sorted = !is_sized(loop.graph.extents(), index) &&
+                             !is_sized(loop.graph.extents(), loop.graph[node.operands[0]].shape) &&
+                             !is_sized(loop.graph.extents(), node.shape);
+      if (!is_sorted && resize(index[node.axis()]) > kLongestScatter) {
+        return true;
+      }
+    } else if ((node.op == Op::Sum || node.op == Op::Max) &&
+               exceeds(loop.graph[node.operands[0]].elements() / node.elements(),
+                       kLongestReduction)) {
+      return true;
+    }
+  }
+  return false;
+}
+
 /// Whether the sizes leave no axis empty, and the kernels are not much slower than the step's own
 /// would be. Those of a stencil are, since its slices become gathers.
-bool suits(const BoundKernels& found, const Loop& own) {
+bool suits(const BoundKernels& found, const Loop& own, const Backend& backend) {
   constexpr int64_t kMostSlowdown = 2;
   const Loop& loop = found.kernels->loop;
   Resizer to_given;
@@ -108,6 +135,9 @@ bool suits(const BoundKernels& found, const Loop& own) {
       return false;
     }
     to_given.replace(extent.witness, size);
+  }
+  if (backend.is_gpu() && has_long_turn(loop, to_given)) {
+    return false;
   }
   return work_of(loop, to_given) <= kMostSlowdown * work_of(own, to_long);
 }
@@ -134,7 +164,7 @@ BoundKernels Relatives::kernels_for(LoweredStep step, const Backend& backend) {
   Family* family = families_.find(outline);
   family = family != nullptr ? family : &families_.add(outline, {});
 
-  Fixed fixed{.all_sizes = !follows_sizes_ || backend.is_gpu(), .axes = row_axes_of(step)};
+  Fixed fixed{.all_sizes = !follows_sizes_, .axes = row_axes_of(step)};
   family->row_axes.insert(fixed.axes.begin(), fixed.axes.end());
   for (const auto& [tensor, axis] : family->row_axes) {
     if (recording.tensors[tensor].shape[axis] == 1) {
@@ -168,7 +198,7 @@ BoundKernels Relatives::for_family(const Family& family, const LoweredStep& step
     // An odd one among the members, such as a warm-up, must not spoil it for all the later ones.
     for (const auto& relatives : {family.members, std::vector<Numbers>{family.latest}}) {
       if (BoundKernels found = for_relatives(relatives, step, choice, backend);
-          found.kernels && suits(found, step.loop)) {
+          found.kernels && suits(found, step.loop, backend)) {
         return found;
       }
     }

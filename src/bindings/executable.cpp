@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
@@ -34,18 +35,17 @@ Resources to_resources(nb::handle lent) {
   };
   GpuQueue queue{to_pointer(lent.attr("stream")), to_pointer(lent.attr("cublas")), allocate};
   nb::try_cast(lent.attr("chunk_bytes"), queue.chunk_bytes);  // None leaves the default
-  nb::try_cast(lent.attr("graph_steps"), queue.graph_steps);
   return {.queue = std::move(queue)};
 }
 
-/// From None, or from a function that gives each Comparison as a tuple.
-Trial to_trial(nb::handle function) {
-  if (function.is_none()) {
+/// From None, or from a `Trial` of python/loopfuse/_run/first_run.py.
+Trial to_trial(nb::handle trial) {
+  if (trial.is_none()) {
     return {};
   }
-  return [function](int64_t steps, int64_t graph_steps) {
+  const auto compare = [trial](int64_t steps) {
     const nb::gil_scoped_acquire gil;
-    const nb::object results = function(steps, graph_steps);
+    const nb::object results = trial.attr("compare")(steps);
     std::vector<Comparison> comparisons;
     for (const nb::handle result : results) {
       comparisons.push_back({nb::cast<double>(result[0]), nb::cast<double>(result[1]),
@@ -53,6 +53,16 @@ Trial to_trial(nb::handle function) {
     }
     return comparisons;
   };
+  const auto race = [trial](int64_t steps) {
+    const nb::gil_scoped_acquire gil;
+    const auto [kernel, pytorch] = nb::cast<std::pair<double, double>>(trial.attr("race")(steps));
+    return Seconds{kernel, pytorch};
+  };
+  const auto warn = [trial](const std::string& message) {
+    const nb::gil_scoped_acquire gil;
+    trial.attr("warn")(message);
+  };
+  return {compare, race, warn};
 }
 
 void forward(const Variant& self, nb::handle inputs, nb::handle results, nb::handle tape,
@@ -84,9 +94,9 @@ void bind_backends(nb::module_& module) {
   module.def("cpu_backend", cpu_backend, nb::rv_policy::reference);
   nb::class_<cuda::Nvrtc>(module, "Nvrtc")
       .def(nb::init<const std::string&>())
-      .def("cubin", [](const cuda::Nvrtc& self, const std::string& source, int architecture) {
-        const std::string cubin = self.cubin(source, architecture);
-        return nb::bytes(cubin.data(), cubin.size());
+      .def("image", [](const cuda::Nvrtc& self, const std::string& source, int architecture) {
+        const std::string image = self.image(source, architecture);
+        return nb::bytes(image.data(), image.size());
       });
   nb::class_<cuda::GpuBackend, Backend>(module, "GpuBackend")
       .def(nb::init<const std::string&, const std::string&, const cuda::Nvrtc&, int>());
@@ -116,7 +126,7 @@ void bind_variant(nb::module_& module) {
           [](const Variant& self, int64_t steps, nb::handle trial) {
             self.prepare_forward(steps, to_trial(trial));
           },
-          WithoutGil())
+          nb::arg(), nb::arg().none(), WithoutGil())
       .def(
           "prepare_backward",
           [](const Variant& self, const Flags& given, const Flags& partial, int64_t steps,
@@ -165,6 +175,7 @@ void bind_executable(nb::module_& module) {
           },
           nb::keep_alive<1, 3>())
       .def_prop_ro("numbers", &Executable::numbers)
+      .def_prop_ro("size_inputs", &Executable::size_inputs)
       .def_prop_ro("split", &Executable::split)
       .def_prop_ro("loop", &Executable::loop)
       .def("pays_for", &Executable::pays_for)

@@ -40,6 +40,7 @@ NB_MODULE(_core, module) {
   PyObject* unsupported = PyErr_NewException("loopfuse._core.Unsupported", nullptr, nullptr);
   module.attr("Unsupported") = nb::handle(unsupported);
   const nb::exception<BuildError> build_error(module, "BuildError");
+  const nb::exception<NotCapturable> not_capturable(module, "NotCapturable", build_error);
   const nb::exception<InternalError> internal_error(module, "InternalError", PyExc_RuntimeError);
   nb::register_exception_translator(translate_errors, unsupported);
 

@@ -82,7 +82,7 @@ void CpuWorker::allocate(const CpuWorker* leader, bool is_first) {
       own_[i] = is_leader ? lf::Array{} : leader->arrays_[i];
       continue;
     }
-    if (!slot.used || (is_port(slot) && !is_staged(slot))) {
+    if (!slot.used || (is_port(slot) && !is_staged(i))) {
       continue;
     }
     int64_t size = bytes_of(slot);

@@ -21,6 +21,12 @@ Library::Library(const std::string& path) : handle_(dlopen(path.c_str(), RTLD_NO
   }
 }
 
+std::filesystem::path Library::file_of(const char* name) const {
+  Dl_info info{};
+  dladdr(address_of(name), &info);
+  return info.dli_fname;
+}
+
 void* Library::address_of(const char* name) const {
   void* address = dlsym(handle_, name);
   if (address == nullptr) {

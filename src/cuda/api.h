@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
 #include <string>
 #include <type_traits>
 
@@ -18,8 +19,6 @@ inline constexpr int kCapabilityMinor = 76;
 inline constexpr int kHasCooperativeLaunch = 95;
 inline constexpr int kMostSharedBytesPerBlock = 97;
 inline constexpr int kMostDynamicSharedBytes = 8;
-inline constexpr unsigned kNonBlockingStream = 1;
-inline constexpr int kRelaxedCapture = 2;
 inline constexpr int kNotCapturing = 0;
 inline constexpr int kAsItIs = 0;
 inline constexpr int kTransposed = 1;
@@ -31,6 +30,9 @@ void check_cublas(Status status, const char* action);
 class Library {
  public:
   explicit Library(const std::string& path);
+
+  /// The file that defines a function: this library, or one that it links.
+  [[nodiscard]] std::filesystem::path file_of(const char* name) const;
 
   template <class Function>
   Function* find(const char* name) const {
@@ -74,20 +76,14 @@ struct DriverApi {
   LF_IMPORT(cuMemcpyDtoDAsync_v2, Status(Address to, Address from, size_t bytes, Handle stream));
   LF_IMPORT(cuMemcpyDtoHAsync_v2, Status(void* to, Address from, size_t bytes, Handle stream));
   LF_IMPORT(cuStreamSynchronize, Status(Handle stream));
-  LF_IMPORT(cuStreamCreate, Status(Handle* stream, unsigned flags));
   LF_IMPORT(cuStreamIsCapturing, Status(Handle stream, int* state));
-  LF_IMPORT(cuStreamBeginCapture_v2, Status(Handle stream, int mode));
-  LF_IMPORT(cuStreamEndCapture, Status(Handle stream, Handle* graph));
-  LF_IMPORT(cuGraphInstantiateWithFlags,
-            Status(Handle* executable, Handle graph, unsigned long long flags));
-  LF_IMPORT(cuGraphLaunch, Status(Handle executable, Handle stream));
-  LF_IMPORT(cuGraphDestroy, Status(Handle graph));
-  LF_IMPORT(cuGraphExecDestroy, Status(Handle executable));
 };
 
 struct NvrtcApi {
   Library library;
   LF_IMPORT(nvrtcVersion, Status(int* major, int* minor));
+  LF_IMPORT(nvrtcGetNumSupportedArchs, Status(int* count));
+  LF_IMPORT(nvrtcGetSupportedArchs, Status(int* architectures));
   LF_IMPORT(nvrtcGetErrorString, const char*(Status));
   LF_IMPORT(nvrtcCreateProgram,
             Status(Handle* program, const char* source, const char* name, int header_count,
@@ -97,6 +93,8 @@ struct NvrtcApi {
   LF_IMPORT(nvrtcGetProgramLog, Status(Handle program, char* log));
   LF_IMPORT(nvrtcGetCUBINSize, Status(Handle program, size_t* bytes));
   LF_IMPORT(nvrtcGetCUBIN, Status(Handle program, char* cubin));
+  LF_IMPORT(nvrtcGetPTXSize, Status(Handle program, size_t* bytes));
+  LF_IMPORT(nvrtcGetPTX, Status(Handle program, char* ptx));
   LF_IMPORT(nvrtcDestroyProgram, Status(Handle* program));
 };
 
@@ -108,11 +106,6 @@ using BatchedGemm = Status(Handle, int a_operation, int b_operation, int m, int 
 
 struct CublasApi {
   Library library;
-  LF_IMPORT(cublasCreate_v2, Status(Handle* handle));
-  LF_IMPORT(cublasSetStream_v2, Status(Handle, Handle stream));
-  LF_IMPORT(cublasSetWorkspace_v2, Status(Handle, void* memory, size_t bytes));
-  LF_IMPORT(cublasGetMathMode, Status(Handle, int* mode));
-  LF_IMPORT(cublasSetMathMode, Status(Handle, int mode));
   LF_IMPORT(cublasSgemmStridedBatched, BatchedGemm<float>);
   LF_IMPORT(cublasDgemmStridedBatched, BatchedGemm<double>);
 };

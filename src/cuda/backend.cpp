@@ -3,14 +3,15 @@
 #include "cuda/gemm.h"
 #include "cuda/worker.h"
 #include "emit/emit_device.h"
+#include "pipeline.h"
 
 namespace loopfuse::cuda {
 namespace {
 
 class GpuKernel : public Kernel {
  public:
-  GpuKernel(Loop loop, const Device& device)
-      : Kernel(make_schedule(std::move(loop), Dialect::Cuda)),
+  GpuKernel(const Loop& loop, const Device& device)
+      : Kernel(make_schedule(device_loop(loop), Dialect::Cuda)),
         device_(device),
         plan_(schedule_for_device(schedule(), device.limits(), suits_cublas)) {}
 
@@ -38,7 +39,7 @@ class GpuKernel : public Kernel {
 }  // namespace
 
 std::unique_ptr<Kernel> GpuBackend::make_kernel(Loop loop) const {
-  return std::make_unique<GpuKernel>(std::move(loop), device_);
+  return std::make_unique<GpuKernel>(loop, device_);
 }
 
 Partition GpuBackend::partition(const Footprint& /*footprint*/, int64_t steps, int64_t rows,
@@ -52,7 +53,7 @@ std::shared_ptr<char> GpuBackend::allocate(int64_t bytes, const Resources& resou
 
 std::string example_source(const Loop& loop) {
   constexpr DeviceLimits kH100{.shared_bytes = 227 << 10, .processors = 132};
-  const Schedule schedule = make_schedule(loop, Dialect::Cuda);
+  const Schedule schedule = make_schedule(device_loop(loop), Dialect::Cuda);
   return emit_device(schedule, schedule_for_device(schedule, kH100, suits_cublas));
 }
 

@@ -39,6 +39,12 @@ void Device::check(Status status, const char* action) const {
   }
 }
 
+bool Device::is_capturing(Handle stream) const {
+  int state = kNotCapturing;
+  check(driver_.cuStreamIsCapturing(stream, &state), "inspect a stream");
+  return state != kNotCapturing;
+}
+
 Handle Device::module(const std::string& source) const {
   const std::string key = sha256(source);
   const std::scoped_lock lock(mutex_);
@@ -47,10 +53,10 @@ Handle Device::module(const std::string& source) const {
     return found->second;
   }
   const int architecture = 10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor);
-  const std::string cubin = nvrtc_.cubin(source, architecture);
+  const std::string image = nvrtc_.image(source, architecture);
   const Scope scope(*this);
   Handle module = nullptr;
-  check(driver_.cuModuleLoadData(&module, cubin.data()), "load a kernel");
+  check(driver_.cuModuleLoadData(&module, image.data()), "load a kernel");
   return modules_[key] = module;
 }
 

@@ -35,26 +35,19 @@ class Device {
   [[nodiscard]] const DeviceLimits& limits() const { return limits_; }
   void check(Status status, const char* action) const;
 
+  /// Whether the front end is capturing a CUDA graph on it. Nothing may then wait for it.
+  [[nodiscard]] bool is_capturing(Handle stream) const;
+
   /// The module that `source` builds to. It stays loaded.
   Handle module(const std::string& source) const;
 
  private:
-  friend class Replay;
-
-  /// Where graphs are captured. The front end's stream may be the default one, which cannot be.
-  struct Capture {
-    std::mutex mutex;
-    Handle stream = nullptr;
-    Handle cublas = nullptr;
-  };
-
   DriverApi driver_;
   CublasApi cublas_;
   Nvrtc nvrtc_;
   int device_ = 0;
   Handle context_ = nullptr;
   DeviceLimits limits_{};
-  mutable Capture capture_;
   mutable std::mutex mutex_;
   mutable std::map<std::string, Handle> modules_;  // by the hash of their source
 };

@@ -12,6 +12,12 @@ namespace {
 struct Dimension {
   int64_t extent;
   int64_t a, b, c;
+
+  /// Whether one index could run through `inner`, then on through this.
+  [[nodiscard]] bool continues(const Dimension& inner) const {
+    return a == inner.a * inner.extent && b == inner.b * inner.extent &&
+           c == inner.c * inner.extent;
+  }
 };
 
 struct Operand {
@@ -53,11 +59,9 @@ struct Gemm {
     }
     Gemm wider = *this;
     Dimension& inner = outer.c == 0 ? wider.k : wider.m;
-    const int64_t extent = inner.extent;
-    if (extent == 1) {
+    if (inner.extent == 1) {
       inner = outer;
-    } else if (outer.a == inner.a * extent && outer.b == inner.b * extent &&
-               outer.c == inner.c * extent) {
+    } else if (outer.continues(inner)) {
       inner.extent *= outer.extent;
     } else {
       return false;
@@ -119,6 +123,11 @@ class Multiplier {
  private:
   /// A call has one batch dimension, which goes to the longest that can run in parallel.
   void batch_or_loop(Dimension dimension) {
+    if (batch_.extent > 1 && dimension.continues(batch_) &&
+        batch_.extent * dimension.extent <= INT_MAX) {
+      batch_.extent *= dimension.extent;
+      return;
+    }
     const bool can_batch =
         dimension.a >= 0 && dimension.b >= 0 && dimension.c > 0 && dimension.extent <= INT_MAX;
     if (can_batch && dimension.extent > batch_.extent) {

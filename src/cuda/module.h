@@ -9,6 +9,7 @@ namespace loopfuse::cuda {
 struct Arguments {
   lf::Launch header;
   std::span<const lf::Array> arrays;
+  const Resizer& resize;  // to the largest sizes of the run
   const GpuQueue& queue;
   std::function<void(int number, lf::Range steps)> call_host;
 };
@@ -20,12 +21,11 @@ class Module {
 
   [[nodiscard]] const DeviceSchedule& plan() const { return plan_; }
   [[nodiscard]] const Device& device() const { return device_; }
-  /// Whether the recurrence of so many rows takes launches for each step.
-  [[nodiscard]] bool launches_each_step(int64_t rows) const;
 
-  void launch(const std::vector<DeviceTask>& tasks, const Arguments& arguments) const;
+  void launch(const DeviceTasks& tasks, const Arguments& arguments) const;
   void launch_recurrence(Arguments arguments) const;
   void launch(lf::Copy copy, const GpuQueue& queue) const;
+  void launch(lf::Upload upload, const GpuQueue& queue) const;
   void clear(void* data, int64_t bytes, const GpuQueue& queue) const;
 
  private:
@@ -36,16 +36,17 @@ class Module {
   };
 
   [[nodiscard]] Handle kernel(const std::string& name) const;
-  void reserve_shared_memory(const char* name) const;
-  [[nodiscard]] bool fits_on_every_processor(const char* name) const;
-  [[nodiscard]] Grid grid_for(int64_t threads) const;
+  [[nodiscard]] bool prepare(const Residence& residence) const;
+  void launch(const DeviceTask& task, const Arguments& arguments) const;
+  void launch_crews(const Residence& residence, const Arguments& arguments) const;
+  [[nodiscard]] Grid grid_for(int64_t threads, int64_t largest_block = kBlockThreads) const;
   [[nodiscard]] std::vector<char> frame_of(const Arguments& arguments) const;
   void start(const std::string& name, Grid grid, void* parameter, const GpuQueue& queue) const;
 
   const DeviceSchedule& plan_;
   const Device& device_;
   Handle module_;
-  bool can_cooperate_ = false;
+  bool can_reside_ = false;
   mutable std::mutex mutex_;
   mutable std::map<std::string, Handle> kernels_;
 };

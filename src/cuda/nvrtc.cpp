@@ -1,7 +1,9 @@
 #include "cuda/nvrtc.h"
 
+#include <algorithm>
 #include <array>
 #include <memory>
+#include <vector>
 
 #include "ir/error.h"
 #include "ir/text.h"
@@ -15,8 +17,28 @@ void Nvrtc::check(Status status) const {
   }
 }
 
-std::string Nvrtc::cubin(const std::string& source, int architecture) const {
-  const std::string target = text("--gpu-architecture=sm_{}", architecture);
+int Nvrtc::latest_known_up_to(int architecture) const {
+  constexpr int kOldest = 70;  // earlier ones lack the memory model that a crew's barrier needs
+  int count = 0;
+  check(api_.nvrtcGetNumSupportedArchs(&count));
+  std::vector<int> known(count);
+  check(api_.nvrtcGetSupportedArchs(known.data()));
+  const int oldest = std::max(kOldest, std::ranges::min(known));
+  if (architecture < oldest) {
+    throw BuildError(
+        text("this GPU is sm_{}, and the oldest that loopfuse can build for with "
+             "this NVRTC is sm_{}",
+             architecture, oldest));
+  }
+  std::erase_if(known, [&](int other) { return other > architecture; });
+  return std::ranges::max(known);
+}
+
+std::string Nvrtc::image(const std::string& source, int architecture) const {
+  const int known = latest_known_up_to(architecture);
+  const bool is_machine_code = known / 10 == architecture / 10;  // it runs on later minor versions
+  const std::string target =
+      text("--gpu-architecture={}_{}", is_machine_code ? "sm" : "compute", known);
   // Without contraction, a value recomputed in backward has the same bits as in forward. The shared
   // headers have members that only the host calls, which NVRTC accepts only as device functions.
   const std::array options{target.c_str(), "--std=c++20", "--fmad=false",
@@ -40,7 +62,8 @@ std::string Nvrtc::cubin(const std::string& source, int architecture) const {
                             architecture,
                             read(api_.nvrtcGetProgramLogSize, api_.nvrtcGetProgramLog).c_str()));
     }
-    return read(api_.nvrtcGetCUBINSize, api_.nvrtcGetCUBIN);
+    return is_machine_code ? read(api_.nvrtcGetCUBINSize, api_.nvrtcGetCUBIN)
+                           : read(api_.nvrtcGetPTXSize, api_.nvrtcGetPTX);
   });
 }
 

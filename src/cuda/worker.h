@@ -1,9 +1,6 @@
 #pragma once
 
-#include <optional>
-
 #include "cuda/module.h"
-#include "cuda/replay.h"
 #include "runtime/backend.h"
 
 namespace loopfuse::cuda {
@@ -21,22 +18,20 @@ class GpuWorker final : public Execution, public Worker {
   void run_for_rows(Phase phase) override;
   void run_chunk(int64_t steps) override;
   void perform(const StridedCopy& copy) const override;
-  [[nodiscard]] bool is_staged(const Slot& slot) const override;
+  [[nodiscard]] bool is_staged(size_t index) const override;
 
-  [[nodiscard]] bool needs_memory(const Slot& slot) const;
+  [[nodiscard]] bool needs_memory(size_t index) const;
+  void upload(const StridedCopy& sizes) const;
   void allocate();
   void clear_totals();
-  [[nodiscard]] Arguments arguments(int64_t steps, int64_t rows, const GpuQueue& queue);
-  void queue_chunk(int64_t steps, const GpuQueue& queue);
+  [[nodiscard]] Arguments arguments(int64_t steps, int64_t rows);
 
   const Module& module_;
   const DeviceSchedule& plan_;
   const Device& device_;
   Device::Scope scope_;
   const GpuQueue& queue_;
-  bool replays_;  // whether whole chunks run as a CUDA graph
-  std::optional<Replay> replay_;
-  unsigned long long* arrivals_ = nullptr;
+  lf::Arrivals* arrivals_ = nullptr;
   lf::Fault* fault_ = nullptr;
 };
 

@@ -11,13 +11,9 @@ namespace {
 class NestEmitter {
  public:
   NestEmitter(Writer& out, const NestWalk& walk)
-      : out_(out),
-        walk_(walk),
-        dialect_(walk.dialect()),
-        schedule_(walk.schedule()),
-        nest_(walk.nest()) {}
+      : out_(out), walk_(walk), schedule_(walk.schedule()), nest_(walk.nest()) {}
 
-  void emit_for_vectors(const std::string& name) {
+  void run(const std::string& name) {
     is_shared_ = walk_.is_divided_among_threads();
     if (!is_shared_) {
       open_function(name, "");
@@ -52,20 +48,11 @@ class NestEmitter {
     out_.line("");
   }
 
-  void emit_for_threads(const ThreadMap& map) {
-    const size_t depth = out_.depth();
-    spreads_ = map.spreads;
-    open_items(map);
-    emit_pointers();
-    emit_loop(0);
-    out_.close_to(depth);
-  }
-
  private:
   [[nodiscard]] std::string size(int64_t number) const { return spell_size(schedule_, number); }
   [[nodiscard]] std::string extent(int axis) const { return size(walk_.extent(axis)); }
 
-  /// Opens a CPU function and its loops over steps and rows.
+  /// Opens a function and its loops over steps and rows.
   void open_function(const std::string& name, std::string_view more_parameters) {
     out_.open("static void {}(const lf::Frame& frame, lf::Steps steps{})", name, more_parameters);
     out_.line("using V = lf::Lanes<{}>;", walk_.width());
@@ -75,52 +62,14 @@ class NestEmitter {
     out_.open("for (lf::Index t = steps.first; t < steps.last; ++t)");
     declare_sizes(out_, schedule_);
     out_.open("for (lf::Index row = 0, rows = frame.rows; row < rows; ++row)");
-    emit_pointers();
-  }
-
-  /// Opens the loop over a GPU thread's items, and gives each its step, row and spread axes.
-  void open_items(const ThreadMap& map) {
-    out_.line("using V = lf::Lanes<{}>;", map.lanes);
-    out_.line("const lf::Index items = {}{}{};", map.spreads_steps ? "lf::size(part.steps) * " : "",
-              map.spreads_rows ? "lf::size(part.rows) * " : "", map.items);
-    out_.open("for (auto item = team.rank / V::count; item < items; item += team.size / V::count)");
-    out_.line("lf::Index rest = item;");
-    for (int axis = walk_.innermost(); axis >= 0; --axis) {
-      if (map.spreads[axis]) {
-        out_.line("const lf::Index i{} = lf::take(rest, {});", axis, walk_.extent(axis));
-      }
-    }
-    const auto take_or_loop = [&](bool spreads, std::string_view name, std::string_view range) {
-      if (spreads) {
-        out_.line("const lf::Index {} = lf::take(rest, {});", name, range);
-      } else {
-        out_.open("for (lf::Index {0} = {1}.first; {0} < {1}.last; ++{0})", name, range);
-      }
-    };
-    take_or_loop(map.spreads_rows, "row", "part.rows");
-    take_or_loop(map.spreads_steps, "t", "part.steps");
-  }
-
-  void emit_pointers() {
-    const auto declare = [&](int slot, std::string_view suffix, std::string_view step) {
-      out_.line("auto* const {}{} = {};", pointer_to(walk_, slot), suffix,
-                text(info(dialect_).row_pointer, slot, c_type(schedule_.slots[slot].dtype), step));
-    };
-    for (const int slot : walk_.slots()) {
-      declare(slot, "", "t");
-    }
-    for (const Store& store : nest_.stores) {
-      if (store.next_step) {
-        declare(store.target.slot, "_next", "t + 1");
-      }
-    }
+    declare_pointers(out_, walk_);
   }
 
   void emit_clears() {
     for (const Store& store : nest_.stores) {
       if (const Slot& slot = schedule_.slots[store.target.slot]; store.clears) {
         out_.line("V::fill({}, {}, {});", pointer_to(walk_, store.target.slot), size(slot.elements),
-                  identity(store.combine, slot.dtype, dialect_));
+                  identity(store.combine, slot.dtype, Dialect::Cpu));
       }
     }
   }
@@ -130,18 +79,11 @@ class NestEmitter {
         nest_.stores, [&](const Store& store) { return walk_.folds_together(store, axis); });
   }
 
-  /// Returns false if a GPU thread has just one iteration, and so no loop.
-  bool open_loop(int axis) {
-    if (!spreads_.empty() && spreads_[axis]) {
-      return false;
-    }
+  void open_loop(int axis) {
     const bool is_divided = is_shared_ && axis == 0;
-    const bool by_lanes = axis == walk_.lane_axis();
-    const std::string_view start = by_lanes ? info(dialect_).first_lane : "0";
     out_.open("for (lf::Index i{0} = {1}; i{0} < {2}; i{0} += {3})", axis,
-              is_divided ? "part.first" : start, is_divided ? "part.last" : extent(axis),
-              by_lanes ? "V::count" : "1");
-    return true;
+              is_divided ? "part.first" : "0", is_divided ? "part.last" : extent(axis),
+              axis == walk_.lane_axis() ? "V::count" : "1");
   }
 
   void emit_loop(int axis) {
@@ -149,12 +91,13 @@ class NestEmitter {
       const Store& store = nest_.stores[i];
       const DType dtype = schedule_.loop.graph[store.value].dtype;
       if (walk_.held_from(store) == axis) {
-        out_.line("auto running{} = V::splat({});", i, identity(store.combine, dtype, dialect_));
+        out_.line("auto running{} = V::splat({});", i,
+                  identity(store.combine, dtype, Dialect::Cpu));
       } else if (walk_.folds_together(store, axis)) {
         out_.line("V::Of<{}> unfolded{}[V::count];", c_type(dtype), i);
       }
     }
-    const bool is_open = open_loop(axis);
+    open_loop(axis);
     if (axis == walk_.lane_axis() && walk_.has_partial_vector()) {
       out_.line("const lf::Index n = lf::min(V::count, {} - i{});", extent(axis), axis);
     }
@@ -163,9 +106,7 @@ class NestEmitter {
     } else {
       emit_statements(out_, walk_);
     }
-    if (is_open) {
-      out_.close();
-    }
+    out_.close();
     for (int i = 0; i < count_of(nest_.stores); ++i) {
       if (walk_.held_from(nest_.stores[i]) == axis) {
         emit_release(nest_.stores[i], i, axis);
@@ -194,21 +135,15 @@ class NestEmitter {
 
   Writer& out_;
   const NestWalk& walk_;
-  Dialect dialect_;
   const Schedule& schedule_;
   const Nest& nest_;
-  bool is_shared_ = false;     // whether a team of CPU threads divides the outermost loop
-  std::vector<bool> spreads_;  // the loops that are dealt out among GPU threads
+  bool is_shared_ = false;  // whether a team of CPU threads divides the outermost loop
 };
 
 }  // namespace
 
 void emit_cpu_nest(Writer& out, const NestWalk& walk, const std::string& name) {
-  NestEmitter(out, walk).emit_for_vectors(name);
-}
-
-void emit_device_nest(Writer& out, const NestWalk& walk, const ThreadMap& map) {
-  NestEmitter(out, walk).emit_for_threads(map);
+  NestEmitter(out, walk).run(name);
 }
 
 }  // namespace loopfuse

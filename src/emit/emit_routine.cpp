@@ -22,16 +22,16 @@ void open_cpu_loops(Writer& out, const Schedule& schedule, const std::set<int>& 
   out.open("for (lf::Index column = 0; column < {}; column += V::count)", columns);
 }
 
-void open_device_loop(Writer& out, const Node& matrix, int64_t columns) {
+void open_device_loop(Writer& out, const Schedule& schedule, const Node& matrix, int64_t columns) {
   out.line("using V = lf::Lanes<1>;");
   out.line("const lf::Index items = lf::size(part.steps) * lf::size(part.rows) * {};",
-           matrix.shape[0] * columns);
+           spell_size(schedule, matrix.shape[0] * columns));
   out.open("for (auto item = team.rank; item < items; item += team.size)");
-  out.line("lf::Index rest = item;");
+  out.line("auto rest = item;");
   out.line("const lf::Index column = lf::take(rest, {});", columns);
-  out.line("const lf::Index batch = lf::take(rest, {});", matrix.shape[0]);
+  out.line("const lf::Index batch = lf::take(rest, {});", spell_size(schedule, matrix.shape[0]));
   out.line("const lf::Index row = lf::take(rest, part.rows);");
-  out.line("const lf::Index t = lf::take(rest, part.steps);");
+  out.line("const lf::Index t = lf::take_last(rest, part.steps);");
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ void emit_routine(Writer& out, const Schedule& schedule, RoutineCall call, Diale
   if (dialect == Dialect::Cpu) {
     open_cpu_loops(out, schedule, slots, first, columns);
   } else {
-    open_device_loop(out, first, columns);
+    open_device_loop(out, schedule, first, columns);
   }
   std::vector<std::string> names;
   for (const Id id : matrices) {

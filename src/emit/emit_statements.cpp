@@ -9,8 +9,12 @@ namespace {
 
 class StatementEmitter {
  public:
-  StatementEmitter(Writer& out, const NestWalk& walk)
-      : out_(out), walk_(walk), dialect_(walk.dialect()), graph_(walk.schedule().loop.graph) {}
+  StatementEmitter(Writer& out, const NestWalk& walk, const ThreadState& thread)
+      : out_(out),
+        walk_(walk),
+        thread_(thread),
+        dialect_(walk.dialect()),
+        graph_(walk.schedule().loop.graph) {}
 
   void emit_node(Id id) {
     if (const int line = graph_[id].origin.line; line != 0 && line != line_) {
@@ -23,17 +27,25 @@ class StatementEmitter {
   void emit_store(const Store& store, int number) {
     const std::string value = use(store.value);
     const std::string_view combine = spelling(store.combine);
-    if (walk_.held_from(store) >= 0) {
+    if (thread_.folds || walk_.held_from(store) >= 0) {
       out_.line("running{0} = V::accumulate<{1}>(running{0}, {2}, {3});", number, combine,
                 lanes_of(walk_), value);
       return;
     }
     const Access target = walk_.target_of(store);
     std::string place = address_of(walk_, target, store.next_step);
+    if (const auto kept = thread_.elements.find(target.slot); kept != thread_.elements.end()) {
+      out_.line("V::store<{}>(&{}, 0, 1, {});", combine, kept->second, value);
+      if (!walk_.schedule().slots[target.slot].is_read_behind || !store.next_step) {
+        return;
+      }
+    }
     if (store.index >= 0) {
       const std::string index = use(store.index);
       if (!walk_.is_uniform(store.index) || lane_stride(target) == 0) {
-        out_.line("V::scatter<{}>({}, {}, {}, {} * {}, {});", combine, place,
+        const std::string guard =
+            thread_.owners > 1 ? text("if (({} & {}) == owner) ", index, thread_.owners - 1) : "";
+        out_.line("{}V::scatter<{}>({}, {}, {}, {} * {}, {});", guard, combine, place,
                   size(lane_stride(target)), lanes_of(walk_), index, size(store.index_stride),
                   value);
         return;
@@ -42,15 +54,6 @@ class StatementEmitter {
     }
     out_.line("V::store<{}>({}, {}, {}, {});", combine, place, size(lane_stride(target)),
               lanes_of(walk_), value);
-  }
-
- private:
-  [[nodiscard]] std::string variable(Id id) const {
-    return identifier(graph_[id].origin.name, "v", id);
-  }
-
-  [[nodiscard]] std::string size(int64_t number) const {
-    return spell_size(walk_.schedule(), number);
   }
 
   /// An expression for the value, loading it first if this is its first use.
@@ -63,13 +66,25 @@ class StatementEmitter {
       return variable(skip_unit_reshapes(graph_, id));
     }
     const Access access = walk_.source_of(id);
-    const std::string load = text("V::load({}, {}, {})", address_of(walk_, access),
-                                  size(lane_stride(access)), lanes_of(walk_));
+    const auto kept = thread_.elements.find(access.slot);
+    const std::string load = kept != thread_.elements.end()
+                                 ? kept->second
+                                 : text("V::load({}, {}, {})", address_of(walk_, access),
+                                        size(lane_stride(access)), lanes_of(walk_));
     const auto [entry, is_new] = loads_.try_emplace(load, variable(id));
     if (is_new) {
       out_.line("const auto {} = {};", entry->second, load);
     }
     return entry->second;
+  }
+
+ private:
+  [[nodiscard]] std::string variable(Id id) const {
+    return identifier(graph_[id].origin.name, "v", id);
+  }
+
+  [[nodiscard]] std::string size(int64_t number) const {
+    return spell_size(walk_.schedule(), number);
   }
 
   std::string gather_expression(Id id) {
@@ -126,6 +141,7 @@ class StatementEmitter {
 
   Writer& out_;
   const NestWalk& walk_;
+  const ThreadState& thread_;
   Dialect dialect_;
   const Graph& graph_;
   std::map<std::string, std::string> loads_;
@@ -134,11 +150,15 @@ class StatementEmitter {
 
 }  // namespace
 
-void emit_statements(Writer& out, const NestWalk& walk) {
-  StatementEmitter emitter(out, walk);
+void emit_statements(Writer& out, const NestWalk& walk, const ThreadState& thread) {
+  StatementEmitter emitter(out, walk, thread);
   const Nest& nest = walk.nest();
   for (const Id id : nest.nodes) {
     emitter.emit_node(id);
+  }
+  // All loads come first, since a store may change a variable or memory that a later one reads.
+  for (const Store& store : nest.stores) {
+    emitter.use(store.value);
   }
   for (int i = 0; i < count_of(nest.stores); ++i) {
     emitter.emit_store(nest.stores[i], i);

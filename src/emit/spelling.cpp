@@ -12,7 +12,6 @@ namespace {
 constexpr DialectInfo kCpu{.not_a_number = "__builtin_nan(\"\")",
                            .infinity = "__builtin_inf()",
                            .largest_index = "__LONG_LONG_MAX__",
-                           .first_lane = "0",
                            .all_lanes = "V::count",
                            .row_pointer = "array{0}.at<{1}>({2}, row)"};
 
@@ -20,7 +19,6 @@ constexpr DialectInfo kCpu{.not_a_number = "__builtin_nan(\"\")",
 constexpr DialectInfo kCuda{.not_a_number = "lf::not_a_number()",
                             .infinity = "lf::infinity()",
                             .largest_index = "lf::kLargestIndex",
-                            .first_lane = "V::lane()",
                             .all_lanes = "1",
                             .row_pointer = "lf::at<{1}>(frame.array{0}, {2}, row)"};
 
@@ -87,6 +85,19 @@ void declare_sizes(Writer& out, const Schedule& schedule) {
   }
 }
 
+void declare_device_sizes(Writer& out, const Schedule& schedule, Phase phase,
+                          std::string_view step) {
+  for (int i = 0; i < count_of(schedule.extent_slots); ++i) {
+    const Extent& extent = schedule.loop.graph.extents()[i];
+    if (extent.level != Level::Step || is_per_step(phase)) {
+      out.line(
+          "[[maybe_unused]] const lf::Index size{} = *lf::at<lf::Index>(frame.array{}, {}, 0) + "
+          "{};",
+          i, schedule.extent_slots[i], step, extent.offset);
+    }
+  }
+}
+
 std::string sized_terms(const Schedule& schedule, const Ints& offsets) {
   std::string terms;
   for (const int64_t offset : offsets) {
@@ -103,11 +114,30 @@ std::string pointer_to(const NestWalk& walk, int slot) {
   return identifier(walk.schedule().slots[slot].name, "p", slot);
 }
 
-std::string address_of(const NestWalk& walk, const Access& access, bool next_step, int loops) {
-  std::string sum = pointer_to(walk, access.slot) + (next_step ? "_next" : "");
-  if (access.offset != 0) {
-    sum += text(" + {}", access.offset);
+void declare_pointers(Writer& out, const NestWalk& walk, const std::set<int>& constant) {
+  const auto declare = [&](int slot, std::string_view suffix, std::string_view step) {
+    const std::string_view type = c_type(walk.schedule().slots[slot].dtype);
+    out.line("{}auto* const {}{} = {};", constant.contains(slot) ? "const " : "",
+             pointer_to(walk, slot), suffix,
+             text(info(walk.dialect()).row_pointer, slot, type, step));
+  };
+  for (const int slot : walk.slots()) {
+    declare(slot, "", "t");
   }
+  for (const Store& store : walk.nest().stores) {
+    if (store.next_step) {
+      declare(store.target.slot, "_next", "t + 1");
+    }
+  }
+}
+
+std::string address_of(const NestWalk& walk, const Access& access, bool next_step, int loops) {
+  return pointer_to(walk, access.slot) + (next_step ? "_next" : "") +
+         offset_terms(walk, access, loops);
+}
+
+std::string offset_terms(const NestWalk& walk, const Access& access, int loops) {
+  std::string sum = access.offset != 0 ? text(" + {}", access.offset) : "";
   sum += sized_terms(walk.schedule(), access.sized_offsets);
   for (int axis = 0; axis < (loops < 0 ? walk.innermost() + 1 : loops); ++axis) {
     if (const int64_t stride = walk.stride_along(access, axis); stride != 0) {

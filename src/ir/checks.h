@@ -119,6 +119,13 @@ inline bool order(const Graph& graph, const Node& node) {
          agree_off_axis(keys.shape, node.shape, 2) && node.shape[2] <= keys.shape[2];
 }
 
+/// For a routine whose last operand is a batch of lines of integers.
+inline bool keyed(const Graph& graph, const Node& node) {
+  const Node& keys = last(graph, node);
+  return keys.dtype == DType::Int64 && keys.rank() == 3 && keys.shape[1] == 1 && node.rank() == 3 &&
+         node.shape[0] == keys.shape[0];
+}
+
 inline bool is_batch_of_squares(const Node& node) {
   return node.rank() == 3 && node.shape[1] == node.shape[2] && is_float(node.dtype);
 }

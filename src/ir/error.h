@@ -31,6 +31,15 @@ class BuildInterrupted : public BuildError {
   BuildInterrupted() : BuildError("the C++ compiler was interrupted") {}
 };
 
+/// A kernel cannot be part of the CUDA graph that is being captured. It still serves other calls.
+class NotCapturable : public BuildError {
+ public:
+  NotCapturable()
+      : BuildError(
+            "a CUDA graph is being captured, and checking the step's indices, divisors or "
+            "matrices waits for the GPU") {}
+};
+
 /// A bug in loopfuse itself.
 class InternalError : public std::logic_error {
  public:

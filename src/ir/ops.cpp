@@ -277,6 +277,15 @@ constexpr OpInfo kOps[] = {
   {.op = Op::LuSolve, .name = "lu_solve", .kind = Routine, .arity = 3,
    .rows = rows::kSolve, .recompute = Costly, .check = checks::solve, .vjp = lu_solve_vjp,
    .spelling = "lf::lu_solve"},
+  {.op = Op::Merge, .name = "merge", .kind = Routine, .arity = 1,
+   .rows = rows::kEachMatrix, .recompute = Costly, .check = checks::keyed, .vjp = kNoDerivative,
+   .spelling = "lf::merge"},
+  {.op = Op::Search, .name = "search", .kind = Routine, .arity = 2,
+   .rows = rows::kEachMatrix, .recompute = Costly, .check = checks::keyed, .vjp = kNoDerivative,
+   .spelling = "lf::search"},
+  {.op = Op::Segments, .name = "segments", .kind = Routine, .arity = 3,
+   .rows = rows::kEachMatrix, .recompute = Costly, .check = checks::keyed, .vjp = kNoDerivative,
+   .spelling = "lf::segments"},
 
   // Lowering wraps it in a Custom, whose gradients are more host calls.
   {.op = Op::Host, .name = "host", .kind = Structured, .arity = kVariadic,

@@ -83,6 +83,10 @@ enum class Op : uint8_t {
   Lu,          // whether a singular matrix is a fault: both factors, then a row with their order
   Substitute,  // whether it reads the upper triangle; operands are (matrix, right-hand sides)
   LuSolve,     // whether transposed; operands are (matrix, its Lu, right-hand sides)
+  // These three take the place of a long Scatter on a GPU; see passes/gather_scatters.h.
+  Merge,     // a length: sorted runs of distinct keys of that length become runs of twice that
+  Search,    // operands are (sorted keys, queries): how many keys are below each query
+  Segments,  // Combine; operands are (rows, their order, where each row of the result starts)
 
   /// A result of a call that the front end runs, or of that call's backward. See HostParts.
   Host,

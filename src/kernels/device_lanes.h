@@ -109,7 +109,19 @@ struct Multiply {
   }
 };
 
-/// `Count` neighbouring threads of a warp, which share the innermost loop of a nest. An address is
+template <class T>
+LF_DEVICE T read(T* from) {
+  return *from;
+}
+
+/// A pointer to const is to memory that the whole kernel leaves alone, so the compiler may start
+/// the read ahead of earlier stores.
+template <class T>
+LF_DEVICE T read(const T* from) {
+  return __ldg(from);
+}
+
+/// `Count` neighbouring threads of a warp, which share the terms of an item. An address is
 /// already that of the thread's own element, so strides and counts of lanes go unused.
 template <int Count>
 struct Lanes {
@@ -130,13 +142,13 @@ struct Lanes {
   }
 
   template <class T>
-  static LF_DEVICE T load(const T* from, Index /*stride*/, Index /*n*/) {
-    return *from;
+  static LF_DEVICE auto load(T* from, Index /*stride*/, Index /*n*/) {
+    return read(from);
   }
 
   template <class T>
-  static LF_DEVICE T gather(const T* from, Index /*stride*/, Index /*n*/, Index offset) {
-    return from[offset];
+  static LF_DEVICE auto gather(T* from, Index /*stride*/, Index /*n*/, Index offset) {
+    return read(from + offset);
   }
 
   template <class Combine, class T, class Value>
@@ -156,14 +168,15 @@ struct Lanes {
   }
 
   /// Combines the running values of all lanes into one element.
-  template <class Combine, class T>
+  template <class Combine, class Into, class T>
   static LF_DEVICE void reduce(T* to, T running) {
     const unsigned members = (0xffffffffU >> (32 - Count)) << (threadIdx.x % 32 - lane());
+#pragma unroll
     for (int distance = Count / 2; distance > 0; distance /= 2) {
       Combine::into(running, __shfl_xor_sync(members, running, distance));
     }
     if (lane() == 0) {
-      Combine::into(*to, running);
+      Into::into(*to, running);
     }
   }
 

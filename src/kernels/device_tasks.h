@@ -2,21 +2,26 @@
 
 #include "kernels/device_lanes.h"
 
-extern __shared__ double lf_shared[];
-
 // How GPU threads divide a task, and the tasks that are not nests. Each element of a result has one
 // thread that writes it, so no atomics are needed and every run gives the same bits.
 namespace lf {
 
-/// The threads that share a task. Each takes every `size`-th item, from `rank` on.
+/// The threads that share a task. Each takes every `size`-th item, from `rank` on. `Count` is wide
+/// enough for the items.
+template <class Count>
 struct Team {
-  Index rank;
-  Index size;
+  Count rank;
+  Count size;
+  int block = 0;  // among `blocks` that each take their own span of a task with one loop
+  int blocks = 1;
+
+  [[nodiscard]] LF_DEVICE Range span(Index extent) const {
+    const Index each = (extent + blocks - 1) / blocks;
+    return {minimum(block * each, extent), minimum((block + 1) * each, extent)};
+  }
 };
 
-LF_DEVICE Team this_block() { return {threadIdx.x, blockDim.x}; }
-
-LF_DEVICE Team this_grid() {
+LF_DEVICE Team<Index> this_grid() {
   const Index threads = blockDim.x;
   return {blockIdx.x * threads + threadIdx.x, gridDim.x * threads};
 }
@@ -25,49 +30,58 @@ LF_DEVICE Index size(Range range) { return range.last - range.first; }
 LF_DEVICE Range only(Index position) { return {position, position + 1}; }
 
 /// Splits the innermost coordinate off the number of an item.
-LF_DEVICE Index take(Index& rest, Index extent) {
-  const Index coordinate = rest % extent;
-  rest /= extent;
+template <class Count>
+LF_DEVICE Index take(Count& rest, Index extent) {
+  const Count coordinate = rest % static_cast<Count>(extent);
+  rest /= static_cast<Count>(extent);
   return coordinate;
 }
 
-LF_DEVICE Index take(Index& rest, Range range) { return range.first + take(rest, size(range)); }
+template <class Count>
+LF_DEVICE Index take(Count& rest, Range range) {
+  return range.first + take(rest, size(range));
+}
+
+/// The outermost coordinate, which needs no division.
+template <class Count>
+LF_DEVICE Index take_last(Count rest, Range range) {
+  return size(range) == 1 ? range.first : range.first + rest;
+}
 
 template <class T>
 LF_DEVICE T* at(Array array, Index t, Index row) {
   return reinterpret_cast<T*>(array.data + t * array.step + row * array.row);
 }
 
-template <class T>
-LF_DEVICE void fill(Array array, Index elements, T x, Part part, Team team) {
+/// Starts to bring an element into the cache.
+LF_DEVICE void prefetch([[maybe_unused]] const void* address) {
+#ifdef __CUDA_ARCH__
+  asm volatile("prefetch.global.L1 [%0];" : : "l"(address));
+#endif
+}
+
+// These take an Array or an OnChip for each of their arrays.
+
+template <class T, class Target, class Count>
+LF_DEVICE void fill(Target target, Index elements, T x, Part part, Team<Count> team) {
   const Index items = size(part.steps) * size(part.rows) * elements;
-  for (Index item = team.rank; item < items; item += team.size) {
-    Index rest = item;
+  for (Count item = team.rank; item < items; item += team.size) {
+    Count rest = item;
     const Index i = take(rest, elements);
     const Index row = take(rest, part.rows);
-    at<T>(array, take(rest, part.steps), row)[i] = x;
+    at<T>(target, take_last(rest, part.steps), row)[i] = x;
   }
 }
 
-template <class T>
-LF_DEVICE void add_rows(Array total, Array terms, Index elements, Range rows, Team team) {
-  for (Index i = team.rank; i < elements; i += team.size) {
+template <class T, class V>
+LF_DEVICE void add_rows(Array total, Array terms, Index elements, Range rows, Team<Index> team) {
+  for (Index i = team.rank / V::count; i < elements; i += team.size / V::count) {
     T sum = 0;
-    for (Index row = rows.first; row < rows.last; ++row) {
+#pragma unroll 8
+    for (Index row = rows.first + V::lane(); row < rows.last; row += V::count) {
       sum += at<T>(terms, 0, row)[i];
     }
-    at<T>(total, 0, 0)[i] = sum;
-  }
-}
-
-LF_DEVICE Array in_shared_memory(Index offset) {
-  return {reinterpret_cast<char*>(lf_shared) + offset, 0, 0};
-}
-
-template <class T>
-LF_DEVICE void copy_elements(Array to, Array from, Index elements, Team team) {
-  for (Index i = team.rank; i < elements; i += team.size) {
-    at<T>(to, 0, 0)[i] = at<T>(from, 0, 0)[i];
+    V::template reduce<Add, Add>(at<T>(total, 0, 0) + i, sum);
   }
 }
 
@@ -76,41 +90,48 @@ LF_DEVICE Index offset_of(const Matrices& of, Index batch, Index row, Index colu
 }
 
 template <class T>
-LF_DEVICE void pack(const Product& p, Array b, Array c, Team team) {
+LF_DEVICE void pack(const Product& p, Array b, Array c, Team<Index> team) {
+  const bool runs_down = p.c.row == 1;
   for (Index item = team.rank; item < p.batch * p.k * p.n; item += team.size) {
     Index rest = item;
-    const Index j = take(rest, p.n);
-    const Index l = take(rest, p.k);
-    at<T>(c, 0, 0)[item] = at<T>(b, 0, 0)[offset_of(p.b, rest, l, j)];
+    const Index inner = take(rest, runs_down ? p.k : p.n);
+    const Index outer = take(rest, runs_down ? p.n : p.k);
+    at<T>(c, 0, 0)[item] =
+        at<T>(b, 0, 0)[offset_of(p.b, rest, runs_down ? inner : outer, runs_down ? outer : inner)];
   }
 }
 
-/// One thread for each element of c, which also takes the steps and rows that add into it.
-template <class T>
-LF_DEVICE void multiply(const Product& p, Array a, Array b, Array c, Part part, Team team) {
+/// The lanes `V` share an element of c, and with it the steps and rows that add into it.
+template <class T, class V, class A, class B, class C, class Count>
+LF_DEVICE void multiply(const Product& p, A a, B b, C c, Part part, Team<Count> team) {
   const bool adds_rows = p.mode == ProductMode::Sum;
   const bool adds_steps = adds_rows || p.mode == ProductMode::Add;
   const Index items =
       (adds_steps ? 1 : size(part.steps)) * (adds_rows ? 1 : size(part.rows)) * p.batch * p.m * p.n;
-  for (Index item = team.rank; item < items; item += team.size) {
-    Index rest = item;
+  for (Count item = team.rank / V::count; item < items; item += team.size / V::count) {
+    Count rest = item;
     const Index j = take(rest, p.n);
     const Index i = take(rest, p.m);
     const Index batch = take(rest, p.batch);
     const Range rows = adds_rows ? part.rows : only(take(rest, part.rows));
-    const Range steps = adds_steps ? part.steps : only(take(rest, part.steps));
+    const Range steps = adds_steps ? part.steps : only(take_last(rest, part.steps));
+    const Index terms = size(steps) * size(rows) * p.k;
     T sum = 0;
-    for (Index t = steps.first; t < steps.last; ++t) {
-      for (Index row = rows.first; row < rows.last; ++row) {
-        const T* left = at<T>(a, t, row) + offset_of(p.a, batch, i, 0);
-        const T* right = at<T>(b, t, row) + offset_of(p.b, batch, 0, j);
-        for (Index l = 0; l < p.k; ++l) {
-          sum = lf::fma(left[l * p.a.column], right[l * p.b.row], sum);
-        }
-      }
+#pragma unroll 8
+    for (Count term = V::lane(); term < terms; term += V::count) {
+      rest = term;
+      const Index l = adds_steps ? take(rest, p.k) : term;
+      const Index row = adds_rows ? take(rest, rows) : rows.first;
+      const Index t = take_last(rest, steps);
+      sum = lf::fma(at<T>(a, t, row)[offset_of(p.a, batch, i, l)],
+                    at<T>(b, t, row)[offset_of(p.b, batch, l, j)], sum);
     }
-    T& result = at<T>(c, steps.first, rows.first)[offset_of(p.c, batch, i, j)];
-    result = adds_steps ? result + sum : sum;
+    T* const result = at<T>(c, steps.first, rows.first) + offset_of(p.c, batch, i, j);
+    if (adds_steps) {
+      V::template reduce<Add, Add>(result, sum);
+    } else {
+      V::template reduce<Add, Assign>(result, sum);
+    }
   }
 }
 
@@ -122,7 +143,7 @@ LF_DEVICE void copy_one(char* to, const char* from) {
 }  // namespace lf
 
 extern "C" __global__ void strided_copy(const lf::Copy __grid_constant__ copy) {
-  const lf::Team team = lf::this_grid();
+  const auto team = lf::this_grid();
   for (lf::Index item = team.rank; item < copy.elements; item += team.size) {
     char* to = copy.to;
     const char* from = copy.from;
@@ -139,5 +160,13 @@ extern "C" __global__ void strided_copy(const lf::Copy __grid_constant__ copy) {
     } else {
       lf::copy_one<lf::Index>(to, from);
     }
+  }
+}
+
+extern "C" __global__ void upload_sizes(const lf::Upload __grid_constant__ upload) {
+  const auto team = lf::this_grid();
+  for (lf::Index item = team.rank; item < upload.steps * upload.rows; item += team.size) {
+    const lf::Index t = item / upload.rows;
+    *lf::at<lf::Index>(upload.to, t, item % upload.rows) = upload.values[t];
   }
 }

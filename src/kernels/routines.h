@@ -188,4 +188,58 @@ LF_ROUTINE void order(Matrix<T> keys, Matrix<Index> positions, [[maybe_unused]] 
 #endif
 }
 
+#ifdef LF_DEVICE
+
+/// The first position from `first` up to `last` whose key is not below `query`.
+LF_ROUTINE Index lower_bound(Matrix<Index> keys, Index first, Index last, Index query) {
+  while (first < last) {
+    const Index middle = (first + last) / 2;
+    if (keys(0, middle) < query) {
+      first = middle + 1;
+    } else {
+      last = middle;
+    }
+  }
+  return first;
+}
+
+/// Each key moves up by the number of smaller ones in the other run of its pair.
+template <class V, int N, int K, Index Length, class Run>
+LF_ROUTINE void merge(Matrix<Index> keys, Matrix<Index> merged, Index column, const Run& /*run*/) {
+  const Index pair = column - column % (2 * Length);
+  const Index other = minimum((column / Length ^ 1) * Length, N);
+  const Index key = keys(0, column);
+  const Index smaller = lower_bound(keys, other, minimum(other + Length, N), key) - other;
+  merged(0, pair + column % Length + smaller) = key;
+}
+
+template <class V, int N, int K, class Run>
+LF_ROUTINE void search(Matrix<Index> keys, Matrix<Index> queries, Matrix<Index> counts,
+                       Index column, const Run& /*run*/) {
+  counts(0, column) = lower_bound(keys, 0, N, queries(0, column));
+}
+
+/// One call gives one element of the result. `How` is a loopfuse::Combine.
+template <class V, int N, int K, int How, class T, class Run>
+LF_ROUTINE void segments(Matrix<T> rows, Matrix<Index> order, Matrix<Index> starts,
+                         Matrix<T> result, Index element, const Run& /*run*/) {
+  constexpr int kAdd = 1, kMax = 2, kMultiply = 3;
+  const Index row = element / K;
+  const Index column = element % K;
+  const T lowest = T(0.5) != 0 ? T(-infinity()) : T(-kLargestIndex);
+  T total = How == kMax ? lowest : T(How == kMultiply);
+  const Index last = starts(0, row + 1);
+#pragma unroll 8
+  for (Index i = starts(0, row); i < last; ++i) {
+    const T term = rows(order(0, i), column);
+    total = How == kAdd        ? total + term
+            : How == kMax      ? maximum(total, term)
+            : How == kMultiply ? total * term
+                               : term;
+  }
+  result(row, column) = total;
+}
+
+#endif
+
 }  // namespace lf

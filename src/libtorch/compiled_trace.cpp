@@ -28,7 +28,6 @@ Resources resources_for(const CompiledTrace& compiled, Tensors& memory) {
             .open_host_call = open};
   }
   GpuQueue queue = torch_gpu_queue(compiled.device.index());
-  queue.graph_steps = compiled.graph_steps.value_or(queue.graph_steps);
   queue.allocate = [&compiled, &memory](int64_t bytes) {
     memory.push_back(at::empty({bytes}, at::TensorOptions(compiled.device).dtype(at::kByte)));
     return static_cast<char*>(memory.back().data_ptr());
@@ -46,9 +45,11 @@ Tensors for_kernel(Tensors tensors, const CompiledTrace& compiled) {
   for (at::Tensor& tensor : tensors) {
     tensor = resolved(converted(tensor, compiled.device, kernel_dtype(tensor.scalar_type())));
   }
+  const std::set<int> sizes = compiled.executable->size_inputs();
   for (const Number& number : compiled.executable->numbers()) {
+    const at::Device device = sizes.contains(std::ssize(tensors)) ? at::kCPU : compiled.device;
     const auto as_tensor = [&]<class T>(T value) {
-      return at::scalar_tensor(value, at::TensorOptions(compiled.device).dtype<T>());
+      return at::scalar_tensor(value, at::TensorOptions(device).dtype<T>());
     };
     tensors.push_back(std::visit(as_tensor, number));
   }

@@ -13,7 +13,6 @@ struct CompiledTrace {
   std::shared_ptr<const Trace> trace;
   at::Device device;
   int64_t steps = 0;
-  std::optional<int64_t> graph_steps = {};  // for a trial; see GpuQueue
 
   [[nodiscard]] at::Tensor allocate_tape(const Tensors& inputs) const;
 

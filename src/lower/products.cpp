@@ -83,6 +83,10 @@ Value attention(const Arguments& c) {
   Value scores = product(query, transpose(key)) * c.as("scale", query.dtype(), usual_scale);
   if (c.flag("is_causal")) {
     const Shape pairs{query.size(-2), key.size(-2)};
+    // This one aligns the last query with the last key, and the others the first with the first.
+    if (c.op() == "_scaled_dot_product_flash_attention" && pairs[0] != pairs[1]) {
+      c.refuse("a causal mask that is not square");
+    }
     scores =
         where(positions(c.graph(), pairs, 1) <= positions(c.graph(), pairs, 0), scores, -kInfinity);
   }

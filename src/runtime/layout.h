@@ -45,7 +45,8 @@ struct StridedCopy {
   char* to;
   const char* from;
   int64_t element_bytes;
-  std::vector<Axis> axes;  // outermost first
+  std::vector<Axis> axes;    // outermost first
+  bool is_of_sizes = false;  // of an extent's values, which are in the host's memory on any device
 };
 
 /// The copy of some steps and rows of `node`. Each layout's `data` is its first element.

@@ -12,28 +12,8 @@ struct Ports {
   std::vector<Layout> outputs;
 };
 
-inline int64_t bytes_of(const Slot& slot) { return slot.elements * size_of(slot.dtype); }
-
-inline bool is_port(const Slot& slot) {
-  return slot.storage == Storage::Input || slot.storage == Storage::Output;
-}
-
-inline const Port& port_of(const Loop& loop, const Slot& slot) {
-  return (slot.storage == Storage::Input ? loop.inputs : loop.outputs)[slot.link];
-}
-
 inline const Layout& layout_of(const Ports& ports, const Slot& slot) {
   return (slot.storage == Storage::Input ? ports.inputs : ports.outputs)[slot.link];
-}
-
-inline bool is_shared(const Loop& loop, const Slot& slot) {
-  return is_port(slot) ? port_of(loop, slot).level == Level::Shared
-                       : slot.storage == Storage::Shared;
-}
-
-inline bool is_per_step(const Loop& loop, const Slot& slot) {
-  return is_port(slot) ? port_of(loop, slot).level == Level::Step
-                       : slot.storage == Storage::Chunk || slot.storage == Storage::Carry;
 }
 
 }  // namespace loopfuse

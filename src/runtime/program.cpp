@@ -6,8 +6,8 @@
 namespace loopfuse {
 namespace {
 
-/// Whether recomputing is quicker than a tape: the step does little work on a state that is much
-/// larger than its inputs and outputs, so it would wait for memory.
+/// Whether a CPU recomputes faster than it reads a tape: the step does little work on a state that
+/// is much larger than its inputs and outputs, so it would wait for memory.
 bool prefers_recomputing(const Prepared& prepared, const Footprint& footprint) {
   constexpr int64_t kOperationsPerByte = 20;  // about what a core does while memory moves a byte
   constexpr int64_t kCachedBytesPerStep = 32 << 10;  // a level 1 cache
@@ -68,7 +68,8 @@ Program::Program(const Backend& backend, const Loop& lowered, const PortSet& wan
       prepared_(prepare(lowered, wanted, given_rows)),
       forward_(make_kernel(backend, forward_loop(prepared_))),
       has_checkpoints_(!prepared_.tape.empty() &&
-                       (low_memory || prefers_recomputing(prepared_, forward_->footprint()))) {
+                       (low_memory || (!backend.is_gpu() &&
+                                       prefers_recomputing(prepared_, forward_->footprint())))) {
   const NodeSet active = influenced_by(prepared_.loop, wanted);
   for (const Port& port : prepared_.loop.outputs) {
     differentiable_.push_back(active[port.node]);

@@ -56,9 +56,7 @@ struct GpuQueue {
   void* cublas = nullptr;
   /// Device memory, which must stay valid for the work that the run puts on `stream`.
   std::function<char*(int64_t bytes)> allocate = {};
-  // Both are estimates, not measurements.
-  int64_t chunk_bytes = 64 << 20;  // roughly how much memory the steps of one chunk may take
-  int64_t graph_steps = 32;        // in each replay of a CUDA graph
+  int64_t chunk_bytes = 256 << 20;  // roughly how much memory the steps of one chunk may take
 };
 
 /// A host call of a kernel. Numbers are positions in the recording that the kernel was made from.

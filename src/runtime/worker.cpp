@@ -41,7 +41,12 @@ void Worker::end() {
   flush_outputs(Level::Row, 0, 1);
 }
 
-bool Worker::is_staged(const Slot& slot) const {
+bool Worker::holds_sizes(size_t index) const {
+  return std::ranges::count(schedule_.extent_slots, static_cast<int>(index)) > 0;
+}
+
+bool Worker::is_staged(size_t index) const {
+  const Slot& slot = slots_[index];
   const Layout& layout = layout_of(ports_, slot);
   const bool is_written_by_every_row = slot.storage == Storage::Output && layout.row == 0 &&
                                        partition_.rows > 1 && !is_shared(schedule_.loop, slot);
@@ -55,7 +60,7 @@ void Worker::bind_ports(Level level, int64_t first, int64_t steps) {
       continue;
     }
     const Layout& tensor = layout_of(ports_, slot);
-    const bool is_copied = is_staged(slot);
+    const bool is_copied = is_staged(i);
     const lf::Array array =
         is_copied ? own_[i] : lf::Array{tensor.at(first, first_row_), tensor.step, tensor.row};
     arrays_[i] = is_backward_ ? reversed(array, steps) : array;
@@ -73,7 +78,7 @@ void Worker::flush_outputs(Level level, int64_t first, int64_t steps) const {
     }
     const Layout& tensor = layout_of(ports_, slot);
     const bool has_rows = tensor.row != 0;  // if not, the first row writes for all
-    if (tensor.data != nullptr && is_staged(slot) && (has_rows || first_row_ == 0)) {
+    if (tensor.data != nullptr && is_staged(i) && (has_rows || first_row_ == 0)) {
       transfer(i, first, steps, has_rows ? rows_ : 1);
     }
   }
@@ -96,8 +101,10 @@ void Worker::transfer(size_t slot, int64_t first, int64_t steps, int64_t rows) c
   const Layout own{own_[slot].data, own_[slot].step, own_[slot].row};
   Layout tensor = layout_of(ports_, port);
   tensor.data = tensor.at(first, first_row_);
-  perform(port.storage == Storage::Input ? copy_of(own, tensor, node, steps, rows)
-                                         : copy_of(tensor, own, node, steps, rows));
+  StridedCopy copy = port.storage == Storage::Input ? copy_of(own, tensor, node, steps, rows)
+                                                    : copy_of(tensor, own, node, steps, rows);
+  copy.is_of_sizes = holds_sizes(slot);
+  perform(copy);
 }
 
 void Worker::save_carries(const std::vector<Layout>& checkpoints, int64_t entry) const {

@@ -52,7 +52,9 @@ class Worker {
   virtual void run_chunk(int64_t steps) = 0;
   virtual void perform(const StridedCopy& copy) const = 0;
   /// Whether a port goes through working memory.
-  [[nodiscard]] virtual bool is_staged(const Slot& slot) const;
+  [[nodiscard]] virtual bool is_staged(size_t index) const;
+
+  [[nodiscard]] bool holds_sizes(size_t index) const;
 
   /// Points `arrays_` at some steps of the ports of one level, and copies staged inputs in.
   void bind_ports(Level level, int64_t first, int64_t steps);

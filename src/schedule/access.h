@@ -14,6 +14,8 @@ struct Access {
   /// More terms of the offset, which only a run knows. Their sum could not be taken apart again.
   Ints sized_offsets = {};
 
+  bool operator==(const Access&) const = default;
+
   void advance(int64_t elements, const Extents& extents) {
     if (is_sized(extents, elements)) {
       sized_offsets.push_back(elements);

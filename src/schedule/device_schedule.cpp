@@ -10,129 +10,98 @@ namespace {
 
 using Kind = DeviceTask::Kind;
 
-// Estimates, not measurements: past these, one block should be slower than a launch per task.
-constexpr int64_t kMostResidentMultiplies = 1 << 17;
-constexpr int64_t kMostResidentElements = 1 << 14;
-constexpr int64_t kMostResidentThreads = 512;  // leaves each 128 of a block's 65,536 registers
+/// A kernel serves every batch size. Where the choice must be made first, it is made for this one.
+constexpr int64_t kUsualRows = 32;
+constexpr int64_t kManyRows = 1 << 12;
 
-ThreadMap map_nest(const Schedule& schedule, const Nest& nest) {
-  return map_threads(schedule, nest, NestWalk(schedule, nest).loops());
+/// Whether the matrices of all rows and steps make one.
+bool stacks_rows(const lf::Product& p) {
+  return p.mode == lf::ProductMode::Packed || p.mode == lf::ProductMode::Sum;
 }
 
-ThreadMap map_product(const lf::Product& p) {
-  return {.spreads_steps = p.mode != lf::ProductMode::Add && p.mode != lf::ProductMode::Sum,
-          .spreads_rows = p.mode != lf::ProductMode::Sum,
-          .items = p.batch * (p.mode == lf::ProductMode::Pack ? p.k : p.m) * p.n};
+/// cuBLAS wastes most of its tiles on small matrices.
+bool gains_from_cublas(const lf::Product& p) {
+  constexpr int64_t kShortestSide = 32;
+  if (stacks_rows(p)) {
+    return true;
+  }
+  // Steps that add into one result take a call each, unless each is a single term.
+  constexpr int64_t kWorthOneCall = 1 << 18;
+  const bool calls_each_step = p.mode == lf::ProductMode::Add && p.k > 1;
+  return p.mode != lf::ProductMode::Pack && std::min(p.m, p.n) >= kShortestSide &&
+         (!calls_each_step || p.batch * p.m * p.n * p.k >= kWorthOneCall);
 }
 
-ThreadMap map_routine(const Schedule& schedule, RoutineCall call) {
-  const Node& node = schedule.loop.graph[call.node];
-  return {.items = node.shape[0] * columns_of(schedule.loop.graph, node, Dialect::Cuda)};
+/// Whether the matrices of a product lie alike at every step.
+bool has_fixed_places(const Schedule& schedule, const DeviceTask& task, Phase phase) {
+  const auto& offsets = std::get<ProductCall>(schedule.in(phase)[task.index]).sized_offsets;
+  return task.sized != Level::Step && offsets[0].empty() && offsets[1].empty();
 }
 
-std::vector<lf::Product> step_products(const Schedule& schedule) {
-  std::vector<lf::Product> products;
-  for (const Task& task : schedule.in(Phase::Step)) {
-    if (const auto* call = std::get_if<ProductCall>(&task)) {
-      products.push_back(call->product);
+bool may_fault(const Loop& loop) {
+  const NodeSet live = live_nodes(loop);
+  for (Id id = 0; id < count_of(live); ++id) {
+    const Node& node = loop.graph[id];
+    const bool checks_pivots = node.op == Op::Cholesky || (node.op == Op::Lu && node.attributes[0]);
+    const bool checks_divisor = divides_integers(node) && !has_safe_divisor(loop.graph, node);
+    if (live[id] && (node.op == Op::CheckIndex || checks_divisor || checks_pivots)) {
+      return true;
     }
   }
-  return products;
+  return false;
 }
 
-/// Whether a row's step is small, and writes nothing that rows share.
-bool fits_one_block(const Schedule& schedule) {
-  int64_t multiplies = 0;
-  for (const Task& task : schedule.in(Phase::Step)) {
-    bool fits = false;
-    if (const auto* nest = std::get_if<Nest>(&task)) {
-      fits = element_count(nest->domain) <= kMostResidentElements &&
-             map_nest(schedule, *nest).spreads_rows;
-    } else if (const auto* call = std::get_if<ProductCall>(&task)) {
-      const lf::Product& p = call->product;
-      multiplies += p.batch * p.m * p.n * p.k;
-      fits = multiplies <= kMostResidentMultiplies && map_product(p).spreads_rows;
-    } else if (const auto* routine = std::get_if<RoutineCall>(&task)) {
-      fits = map_routine(schedule, *routine).items <= kMostResidentThreads;
-    }
-    if (!fits) {
-      return false;
-    }
+bool is_per_element(const Schedule& schedule, const DeviceTasks& step) {
+  if (step.size() != 1 || step[0].kind != Kind::Nest || !step[0].map.spreads_rows ||
+      step[0].sized == Level::Step) {
+    return false;
   }
-  return true;
+  const Nest& nest = std::get<Nest>(schedule.in(Phase::Step)[step[0].index]);
+  return keeps_to_itself(schedule, nest, NestWalk(schedule, nest).loops());
 }
 
-/// Weights that do not fit stay in global memory.
-void keep_weights(DeviceSchedule& device, const Schedule& schedule, DeviceLimits limits) {
-  for (const lf::Product& p : step_products(schedule)) {
-    const int64_t elements = p.batch * p.k * p.n;
-    const int64_t bytes = round_up(elements * p.element_bytes, sizeof(double));
-    const bool is_new_weight =
-        p.mode == lf::ProductMode::Packed && !device.kept.contains(p.b.array);
-    if (is_new_weight && device.shared_bytes + bytes <= limits.shared_bytes) {
-      device.kept[p.b.array] = {device.shared_bytes, elements};
-      device.shared_bytes += bytes;
+void choose_recurrence(DeviceSchedule& device, const Schedule& schedule, DeviceLimits limits) {
+  const DeviceTasks& step = device.in(Phase::Step);
+  device.is_per_element = is_per_element(schedule, step);
+  if (device.is_per_element) {
+    return;
+  }
+  device.launched_cost = cost_of_launches(schedule, step, limits);
+  for (const auto reside : {reside_in_block, reside_in_crew}) {
+    std::optional<Residence> residence = reside(schedule, step, limits);
+    if (!residence) {
+      continue;
+    }
+    const StepCost cost = cost_of(*residence, schedule, step, limits);
+    const bool is_ever_best = cost.cycles(1) < device.launched_cost.cycles(1);
+    if (is_ever_best &&
+        (!device.residence || cost.cycles(kUsualRows) < device.resident_cost.cycles(kUsualRows))) {
+      device.residence = std::move(residence);
+      device.resident_cost = cost;
     }
   }
+  // A crew may turn out not to fit, if other programs have some of the GPU.
+  device.has_step_kernels =
+      !device.residence || device.residence->blocks > 1 || !schedule.loop.graph.extents().empty() ||
+      device.launched_cost.cycles(kManyRows) < device.resident_cost.cycles(kManyRows);
 }
 
-/// Deals the columns of the step's weights out among the processors, if all of them fit.
-void divide_weights(DeviceSchedule& device, const Schedule& schedule, DeviceLimits limits) {
-  std::map<int, DividedWeight> weights;
-  int64_t bytes = 0;
-  for (const lf::Product& p : step_products(schedule)) {
-    if (p.mode != lf::ProductMode::Packed || p.batch * p.m != 1) {
-      return;
-    }
-    const int64_t columns = ceil_div(p.n, limits.processors);
-    if (weights.try_emplace(p.b.array, DividedWeight{bytes, p.k, p.n, columns}).second) {
-      bytes += round_up(columns * p.k * p.element_bytes, sizeof(double));
-    }
+/// The threads that one row and step of a task may count on.
+int64_t available_threads(const DeviceSchedule& device, const ThreadMap& map, Phase phase) {
+  constexpr int64_t kWholeGpu = 1 << 16;
+  if (phase == Phase::Step && device.residence) {
+    return device.residence->blocks * device.residence->threads;
   }
-  if (bytes <= limits.shared_bytes) {
-    device.divided = std::move(weights);
-    device.shared_bytes = bytes;
-  }
+  const bool has_rows = map.spreads_rows && phase != Phase::Setup && phase != Phase::Finish;
+  const bool has_steps = map.spreads_steps && takes_many_steps(phase);
+  return has_steps ? kWarpThreads : kWholeGpu / (has_rows ? kUsualRows : 1);
 }
 
-bool may_fault(const Node& node) {
-  const bool checks_pivots = node.op == Op::Cholesky || (node.op == Op::Lu && node.attributes[0]);
-  return node.op == Op::CheckIndex || divides_integers(node) || checks_pivots;
-}
-
-void add_nest(DeviceSchedule& device, const Schedule& schedule, Phase phase, int index) {
-  std::vector<DeviceTask>& tasks = device.tasks[static_cast<size_t>(phase)];
-  const Nest& nest = std::get<Nest>(schedule.in(phase)[index]);
-  int64_t cleared = 0;
-  for (const Store& store : nest.stores) {
-    cleared = std::max(cleared, store.clears ? schedule.slots[store.target.slot].elements : 0);
-  }
-  if (cleared > 0) {
-    tasks.push_back({Kind::Clears, task_name(phase, index) + "_clear", index, {.items = cleared}});
-  }
-  tasks.push_back({Kind::Nest, task_name(phase, index), index, map_nest(schedule, nest)});
-  for (const Id id : nest.nodes) {
-    device.may_fault = device.may_fault || may_fault(schedule.loop.graph[id]);
-  }
-}
-
-/// On a GPU, packed weights are plain row-major matrices.
-lf::Product with_dense_packing(lf::Product p) {
-  if (p.mode == lf::ProductMode::Packed) {
-    p.b = {p.b.array, 0, p.k * p.n, p.n, 1};
-  }
-  return p;
-}
-
-void choose_recurrence(DeviceSchedule& device, bool is_resident) {
-  const std::vector<DeviceTask>& step = device.in(Phase::Step);
-  if (step.size() == 1 && step[0].map.keeps_to_itself) {
-    device.recurrence = Recurrence::PerElement;
-  } else if (is_resident && !step.empty()) {
-    device.recurrence = Recurrence::BlockResident;
-    for (const DeviceTask& task : step) {
-      const int64_t wanted = round_up(task.map.threads(1, 1), kWarpThreads);
-      device.resident_threads = std::clamp(wanted, device.resident_threads, kMostResidentThreads);
+void note_stacked_ports(DeviceSchedule& device, const Schedule& schedule, const lf::Product& p) {
+  for (const int index : {p.a.array, p.b.array, p.c.array}) {
+    const Slot& slot = schedule.slots[index];
+    if (is_port(slot) && is_per_step(schedule.loop, slot)) {
+      device.stacked_ports.insert(index);
     }
   }
 }
@@ -141,36 +110,25 @@ void choose_recurrence(DeviceSchedule& device, bool is_resident) {
 
 DeviceSchedule schedule_for_device(const Schedule& schedule, DeviceLimits limits,
                                    bool (&suits_cublas)(const lf::Product&)) {
-  DeviceSchedule device;
-  const bool is_resident = fits_one_block(schedule);
-  if (is_resident) {
-    keep_weights(device, schedule, limits);
-  } else if (!has_host_calls_per_step(schedule.loop)) {
-    divide_weights(device, schedule, limits);
-  }
-
+  DeviceSchedule device{.may_fault = may_fault(schedule.loop)};
   for (int number = 0; number < count_of(schedule.tasks); ++number) {
     const auto phase = static_cast<Phase>(number);
-    for (int index = 0; index < count_of(schedule.in(phase)); ++index) {
-      const Task& task = schedule.in(phase)[index];
-      const std::string name = task_name(phase, index);
-      std::vector<DeviceTask>& tasks = device.tasks[number];
-      if (const auto* call = std::get_if<ProductCall>(&task)) {
-        const lf::Product p = with_dense_packing(call->product);
-        const bool in_block = is_resident && phase == Phase::Step;
-        const bool by_cublas = !in_block && p.mode != lf::ProductMode::Pack && suits_cublas(p);
-        tasks.push_back({by_cublas ? Kind::Cublas : Kind::Product, name, index, map_product(p), p});
-      } else if (const auto* routine = std::get_if<RoutineCall>(&task)) {
-        tasks.push_back({Kind::Routine, name, index, map_routine(schedule, *routine)});
-        device.may_fault = device.may_fault || may_fault(schedule.loop.graph[routine->node]);
-      } else if (const auto* host = std::get_if<HostCall>(&task)) {
-        tasks.push_back({Kind::Host, name, host->number});
-      } else {
-        add_nest(device, schedule, phase, index);
+    device.tasks[number] = list_device_tasks(schedule, phase);
+    for (DeviceTask& task : device.tasks[number]) {
+      const lf::Product& p = task.product;
+      task.by_cublas = task.kind == Kind::Product && has_fixed_places(schedule, task, phase) &&
+                       gains_from_cublas(p) && suits_cublas(p);
+      if (task.by_cublas && takes_many_steps(phase) && stacks_rows(p)) {
+        note_stacked_ports(device, schedule, p);
       }
     }
   }
-  choose_recurrence(device, is_resident);
+  choose_recurrence(device, schedule, limits);
+  for (int number = 0; number < count_of(schedule.tasks); ++number) {
+    for (DeviceTask& task : device.tasks[number]) {
+      task.map.share_terms(available_threads(device, task.map, static_cast<Phase>(number)));
+    }
+  }
 
   for (int index = 0; index < count_of(schedule.slots); ++index) {
     const Slot& slot = schedule.slots[index];
@@ -178,11 +136,32 @@ DeviceSchedule schedule_for_device(const Schedule& schedule, DeviceLimits limits
       device.slots.push_back(index);
     }
     if (slot.used && has_copy_per_row(slot)) {
-      const ThreadMap map{.spreads_rows = false, .items = slot.elements};
+      ThreadMap map{
+          .spreads_steps = false, .spreads_rows = false, .items = slot.elements, .folds = true};
+      map.share_terms(available_threads(device, map, Phase::Finish));
       device.row_sums.push_back({Kind::RowSum, text("total_{}", slot.link), index, map});
     }
   }
   return device;
+}
+
+std::string print(const DeviceSchedule& device) {
+  std::string listing =
+      device.is_per_element ? "a thread takes an element through the steps\n" : "";
+  if (const std::optional<Residence>& residence = device.residence) {
+    listing += text(
+        "a crew of {} blocks of {} threads takes a row through the steps, with {} barriers\n",
+        residence->blocks, residence->threads, std::ranges::count(residence->waits, Wait::Crew));
+  }
+  for (const DeviceTasks& tasks : device.tasks) {
+    for (const DeviceTask& task : tasks) {
+      const ThreadMap& map = task.map;
+      listing += task.by_cublas ? text("{}: cuBLAS\n", task.name)
+                                : text("{}: {} threads of {} terms\n", task.name, map.threads(1, 1),
+                                       ceil_div(map.terms, map.lanes));
+    }
+  }
+  return listing;
 }
 
 }  // namespace loopfuse

@@ -15,6 +15,7 @@ class JobLister {
  public:
   JobLister(Schedule& schedule, Dialect dialect)
       : schedule_(schedule),
+        dialect_(dialect),
         folds_(dialect == Dialect::Cpu && schedule.loop.graph.extents().empty()),
         loop_(schedule.loop),
         graph_(loop_.graph),
@@ -24,7 +25,7 @@ class JobLister {
     const NodeSet live = live_nodes(loop_);
     users_ = users_of(loop_, live);
     absorb_producers(live);
-    phases_ = assign_phases(loop_);
+    phases_ = assign_phases(loop_, dialect_);
     accesses_.resize(graph_.size());
     place_in_outputs();
     for (Id id = 0; id < count_of(live); ++id) {
@@ -405,25 +406,62 @@ class JobLister {
     return kByLevel[static_cast<int>(level)];
   }
 
+  /// An operand of a product, with its summed axis outermost and no gaps. It is copied if need be.
+  lf::Matrices stacked(Phase phase, Id operand, int summed_axis, Level level) {
+    const Node& node = graph_[operand];
+    const Access& access = in_memory(operand);
+    const int free_axis = 2 * node.rank() - 3 - summed_axis;
+    const int64_t row_elements = schedule_.slots[access.slot].elements;
+    const int64_t terms = node.shape[summed_axis];
+    if (node.level == level && (node.shape[free_axis] == 1 || access.strides[free_axis] == 1) &&
+        (terms == 1 || access.strides[summed_axis] * terms == row_elements)) {
+      return matrices(access);
+    }
+    Access copy{.slot = add_slot(Storage::Row, node),
+                .strides = Ints(node.rank(), node.shape[free_axis])};
+    copy.strides[free_axis] = 1;
+    copy.strides[summed_axis] = node.elements() / terms;
+    add_store(phase, {.value = operand, .target = copy});
+    return matrices(copy);
+  }
+
+  /// Adds a product over all rows and steps in one call of cuBLAS, as one long sum.
+  void add_stacked_product(Phase phase, const Node& node, const Access& total, Level level) {
+    lf::Product product = describe(node, lf::ProductMode::Sum, matrices(total));
+    product.a = stacked(phase, node.operands[0], node.rank() - 1, level);
+    product.b = stacked(phase, node.operands[1], node.rank() - 2, level);
+    add_product(phase, product, node);
+  }
+
   void visit_total(Id id) {
     const Node& node = graph_[id];
     const auto from = static_cast<Level>(node.attributes[0]);
     const bool is_shared = node.level == Level::Shared;
     Access target = give_home(id);
     schedule_.slots[target.slot].used = true;
+    Access by_terms = target;
     if (is_shared) {
-      target.slot = add_slot(Storage::Partial, node, target.slot);
+      const int total = target.slot;
+      target.slot = add_slot(Storage::Partial, node, total);
+      // On a GPU only the single terms go into a copy for each row.
+      by_terms.slot =
+          dialect_ == Dialect::Cuda ? add_slot(Storage::Partial, node, total) : target.slot;
     } else {
       add_store(Phase::Begin, {.value = full_like(loop_.value(id), 0).id(), .target = target});
     }
     for (const Id term : node.operands) {
       const Node& added = graph_[term];
-      const Phase phase = from == Level::Row ? Phase::End : phase_of_use(term, from);
+      Phase phase = from == Level::Row ? Phase::End : phase_of_use(term, from);
+      if (dialect_ == Dialect::Cuda && absorbed_[term] && is_shared && phase == Phase::Step) {
+        phase = Phase::Behind;  // so that the recurrence writes nothing that rows share
+      }
       if (!absorbed_[term]) {
-        schedule_.slots[target.slot].by_terms = is_shared;
-        add_store(phase, {.value = term, .target = target, .combine = Combine::Add});
+        schedule_.slots[by_terms.slot].by_terms = is_shared;
+        add_store(phase, {.value = term, .target = by_terms, .combine = Combine::Add});
       } else if (added.op != Op::Matmul) {
         store_placed(phase, added, target, /*clears=*/false);
+      } else if (dialect_ == Dialect::Cuda && is_shared) {
+        add_stacked_product(phase, added, target, from);
       } else {
         const lf::Product product = describe(
             added, is_shared ? lf::ProductMode::Sum : lf::ProductMode::Add, matrices(target));
@@ -456,6 +494,7 @@ class JobLister {
   }
 
   Schedule& schedule_;
+  Dialect dialect_;
   bool folds_;  // cuBLAS takes plain matrices, GPU threads share no sum, and folds are fixed
   Loop& loop_;
   Graph& graph_;

@@ -1,8 +1,42 @@
 #include "schedule/nest_walk.h"
 
 #include <algorithm>
+#include <cstdlib>
 
 namespace loopfuse {
+namespace {
+
+/// Whether two iterations of `loop` write different elements, whatever the other loops do. They do
+/// if finer loops stay within one stride, and coarser ones jump over all of this loop's reach.
+bool separates(const Access& target, const Ints& extents, int loop) {
+  const int64_t stride = std::abs(target.strides[loop]);
+  int64_t finer_reach = 0;
+  int64_t coarser_unit = 0;
+  for (int other = 0; other < count_of(extents); ++other) {
+    const int64_t other_stride = std::abs(target.strides[other]);
+    if (other_stride > stride) {
+      coarser_unit = std::gcd(coarser_unit, other_stride);
+    } else if (other != loop) {
+      finer_reach += other_stride * (extents[other] - 1);
+    }
+  }
+  const int64_t reach = finer_reach + stride * (extents[loop] - 1);
+  return finer_reach < stride && (coarser_unit == 0 || reach < coarser_unit);
+}
+
+/// Whether an iteration of `loop` has the elements that store number `store` writes to itself.
+bool owns(const Nest& nest, const NestLoops& loops, int store, int loop) {
+  if (nest.stores[store].combine == Combine::Assign && nest.stores[store].index < 0) {
+    return true;
+  }
+  const Access& target = loops.targets[store];
+  const auto agrees = [&](const Access& other) {
+    return other.slot != target.slot || other.strides[loop] == target.strides[loop];
+  };
+  return separates(target, loops.extents, loop) && std::ranges::all_of(loops.targets, agrees);
+}
+
+}  // namespace
 
 NestWalk::NestWalk(const Schedule& schedule, const Nest& nest, Dialect dialect)
     : schedule_(schedule),
@@ -49,6 +83,9 @@ void NestWalk::survey() {
     if (store.index >= 0) {
       note_index(store.index);
     }
+  }
+  sources_ = touched_;
+  for (const Store& store : nest_.stores) {
     touched_.push_back(target_of(store));
   }
   for (const Access& access : touched_) {
@@ -110,7 +147,7 @@ NestLoops NestWalk::loops() const {
   };
   NestLoops loops;
   std::ranges::transform(axes_, std::back_inserter(loops.extents), &Axis::extent);
-  std::ranges::transform(touched_, std::back_inserter(loops.touched), per_loop);
+  std::ranges::transform(sources_, std::back_inserter(loops.sources), per_loop);
   for (const Store& store : nest_.stores) {
     loops.targets.push_back(per_loop(target_of(store)));
   }
@@ -150,9 +187,17 @@ int64_t NestWalk::stride_along(const Access& access, int axis) const {
 
 bool NestWalk::is_divided_among_threads() const {
   const auto spans_nest = [&](const Store& store) { return held_from(store) == 0; };
-  return operations_of(nest_) >= kOperationsPerMember &&
-         std::ranges::none_of(nest_.stores, spans_nest) &&
-         map_threads(schedule_, nest_, loops()).spreads[0];
+  if (operations_of(nest_) < kOperationsPerMember ||
+      std::ranges::any_of(nest_.stores, spans_nest)) {
+    return false;
+  }
+  const NestLoops merged = loops();
+  for (int store = 0; store < count_of(nest_.stores); ++store) {
+    if (!owns(nest_, merged, store, 0)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 bool NestWalk::is_uniform(Id index) const {
@@ -164,7 +209,8 @@ bool NestWalk::is_uniform(Id index) const {
 }
 
 int NestWalk::held_from(const Store& store) const {
-  if (store.index >= 0 || store.combine == Combine::Assign || nest_.domain.empty()) {
+  if (store.index >= 0 || store.combine == Combine::Assign || nest_.domain.empty() ||
+      dialect_ != Dialect::Cpu) {
     return -1;
   }
   const Access target = target_of(store);
@@ -174,15 +220,15 @@ int NestWalk::held_from(const Store& store) const {
     return lane_axis_ < innermost() ? lane_axis_ + 1 : -1;
   }
   int axis = lane_axis_;
-  while (dialect_ == Dialect::Cpu && axis > 0 && stride_along(target, axis - 1) == 0) {
+  while (axis > 0 && stride_along(target, axis - 1) == 0) {
     --axis;
   }
   return folds || axis < innermost() ? axis : -1;
 }
 
 bool NestWalk::folds_together(const Store& store, int axis) const {
-  return dialect_ == Dialect::Cpu && held_from(store) == axis + 1 &&
-         lane_stride(target_of(store)) == 0 && axes_[axis].extent >= vector_lanes_;
+  return held_from(store) == axis + 1 && lane_stride(target_of(store)) == 0 &&
+         axes_[axis].extent >= vector_lanes_;
 }
 
 }  // namespace loopfuse

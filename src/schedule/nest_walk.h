@@ -19,6 +19,8 @@ class NestWalk {
   [[nodiscard]] const Nest& nest() const { return nest_; }
   [[nodiscard]] Dialect dialect() const { return dialect_; }
   [[nodiscard]] const std::set<int>& slots() const { return slots_; }
+  /// All that the nest reads, with one stride per axis of its domain.
+  [[nodiscard]] const std::vector<Access>& sources() const { return sources_; }
   /// The bytes of the widest element.
   [[nodiscard]] int64_t width() const { return width_; }
 
@@ -44,7 +46,7 @@ class NestWalk {
 
   [[nodiscard]] int64_t stride_along(const Access& access, int axis) const;
 
-  /// The outermost loop through which a reduction can run in a register, or -1.
+  /// The outermost loop through which a reduction can run in a vector, or -1.
   [[nodiscard]] int held_from(const Store& store) const;
   /// Whether the loop leaves one element of the store per iteration. Folding the lanes of many
   /// iterations together takes far fewer shuffles than folding each.
@@ -69,7 +71,8 @@ class NestWalk {
   const Nest& nest_;
   Dialect dialect_;
   std::set<Id> local_;
-  std::vector<Access> touched_;
+  std::vector<Access> sources_;
+  std::vector<Access> touched_;  // those, and the targets
   std::set<int> slots_;
   int64_t width_ = 4;
   std::vector<Axis> axes_;

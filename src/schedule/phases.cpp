@@ -14,15 +14,26 @@ NodeSet upstream_of(const Graph& graph, NodeSet reached) {
   return reached;
 }
 
-bool gains_from_stacking(const Graph& graph, const Node& node) {
-  return node.op == Op::Matmul && node.level == Level::Step &&
-         graph[node.operands[1]].level == Level::Shared &&
+bool gains_from_stacking(const Graph& graph, const Node& node, Dialect dialect) {
+  if (node.level != Level::Step) {
+    return false;
+  }
+  if (dialect == Dialect::Cuda) {
+    const bool is_heavy = node.op == Op::Matmul || node.op == Op::Sum || node.op == Op::Max ||
+                          node.kind() == OpKind::Routine;
+    // Steps of different sizes would take a launch each.
+    const auto has_fixed_size = [&](const Node& part) {
+      return level_of(graph.extents(), part.shape) != Level::Step;
+    };
+    return is_heavy && has_fixed_size(node) && has_fixed_size(graph[node.operands[0]]);
+  }
+  return node.op == Op::Matmul && graph[node.operands[1]].level == Level::Shared &&
          node.shape[node.rank() - 2] < kEnoughProductRows;
 }
 
 }  // namespace
 
-std::vector<Phase> assign_phases(const Loop& loop) {
+std::vector<Phase> assign_phases(const Loop& loop, Dialect dialect) {
   const Graph& graph = loop.graph;
   const NodeSet after_steps = downstream_of(
       graph, [&](Id id) { return graph[id].op == Op::Total || graph[id].op == Op::Final; });
@@ -34,13 +45,13 @@ std::vector<Phase> assign_phases(const Loop& loop) {
   }
   const NodeSet feeds_back = upstream_of(graph, next_states);
 
-  NodeSet input_products(graph.size());
+  NodeSet stacked_inputs(graph.size());
   for (Id id = 0; id < graph.size(); ++id) {
-    input_products[id] = gains_from_stacking(graph, graph[id]) && !recurrent[id];
+    stacked_inputs[id] = gains_from_stacking(graph, graph[id], dialect) && !recurrent[id];
   }
-  const NodeSet ahead = upstream_of(graph, input_products);
+  const NodeSet ahead = upstream_of(graph, stacked_inputs);
   const NodeSet behind = downstream_of(graph, [&](Id id) {
-    return gains_from_stacking(graph, graph[id]) && recurrent[id] && !feeds_back[id];
+    return gains_from_stacking(graph, graph[id], dialect) && recurrent[id] && !feeds_back[id];
   });
 
   std::vector<Phase> phases(graph.size(), Phase::Step);

@@ -4,6 +4,8 @@
 
 namespace loopfuse {
 
+enum class Dialect : uint8_t { Cpu, Cuda };
+
 /// When a value is computed. Ahead, Step and Behind alternate, one chunk of steps at a time.
 enum class Phase : uint8_t {
   Setup,   // once
@@ -23,6 +25,10 @@ constexpr std::string_view name_of(Phase phase) {
 
 constexpr bool is_per_step(Phase phase) { return phase >= Phase::Ahead && phase <= Phase::Behind; }
 
+constexpr bool takes_many_steps(Phase phase) {
+  return phase == Phase::Ahead || phase == Phase::Behind;
+}
+
 /// A product with fewer rows than this reuses its other operand too little, and gains from being
 /// stacked over several steps.
 inline constexpr int64_t kEnoughProductRows = 64;
@@ -35,7 +41,8 @@ inline bool has_weight(const Graph& graph, const Node& product) {
 }
 
 /// Hoists invariants out of the steps, and moves products with weights that are not on the
-/// recurrence ahead of it or behind it, where one product covers many steps.
-std::vector<Phase> assign_phases(const Loop& loop);
+/// recurrence ahead of it or behind it, where one product covers many steps. On a GPU, so
+/// goes all that is not elementwise: the recurrence keeps only a few of its processors busy.
+std::vector<Phase> assign_phases(const Loop& loop, Dialect dialect);
 
 }  // namespace loopfuse

@@ -6,6 +6,7 @@
 #include "ir/text.h"
 #include "schedule/groups.h"
 #include "schedule/jobs.h"
+#include "schedule/split_nests.h"
 
 namespace loopfuse {
 namespace {
@@ -73,6 +74,7 @@ class Fuser {
   void use_slot(int index, Phase phase) {
     Slot& slot = schedule_.slots[index];
     slot.used = true;
+    slot.is_read_behind = slot.is_read_behind || phase == Phase::Behind;
     if (slot.storage == Storage::Row && !writers_[index].empty()) {
       const Phase written = jobs_[writers_[index][0]].phase;
       if (is_per_step(written) && (written != Phase::Step || phase != Phase::Step)) {
@@ -161,6 +163,9 @@ Id skip_unit_reshapes(const Graph& graph, Id id) {
 Schedule make_schedule(Loop loop, Dialect dialect) {
   Schedule schedule{.loop = std::move(loop)};
   Fuser(schedule, dialect).run();
+  if (dialect == Dialect::Cuda) {
+    split_nests(schedule);
+  }
   return schedule;
 }
 

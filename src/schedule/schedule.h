@@ -9,8 +9,6 @@
 
 namespace loopfuse {
 
-enum class Dialect : uint8_t { Cpu, Cuda };
-
 enum class Storage : uint8_t {
   Input,
   Output,
@@ -30,6 +28,7 @@ struct Slot {
   int link = -1;          // the port of an Input or Output; the slot of a Partial's total
   bool by_terms = false;  // a Partial that takes one term at a time, and so loses precision
   bool used = false;
+  bool is_read_behind = false;
   std::string name = {};
 };
 
@@ -42,6 +41,11 @@ struct Store {
   Id index = -1;           // for a scatter: moves each element by this times `index_stride`
   int64_t index_stride = 0;
 };
+
+/// Whether it adds to what earlier steps or rows have left.
+inline bool is_total(const Store& store) {
+  return store.combine != Combine::Assign && !store.clears;
+}
 
 /// Loops over one shape, in which `nodes` stay in registers.
 struct Nest {
@@ -62,12 +66,24 @@ inline bool divides_integers(const Node& node) {
   return (node.op == Op::Div || node.op == Op::Mod) && node.dtype == DType::Int64;
 }
 
+inline bool has_safe_divisor(const Graph& graph, const Node& division) {
+  const Node& divisor = graph[division.operands[1]];
+  return divisor.op == Op::Constant && divisor.number != 0;
+}
+
 /// Into how many calls of a routine, one for each column, a matrix's work is divided.
 inline int64_t columns_of(const Graph& graph, const Node& routine, Dialect dialect) {
-  if (routine.op == Op::Order) {
-    return dialect == Dialect::Cpu ? 1 : graph[routine.operands[0]].shape[2];
+  switch (routine.op) {
+    case Op::Order:
+      return dialect == Dialect::Cpu ? 1 : graph[routine.operands[0]].shape[2];
+    case Op::Cholesky:
+    case Op::Lu:
+      return 1;
+    case Op::Segments:
+      return routine.shape[1] * routine.shape[2];
+    default:
+      return routine.shape[2];
   }
-  return routine.op == Op::Substitute || routine.op == Op::LuSolve ? routine.shape[2] : 1;
 }
 
 /// The least work for which a thread is woken to share one task: a few microseconds of one core,
@@ -108,6 +124,26 @@ struct Schedule {
     return tasks[static_cast<size_t>(phase)];
   }
 };
+
+inline int64_t bytes_of(const Slot& slot) { return slot.elements * size_of(slot.dtype); }
+
+inline bool is_port(const Slot& slot) {
+  return slot.storage == Storage::Input || slot.storage == Storage::Output;
+}
+
+inline const Port& port_of(const Loop& loop, const Slot& slot) {
+  return (slot.storage == Storage::Input ? loop.inputs : loop.outputs)[slot.link];
+}
+
+inline bool is_shared(const Loop& loop, const Slot& slot) {
+  return is_port(slot) ? port_of(loop, slot).level == Level::Shared
+                       : slot.storage == Storage::Shared;
+}
+
+inline bool is_per_step(const Loop& loop, const Slot& slot) {
+  return is_port(slot) ? port_of(loop, slot).level == Level::Step
+                       : slot.storage == Storage::Chunk || slot.storage == Storage::Carry;
+}
 
 /// The node that `id` equals element for element: it skips reshapes that only move unit axes.
 Id skip_unit_reshapes(const Graph& graph, Id id);

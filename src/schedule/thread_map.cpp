@@ -2,83 +2,65 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 namespace loopfuse {
-namespace {
 
-/// Whether two iterations of `loop` write different elements, whatever the other loops do. They do
-/// if finer loops stay within one stride, and coarser ones jump over all of this loop's reach.
-bool separates(const Access& target, const Ints& extents, int loop) {
-  const int64_t stride = std::abs(target.strides[loop]);
-  int64_t finer_reach = 0;
-  int64_t coarser_unit = 0;
-  for (int other = 0; other < count_of(extents); ++other) {
-    const int64_t other_stride = std::abs(target.strides[other]);
-    if (other_stride > stride) {
-      coarser_unit = std::gcd(coarser_unit, other_stride);
-    } else if (other != loop) {
-      finer_reach += other_stride * (extents[other] - 1);
-    }
+void ThreadMap::share_terms(int64_t available) {
+  constexpr int64_t kSectorLanes = 8;  // memory is read 32 bytes at a time
+  constexpr int64_t kTermsPerLane = 8;
+  if (!folds) {
+    return;
   }
-  const int64_t reach = finer_reach + stride * (extents[loop] - 1);
-  return finer_reach < stride && (coarser_unit == 0 || reach < coarser_unit);
+  const int64_t fewest = has_adjacent_terms ? std::max(kSectorLanes, terms / kTermsPerLane) : 1;
+  const int64_t most = spreads_steps ? std::min(terms, kWarpThreads) : kWarpThreads;
+  const int64_t wanted = std::min(std::max(available / items, fewest), most);
+  lanes = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(wanted)));
 }
 
-/// Whether an iteration of `loop` has the elements that store number `store` writes to itself.
-bool owns(const Nest& nest, const NestLoops& loops, int store, int loop) {
-  if (nest.stores[store].combine == Combine::Assign && nest.stores[store].index < 0) {
-    return true;
+ThreadMap map_threads(const Schedule& schedule, const Nest& nest, const NestLoops& loops,
+                      Phase phase) {
+  const Store& store = nest.stores.at(0);
+  const Slot& slot = schedule.slots[store.target.slot];
+  ThreadMap map{.spreads_steps = !(is_total(store) && takes_many_steps(phase)),
+                .spreads_rows = slot.storage != Storage::Partial || has_copy_per_row(slot)};
+  for (int loop = 0; loop < count_of(loops.extents); ++loop) {
+    const bool is_plain = store.combine == Combine::Assign && store.index < 0;
+    map.spreads.push_back(is_plain || loops.extents[loop] == 1 ||
+                          loops.targets[0].strides[loop] != 0);
+    (map.spreads.back() ? map.items : map.terms) *= loops.extents[loop];
   }
-  const Access& target = loops.targets[store];
-  const auto agrees = [&](const Access& other) {
-    return other.slot != target.slot || other.strides[loop] == target.strides[loop];
-  };
-  return separates(target, loops.extents, loop) && std::ranges::all_of(loops.targets, agrees);
-}
-
-bool is_elementwise(const Graph& graph, const Nest& nest, const NestLoops& loops) {
-  for (const Access& target : loops.targets) {
-    for (const Access& other : loops.touched) {
-      if (other.slot == target.slot &&
-          (other.offset != target.offset || other.strides != target.strides)) {
-        return false;
-      }
-    }
+  if (store.index < 0) {
+    map.folds = map.terms > 1 || !map.spreads_steps;
+    map.has_adjacent_terms = map.terms > 1 && !map.spreads.back();
+  } else if (!map.spreads_rows) {
+    // Every owner looks at every index, so more than fill a large GPU would only take longer.
+    constexpr uint64_t kMostThreads = 1 << 16;
+    const uint64_t targets = ceil_div(slot.elements, map.items);
+    map.owners = static_cast<int64_t>(
+        std::bit_floor(std::clamp<uint64_t>(kMostThreads / map.items, 1, targets)));
   }
-  return std::ranges::none_of(nest.nodes, [&](Id id) { return graph[id].op == Op::Gather; }) &&
-         std::ranges::none_of(nest.stores, [](const Store& s) { return s.clears || s.index >= 0; });
-}
-
-}  // namespace
-
-ThreadMap map_threads(const Schedule& schedule, const Nest& nest, const NestLoops& loops) {
-  const int innermost = count_of(loops.extents) - 1;
-  ThreadMap map{.spreads = std::vector<bool>(loops.extents.size(), true)};
-  bool suits_lanes = true;
-  for (int i = 0; i < count_of(nest.stores); ++i) {
-    const Store& store = nest.stores[i];
-    for (int loop = 0; loop <= innermost; ++loop) {
-      map.spreads[loop] = map.spreads[loop] && owns(nest, loops, i, loop);
-    }
-    const bool folds = store.index < 0 && loops.targets[i].strides.back() == 0;
-    suits_lanes = suits_lanes && (folds || owns(nest, loops, i, innermost));
-
-    const Slot& slot = schedule.slots[store.target.slot];
-    const bool is_total = store.combine != Combine::Assign && !store.clears;
-    const bool rows_share_it = slot.storage == Storage::Partial && !has_copy_per_row(slot);
-    map.spreads_steps = map.spreads_steps && !is_total;
-    map.spreads_rows = map.spreads_rows && !rows_share_it;
-  }
-  for (int loop = 0; loop <= innermost; ++loop) {
-    map.items *= map.spreads[loop] ? loops.extents[loop] : 1;
-  }
-  if (suits_lanes && !map.spreads[innermost]) {
-    const auto most = static_cast<uint64_t>(std::min(loops.extents.back(), kWarpThreads));
-    map.lanes = static_cast<int64_t>(std::bit_floor(most));
-  }
-  map.keeps_to_itself = map.spreads_rows && is_elementwise(schedule.loop.graph, nest, loops);
   return map;
+}
+
+bool keeps_to_itself(const Schedule& schedule, const Nest& nest, const NestLoops& loops) {
+  const auto is_written = [&](int slot) {
+    return std::ranges::count(loops.targets, slot, &Access::slot) > 0;
+  };
+  for (const Access& target : loops.targets) {
+    const auto differs = [&](const Access& other) {
+      return other.slot == target.slot && other != target;
+    };
+    if (std::ranges::any_of(loops.sources, differs) ||
+        std::ranges::any_of(loops.targets, differs)) {
+      return false;
+    }
+  }
+  const auto gathers_from_state = [&](Id id) {
+    const Node& node = schedule.loop.graph[id];
+    return node.op == Op::Gather && is_written(schedule.accesses[node.operands[0]].slot);
+  };
+  return std::ranges::none_of(nest.nodes, gathers_from_state) &&
+         std::ranges::none_of(nest.stores, [](const Store& s) { return s.clears || s.index >= 0; });
 }
 
 }  // namespace loopfuse

@@ -184,7 +184,10 @@ def loop_ring_with_a_delay_for_each_unit(xs, h, w):
 
 
 def loop_ring_that_is_gathered(xs, h, w):
-    ring, delays = xs[:35] * 0.5, torch.tensor([1, 30, 7, 35, 12]).expand(1, BATCH, WIDTH)
+    ring, delays = (
+        xs[:35] * 0.5,
+        torch.tensor([1, 30, 7, 35, 12], device=h.device).expand(1, BATCH, WIDTH),
+    )
     for t, x in enumerate(xs):
         ring[t % 35] = h
         h = cell(x, ring.clone().gather(0, (t - delays) % 35)[0], w)
@@ -251,7 +254,7 @@ def loop_positions_of_a_history(xs, h, w):
     history = h[:, None]
     for x in xs:
         length = history.shape[1]
-        ages = length - torch.arange(length, dtype=x.dtype)
+        ages = length - torch.arange(length, dtype=x.dtype, device=x.device)
         recalled = (history * (-ages / length).exp()[:, None]).sum(1)
         history = torch.cat([history, cell(x, recalled / length, w)[:, None]], dim=1)
     return history
@@ -262,7 +265,7 @@ def loop_whole_prefix_at_every_step(xs, h, w):
     sequence = h[:, None]
     for x in xs[:30]:
         length = sequence.size(1)
-        is_later = torch.ones(length, length, dtype=torch.bool).triu(1)
+        is_later = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
         scores = (sequence @ w @ sequence.mT).masked_fill(is_later, -torch.inf)
         mixed = scores.softmax(-1) @ sequence
         sequence = torch.cat([sequence, cell(x, mixed[:, -1], w)[:, None]], 1)
@@ -298,7 +301,7 @@ def loop_sliding_cache(xs, h, w):
 
 
 def loop_greedy_tokens(xs, h, w):
-    tokens = torch.zeros(BATCH, 1, dtype=torch.long)
+    tokens = h.new_zeros(BATCH, 1, dtype=torch.long)
     for x in xs:
         h = cell(x, w[tokens].mean(1) + h, w)
         tokens = torch.cat([tokens, h.argmax(1, keepdim=True)], 1)
@@ -373,8 +376,8 @@ def loop_over_several_histories_whose_sizes_are_close(xs, h, w):
 def loop_ranges_that_move(xs, h, w):
     states = [h]
     for t in range(1, len(xs)):
-        ages = torch.arange(t - 1, -1, -1, dtype=h.dtype)[:, None, None]
-        x = xs[torch.arange(t, t + 1)][0] + torch.arange(5 * t, 5 * (t + 1)).double().sin()
+        ages = torch.arange(t - 1, -1, -1, dtype=h.dtype, device=h.device)[:, None, None]
+        x = xs[torch.arange(t, t + 1)][0] + torch.arange(5 * t, 5 * (t + 1)).to(h).sin()
         states.append(cell(x, (torch.stack(states) * 0.9**ages).sum(0), w))
     return states
 

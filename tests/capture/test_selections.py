@@ -85,7 +85,7 @@ def loop_backwards_over_a_batch_that_grows(xs, h, w):
 
 
 def loop_with_a_mask_by_length(xs, h, w):
-    lengths, outputs = torch.tensor(LENGTHS[::-1]), []
+    lengths, outputs = torch.tensor(LENGTHS[::-1], device=h.device), []
     for t, x in enumerate(xs):
         active = t < lengths
         h = h.clone()
@@ -130,7 +130,7 @@ def loop_with_dropout_on_the_live_rows(xs, h, w):
 
 def loop_with_nan_in_the_padding(xs, h, w):
     is_padding = torch.arange(len(xs))[:, None] >= torch.tensor(LENGTHS)
-    xs, outputs = xs.masked_fill(is_padding[..., None], torch.nan), []
+    xs, outputs = xs.masked_fill(is_padding[..., None].to(xs.device), torch.nan), []
     for x, alive in zip(xs, SIZES):
         h = cell(x[:alive] @ w, h[:alive], w)
         outputs.append(h.sum(0))
@@ -146,7 +146,7 @@ def loop_with_elements_and_positions_of_a_mask(xs, h, w):
 
 
 def loop_with_indices_of_the_live_rows(xs, h, w):
-    lengths = torch.tensor(LENGTHS[::-1])
+    lengths = torch.tensor(LENGTHS[::-1], device=h.device)
     for t, x in enumerate(xs):
         rows = (t < lengths).nonzero().squeeze(1)
         h = h.index_copy(0, rows, cell(x[rows], h.index_select(0, rows), w))

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from workloads import SurrogateSpike
+
 
 class Leaky(nn.Module):
     def __init__(self, width):
@@ -40,3 +42,19 @@ class Lookup(nn.Module):
         for token in tokens:
             h = torch.tanh(h + self.table(token))
         return h
+
+
+class SpikingImages(nn.Module):
+    """So few neurons spike that one more is a large part of the result."""
+
+    def __init__(self, channels):
+        super().__init__()
+        self.feed = nn.Conv2d(channels, channels, 3, padding=1)
+
+    def forward(self, frames):
+        voltage, trains = torch.zeros_like(frames[0]), []
+        for frame in frames:
+            voltage = 0.5 * voltage + self.feed(frame)
+            trains.append(SurrogateSpike.apply(voltage - 1))
+            voltage = voltage * (1 - trains[-1].detach())
+        return torch.stack(trains)

@@ -1,12 +1,16 @@
 """Steps that mix `cuda` tensors with numbers and CPU tensors. For a GPU, or for host_device.py."""
 
 import math
+import os
 
 import pytest
+import test_histories
+import test_selections
 import torch
 
 import loopfuse
-from oracle import assert_same, outcome, randn
+from loop_cases import cases
+from oracle import assert_same, fusing, outcome, randn
 
 pytestmark = pytest.mark.filterwarnings("error::loopfuse.FallbackWarning")
 
@@ -70,12 +74,20 @@ def test_verify_draws_eagers_dropout_masks():
     assert verification.loops[0].fused
 
 
-def test_verify_uses_no_tf32():
-    def check_precision():
-        assert torch.backends.cudnn.conv.fp32_precision == "ieee"
+def precisions():
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    newer = [setting.fp32_precision == "tf32" for setting in (cudnn.conv, cudnn.rnn, matmul)]
+    return [*newer, cudnn.allow_tf32, matmul.allow_tf32]
 
-    loopfuse.verify(check_precision)
-    assert torch.backends.cudnn.conv.fp32_precision == "tf32"
+
+@pytest.mark.usefixtures("ends_without_tf32")
+def test_verify_uses_no_tf32():
+    def check_precisions():
+        assert not any(precisions())
+
+    torch.backends.cuda.matmul.allow_tf32 = True
+    loopfuse.verify(check_precisions)
+    assert all(precisions())
 
 
 def test_verify_under_another_default_device():
@@ -85,32 +97,55 @@ def test_verify_under_another_default_device():
         assert loopfuse.verify(lambda x: x * 2, x).gradients
 
 
-def attends_to_its_history(xs, weight, rate):
-    history = [xs[0]]
-    for x in xs:
-        history.append(torch.tanh(torch.stack(history).mean(0) @ weight * rate + x))
-    return history[-1]
+def with_sizes_by_step():
+    """The emulator is slow to build for, so it takes every third."""
+    stride = 1 if os.environ.get("LOOPFUSE_TEST_GPU") == "1" else 3
+    for module in (test_histories, test_selections):
+        without_draws = [case for case in cases(vars(module), "loop_") if "dropout" not in case.id]
+        for case in without_draws[::stride]:
+            yield pytest.param(*case.values, module.arguments, id=case.id)
 
 
-def updates_live_rows(xs, weight, rate):
+def on_the_gpu(tensors):
+    return [tensor.detach().to("cuda").requires_grad_() for tensor in tensors]
+
+
+@pytest.mark.parametrize(("loop", "draw"), list(with_sizes_by_step()))
+def test_sizes_that_change_between_steps(loop, draw):
+    args = on_the_gpu(draw())
+    with fusing(at_least=len(args[0]) // 2):
+        assert_same(outcome(loopfuse.compile(loop, strict=True), args), outcome(loop, args))
+
+
+def test_draws_whose_size_changes():
+    def loop(xs, h, w):
+        history, shares = h[:, None], []
+        for x in xs:
+            kept = torch.nn.functional.dropout(torch.ones_like(history), 0.5)
+            h = torch.tanh((kept * history).mean(1) @ w + x)
+            history = torch.cat([history, h[:, None]], dim=1)
+            shares.append(kept.mean())
+        return h, torch.stack(shares)
+
+    args = on_the_gpu(test_histories.arguments())
+    assert loopfuse.verify(loop, *args).ok
+    _, shares = loopfuse.compile(loop, strict=True)(*args)
+    assert 0.9 < shares[10:].mean() < 1.1
+    assert len(shares.unique()) > len(shares) // 2
+
+
+def attends(xs, source, weight):
     h = torch.zeros_like(xs[0])
     for x in xs:
-        live = x[:, 0] > 0
-        h = h.clone()
-        h[live] = torch.tanh(h[live] @ weight * rate + x[live])
+        weights = (source @ h[..., None]).softmax(1)
+        h = torch.tanh((weights * (source @ weight)).sum(1) + x)
     return h
 
 
-def shrinks_its_batch(xs, weight, rate):
-    h = torch.zeros_like(xs[0])
-    for t, rows in enumerate([3] * 5 + [2] * 4 + [1] * 3):
-        h = torch.cat([torch.tanh(h[:rows] @ weight * rate + xs[t, :rows]), h[rows:]])
-    return h
-
-
-@pytest.mark.parametrize("loop", [attends_to_its_history, updates_live_rows, shrinks_its_batch])
-def test_sizes_that_change_between_steps_fall_back_with_a_warning(loop):
-    args = arguments()
-    with pytest.warns(loopfuse.FallbackWarning, match="changes its size"):
-        found = outcome(loopfuse.compile(loop), args)
-    assert_same(found, outcome(loop, args))
+def test_a_source_of_any_length_needs_one_more_build():
+    fused, builds = loopfuse.compile(attends, strict=True), []
+    for length in (7, 11, 40, 2, 300):
+        args = on_the_gpu([randn(9, 3, 5), randn(3, length, 5), randn(5, 5)])
+        assert_same(outcome(fused, args), outcome(attends, args))
+        builds.append(loopfuse.stats().compiles)
+    assert builds[1] == builds[-1]

@@ -48,14 +48,7 @@ AGREES(DriverApi, cuMemsetD8Async);
 AGREES(DriverApi, cuMemcpyDtoDAsync);
 AGREES(DriverApi, cuMemcpyDtoHAsync);
 AGREES(DriverApi, cuStreamSynchronize);
-AGREES(DriverApi, cuStreamCreate);
 AGREES(DriverApi, cuStreamIsCapturing);
-AGREES(DriverApi, cuStreamBeginCapture);
-AGREES(DriverApi, cuStreamEndCapture);
-AGREES(DriverApi, cuGraphInstantiateWithFlags);
-AGREES(DriverApi, cuGraphLaunch);
-AGREES(DriverApi, cuGraphDestroy);
-AGREES(DriverApi, cuGraphExecDestroy);
 AGREES(NvrtcApi, nvrtcVersion);
 AGREES(NvrtcApi, nvrtcGetErrorString);
 AGREES(NvrtcApi, nvrtcCreateProgram);
@@ -64,18 +57,17 @@ AGREES(NvrtcApi, nvrtcGetProgramLogSize);
 AGREES(NvrtcApi, nvrtcGetProgramLog);
 AGREES(NvrtcApi, nvrtcGetCUBINSize);
 AGREES(NvrtcApi, nvrtcGetCUBIN);
+AGREES(NvrtcApi, nvrtcGetNumSupportedArchs);
+AGREES(NvrtcApi, nvrtcGetSupportedArchs);
+AGREES(NvrtcApi, nvrtcGetPTXSize);
+AGREES(NvrtcApi, nvrtcGetPTX);
 AGREES(NvrtcApi, nvrtcDestroyProgram);
-AGREES(CublasApi, cublasCreate);
-AGREES(CublasApi, cublasSetStream);
-AGREES(CublasApi, cublasSetWorkspace);
-AGREES(CublasApi, cublasGetMathMode);
-AGREES(CublasApi, cublasSetMathMode);
 AGREES(CublasApi, cublasSgemmStridedBatched);
 AGREES(CublasApi, cublasDgemmStridedBatched);
 
 // No function may be left out above.
 static_assert(sizeof(DriverApi) + sizeof(NvrtcApi) + sizeof(CublasApi) ==
-              3 * sizeof(Library) + 41 * sizeof(void*));
+              3 * sizeof(Library) + 33 * sizeof(void*));
 
 static_assert(CUDA_SUCCESS == 0 && NVRTC_SUCCESS == 0 && CUBLAS_STATUS_SUCCESS == 0);
 static_assert(kProcessorCount == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
@@ -84,8 +76,6 @@ static_assert(kCapabilityMinor == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
 static_assert(kHasCooperativeLaunch == CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH);
 static_assert(kMostSharedBytesPerBlock == CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN);
 static_assert(kMostDynamicSharedBytes == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
-static_assert(kNonBlockingStream == CU_STREAM_NON_BLOCKING);
-static_assert(kRelaxedCapture == CU_STREAM_CAPTURE_MODE_RELAXED);
 static_assert(kNotCapturing == CU_STREAM_CAPTURE_STATUS_NONE);
 static_assert(kAsItIs == CUBLAS_OP_N && kTransposed == CUBLAS_OP_T);
 

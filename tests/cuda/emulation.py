@@ -5,6 +5,8 @@ import os
 import subprocess
 from pathlib import Path
 
+import torch
+
 from loopfuse import _core
 from loopfuse._plan.recording import CPU
 from loopfuse._run import gpu
@@ -12,6 +14,7 @@ from toolkit import include_flags
 
 HERE = Path(__file__).parent
 COMPILER = os.environ.get("CXX", "c++")
+TF32_MATH = 3
 
 
 def build_library(folder):
@@ -48,8 +51,15 @@ class EmulatedGpu:
         self.fake.cublasCreate_v2(ctypes.byref(self.cublas))
         self.fake.cublasSetStream_v2(self.cublas, ctypes.c_void_p(self.stream))
         self.queues = []
+        self.seconds = 1.0, 2.0  # that a race gives for the kernel and for PyTorch
+
+    def race(self, first, second):
+        return self.seconds
 
     def queue(self):
+        """As PyTorch does, it gives the handle the current precision."""
+        is_rough = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        self.fake.cublasSetMathMode(self.cublas, TF32_MATH if is_rough else 0)
         self.queues.append(GuardedQueue(self.device, self.stream, self.cublas.value))
         return self.queues[-1]
 

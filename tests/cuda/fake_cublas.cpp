@@ -1,13 +1,13 @@
 #include <cublas_v2.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "fake.h"
 
 struct cublasContext {
   CUstream stream = nullptr;
   cublasMath_t mode = CUBLAS_DEFAULT_MATH;
-  void* workspace = nullptr;
 };
 
 namespace {
@@ -30,6 +30,13 @@ struct Matrices {
   }
 };
 
+float as_tf32(float x) {
+  constexpr unsigned kDroppedBits = (1 << 13) - 1;
+  return std::bit_cast<float>((std::bit_cast<unsigned>(x) + kDroppedBits / 2) & ~kDroppedBits);
+}
+
+double as_tf32(double x) { return x; }
+
 template <class T>
 cublasStatus_t gemm(cublasHandle_t handle, int m, int n, int k, T alpha, Matrices<const T> a,
                     Matrices<const T> b, T beta, Matrices<T> c, int batches) {
@@ -37,11 +44,10 @@ cublasStatus_t gemm(cublasHandle_t handle, int m, int n, int k, T alpha, Matrice
       (batches > 1 && c.stride == 0)) {
     return CUBLAS_STATUS_INVALID_VALUE;
   }
-  if (handle->stream != nullptr && handle->stream->capture != nullptr &&
-      handle->workspace == nullptr) {
-    return CUBLAS_STATUS_NOT_SUPPORTED;
-  }
-  fake::count(handle->mode == CUBLAS_DEFAULT_MATH ? "exact products" : "TF32 products");
+  fake::count("products");
+  const auto rounded = [is_rough = handle->mode != CUBLAS_DEFAULT_MATH](T x) {
+    return is_rough ? as_tf32(x) : x;
+  };
   const bool is_wrong = fake::has_fault(beta == 0 ? "wrong products" : "wrong sums");
   const CUresult result = fake::enqueue(handle->stream, [=] {
     for (int batch = 0; batch < batches; ++batch) {
@@ -49,7 +55,7 @@ cublasStatus_t gemm(cublasHandle_t handle, int m, int n, int k, T alpha, Matrice
         for (int i = 0; i < m; ++i) {
           double sum = 0;
           for (int l = is_wrong ? 1 : 0; l < k; ++l) {
-            sum += a(batch, i, l) * b(batch, l, j);
+            sum += rounded(a(batch, i, l)) * rounded(b(batch, l, j));
           }
           c(batch, i, j) = alpha * sum + (beta == 0 ? 0 : beta * c(batch, i, j));
         }
@@ -69,17 +75,6 @@ cublasStatus_t cublasCreate(cublasHandle_t* handle) {
 
 cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t streamId) {
   *handle = {.stream = streamId, .mode = handle->mode};
-  return CUBLAS_STATUS_SUCCESS;
-}
-
-cublasStatus_t cublasSetWorkspace(cublasHandle_t handle, void* workspace,
-                                  size_t /*workspaceSizeInBytes*/) {
-  handle->workspace = workspace;
-  return CUBLAS_STATUS_SUCCESS;
-}
-
-cublasStatus_t cublasGetMathMode(cublasHandle_t handle, cublasMath_t* mode) {
-  *mode = handle->mode;
   return CUBLAS_STATUS_SUCCESS;
 }
 

@@ -13,10 +13,6 @@
 
 struct CUctx_st {};
 
-struct CUgraphExec_st {
-  CUgraph_st graph;
-};
-
 struct CUfunc_st {
   void (*kernel)(const void*);
   size_t parameter_bytes;
@@ -74,13 +70,6 @@ CUresult fake::enqueue(CUstream stream, const std::function<CUresult()>& work) {
   if (contexts.empty()) {
     return CUDA_ERROR_INVALID_CONTEXT;
   }
-  if (stream == nullptr) {
-    return CUDA_ERROR_INVALID_HANDLE;
-  }
-  if (stream->capture != nullptr) {
-    stream->capture->nodes.push_back(work);
-    return CUDA_SUCCESS;
-  }
   if (stream != &lent_stream) {
     return CUDA_ERROR_INVALID_HANDLE;  // nothing would order the work with PyTorch's
   }
@@ -114,7 +103,7 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice /*dev
       {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, kProcessors},
       {CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH, 1},
       {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 8},
-      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 6},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 8},
       {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, kSharedBytes}};
   *pi = kAttributes.at(attrib);
   return CUDA_SUCCESS;
@@ -148,8 +137,9 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
 CUresult cuModuleGetFunction(CUfunction* hfunc, CUmodule hmod, const char* name) {
   *hfunc = &hmod->functions[name];
   (*hfunc)->kernel = reinterpret_cast<void (*)(const void*)>(dlsym(hmod->library, name));
-  const char* size = std::string_view(name) == "strided_copy" ? "copy_bytes" : "frame_bytes";
-  (*hfunc)->parameter_bytes = *static_cast<const size_t*>(dlsym(hmod->library, size));
+  const void* own_size = dlsym(hmod->library, (std::string(name) + "_bytes").c_str());
+  (*hfunc)->parameter_bytes = *static_cast<const size_t*>(
+      own_size != nullptr ? own_size : dlsym(hmod->library, "frame_bytes"));
   return (*hfunc)->kernel != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
 
@@ -219,59 +209,14 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t 
 
 CUresult cuStreamSynchronize(CUstream hStream) {
   fake::count("waits");
+  if (fake::has_fault("user captures")) {
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  }
   return fake::enqueue(hStream, [] { return CUDA_SUCCESS; });
 }
 
-CUresult cuStreamCreate(CUstream* phStream, unsigned /*Flags*/) {
-  *phStream = new CUstream_st;
-  return CUDA_SUCCESS;
-}
-
-CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus* captureStatus) {
-  const bool captures = hStream->capture != nullptr || fake::has_fault("user captures");
-  *captureStatus = captures ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
-  return CUDA_SUCCESS;
-}
-
-/// The lent stream stands for PyTorch's default one, which cannot be captured.
-CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode /*mode*/) {
-  if (hStream == &lent_stream || hStream->capture != nullptr) {
-    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-  }
-  hStream->capture = new CUgraph_st;
-  fake::count("graphs made");
-  return CUDA_SUCCESS;
-}
-
-CUresult cuStreamEndCapture(CUstream hStream, CUgraph* phGraph) {
-  *phGraph = std::exchange(hStream->capture, nullptr);
-  return *phGraph != nullptr ? CUDA_SUCCESS : CUDA_ERROR_ILLEGAL_STATE;
-}
-
-CUresult cuGraphInstantiateWithFlags(CUgraphExec* phGraphExec, CUgraph hGraph,
-                                     unsigned long long /*flags*/) {
-  *phGraphExec = new CUgraphExec_st{*hGraph};
-  fake::count("graphs made");
-  return CUDA_SUCCESS;
-}
-
-CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
-  fake::count("replays");
-  return fake::enqueue(hStream, [=] {
-    const auto succeeds = [](const auto& node) { return node() == CUDA_SUCCESS; };
-    return std::ranges::all_of(hGraphExec->graph.nodes, succeeds) ? CUDA_SUCCESS
-                                                                  : CUDA_ERROR_LAUNCH_FAILED;
-  });
-}
-
-CUresult cuGraphDestroy(CUgraph hGraph) {
-  delete hGraph;
-  fake::count("graphs destroyed");
-  return CUDA_SUCCESS;
-}
-
-CUresult cuGraphExecDestroy(CUgraphExec hGraphExec) {
-  delete hGraphExec;
-  fake::count("graphs destroyed");
+CUresult cuStreamIsCapturing(CUstream /*hStream*/, CUstreamCaptureStatus* captureStatus) {
+  *captureStatus = fake::has_fault("user captures") ? CU_STREAM_CAPTURE_STATUS_ACTIVE
+                                                    : CU_STREAM_CAPTURE_STATUS_NONE;
   return CUDA_SUCCESS;
 }

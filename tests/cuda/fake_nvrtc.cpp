@@ -6,6 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
@@ -22,10 +23,14 @@ struct _nvrtcProgram {
 
 namespace {
 
+// The fake GPU is an sm_88, which this NVRTC is too old for.
+constexpr int kArchitectures[] = {75, 80, 86, 90};
+
 // A CUBIN knows the size of each kernel's parameter.
 constexpr const char* kSizes = R"(
 extern "C" const size_t frame_bytes = sizeof(Frame);
-extern "C" const size_t copy_bytes = sizeof(lf::Copy);
+extern "C" const size_t strided_copy_bytes = sizeof(lf::Copy);
+extern "C" const size_t upload_sizes_bytes = sizeof(lf::Upload);
 )";
 
 bool succeeds(std::vector<const char*> command) {
@@ -54,6 +59,16 @@ nvrtcResult nvrtcVersion(int* major, int* minor) {
   return NVRTC_SUCCESS;
 }
 
+nvrtcResult nvrtcGetNumSupportedArchs(int* numArchs) {
+  *numArchs = std::size(kArchitectures);
+  return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcGetSupportedArchs(int* supportedArchs) {
+  std::ranges::copy(kArchitectures, supportedArchs);
+  return NVRTC_SUCCESS;
+}
+
 const char* nvrtcGetErrorString(nvrtcResult /*result*/) { return "the fake NVRTC refused"; }
 
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* prog, const char* src, const char* /*name*/,
@@ -74,7 +89,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram prog, int numOptions, const char* c
   std::ofstream(source) << prog->source << kSizes;
   prog->library = stem + ".so";
   const char* barriers =
-      fake::has_fault("no barriers") ? "-D__syncthreads=__threadfence" : "-U__syncthreads";
+      fake::has_fault("no barriers") ? "-D__syncthreads=emulated_end_batch" : "-U__syncthreads";
   unsetenv("LD_PRELOAD");  // the compiler need not load PyTorch
   const bool built =
       !fake::has_fault("build") &&
@@ -94,6 +109,14 @@ nvrtcResult nvrtcGetCUBINSize(nvrtcProgram prog, size_t* cubinSizeRet) {
 }
 
 nvrtcResult nvrtcGetCUBIN(nvrtcProgram prog, char* cubin) { return give(prog->library, cubin); }
+
+nvrtcResult nvrtcGetPTXSize(nvrtcProgram /*prog*/, size_t* /*ptxSizeRet*/) {
+  return NVRTC_ERROR_INVALID_PROGRAM;
+}
+
+nvrtcResult nvrtcGetPTX(nvrtcProgram /*prog*/, char* /*ptx*/) {
+  return NVRTC_ERROR_INVALID_PROGRAM;
+}
 
 nvrtcResult nvrtcDestroyProgram(nvrtcProgram* prog) {
   delete *prog;

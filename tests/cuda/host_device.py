@@ -22,7 +22,7 @@ IS_POSSIBLE = NVCC is not None and torch.version.cuda is None
 def environment(folder):
     """Variables under which a program that uses libtorch finds the device, and the emulator."""
     emulator = build_library(folder)
-    for name in ("libcuda.so.1", "libtorch_cuda.so"):
+    for name in ("libcuda.so.1", "libtorch_cuda.so", "libcaffe2_nvrtc.so"):
         (folder / name).symlink_to(emulator)
     source, unit = HERE / "libtorch_device.cpp", folder / "device.o"
     command = [COMPILER, "-std=c++20", "-fPIC", "-c", f"-I{TORCH / 'include'}", source, "-o", unit]

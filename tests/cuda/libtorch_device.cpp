@@ -73,8 +73,9 @@ IValue relabelled(const IValue& value, Device device,
 
 bool may_be_on_cpu(const std::string& op, const c10::Argument& parameter, const Tensor& tensor) {
   static const std::set<std::string> kTakeNumbers = {
-      "aten::add", "aten::sub", "aten::mul", "aten::div", "aten::where", "aten::fill_",
-      "aten::eq",  "aten::ne",  "aten::lt",  "aten::le",  "aten::gt",    "aten::ge"};
+      "aten::add",   "aten::sub", "aten::mul",       "aten::div",          "aten::where",
+      "aten::fill_", "aten::eq",  "aten::ne",        "aten::lt",           "aten::le",
+      "aten::gt",    "aten::ge",  "aten::remainder", "aten::floor_divide", "aten::masked_fill_"};
   return op == "aten::copy_" || parameter.name() == "indices" ||
          (tensor.dim() == 0 && kTakeNumbers.contains(op));
 }

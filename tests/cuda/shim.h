@@ -6,10 +6,9 @@
 #define __global__
 #define __shared__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __grid_constant__ &  // so that every kernel takes one pointer
 #define lf_shared (*emulated_shared_memory)
-#define __nanosleep emulated_sleep  // the C library has a function of that name
 // NOLINTEND(bugprone-macro-parentheses)
 
 #include <math.h>
@@ -18,9 +17,36 @@
 
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 
+template <class T>
+T __ldg(const T* from) {
+  return *from;
+}
+
+// What src/kernels/device_crew.h writes in PTX.
+#define LF_EMULATED
+namespace lf {
+
+template <class T>
+void start_copy(T* to_shared, const T* from) {
+  emulated_start_copy(to_shared, from, sizeof(T));
+}
+
+inline void end_batch() { emulated_end_batch(); }
+
+template <int Latest>
+void await_batches() {
+  emulated_await_batches(Latest);
+}
+
 // One fiber runs at a time, so memory is always in order.
-inline void __threadfence() {}
-inline void atomicAdd(unsigned long long* to, unsigned long long term) { *to += term; }
+inline void arrive(unsigned* count) { ++*count; }
+
+inline unsigned count_arrivals(const unsigned* count) {
+  emulated_sleep();
+  return *count;
+}
+
+}  // namespace lf
 
 template <class T>
 T __shfl_xor_sync(unsigned members, T value, int distance) {

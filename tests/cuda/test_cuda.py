@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import loopfuse
 import op_cases
 import workloads as w
-from cuda_models import Leaky, Lookup, Ring
+from cuda_models import Lookup
 from loopfuse._run.core_loop import CoreLoop
 from oracle import assert_fuses, assert_same, randn
 from small_workloads import cases
@@ -29,16 +29,6 @@ def limit_chunks(monkeypatch, chunk_bytes):
 
 
 pytestmark = pytest.mark.usefixtures("device")
-
-
-def schedules(model, *args):
-    """Of the forward and the backward kernel."""
-    (loop,) = loopfuse.explain(loopfuse.compile(model, strict=True), *args).loops
-    kinds = ("per_element", "in_block", "in_grid")
-    return [
-        next((kind for kind in kinds if f"steps_{kind}(" in source), "general")
-        for source in (loop.source, loop.backward_source)
-    ]
 
 
 @pytest.mark.parametrize(("model", "xs"), list(cases()))
@@ -71,33 +61,6 @@ def test_a_singular_matrix_raises_what_eager_raises():
     xs[5, 1] = 0
     with pytest.raises(torch.linalg.LinAlgError):
         loopfuse.compile(loop, strict=True)(xs)
-
-
-@pytest.mark.parametrize(
-    ("model", "shape", "expected"),
-    [
-        (Leaky(700), (9, 7, 700), "per_element"),
-        (Ring(70), (9, 3, 70), "in_block"),
-        (w.GRU(70), (6, 3, 70), "in_block"),  # not all of its weights fit in shared memory
-        (w.LSTM(183), (5, 5, 183), "in_grid"),
-        (w.GRU(211), (5, 2, 211), "in_grid"),
-        (w.LayerNormLSTM(183), (5, 1, 183), "in_grid"),
-        (Ring(17_000), (4, 2, 17_000), "general"),
-    ],
-)
-def test_each_schedule(model, shape, expected):
-    model, xs = model.to(torch.get_default_device()).double(), randn(*shape)
-    assert_fuses(model, xs, eager_steps=0, calls=1)
-    assert schedules(model, xs) == [expected, expected]
-
-
-def test_the_general_schedule_with_products():
-    """Too many rows for a cooperative grid. The first run's check replays a graph."""
-    assert_fuses(w.LSTM(183).double(), randn(5, 65, 183), eager_steps=0, calls=1)
-
-
-def test_a_loop_long_enough_for_graphs():
-    assert_fuses(Ring(17_000).double(), randn(67, 1, 17_000), eager_steps=0, calls=1)
 
 
 def test_rows_that_add_into_one_table():

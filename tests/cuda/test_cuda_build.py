@@ -1,5 +1,6 @@
 """NVIDIA's own compilers and headers accept what loopfuse generates and declares."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -7,18 +8,19 @@ from pathlib import Path
 import pytest
 import torch
 
+import field_workloads
 import loopfuse
 import op_cases
 from emulation import COMPILER
 from loopfuse import _core
-from loopfuse._run.gpu import load_nvrtc
+from loopfuse._run.gpu import find_library, load_nvrtc
 from toolkit import NVCC, include_flags
 from workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[2]
-ARCHITECTURES = (80, 90)
-# Users run what NVRTC builds, so nvcc need not optimise. It reads the source once for both.
-NVCC_FLAGS = ["-std=c++20", "-fatbin", "-arch=compute_80", "-code=sm_80,sm_90", "-Ofc=max"]
+ALL_WORKLOADS = WORKLOADS | field_workloads.WORKLOADS
+MOST_TERMS = 1024  # that one thread takes in turn
+MOST_BLOCK_ELEMENTS = 1 << 14  # of a task that one block runs alone
 needs_nvcc = pytest.mark.skipif(NVCC is None, reason="nvcc is not installed")
 
 
@@ -28,20 +30,60 @@ def sources(model, *args):
 
 
 def workload_sources(name):
-    """At the benchmark's widths, which choose the schedule. Length and batch do not."""
-    inputs = WORKLOADS[name].inputs()
-    return sources(WORKLOADS[name].model(), inputs[:8, :8])
+    """At the benchmark's widths, which choose the schedule. The length does not."""
+    model, inputs = ALL_WORKLOADS[name].model(), ALL_WORKLOADS[name].inputs()
+    is_batch_first = name in ("char_elman", "convlstm")
+    return sources(model, inputs[:, :8] if is_batch_first else inputs[:48])
+
+
+def spilled_bytes(source, folder):
+    """By kernel."""
+    (folder / "loop.cu").write_text(source)
+    command = [NVCC, "-std=c++20", "--fmad=false", "-cubin", "-arch=sm_90", "-Xptxas=-v", "loop.cu"]
+    log = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True).stderr
+    found = re.findall(r"properties for (\w+)\n.* (\d+) bytes spill stores", log)
+    return {kernel: int(count) for kernel, count in found}
 
 
 @needs_nvcc
-@pytest.mark.parametrize("name", WORKLOADS)
-def test_workloads_build(name, tmp_path):
+@pytest.mark.parametrize("name", ALL_WORKLOADS)
+def test_workloads_build_and_fill_the_gpu(name, tmp_path):
     for source in workload_sources(name):
-        assert source.count("atomicAdd(") == source.count("atomicAdd(arrivals, 1ULL)")
-        for architecture in ARCHITECTURES:
-            assert load_nvrtc().cubin(source, architecture).startswith(b"\x7fELF")
-        (tmp_path / "loop.cu").write_text(source)
-        subprocess.run([NVCC, *NVCC_FLAGS, "loop.cu"], cwd=tmp_path, check=True)
+        assert "atomicAdd" not in source
+        spills = spilled_bytes(source, tmp_path)
+        assert [count for kernel, count in spills.items() if kernel.startswith("steps_")] == [0]
+        tasks = re.findall(r"//   (\w+): (\d+) threads of (\d+) terms", source)
+        assert tasks
+        for task, threads, terms in tasks:
+            assert int(terms) <= MOST_TERMS, task
+            if task.startswith("step_") and "steps_in_block(" in source:
+                assert int(threads) <= MOST_BLOCK_ELEMENTS, task
+
+
+@needs_nvcc
+@pytest.mark.parametrize("architecture", [75, 80, 90])
+@pytest.mark.parametrize("name", ["morris_lecar", "lstm_stream", "lstm_large"])
+def test_nvrtc_builds_each_kind_of_recurrence(name, architecture):
+    forward, _ = workload_sources(name)
+    assert load_nvrtc().image(forward, architecture).startswith(b"\x7fELF")
+
+
+@needs_nvcc
+def test_gpus_that_nvrtc_does_not_know():
+    nvrtc, source = load_nvrtc(), "__global__ void empty() {}"
+    assert nvrtc.image(source, 99) == nvrtc.image(source, 90)
+    assert b".target sm_" in nvrtc.image(source, 990)  # PTX, which the driver finishes
+    with pytest.raises(_core.BuildError, match="this GPU is sm_61, and the oldest"):
+        nvrtc.image(source, 61)
+
+
+def test_nvrtc_is_of_pytorchs_major_version(monkeypatch, tmp_path):
+    for major in (12, 13, 14):
+        (tmp_path / f"nvidia/cu{major}/lib").mkdir(parents=True)
+        (tmp_path / f"nvidia/cu{major}/lib/libnvrtc.so.{major}").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert find_library("nvrtc") == str(tmp_path / "nvidia/cu13/lib/libnvrtc.so.13")
 
 
 @needs_nvcc
@@ -63,7 +105,7 @@ def test_workloads_build(name, tmp_path):
 )
 def test_the_rest_of_the_vocabulary_builds(function):
     forward, _ = sources(lambda: op_cases.values_and_gradients(op_cases.fused_scan, function))
-    assert load_nvrtc().cubin(forward, 90).startswith(b"\x7fELF")
+    assert load_nvrtc().image(forward, 90).startswith(b"\x7fELF")
 
 
 @needs_nvcc
@@ -76,14 +118,14 @@ def test_declarations_agree_with_nvidias_headers():
 def test_a_cubin_is_cached_and_rebuilt_if_damaged(monkeypatch, tmp_path):
     monkeypatch.setenv("LOOPFUSE_CACHE", str(tmp_path))
     nvrtc, source = load_nvrtc(), "__global__ void empty() {}"
-    cubin, compiles = nvrtc.cubin(source, 90), loopfuse.stats().compiles
-    assert (nvrtc.cubin(source, 90), loopfuse.stats().compiles) == (cubin, compiles)
+    cubin, compiles = nvrtc.image(source, 90), loopfuse.stats().compiles
+    assert (nvrtc.image(source, 90), loopfuse.stats().compiles) == (cubin, compiles)
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
-    assert (nvrtc.cubin(source, 90), loopfuse.stats().compiles) == (cubin, compiles + 1)
-    assert nvrtc.cubin(source, 80) != cubin
+    assert (nvrtc.image(source, 90), loopfuse.stats().compiles) == (cubin, compiles + 1)
+    assert nvrtc.image(source, 80) != cubin
     with pytest.raises(_core.BuildError, match="missing_name"):
-        nvrtc.cubin("__global__ void broken() { missing_name(); }", 90)
+        nvrtc.image("__global__ void broken() { missing_name(); }", 90)
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="PyTorch loads them itself")

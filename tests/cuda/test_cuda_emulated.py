@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import host_device
 import loopfuse
@@ -9,7 +10,9 @@ import workloads as w
 from cuda_models import Lookup
 from emulation import GuardedQueue
 from loopfuse import _core
-from oracle import assert_same, outcome, randn
+from loopfuse._run import gpu
+from loopfuse._run.first_run import Trial
+from oracle import assert_same, fallbacks, fusing, outcome, randn
 
 pytest_plugins = ["cuda_fixtures"]
 pytestmark = pytest.mark.usefixtures("emulator")
@@ -28,42 +31,129 @@ def test_launches_and_builds_do_not_grow_with_length_or_batch(emulator):
     assert (loopfuse.stats().compiles, emulator.count("waits")) == (compiles, waits)
 
 
-def counts_in_a_long_run(emulator, *names):
-    model, xs = loopfuse.compile(w.LSTM(230).double(), strict=True), randn(70, 1, 230, grad=False)
-    with torch.no_grad():
-        model(xs)  # the first run is checked
-        before = [emulator.count(name) for name in names]
-        model(xs)
-    return [emulator.count(name) - count for name, count in zip(names, before, strict=True)]
+def counted(emulator, name, model, xs):
+    """In a warm call and its backward."""
+    fused = loopfuse.compile(model, strict=True)
+    outcome(fused, [xs])
+    before = emulator.count(name)
+    assert_same(outcome(fused, [xs]), outcome(model, [xs]))
+    return emulator.count(name) - before
 
 
-def test_graphs_replace_launches_and_follow_the_tf32_setting(emulator):
-    emulator.fake.cublasSetMathMode(emulator.cublas, 3)
-    try:
-        counts = counts_in_a_long_run(emulator, "replays", "submissions", "exact products")
-    finally:
-        emulator.fake.cublasSetMathMode(emulator.cublas, 0)
-    replays, submissions, exact_products = counts
-    assert (replays, exact_products) == (2, 0)
-    assert submissions < 70
-    assert emulator.count("graphs made") == emulator.count("graphs destroyed")
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        (w.CharElman(11, 21), lambda steps: (3, steps)),
+        (w.ConvLSTM(2), lambda steps: (2, steps, 2, 5, 5)),
+    ],
+)
+def test_batch_first_steps_take_no_call_of_cublas_each(emulator, model, shape):
+    def draw(steps):
+        return (
+            torch.randint(11, shape(steps))
+            if isinstance(model, w.CharElman)
+            else randn(*shape(steps))
+        )
+
+    short, long = (counted(emulator, "products", model.double(), draw(steps)) for steps in (5, 11))
+    assert 0 < short == long
 
 
 @pytest.mark.parametrize(("fault", "expected"), [("", 2), ("no room", 0)])
-def test_a_grid_cooperates_only_if_it_fits(emulator, monkeypatch, fault, expected):
+def test_a_crew_is_launched_only_if_it_fits(emulator, monkeypatch, fault, expected):
     monkeypatch.setenv("FAKE_CUDA_FAULT", fault)
-    model, xs = w.LSTM(183).double(), randn(5, 1, 183)
-    before = emulator.count("cooperative launches")
+    assert (
+        counted(emulator, "cooperative launches", w.LSTM(211).double(), randn(3, 1, 211))
+        == expected
+    )
+
+
+def test_many_rows_go_to_cublas(emulator):
+    assert counted(emulator, "cooperative launches", w.LSTM(211).double(), randn(2, 150, 211)) == 0
+
+
+@pytest.fixture
+def capture(monkeypatch):
+    """Gives a function after which all is as during the capture of the user's CUDA graph."""
+
+    def begin():
+        monkeypatch.setenv("FAKE_CUDA_FAULT", "user captures")
+        monkeypatch.setattr(gpu, "is_capturing", lambda: True)
+
+    return begin
+
+
+def test_the_users_graph_can_hold_a_kernel(emulator, capture):
+    model, xs = w.LSTM(21).double(), randn(6, 3, 21)
+    fused = loopfuse.compile(model, strict=True)
+    fused(xs)
+    capture()
+    before = emulator.count("submissions")
+    assert_same(outcome(fused, [xs]), outcome(model, [xs]))
+    assert emulator.count("submissions") > before
+
+
+def test_a_check_of_indices_stays_out_of_the_users_graph(emulator, capture, monkeypatch):
+    model, tokens = Lookup().double(), torch.randint(3, (40, 5))
+    fused = loopfuse.compile(model)
+    fused(tokens)
+    capture()
+    before = emulator.count("submissions")
+    with pytest.warns(loopfuse.FallbackWarning, match="being captured, and checking"):
+        assert_same(fused(tokens), model(tokens))
+    assert emulator.count("submissions") == before
+
+    monkeypatch.delenv("FAKE_CUDA_FAULT")
+    with fusing():
+        fused(tokens)
+
+
+def test_no_step_is_recorded_into_the_users_graph(capture):
+    model, xs = w.LSTM(21).double(), randn(40, 3, 21)
+    capture()
+    with pytest.warns(loopfuse.FallbackWarning, match="being captured, and the loop has not"):
+        assert_same(loopfuse.compile(model)(xs), model(xs))
+
+
+@pytest.mark.usefixtures("ends_without_tf32")
+def test_the_check_of_a_kernel_uses_no_tf32(monkeypatch):
+    torch.backends.cuda.matmul.allow_tf32 = True
+    convolve = torch.ops.aten.convolution.default
+    precisions, compare = [], Trial.compare
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op is convolve:
+                precisions.append(torch.backends.cudnn.conv.fp32_precision)
+            return op(*args, **(kwargs or {}))
+
+    def watched(trial, steps):
+        with Watch():
+            comparisons = compare(trial, steps)
+        assert all(error <= 1e-6 * norm for error, norm, _, _ in comparisons)
+        return comparisons
+
+    monkeypatch.setattr(Trial, "compare", watched)
+    torch.manual_seed(0)
     with torch.no_grad():
-        assert_same(loopfuse.compile(model, strict=True)(xs), model(xs))
-    assert emulator.count("cooperative launches") - before == expected  # the check, and the run
+        loopfuse.compile(w.ConvLSTM(8), strict=True)(torch.randn(2, 5, 8, 8, 8))
+        loopfuse.compile(w.LSTM(21), strict=True)(torch.randn(5, 3, 21))
+    assert precisions
+    assert "tf32" not in precisions
+    assert torch.backends.cuda.matmul.allow_tf32
+    assert torch.backends.cudnn.allow_tf32
 
 
-def test_no_graph_is_launched_inside_the_users_own(emulator, monkeypatch):
-    monkeypatch.setenv("FAKE_CUDA_FAULT", "user captures")
-    replays, submissions = counts_in_a_long_run(emulator, "replays", "submissions")
-    assert replays == 0
-    assert submissions > 2 * 70
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_slower_kernel_warns_once_and_still_runs(emulator, monkeypatch, trains):
+    monkeypatch.setattr(emulator, "seconds", (0.0025, 0.00125))
+    model, xs = w.LSTM(21).double(), randn(9, 3, 21)
+    fused = loopfuse.compile(model, strict=True)
+    with torch.set_grad_enabled(trains), fallbacks() as messages, fusing(at_least=18):
+        for _ in range(2):
+            assert_same(outcome(fused, [xs]), outcome(model, [xs]))
+    (message,) = messages
+    assert "9 steps took 2.5 ms fused, and 1.25 ms in PyTorch" in message
 
 
 @pytest.mark.parametrize(

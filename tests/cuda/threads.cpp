@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <bit>
 #include <csetjmp>
+#include <cstring>
 #include <deque>
 #include <map>
 #include <memory>
@@ -42,12 +43,19 @@ struct Block {
   std::map<std::pair<unsigned, unsigned>, Barrier> shuffles = {};  // by warp and members
 };
 
+struct Copy {
+  void* to;
+  const void* from;
+  int bytes;
+};
+
 struct Fiber {
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   jmp_buf resume{};
   Block* block = nullptr;
   unsigned thread = 0;
-  unsigned long long received = 0;  // from a shuffle
+  unsigned long long received = 0;             // from a shuffle
+  std::deque<std::vector<Copy>> batches = {};  // that it has not awaited; the last is still open
 };
 
 // Fibers start as contexts, but switch by _longjmp, which makes no system call.
@@ -122,6 +130,7 @@ bool run_together(const Launch& launch, const std::vector<unsigned>& indices) {
       Fiber& fiber = scheduler.fibers[scheduler.unfinished++];
       fiber.block = &blocks.back();
       fiber.thread = thread;
+      fiber.batches.assign(1, {});
       scheduler.ready.push_back(&fiber);
     }
   }
@@ -162,12 +171,33 @@ bool run(const Launch& launch) {
 
 void __syncthreads() { emulator::wait_at(emulator::scheduler.current->block->barrier, blockDim.x); }
 
-void emulated_sleep(unsigned /*nanoseconds*/) {
+void emulated_sleep() {
   using namespace emulator;
+  // A first look may well succeed, and then this block goes on ahead of the others.
+  if (scheduler.random() % 2 == 0) {
+    return;
+  }
   if (++scheduler.sleeps < kMostSleeps) {
     scheduler.ready.push_front(scheduler.current);
   }
   suspend();
+}
+
+/// A copy spoils its target at once, and completes as late as it may.
+void emulated_start_copy(void* to, const void* from, int bytes) {
+  std::memset(to, emulator::kPoison, bytes);
+  emulator::scheduler.current->batches.back().push_back({to, from, bytes});
+}
+
+void emulated_end_batch() { emulator::scheduler.current->batches.emplace_back(); }
+
+void emulated_await_batches(unsigned latest) {
+  auto& batches = emulator::scheduler.current->batches;
+  for (; batches.size() > latest + 1; batches.pop_front()) {
+    for (const auto& [to, from, bytes] : batches.front()) {
+      std::memcpy(to, from, bytes);
+    }
+  }
 }
 
 unsigned long long emulated_shuffle(unsigned members, unsigned long long value, int distance) {

@@ -12,6 +12,8 @@ from loopfuse._driver.plans import KnownPlan, Plans
 from loopfuse._driver.rebuilds import Rebuilds
 from loopfuse._plan.site import Site
 from loopfuse._plan.stretch import Stretch
+from loopfuse._reports import while_capturing
+from loopfuse._run import gpu
 
 MOST_REFUSALS = 4  # as many as one run can meet before it gives up
 
@@ -72,6 +74,8 @@ class History:
             guard = known.plan.loose_guard
             if known.modes == modes and guard and guard(offer.variables, items) is not None:
                 return known, None
+        if gpu.is_capturing():  # which would take in the recorder's own operations
+            raise while_capturing("the loop has not been run with such inputs before")
         known = KnownPlan(record(offer, self.flipping), modes, offer.site.place, self.relatives)
         known.could_pick = offer.may_pick
         self.recordings += 1

@@ -1,6 +1,5 @@
 """Runs a loop of the core as one node of PyTorch's autograd."""
 
-import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +10,9 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._plan.recording import Role
 from loopfuse._reports import backward_refusal, report
-from loopfuse._run import first_run
+from loopfuse._run import gpu
 from loopfuse._run.core_loop import CoreLoop
+from loopfuse._run.first_run import GradientTrial, ValueTrial
 from loopfuse._run.host_calls import HostCalls
 from loopfuse._run.reach import OnePassReach, Reach
 from loopfuse._session import StepCounts
@@ -39,7 +39,7 @@ def _forward(
     steps: int,
     host: HostCalls | None = None,
 ) -> tuple[Tensor, ...]:
-    variant.prepare_forward(steps, functools.partial(first_run.try_values, loop, variant, tensors))
+    variant.prepare_forward(steps, ValueTrial(loop, variant, tensors).if_possible())
     with torch._C._profiler._RecordFunctionFast(f"loopfuse::{loop.place.function}"):
         return loop.forward(variant, tensors, steps, loop.resources(), host)
 
@@ -131,11 +131,12 @@ def _backward_by_kernel(
     loop, variant = ctx.loop, ctx.variant
     is_given = [gradient is not None for gradient in given]
     is_partial = [flags is not None for flags in presence]
-    trial = functools.partial(first_run.try_gradients, loop, variant, inputs, is_given)
+    trial = GradientTrial(loop, variant, inputs, is_given).if_possible()
     differentiated, flagged = variant.prepare_backward(is_given, is_partial, ctx.steps, trial)
     # Reading flags waits for a GPU, so there they are left out unless whole steps may be skipped.
     may_skip_steps = loop.has_branches or any(is_partial)
-    wants_flags = ctx.reach is not None and (loop.gpu is None or may_skip_steps)
+    can_read = loop.gpu is None or (may_skip_steps and not gpu.is_capturing())
+    wants_flags = ctx.reach is not None and can_read
     results = {i: torch.empty_like(inputs[i]) for i in differentiated}
     reached = {
         i: tape.new_empty([ctx.steps] if loop.roles[i] is Role.SEQUENCE else [], dtype=torch.bool)

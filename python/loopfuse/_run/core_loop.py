@@ -11,7 +11,16 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._errors import Place
 from loopfuse._plan.extents import resized
-from loopfuse._plan.recording import BRANCH, Input, Recording, Role, TensorInfo, is_tracked, replay
+from loopfuse._plan.recording import (
+    BRANCH,
+    CPU,
+    Input,
+    Recording,
+    Role,
+    TensorInfo,
+    is_tracked,
+    replay,
+)
 from loopfuse._run import gpu
 from loopfuse._run.host_calls import HostCalls
 from loopfuse._run.placement import without_halves
@@ -22,7 +31,7 @@ from loopfuse._run.unobserved import unobserved
 def _as_tensor(number: float, device: torch.device) -> Tensor:
     dtype = torch.float64 if isinstance(number, float) else torch.int64
     with unobserved(), torch._C._DisableFuncTorch():
-        return torch.tensor(number, dtype=dtype, device=device)
+        return torch.full((), number, dtype=dtype, device=device)
 
 
 class CoreLoop(abc.ABC):
@@ -31,12 +40,18 @@ class CoreLoop(abc.ABC):
     def __init__(self, executable: _core.Executable, place: Place, device: torch.device) -> None:
         self.executable, self.place, self.device = executable, place, device
         self.gpu = gpu.gpu_of(device)
+        self._sizes = executable.size_inputs
         # The kernel's last inputs, which PyTorch's autograd and its replay never see.
-        self.numbers = [_as_tensor(number, device) for number in executable.numbers]
+        numbers = enumerate(executable.numbers, len(executable.split.inputs))
+        self.numbers = [_as_tensor(number, self.device_of(i)) for i, number in numbers]
         self.has_branches = False
         self.computes_unused = False  # entries of a history or rows, which eager does not visit
         self.histories: dict[int, int] = {}  # among the results, by the position of the input
         self.roles: dict[int, Role] = {}  # by position; an input that is not listed is invariant
+
+    def device_of(self, position: int) -> torch.device:
+        """Where the kernel wants one of its inputs."""
+        return CPU if position in self._sizes else self.device
 
     @abc.abstractmethod
     def empty_results(self, steps: int, rows: int) -> list[Tensor]: ...
@@ -74,11 +89,9 @@ class CoreLoop(abc.ABC):
         wanted = [tracks and is_tracked(tensor) for tensor in tensors]
         return self.executable.variant(wanted, low_memory, rows)
 
-    def resources(self, graph_steps: int | None = None) -> int | gpu.Queue:
+    def resources(self) -> int | gpu.Queue:
         """What a run borrows from PyTorch: threads, or a place in a GPU's queue."""
-        if self.gpu is None:
-            return torch.get_num_threads()
-        return dataclasses.replace(self.gpu.queue(), graph_steps=graph_steps)
+        return torch.get_num_threads() if self.gpu is None else self.gpu.queue()
 
     @abc.abstractmethod
     def host_calls(self, variant: _core.Variant | None = None) -> HostCalls | None:
@@ -199,7 +212,7 @@ class RecordedLoop(CoreLoop):
     def replay_reached(
         self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None], reach: Reach
     ) -> list[Tensor]:
-        given = dict(zip(self.inputs, tensors, strict=True))
+        given = {item: t.to(self.device) for item, t in zip(self.inputs, tensors, strict=True)}
         sequences = [item for item in given if item.role == Role.SEQUENCE]
         columns = {i: watch_steps(reach, i.tensor, given[i].unbind()) for i in sequences}
         history = []

@@ -7,13 +7,20 @@ import contextlib
 import ctypes
 import functools
 import sys
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from loopfuse import _core
+
+# A symbol is also looked for in a library's dependencies, so this one leads to the very cuBLAS that
+# PyTorch's handles come from, whatever other copies the process has loaded.
+_TORCH_CUDA = "libtorch_cuda.so"
 
 
 @dataclass
@@ -23,9 +30,7 @@ class Queue:
     device: torch.device
     stream: int
     cublas: int
-    # None leaves these to the core; see GpuQueue in src/runtime/resources.h.
-    chunk_bytes: int | None = None
-    graph_steps: int | None = None
+    chunk_bytes: int | None = None  # None leaves it to GpuQueue in src/runtime/resources.h
     # PyTorch reuses memory only on the stream that it came from, so this may be dropped as soon as
     # the work is queued.
     memory: list[Tensor] = field(default_factory=list)
@@ -36,14 +41,9 @@ class Queue:
 
 
 def find_library(name: str) -> str:
-    """The copy that this process has loaded, or that of NVIDIA's wheel, or the system's."""
-    stem = f"lib{name}.so"
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/maps").read_text().splitlines():
-            path = Path(line.split(maxsplit=5)[-1])
-            if path.name.startswith(stem) and path.exists():
-                return str(path)
-    versioned = f"{stem}.{torch.version.cuda.partition('.')[0] if torch.version.cuda else '*'}"
+    """That of NVIDIA's wheel, or else the system's, for PyTorch's major version of CUDA."""
+    major = torch.version.cuda.partition(".")[0] if torch.version.cuda else "*"
+    versioned = f"lib{name}.so.{major}"
     for folder in sys.path:
         for path in sorted(Path(folder).glob(f"nvidia/*/lib/{versioned}"), reverse=True):
             return str(path)
@@ -67,15 +67,31 @@ class Gpu:
         if torch.version.hip is not None:
             raise _core.BuildError("loopfuse has no back end for AMD's GPUs")
         self.device = device
-        self.queue()  # has PyTorch load its cuBLAS, so that this very copy is found
-        cublas = find_library("cublas")
-        self.backend = _core.GpuBackend("libcuda.so.1", cublas, load_nvrtc(), device.index)
+        self.backend = _core.GpuBackend("libcuda.so.1", _TORCH_CUDA, load_nvrtc(), device.index)
 
     def queue(self) -> Queue:
         """PyTorch's handle is this thread's, on the current stream, with its TF32 setting."""
         with torch.cuda.device(self.device):
             stream = torch.cuda.current_stream().cuda_stream
             return Queue(self.device, stream, torch.cuda.current_blas_handle())
+
+    def race(self, first: Callable[[], Any], second: Callable[[Any], Any]) -> tuple[float, float]:
+        """The seconds that each takes. The second is given the result of the first."""
+
+        def now() -> float:
+            torch.cuda.current_stream(self.device).synchronize()
+            return time.perf_counter()
+
+        start = now()
+        result = first()
+        middle = now()
+        second(result)
+        return middle - start, now() - middle
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, so that nothing may wait for the GPU."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_gpu(device: torch.device) -> bool:

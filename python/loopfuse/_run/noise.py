@@ -49,8 +49,8 @@ def _draw(draws: Mapping[int, Draw], scalars: Evaluation) -> dict[int, Tensor]:
     needs_eager_draws = current.observer is not None and current.observer.needs_eager_draws
     in_order = {i: draw for i, draw in draws.items() if draw.sample.is_cpu or needs_eager_draws}
     for index in draws.keys() - in_order.keys():  # on a GPU, step by step would take a launch each
-        sample = draws[index].sample
-        noise[index] = draws[index].fill(sample.new_empty((scalars.steps, *sample.shape)))
+        draw = draws[index]
+        noise[index] = draw.fill(draw.sample.new_empty((scalars.steps, *_room_for(draw, scalars))))
     if in_order:
         ordered = list(in_order.values())
         spacing = _spacing_for_one_call(ordered, scalars.steps)
@@ -89,11 +89,17 @@ def _in_turn(
     return blocks
 
 
+def _room_for(draw: Draw, scalars: Evaluation) -> Sequence[int]:
+    """A shape that holds the draw of every step."""
+    if draw.whole is None:
+        return draw.sample.shape
+    return [max(scalars.per_step(size)) for size in draw.whole]
+
+
 def _corners(draw: Draw, scalars: Evaluation) -> tuple[Tensor, Sequence[Tensor]]:
     """For a draw whose shape changes: a block that holds every step's, and each step's part."""
-    assert draw.shape is not None and draw.whole is not None
-    whole = [max(scalars.per_step(size)) for size in draw.whole]
-    block = draw.sample.new_ones((scalars.steps, *whole))
+    assert draw.shape is not None
+    block = draw.sample.new_ones((scalars.steps, *_room_for(draw, scalars)))
     shapes = zip(*map(scalars.per_step, draw.shape), strict=True)
     return block, [step[leading(shape)] for step, shape in zip(block, shapes, strict=True)]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from loopfuse._errors import Refusal
 from loopfuse._plan.recording import CPU, HALVES, Recording
+from loopfuse._reports import while_capturing
 from loopfuse._run import gpu
 
 
@@ -60,4 +61,6 @@ def converted(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tenso
     if tensor.is_cpu and device != CPU and tensor.dim() == 0 and not tensor.requires_grad:
         # A copy would wait for the GPU, and could not be part of the user's CUDA graph.
         return torch.full((), tensor.item(), dtype=dtype, device=device)
+    if tensor.device != device and gpu.is_capturing():
+        raise while_capturing("the step needs numbers from the CPU that change at each step")
     return tensor.to(device, dtype).resolve_conj()

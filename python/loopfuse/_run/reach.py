@@ -15,6 +15,7 @@ from torch._C import _functorch
 from loopfuse._errors import Place
 from loopfuse._plan.recording import CPU
 from loopfuse._plan.turns import DrawLog
+from loopfuse._run import gpu
 from loopfuse._run.edits import is_lent
 
 _MOST_PASSES = 8  # through one graph at once, from several threads
@@ -86,6 +87,8 @@ class Reach:
             return flags
         # What takes the whole block notes nothing, but shows in the gradient.
         is_nonzero = (gradient != 0).reshape(self.steps, -1).sum(1) > 0
+        if gradient.is_cuda and gpu.is_capturing():  # and so cannot be sent the flags
+            return _in_any_member(is_nonzero)
         return flags.to(gradient.device) | _in_any_member(is_nonzero)
 
 

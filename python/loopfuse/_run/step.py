@@ -81,15 +81,20 @@ class CompiledStep:
     ) -> tuple[dict[int, Tensor], list[Tensor]]:
         """All that is known before the recurrence, and the kernel's inputs."""
         values = {i.tensor: tensor for i, tensor in zip(self.inputs, tensors, strict=True)}
+        given = values
         if self._ahead or self._behind:
             values = {i: converted(t, t.dtype, self._device) for i, t in values.items()}
         if self._ahead:
             self._run_moved(self._ahead, values, self._varying, reach)
-        infos = self._recording.tensors
-        return values, [
-            converted(values[i.tensor], infos[i.tensor].kernel_dtype, self.loop.device)
-            for i in self.loop.inputs
-        ]
+        inputs = []
+        for position, item in enumerate(self.loop.inputs):
+            device, tensor = self.loop.device_of(position), values[item.tensor]
+            if device != self._device:  # a size, which need not come back from the GPU
+                tensor = given.get(item.tensor, tensor)
+            inputs.append(
+                converted(tensor, self._recording.tensors[item.tensor].kernel_dtype, device)
+            )
+        return values, inputs
 
     def protect(
         self,

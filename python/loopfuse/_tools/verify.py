@@ -1,14 +1,13 @@
 """`loopfuse.verify`."""
 
-import contextlib
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from loopfuse._run.tf32 import without_tf32
 from loopfuse._session import observed_by
 from loopfuse._tools.explain import Collector, LoopReport
 from loopfuse._tools.trial import compiled, gradients, named_tensors, trainable, untouched
@@ -62,21 +61,6 @@ def _difference(actual: Tensor | None, expected: Tensor) -> Difference:
     return Difference(float(absolute), relative, relative <= tolerance)
 
 
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    """TF32 keeps three digits, and cuDNN uses it by default."""
-    cudnn: Any = torch.backends.cudnn
-    settings = torch.backends.cuda.matmul, cudnn.conv, cudnn.rnn
-    rounding = [setting for setting in settings if setting.fp32_precision == "tf32"]
-    for setting in rounding:
-        setting.fp32_precision = "ieee"
-    try:
-        yield
-    finally:
-        for setting in rounding:
-            setting.fp32_precision = "tf32"
-
-
 def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
     """Run `model(*args, **kwargs)` eager and fused, and compare every output and gradient.
 
@@ -89,7 +73,7 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
     for wants_eager in (True, False):
         collector = Collector()
         collector.wants_eager, collector.needs_eager_draws = wants_eager, True
-        with untouched(model, args, kwargs), observed_by(collector), _without_tf32():
+        with untouched(model, args, kwargs), observed_by(collector), without_tf32():
             outputs = named_tensors("output", compiled(model)(*args, **kwargs))
             leaves = leaves or trainable(model, args, kwargs, list(outputs.values()))
             found = gradients(list(outputs.values()), leaves)

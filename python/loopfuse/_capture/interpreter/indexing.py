@@ -235,7 +235,7 @@ def through_history(interpreter: Interpreter, tensor: Any, dim: Any, index: Any)
     buffer = interpreter.recalls.of_buffer(tensor)
     if buffer is None or interpreter.world.fix(dim) % tensor.dim() != buffer.dim:
         return tensor, dim, index
-    slots = torch.arange(buffer.slots.value).index_select(0, index.reshape(-1))
+    slots = torch.arange(buffer.slots.value, device=index.device).index_select(0, index.reshape(-1))
     return buffer.history.array, dim, buffer.entries_of(slots.reshape(index.shape))
 
 

@@ -102,8 +102,6 @@ def take(interpreter: Interpreter, tensor: Tensor, dim: int, part: slice, node: 
     """`tensor[..., part]`, if the slice or the size of that axis changes with the step."""
     world, axes = interpreter.world, interpreter.world.axes
     world.measured.add(id(tensor))
-    if not tensor.is_cpu:
-        axes.use_selections()  # which need no extents in the kernel
     is_selected = axes.is_sized(tensor.size(dim)) and axes.axis_of(tensor, dim).mask is not None
     start, length = bounds_of(interpreter, part, axes.real(tensor.size(dim)))
     if world.growing_tensors.is_version(tensor, dim) and world.assume(

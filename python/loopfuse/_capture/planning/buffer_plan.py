@@ -152,9 +152,9 @@ def _size_as_ring(draft: Draft, buffer: Buffer) -> int:
     """Zero if it is better off as a carry, or cannot have a history."""
     base = buffer.base
     if isinstance(base, Tensor):
-        is_long = base.size(buffer.dim) > LONGEST_LAG and base.is_cpu
+        is_long = base.size(buffer.dim) > LONGEST_LAG
         return base.size(buffer.dim) if is_long and draft.is_invariant(draft.index(base)) else 0
-    has_tensors = type(base) is list and all(type(item) is Tensor and item.is_cpu for item in base)
+    has_tensors = type(base) is list and all(type(item) is Tensor for item in base)
     return len(base) if has_tensors else 0
 
 

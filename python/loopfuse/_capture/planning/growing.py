@@ -73,7 +73,7 @@ def match_growing_cat(draft: Draft, read: Read, new: Tensor) -> bool:
     if draft.recording.root(parts[1].index) in draft.recording.edited_roots(position):
         return _give_history(draft, read, dim)
     length = max(before, after - (new.size(dim) - read.seen.size(dim)), int(after > 0))
-    if length > read.real.size(dim) or (length > LONGEST_LAG and new.is_cpu):
+    if length > read.real.size(dim) or length > LONGEST_LAG:
         return _give_history(draft, read, dim)
     if length > 0:
         _carry_tail(draft, read, new, dim, length)

@@ -62,7 +62,10 @@ def cycled(tensor: Tensor, dim: int, size: int) -> Tensor:
 
 
 def _prefix(self: Tensor, dim: int, size: int) -> Tensor:
-    return self.narrow(dim, 0, size) if size <= self.size(dim) else cycled(self, dim, size)
+    """Always contiguous, so that the views that were recorded of it hold at every size."""
+    if size > self.size(dim):
+        return cycled(self, dim, size)
+    return self.narrow(dim, 0, size).contiguous()
 
 
 def _unprefix(self: Tensor, dim: int, size: int) -> Tensor:
@@ -70,14 +73,14 @@ def _unprefix(self: Tensor, dim: int, size: int) -> Tensor:
 
 
 def _select(self: Tensor, dim: int, mask: Tensor, size: int) -> Tensor:
-    chosen = self.index_select(dim, mask.nonzero()[:, 0])
+    chosen = self.index_select(dim, mask.nonzero()[:, 0].to(self.device))
     if chosen.size(dim) == size:
         return chosen
     return cycled(chosen if chosen.size(dim) else self, dim, size)
 
 
 def _place(self: Tensor, dim: int, mask: Tensor, source: Tensor) -> Tensor:
-    positions = mask.nonzero()[:, 0]
+    positions = mask.nonzero()[:, 0].to(self.device)
     return self.index_copy(dim, positions, _prefix(source, dim, len(positions)))
 
 
@@ -260,7 +263,7 @@ class Axes:
         whole = self.recorder.record_function(
             "loopfuse::unprefix", _unprefix, self=part, dim=dim, size=size
         )
-        is_part = torch.arange(size) < self.number(length)
+        is_part = torch.arange(size, device=base.device) < self.number(length)
         return torch.where(is_part.view(size, *[1] * (base.dim() - dim - 1)), whole, base)
 
     def axis_of(self, tensor: Tensor, dim: int) -> Axis:
@@ -333,7 +336,7 @@ class Axes:
             return stand_in
         draw = recorder.draws.pop(recorder.index(stand_in))
         axes = self.leading_axes(draw.sample)
-        if not draw.sample.is_cpu or not draw.sample.is_contiguous():
+        if not draw.sample.is_contiguous():
             raise differs("a tensor of random numbers")
         with recorder.outside_the_step():
             sample = draw.sample

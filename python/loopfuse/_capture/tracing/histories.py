@@ -57,7 +57,7 @@ class History:
         if axes.has_sized_shape(entries):
             raise differs("what a step adds to a history")
         with axes.recorder:
-            index = axes.number(self.length) + torch.arange(count)
+            index = axes.number(self.length) + torch.arange(count, device=self.array.device)
         arguments = {"self": self.array, "dim": self.dim, "index": index, "source": entries}
         with torch.set_grad_enabled(axes.recorder.tracks_grad):
             self.array = axes.recorder.record_function("loopfuse::store", _store, **arguments)

@@ -167,7 +167,9 @@ class BufferHistory:
             self.give_up()
         if not is_checked:
             self._world.measured.add(id(self.base))
-            slots = torch.arange(self.slots.value)[slots.reshape(-1)].reshape(slots.shape)
+            slots = torch.arange(self.slots.value, device=slots.device)[slots.reshape(-1)].reshape(
+                slots.shape
+            )
         number, (newest, newest_slot) = self._world.axes.number, self._newest()
         entries: Tensor = _entry_in_ring(
             number(newest, 1), number(newest_slot), slots, number(self.slots, 2)
