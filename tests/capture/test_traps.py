@@ -56,7 +56,7 @@ def trap_global_counter(xs, h):
     return h, CALLS
 
 
-@falls_back
+@fuses
 def trap_tensor_from_a_list_of_tensors(xs, h):
     for x in xs:
         h = (h + x).tanh() * torch.tensor([x.detach()[0, 1], 2.0], dtype=h.dtype).sum()

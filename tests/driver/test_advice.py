@@ -51,9 +51,9 @@ CASES = {
         "h = torch.tanh(h) + x",
     ),
     "a rounded number from the state": (
-        "h = (x + round(h.mean().item())).tanh()",
+        "h = (x + round(h.mean().item(), 1)).tanh()",
         "keep the number as a tensor",
-        "h = (x + h.mean().round()).tanh()",
+        "h = (x + h.mean().round(decimals=1)).tanh()",
     ),
     "selecting by a mask": (
         "h = (x + h[h > 0].cumsum(0).amax()).tanh()",
@@ -82,11 +82,6 @@ CASES = {
         },
         "use torch.func.grad",
         {"before": "w = h", "step": "h = x + torch.func.grad(lambda v: (h * v).sin().mean())(w)"},
-    ),
-    "a list of tensors": (
-        "h = (h + x * torch.tensor([h.sum(), x.sum()]).sum()).tanh()",
-        "use torch.stack",
-        "h = (h + x * torch.stack([h.sum(), x.sum()]).sum()).tanh()",
     ),
     "retain_grad": (
         "h = (h + x).tanh(); h.retain_grad()",

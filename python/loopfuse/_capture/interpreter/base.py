@@ -25,6 +25,7 @@ class Interpreter(abc.ABC):
         self.ran_hidden_code = False
         self._foreseen: list[BaseException] = []
         self.unused: set[ast.expr] = set()  # expressions that are statements
+        self.gathered_views: list[int] = []  # copies of `x[i]`, where only the kernel knows `i`
         self.data_of: dict[int, Tensor] = {}  # for each result of `.data`, the tensor itself
 
     @abc.abstractmethod

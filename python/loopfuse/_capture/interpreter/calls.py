@@ -28,6 +28,7 @@ from loopfuse._capture.interpreter import (
     layers,
     library,
     library_kinds,
+    literals,
     managers,
     numpy_calls,
     objects,
@@ -355,6 +356,12 @@ def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs)
         return managers.Harmless(kind, plain(interpreter, args), plain(interpreter, kwargs))
     if library_kinds.is_tensor_class(kind) and len(args) == 1 and is_array(value_of(args[0])):
         return tensors.fill(interpreter, kind, args, kwargs, 0)
+    if (
+        library_kinds.is_tensor_class(kind)
+        and len(args) == 1
+        and literals.is_computed(interpreter, args[0])
+    ):
+        return literals.make(interpreter, kind, args, kwargs, 0)
     is_native = distributions.can_run(interpreter.world, kind, args, kwargs)
     if is_native or library_kinds.is_torch_value_class(kind):
         with interpreter.recorder.setting(checking=True):

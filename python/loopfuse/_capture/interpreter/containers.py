@@ -68,6 +68,8 @@ def get_item(interpreter: Interpreter, holder: Any, key: Any, node: Any = None) 
 def set_item(interpreter: Interpreter, holder: Any, key: Any, value: Any, node: Any = None) -> None:
     if isinstance(holder, Tensor):
         indexing.set_item(interpreter, holder, key, value, node)
+    elif is_array(holder):
+        numpy_calls.set_item(interpreter, holder, key, value)
     else:
         interpreter.call(_method(interpreter, holder, "__setitem__"), key, value)
 

@@ -80,7 +80,12 @@ def _has_entries(key: Any) -> bool:
 
 def _as_index(interpreter: Interpreter, key: Any) -> list[Any]:
     entries = iterate(interpreter, key) if _has_entries(key) else [key]
-    return [_as_position(interpreter, entry) for entry in entries]
+    positions = [_as_position(interpreter, entry) for entry in entries]
+    # Only the kernel knows a number from `.item()`, so there it has to be a tensor again.
+    return [
+        as_tensor(interpreter, at, torch.int64) if is_late(at) and is_integer(at.value) else at
+        for at in positions
+    ]
 
 
 def _moving_list(interpreter: Interpreter, entry: Any) -> list[Any] | None:
@@ -274,6 +279,7 @@ def _read(interpreter: Interpreter, tensor: Tensor, original: list[Any], node: A
         return element[key]
     result = element[key].squeeze(axis)
     interpreter.recorder.note_copy(result, element)
+    interpreter.gathered_views.append(interpreter.recorder.index(result))
     return result
 
 

@@ -70,6 +70,9 @@ _PURE_FUNCTIONS = (
     torch.finfo, torch.iinfo, torch.device, torch.Size, divmod, issubclass,
 )  # fmt: skip
 
+# These change nothing that a program can see, and a kernel has no need of them between its steps.
+_HOUSEKEEPING = (torch.cuda.empty_cache, torch.cuda.synchronize)
+
 
 def initialise_dataclass(interpreter: Interpreter, instance: Any, args: Any, kwargs: Any) -> None:
     if not dataclasses.is_dataclass(instance):
@@ -202,7 +205,7 @@ def _sorted(interpreter: Interpreter, values: Any, key: Any = None, reverse: Any
 
 def allocate(interpreter: Interpreter, kind: Any, *args: Any, **kwargs: Any) -> Any:
     """What the `__new__` of a built-in class does."""
-    if not is_plain_class(kind) or issubclass(kind, nn.Module):
+    if not is_plain_class(kind):
         raise containers.unknown_call(kind.__name__)
     items = [tuple(iterate(interpreter, values)) for values in args if issubclass(kind, tuple)]
     return interpreter.world.made(native_base(kind).__new__(kind, *items))
@@ -228,6 +231,44 @@ def _copy(interpreter: Interpreter, value: Any) -> Any:
         raise containers.unknown_call("copy")
     parts = [interpreter.world.read(*place) for place in places]
     return interpreter.world.made(form_of(value, places).build(parts))
+
+
+def _deep_copy(interpreter: Interpreter, value: Any) -> Any:
+    """Of tensors without gradients, and of the built-in containers."""
+    recorder, copies = interpreter.recorder, {}
+
+    def copied(part: Any) -> Any:
+        if is_constant(part) or is_number(part):
+            return part
+        if id(part) not in copies:
+            copies[id(part)] = copy_of_new(part)
+        return copies[id(part)]
+
+    def copy_of_new(part: Any) -> Any:
+        if type(part) is dict:
+            items = items_of(interpreter, part)
+            if all(is_constant(key) for key, _ in items):
+                return interpreter.world.made({key: copied(item) for key, item in items})
+        if type(part) in (list, tuple):
+            return interpreter.world.made(type(part)(map(copied, iterate(interpreter, part))))
+        if _type(interpreter, part) is Tensor:
+            recorder.derivatives.begin_reading_flags()
+            read = interpreter.world.outside.get(id(part))
+            if read is not None:
+                interpreter.world.tests.append((read, _has_more_than_values, False))
+            if not part.requires_grad and not (read and _has_more_than_values(read.real)):
+                return part.clone()
+        raise containers.unknown_call("deepcopy")
+
+    result = copied(value)
+    tensors = [each for each in copies.values() if isinstance(each, Tensor)]
+    for tensor in tensors if len(tensors) > 1 else []:
+        recorder.freeze(tensor)  # in eager, the copies of two views still share their memory
+    return result
+
+
+def _has_more_than_values(tensor: Tensor) -> bool:
+    return bool(vars(tensor)) or (tensor.is_leaf and tensor.grad is not None)
 
 
 def _reduce(interpreter: Interpreter, function: Any, values: Any, *start: Any) -> Any:
@@ -349,6 +390,7 @@ def _handlers() -> dict[Any, Handler]:
         )
     table |= {vars(base)["__new__"]: allocate for base in (object, tuple, list, dict)}
     table |= objects.MODULE_METHODS
+    table |= dict.fromkeys(_HOUSEKEEPING, lambda interpreter, *device: None)
     return table | {
         abs: _numeric(abs, torch.abs),
         min: _extreme(min, operator.lt),
@@ -430,6 +472,7 @@ def _handlers() -> dict[Any, Handler]:
         torch.func.functional_call: call_with_members,
         id: _identity,
         copy.copy: _copy,
+        copy.deepcopy: _deep_copy,
         vars: lambda interpreter, owner: objects.attribute(interpreter, owner, "__dict__"),
         set: sets.make,
         frozenset: lambda interpreter, *values: frozenset(sets.make(interpreter, *values)),

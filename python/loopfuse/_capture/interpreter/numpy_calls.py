@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from loopfuse._capture.interpreter.base import Interpreter
@@ -15,6 +16,7 @@ from loopfuse._capture.interpreter.iteration import elements_of, slice_parts
 from loopfuse._capture.interpreter.values import Bound, is_number
 from loopfuse._capture.tracing.world import USED_TOO_EARLY
 from loopfuse._errors import Refusal
+from loopfuse._plan.effects import Report
 from loopfuse._plan.generators import saved_states
 from loopfuse._plan.places import is_constant
 from loopfuse._plan.scalars import Scalar, gathered, is_array, is_late, value_of, varies
@@ -51,6 +53,7 @@ def operand_of(interpreter: Interpreter, value: Any) -> Any:
     if isinstance(value, Scalar) or is_constant(value):
         return value
     if is_array(value) and world.is_outside(value):
+        world.read_arrays.add(world.outside[id(value)])
         return Scalar(value, False, read=world.outside[id(value)].index)
     if type(value) in (list, tuple):
         parts = [operand_of(interpreter, part) for part in elements_of(interpreter, value)]
@@ -107,7 +110,10 @@ def compute(
 
 def attribute(interpreter: Interpreter, array: Any, name: str) -> Any:
     if name in ("shape", "size", "ndim", "dtype"):
-        interpreter.world.assume_type(operand_of(interpreter, array))
+        read = interpreter.world.outside.get(id(array))
+        interpreter.world.assume_type(
+            array if read is None else Scalar(array, False, read=read.index)
+        )
         return getattr(value_of(array), name)
     if name in ("T", "real", "imag"):
         return compute(interpreter, operator.attrgetter(name), (array,))
@@ -116,6 +122,22 @@ def attribute(interpreter: Interpreter, array: Any, name: str) -> Any:
     if name not in PURE:
         raise Refusal(f"`{name}` of an array cannot be followed", "use it before the loop")
     return Bound(name, array)
+
+
+def set_item(interpreter: Interpreter, array: Any, key: Any, value: Any) -> None:
+    """`trace[t] = h.numpy()`. Like a `print`, it feeds nothing back, and runs after the kernel."""
+    world, recorder = interpreter.world, interpreter.recorder
+    is_in_derivative = world.is_in_backward or torch._C._are_functorch_transforms_active()
+    if not world.is_outside(array) or is_in_derivative:
+        raise Refusal("the step edits a NumPy array in place", "make the array before the loop")
+    if isinstance(value, Tensor):
+        value = interpreter.call(Tensor.numpy, value.clone())
+    read = world.outside[id(array)]
+    world.written_arrays.append(read)
+    target = Scalar(array, False, read=read.index)
+    operands = [target, operand_of(interpreter, key), operand_of(interpreter, value)]
+    mask, name = interpreter.buffers.mask, recorder.function_name
+    world.reports.append(Report(operator.setitem, operands, {}, mask, recorder.line, name))
 
 
 def _call_method(name: str, receiver: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -218,6 +218,12 @@ def _set_on_module(interpreter: Interpreter, module: nn.Module, name: str, value
         and world.read(tables["_parameters"], name) is value
     ):
         return  # as after `self.weight -= change`
+    is_new = world.may_edit(module) and not any(
+        world.holds(t, name) for t in (own, *tables.values())
+    )
+    if is_new and isinstance(value, nn.Module):
+        world.write(tables["_modules"], name, value)
+        return
     if registers or any(world.holds(tables[table], name) for table in ("_parameters", "_modules")):
         raise Refusal(
             f"the step replaces the parameter or submodule `{name}`",
@@ -231,6 +237,29 @@ def _set_on_module(interpreter: Interpreter, module: nn.Module, name: str, value
         raise TypeError(f"the buffer {name} must be a tensor")
 
 
+def _initialise_module(interpreter: Interpreter, module: nn.Module) -> Any:
+    """For one that the step makes, such as a wrapper around a function."""
+    if not interpreter.world.may_edit(module) or module.call_super_init:
+        return NotImplemented
+    nn.Module.__init__(module)
+    for table in vars(module).values():
+        interpreter.world.made(table)
+    return None
+
+
+def _register_buffer(
+    interpreter: Interpreter, module: nn.Module, name: str, tensor: Any, persistent: Any = True
+) -> Any:
+    """Some neurons replace their state so."""
+    world, own = interpreter.world, _instance_dict(interpreter, module)
+    buffers, unsaved = (world.read(own, t) for t in ("_buffers", "_non_persistent_buffers_set"))
+    is_kept_as_it_is = (name in world.test(unsaved, frozenset)) != interpreter.truth(persistent)
+    if not (world.holds(buffers, name) and is_kept_as_it_is and isinstance(tensor, Tensor)):
+        return NotImplemented
+    world.write(buffers, name, tensor)
+    return None
+
+
 def _twin_member(interpreter: Interpreter, twin: Twin, name: str) -> Any:
     if name == "_loopfuse_origin":
         return None
@@ -240,6 +269,8 @@ def _twin_member(interpreter: Interpreter, twin: Twin, name: str) -> Any:
 # Methods of nn.Module that are quicker to restate than to interpret.
 MODULE_METHODS: dict[Any, Any] = {
     nn.Module.__getattr__: _module_member,
+    nn.Module.__init__: _initialise_module,
+    nn.Module.register_buffer: _register_buffer,
     nn.Module.__setattr__: _set_on_module,
     Twin.__getattr__: _twin_member,
 }

@@ -1,5 +1,7 @@
 """Goes between Python numbers and 0-d tensors."""
 
+import functools
+import math
 import numbers
 import operator
 from collections.abc import Callable
@@ -24,6 +26,25 @@ _TESTS: dict[Any, Callable[..., Tensor]] = {
     operator.not_: torch.logical_not,
     bool: Tensor.bool,
     float: Tensor.double,
+}
+# These are given operands of their result's type. Python raises where its result is not theirs.
+_FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
+    operator.mod: torch.remainder,
+    operator.floordiv: torch.floor_divide,
+    operator.index: Tensor.long,
+    math.atan2: torch.atan2,
+    math.fabs: torch.abs,
+    math.pow: torch.pow,
+}
+_FUNCTIONS |= {
+    getattr(math, name): getattr(torch, name)
+    for name in ("sqrt", "exp", "log1p", "sin", "cos", "tan", "tanh", "atan", "erf")
+}
+_ROUNDINGS: dict[Any, Callable[..., Tensor]] = {
+    int: torch.trunc,
+    round: torch.round,
+    math.floor: torch.floor,
+    math.ceil: torch.ceil,
 }
 
 
@@ -55,14 +76,24 @@ def _in_kernel(interpreter: Interpreter, item: Any) -> Tensor:
     if item.tensor is not None:
         return interpreter.recorder.sample(item.tensor).reshape(()).to(dtype)
     operands = [_in_kernel(interpreter, operand) for operand in item.operands]
+    alike = [operand.to(dtype) for operand in operands]
     if item.function in _ARITHMETIC:
-        if dtype is torch.int64:  # Python's integers do not wrap around
-            fits = interpreter.world.compute(operator.contains, range(-(2**63), 2**63), item)
-            if not interpreter.world.assume(fits):
-                raise USED_TOO_EARLY.copy()
-        result: Tensor = item.function(*(operand.to(dtype) for operand in operands))
+        interpreter.world.assume_it_fits(item)
+        result: Tensor = item.function(*alike)
     elif item.function in _TESTS:
         result = _TESTS[item.function](*operands)
+    elif item.function in _FUNCTIONS:
+        result = _FUNCTIONS[item.function](*alike)
+    elif item.function is math.log and len(operands) == 1:
+        result = alike[0].log()
+    elif item.function in _ROUNDINGS and len(operands) == 1:
+        result = operands[0]
+        if result.is_floating_point():
+            interpreter.world.assume_it_fits(item)
+            result = _ROUNDINGS[item.function](result)
+    elif item.function in (min, max) and all(operand.dtype is dtype for operand in operands):
+        beats = torch.lt if item.function is min else torch.gt
+        result = functools.reduce(lambda best, x: torch.where(beats(x, best), x, best), operands)
     else:
         raise USED_TOO_EARLY.copy()
     return result.to(dtype)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Size, nn
+from torch import Size, Tensor, nn
 
 from loopfuse._capture.interpreter import (
     branches,
@@ -258,8 +258,15 @@ class SyntaxWalker(Interpreter):
 
     def _Assert(self, node: ast.Assert, scope: Scope) -> None:
         with self.recorder.setting(checking=True):
-            if __debug__ and not self.truth(self.evaluate(node.test, scope)):
+            if __debug__ and not self._holds(self.evaluate(node.test, scope)):
                 raise AssertionError
+
+    def _holds(self, claim: Any) -> bool:
+        """Stand-ins of other sizes have made-up values, so then only a launch can tell."""
+        if isinstance(claim, Tensor) and claim.numel() == 1 and self.world.axes.all:
+            self.recorder.expect(claim.bool())
+            return True
+        return self.truth(claim)
 
     def _Raise(self, node: ast.Raise, scope: Scope) -> None:
         if node.exc is None:

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopfuse._capture.interpreter import containers, data_edits, indexing, numpy_calls, slicing
+from loopfuse._capture.interpreter import (
+    containers,
+    data_edits,
+    indexing,
+    literals,
+    numpy_calls,
+    slicing,
+)
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import plain
 from loopfuse._capture.interpreter.scalar_tensors import (
@@ -179,6 +186,8 @@ def call_torch(
         is_in_list = type(number) is list and len(number) == 1 and varies(number[0])
         if isinstance(number, Scalar) or is_array(number) or is_in_list:
             return fill(interpreter, function, args, kwargs, _FILLED[name])
+        if literals.is_computed(interpreter, number):
+            return literals.make(interpreter, function, args, kwargs, _FILLED[name])
     if name in ("select", "narrow") and len(args) > 2 and any(map(varies, args[2:])) and not kwargs:
         dim = interpreter.world.fix(args[1]) % args[0].dim()
         end = [interpreter.world.compute(operator.add, args[2], size) for size in args[3:]]

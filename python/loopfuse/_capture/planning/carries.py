@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
+from loopfuse._capture.interpreter.scalar_tensors import as_tensor
 from loopfuse._capture.planning.draft import Draft, describe_value
 from loopfuse._capture.planning.growing import match_growing_cat
 from loopfuse._capture.planning.sized_plan import match_changing_size
@@ -100,7 +101,12 @@ def _match(draft: Draft, read: Read, new: Any) -> None:
             return
     elif isinstance(old, Scalar) and type(value_of(new)) is type(old.value):
         draft.world.hints.counters.add(read.path)
-        old.next = new
+        if (carry := draft.world.late_states.get(read)) is None:
+            old.next = new
+            return
+        with draft.recorder:
+            following = as_tensor(draft.interpreter, new, carry.dtype).clone()
+        draft.nexts[draft.index(carry)] = draft.index(following)
         return
     elif is_constant(old):
         if type(old) is type(value_of(new)) and old == draft.world.assume(new):

@@ -2,7 +2,10 @@
 
 import math
 import sys
+from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from loopfuse._capture.planning import templates
@@ -14,7 +17,7 @@ from loopfuse._errors import DependsOnValues, Refusal
 from loopfuse._plan.effects import Append
 from loopfuse._plan.plan import LateValues
 from loopfuse._plan.recording import CPU
-from loopfuse._plan.scalars import is_array, is_late, value_of
+from loopfuse._plan.scalars import Scalar, is_array, is_late, sources_of, value_of
 
 MOST_PASSING_BYTES = 4 << 20  # writing them takes several times as long as starting a launch
 FEWEST_BOUNDED_STEPS = 16  # so that a large state is not copied in and out at every step
@@ -29,6 +32,46 @@ def _is_only_read(draft: Draft, entry: Entry) -> bool:
         return False
     roots = (draft.recording.root(draft.index(leaf)) for leaf in pytree.tree_leaves(entry.found))
     return draft.recording.edited_roots().isdisjoint(roots)
+
+
+def _carry_in_kernel(draft: Draft, needed: list[Scalar]) -> None:
+    """Record again, if some of those numbers are late only because an earlier step's were."""
+    world, sources = draft.world, set(sources_of(*needed))
+    states = {
+        read.path
+        for read in world.reads
+        if isinstance(read.seen, Scalar) and read.seen in sources and read.seen.is_carried
+        if is_late(read.seen) and type(read.real) in (int, float)
+    }
+    if states - world.hints.late_states:
+        world.hints.late_states |= states
+        raise RecordAgain
+
+
+def guard_written_arrays(draft: Draft) -> None:
+    """Those are written after the kernel, so nothing in the step may read their memory."""
+    world = draft.world
+    for written in dict.fromkeys(world.written_arrays):
+        for read in world.reads:
+            could_be_it = is_array(read.real) or isinstance(read.real, Tensor)
+            is_only_written = read in world.written_arrays and read not in world.read_arrays
+            if not could_be_it or is_only_written or read.is_second_name:
+                continue
+            pair = (Scalar(each.real, False, read=each.index) for each in (written, read))
+            if world.assume(world.compute(_may_overlap, *pair)):
+                raise Refusal(
+                    "the step writes into a NumPy array whose memory it also reads",
+                    "keep what it reads back in a tensor",
+                )
+
+
+def _may_overlap(array: Any, other: Any) -> bool:
+    if isinstance(other, Tensor):
+        has_memory = other.is_cpu and torch._C._has_storage(other)
+        if not has_memory or other.untyped_storage().resizable():  # then NumPy has never seen it
+            return False
+        other = torch.empty(0, dtype=torch.uint8, device=CPU).set_(other.untyped_storage()).numpy()
+    return bool(sys.modules["numpy"].may_share_memory(array, other))
 
 
 def plan_late_values(draft: Draft) -> None:
@@ -49,7 +92,8 @@ def plan_late_values(draft: Draft) -> None:
             if is_late(entry.mask) and _is_only_read(draft, entry):
                 entry.mask = None  # reading it at every step does no harm
             early += [entry.position, entry.mask]
-    if any(map(is_late, early)):
+    if needed := list(filter(is_late, early)):
+        _carry_in_kernel(draft, needed)
         raise USED_TOO_EARLY.copy()
     has_guesses = any(is_late(condition.scalar) for condition in world.conditions)
     if has_guesses and not all(draw.sample.is_cpu for draw in recorder.draws.values()):

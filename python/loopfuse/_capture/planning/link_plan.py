@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from loopfuse._capture.planning.draft import Draft
+from loopfuse._errors import Refusal
 from loopfuse._plan import sources
 from loopfuse._plan.gradient_flow import passes_gradient
 from loopfuse._plan.links import Links
@@ -17,6 +18,7 @@ def plan_links(draft: Draft, finals: list[int]) -> Links:
     """`finals` are the tensors that the step leaves in variables."""
     links, recording = _all_links(draft), draft.recording
     leaving = [*finals, *draft.stored]
+    _guard_gathered_views(draft, leaving)
     _keep_shared_roots(draft, links, leaving)
     reachable = {tensor: links.aliases_of(tensor, through_views=True) for tensor in leaving}
     linked = links.nexts.keys() | links.branches.keys() | links.views.keys()
@@ -35,6 +37,17 @@ def plan_links(draft: Draft, finals: list[int]) -> Links:
     _find_hidden_uses(draft, links, used)
     links.hidden_uses.update(draft.templates.parts)
     return links
+
+
+def _guard_gathered_views(draft: Draft, leaving: list[int]) -> None:
+    """In eager those would show a later edit of the user's tensor."""
+    memories = draft.recorder.memories
+    kept = {memory for tensor in leaving for memory in memories(tensor)}
+    users = draft.recorder.variables - draft.nexts.keys()
+    for view in draft.interpreter.gathered_views:
+        if draft.recording.root(view) in kept and not users.isdisjoint(memories(view)):
+            reason = "the step keeps a view of a tensor, at a position that it has computed"
+            raise Refusal(reason, "keep a clone", only_warns=True)
 
 
 def _all_links(draft: Draft) -> Links:

@@ -20,6 +20,7 @@ from loopfuse._capture.planning.growing import guard_growing_tensors
 from loopfuse._capture.planning.guards import compile_guard, compile_picks, particulars_of
 from loopfuse._capture.planning.late_plan import (
     guard_lent_tensors,
+    guard_written_arrays,
     late_values,
     most_steps,
     plan_late_values,
@@ -43,6 +44,7 @@ def make_plan(draft: Draft) -> Plan:
     close_histories(draft)
     _find_sources(draft)
     kept = find_carries(draft)
+    _find_numbers(draft)
     draft.interpreter.mirrors.close(draft.nexts)
     mark_sized_calls(draft)
     _sort_value_reads(draft)
@@ -58,6 +60,7 @@ def make_plan(draft: Draft) -> Plan:
     guard_merges(draft)
     links = plan_links(draft, finals)
     guard_lent_tensors(draft)
+    guard_written_arrays(draft)
     _guard_replaced_data(draft)
     guard_growing_tensors(draft)
     guard_sizes(draft)
@@ -139,15 +142,21 @@ def _find_sources(draft: Draft) -> None:
                 "make that tensor part of the carry",
             )
         draft.sources[index] = Role.INVARIANT, sources.Constant(tensor)
-    for index, scalar in draft.recorder.numbers.items():
-        number = sources.Number(scalar, draft.recording.tensors[index].dtype)
-        draft.sources[index] = Role.SEQUENCE if scalar.varies else Role.INVARIANT, number
-        draft.bounds.append(number)
+    _find_numbers(draft)
     draft.sources |= draft.recorder.given
     for index in draft.recorder.draws.keys() & draft.recorder.inputs:
         draft.sources[index] = Role.SEQUENCE, sources.Noise(index)
     if draft.recorder.turns:
         _carry_turn(draft)
+
+
+def _find_numbers(draft: Draft) -> None:
+    """Those that are new since the last look: finding the carries may add some."""
+    for index, scalar in draft.recorder.numbers.items():
+        if index not in draft.sources:
+            number = sources.Number(scalar, draft.recording.tensors[index].dtype)
+            draft.sources[index] = Role.SEQUENCE if scalar.varies else Role.INVARIANT, number
+            draft.bounds.append(number)
 
 
 def _carry_turn(draft: Draft) -> None:

@@ -9,6 +9,7 @@ class Hints:
     """What an earlier recording of this step found out too late."""
 
     counters: set[tuple[Any, ...]] = field(default_factory=set)  # paths of numbers that change
+    late_states: set[Any] = field(default_factory=set)  # those that a kernel has to carry
     growing: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that grow
     queues: set[tuple[Any, ...]] = field(default_factory=set)  # paths of lists that shift
     resized: set[Any] = field(default_factory=set)  # paths of queues whose length changes

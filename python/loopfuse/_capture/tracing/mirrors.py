@@ -15,8 +15,8 @@ from torch import Tensor
 from loopfuse._capture.tracing.buffers import Buffers
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.world import Read
-from loopfuse._plan.recording import Ref
-from loopfuse._plan.scalars import Scalar, value_of, varies
+from loopfuse._plan.recording import CPU, Call, Ref, operands_of, replay
+from loopfuse._plan.scalars import Scalar, is_late, value_of, varies
 
 _ARITHMETIC = {
     "add": operator.add,
@@ -26,6 +26,14 @@ _ARITHMETIC = {
     "floor_divide": operator.floordiv,
 }
 _COPIED_ARGUMENT = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": "value"}
+# None of these can raise at a later step.
+_COUNTING = {
+    f"aten::{name}"
+    for name in (
+        "lt le gt ge eq ne sum count_nonzero add sub unbind select _to_copy bitwise_and bitwise_not"
+    ).split()
+}
+_LONGEST_TABLE = 4096
 
 
 class _Unknown(Exception):
@@ -37,11 +45,20 @@ def _wrapping(function: Callable[..., int], dtype: torch.dtype, *operands: int) 
     return (function(*operands) - least) % (-2 * least) + least
 
 
+def _replayed(
+    calls: list[Call], dtypes: dict[int, torch.dtype], wanted: int, *operands: Any
+) -> int:
+    pairs = zip(dtypes.items(), operands, strict=True)
+    values = {i: torch.as_tensor(operand, dtype=dtype, device=CPU) for (i, dtype), operand in pairs}
+    return int(replay(calls, values)[wanted])
+
+
 class Mirrors:
     def __init__(self, buffers: Buffers) -> None:
         self._buffers, self._world = buffers, buffers.world
         self._recorder, self._recording = buffers.recorder, buffers.recorder.recording
         self._states: dict[int, tuple[Read, Scalar]] = {}  # that the step found, by their tensor
+        self._tables: dict[int, Read] = {}  # that counts are made of
         self._results: dict[int, Any] = {}  # by the position of the call
 
     def of(self, tensor: Tensor, may_be_fixed: bool = False) -> Any:
@@ -51,12 +68,52 @@ class Mirrors:
         try:
             number = self._value(Ref(self._recorder.index(tensor)), len(self._recording.calls))
         except _Unknown:
-            return None
+            number = self._count(self._recorder.index(tensor))
         return number if varies(number) or may_be_fixed else None
+
+    def _count(self, tensor: int) -> Scalar | None:
+        """For `(lengths > t).sum()`: a launch has PyTorch work it out for each step."""
+        recording, world = self._recording, self._world
+        info = recording.tensors[tensor]
+        if info.shape != () or info.dtype is not torch.int64:
+            return None
+        calls = recording.calls_needed_for([tensor])
+        if not calls or any(call.name not in _COUNTING for call in calls):
+            return None
+        inputs = sorted(operands_of(calls).difference(*(call.results for call in calls)))
+        operands, tables = [], {}
+        for index in inputs:
+            read = world.outside.get(id(self._recorder.sample(index)))
+            if index in self._recorder.numbers and not is_late(self._recorder.numbers[index]):
+                operands.append(self._recorder.numbers[index])
+            elif read is not None and self._is_table(read):
+                operands.append(Scalar(read.real, False, read=read.index))
+                tables[index] = read
+            else:
+                return None
+        if not any(map(varies, operands)):
+            return None
+        self._tables |= tables
+        dtypes = {index: recording.tensors[index].dtype for index in inputs}
+        with self._recorder.outside_the_step():
+            number: Scalar = world.compute(
+                functools.partial(_replayed, calls, dtypes, tensor), *operands
+            )
+        return number
+
+    def _is_table(self, read: Read) -> bool:
+        is_short = read.real.is_cpu and read.real.numel() <= _LONGEST_TABLE
+        is_fixed = not read.is_picked and read.path not in self._world.hints.unmirrored
+        return is_short and is_fixed and read.real.dtype in (torch.int32, torch.int64)
 
     def close(self, nexts: dict[int, int]) -> None:
         """Tell each state's mirror what the following step sees. `nexts` are the carries."""
         hints, waiting = self._world.hints, set(self._states)
+        indexed = {id(buffer.base) for buffer in self._buffers.all.values()}
+        for tensor, read in self._tables.items():
+            if tensor in nexts or id(read.seen) in indexed:  # so steps may change it
+                hints.unmirrored.add(read.path)
+                raise RecordAgain
         while waiting:
             known, tensor = set(self._states), waiting.pop()
             read, scalar = self._states[tensor]

@@ -373,6 +373,10 @@ class Recorder(TorchDispatchMode):
         )
         return result
 
+    def expect(self, flag: Tensor) -> None:
+        """Have each launch check that it is true, whatever it is now."""
+        self.value_reads.append(ValueRead(self.index(flag), True, True, self.mask, self.line))
+
     def record_function(self, name: str, function: Callable[..., Any], /, **arguments: Any) -> Any:
         """Record a pure function of ours as one call."""
         described = {key: self.refs(value) for key, value in arguments.items()}

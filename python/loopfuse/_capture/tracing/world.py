@@ -17,6 +17,7 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -155,6 +156,9 @@ class World:
         self.scalars: list[Scalar] = []
         self.extracted: list[tuple[Scalar, Line]] = []  # numbers taken out of tensors
         self.late: list[Scalar] = []  # those of them that differ from step to step
+        self.late_states: dict[Read, Tensor] = {}  # late numbers that are carried, as these
+        self.written_arrays: list[Read] = []  # of NumPy; see interpreter/numpy_calls.py
+        self.read_arrays: set[Read] = set()
         self.draws = PythonDraws()
         self.may_pick = False  # a short loop that picks objects is one over layers
         self.picks = Scalar(None, True, tuple)  # all that a step reads through them; see picks.py
@@ -269,6 +273,8 @@ class World:
         if type(real) is int or isinstance(real, float):
             if read.is_picked:  # such as a layer's `eps`, which must be the same for all
                 return real
+            if read.path in self.hints.late_states:
+                return self._present_late_state(read)
             return Scalar(real, read.path in self.hints.counters, read=read.index)
         if not is_constant(real):
             read.same_as = self.outside.get(id(real))
@@ -278,6 +284,19 @@ class World:
             if is_queue and read.same_as is None:
                 self._present_queue(read)
         return self.queues.get(id(real), real)
+
+    def _present_late_state(self, read: Read) -> Scalar:
+        """A number that one step takes from a tensor, and the next puts into one, as a token."""
+        dtype = torch.int64 if type(read.real) is int else torch.float64
+        first = Scalar(read.real, False, read=read.index)
+        self.assume_it_fits(first)
+        with self.recorder.outside_the_step():
+            sample = torch.tensor(read.real, dtype=dtype)
+        carry = self.axes.given(sample, Role.CARRY, sources.Number(first, dtype))
+        self.recorder.name(carry, read.label)
+        self.late_states[read] = carry
+        self.late.append(Scalar(read.real, True, tensor=self.recorder.index(carry)))
+        return self.late[-1]
 
     def size_of(self, read: Read, dim: int, varies: bool = True) -> Scalar:
         """The size of a tensor from outside, along an axis on which it may have any."""
@@ -533,6 +552,13 @@ class World:
         """`max(0, t - 0.5)` is an int at some steps and a float at others."""
         self.assume(Scalar(_kind_of(item.value), item.varies, _kind_of, (item,)))
         return type(item.value)
+
+    def assume_it_fits(self, item: Scalar) -> None:
+        """Into a tensor: Python's integers do not wrap around."""
+        if type(item.value) is int:
+            fits = self.compute(operator.contains, range(-(2**63), 2**63), item)
+            if not self.assume(fits):
+                raise USED_TOO_EARLY.copy()
 
     def fix(self, item: Any) -> Any:
         """The value of a number that is used where only a constant will do."""
