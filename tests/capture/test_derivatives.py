@@ -285,3 +285,26 @@ def test_a_custom_function_beside_a_derivative_or_a_flag():
         return spikes * (0.5 if spikes.requires_grad else 2)
 
     assert_fuses(Around(step), sequence())
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda y: y.squeeze(-1),
+        lambda y: y.permute(2, 1, 0),
+        lambda y: y[:, 1:4],
+        lambda y: y[:, 2],
+        lambda y: y[1:, ::2].transpose(0, 1),
+        lambda y: y.view(BATCH, 2, -1)[:, :, 1:].permute(1, 2, 0),
+    ],
+)
+def test_derivative_through_an_edit_of_a_view(view):
+    def step(self, h, x):
+        y = self.mix(h)[..., None].clone()
+        part = view(y)
+        part *= 3
+        part += self.mix.bias[0]
+        (slope,) = torch.autograd.grad(y.sin().sum(), h, create_graph=True)
+        return x + 0.1 * slope
+
+    assert_native(Around(step, mix=nn.Linear(WIDTH, WIDTH)))

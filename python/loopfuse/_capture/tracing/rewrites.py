@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -80,9 +81,29 @@ def _by_strides(recorder: Recorder, arguments: dict[str, Any]) -> Tensor:
     end = start + sum((n - 1) * step for n, step in zip(size, stride, strict=True))
     if not source.is_contiguous() or start < 0 or end >= source.numel():
         raise Refusal("a view is made by strides of scattered memory", "make the tensor contiguous")
+    if (view := _as_plain_view(source, start, size, stride)) is not None:
+        return view
     places = torch.full([], start, device=source.device)
     for count, step in zip(size, stride, strict=True):
         places = places[..., None] + step * torch.arange(count, device=source.device)
     windows = source.flatten()[places]
     recorder.note_copy(windows, source)
     return windows
+
+
+def _as_plain_view(source: Tensor, start: int, size: list[int], stride: list[int]) -> Tensor | None:
+    """The same elements by slices and transposes, if those can reach them. Such a view can be
+    edited, as it is by the backward of an in-place edit of a view."""
+    axes = sorted((i for i, n in enumerate(size) if n != 1), key=lambda i: -stride[i])
+    # Each stride becomes that of one axis of the source. A last axis has what lies between.
+    strides = [source.numel(), *(stride[i] for i in axes), 1]
+    if 0 in size or any(inner == 0 or outer % inner for outer, inner in pairwise(strides)):
+        return None
+    shape = [outer // inner for outer, inner in pairwise(strides)]
+    firsts = [start % outer // inner for outer, inner in pairwise(strides)]
+    counts = [*(size[i] for i in axes), 1]
+    if any(first + n > whole for first, n, whole in zip(firsts, counts, shape, strict=True)):
+        return None
+    box = tuple(slice(first, first + n) for first, n in zip(firsts, counts, strict=True))
+    in_order = sorted(range(len(axes)), key=axes.__getitem__)
+    return source.view(shape)[box].squeeze(-1).permute(in_order).view(size)
