@@ -70,10 +70,11 @@ class DeviceEmitter {
   }
 
   /// One that `fills_processor` may take so many registers that no other block fits beside it.
-  void open_kernel(const std::string& name, int64_t threads, bool fills_processor) {
+  void open_kernel(const std::string& name, int64_t threads, bool fills_processor,
+                   std::string_view frame = "Frame") {
     out_.line("extern \"C\" __global__ void __launch_bounds__({}{})", threads,
               fills_processor ? ", 1" : "");
-    out_.open("{}(const Frame __grid_constant__ frame)", name);
+    out_.open("{}(const {} __grid_constant__ frame)", name, frame);
   }
 
   void close_function() {
@@ -111,8 +112,9 @@ class DeviceEmitter {
       }
     }
     if (const std::optional<Residence>& residence = device_.residence; is_step && residence) {
-      emit_resident_frame(out_, schedule_, *residence);
-      open_kernel(kernel_name(*residence), residence->threads, /*fills_processor=*/true);
+      emit_resident_frame(out_, schedule_, device_);
+      open_kernel(kernel_name(*residence), residence->threads, /*fills_processor=*/true,
+                  "Resident");
       emit_resident_steps(out_, schedule_, device_);
       close_function();
     }

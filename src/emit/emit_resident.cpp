@@ -19,7 +19,6 @@ class ResidentEmitter {
         residence_(*device.residence) {}
 
   void run() {
-    out_.line("const Resident resident{frame};");
     out_.line("lf::Crew<{}, {}> crew(frame);", residence_.blocks, residence_.threads);
     out_.line("const auto [first, last] = frame.part.steps;");
     if (residence_.blocks == 1) {
@@ -81,7 +80,7 @@ class ResidentEmitter {
   void move(std::initializer_list<Traffic> kinds, std::string_view call) {
     for (const auto& [slot, place] : residence_.on_chip) {
       if (std::ranges::count(kinds, place.traffic) > 0) {
-        out_.line("resident.array{}.{};", slot, call);
+        out_.line("frame.array{}.{};", slot, call);
       }
     }
   }
@@ -111,11 +110,11 @@ class ResidentEmitter {
       out_.open("/* {} */", task.name);
       const Origin& origin = std::get<ProductCall>(schedule_.in(Phase::Step)[task.index]).origin;
       declare_product(out_, schedule_, {p, origin}, "constexpr");
-      out_.line("weight{}.multiply(product, resident.array{}, resident.array{}, t, crew.rows);",
+      out_.line("weight{}.multiply(product, frame.array{}, frame.array{}, t, crew.rows);",
                 p.b.array, p.a.array, p.c.array);
       out_.close();
     } else {
-      out_.line("run_{}(resident, {lf::only(t), crew.rows}, crew.{}());", task.name,
+      out_.line("run_{}(frame, {lf::only(t), crew.rows}, crew.{}());", task.name,
                 period_of(task) > 0 ? "team_by_spans" : "team");
     }
   }
@@ -128,14 +127,22 @@ class ResidentEmitter {
 
 }  // namespace
 
-void emit_resident_frame(Writer& out, const Schedule& schedule, const Residence& residence) {
-  out.open("struct Resident : Frame");
-  for (const auto& [index, place] : residence.on_chip) {
+void emit_resident_frame(Writer& out, const Schedule& schedule, const DeviceSchedule& device) {
+  const Residence& residence = *device.residence;
+  out.open("struct Resident : lf::Launch");
+  for (const int index : device.slots) {
+    const auto found = residence.on_chip.find(index);
+    if (found == residence.on_chip.end()) {
+      out.line("lf::Array array{};", index);
+      continue;
+    }
     const Slot& slot = schedule.slots[index];
-    out.line("lf::OnChip<{1}, {2}, {3}, {4}, {5}> array{0}{Frame::array{0}};", index,
-             c_type(slot.dtype), slot.elements, place.entries, place.offset, residence.threads);
+    const OnChip& place = found->second;
+    out.line("lf::OnChip<{}, {}, {}, {}, {}> array{};", c_type(slot.dtype), slot.elements,
+             place.entries, place.offset, residence.threads, index);
   }
   out.close(";");
+  out.line("static_assert(sizeof(Resident) == sizeof(Frame));");
   out.line("");
 }
 

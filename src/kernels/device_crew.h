@@ -74,8 +74,11 @@ class Crew {
   static LF_DEVICE int number() { return blockIdx.x / Blocks; }
   static LF_DEVICE int block() { return blockIdx.x % Blocks; }
   static LF_DEVICE unsigned thread() {
-    return threadIdx.x % Threads;
-  }  // tells the compiler its range
+    unsigned index = threadIdx.x;
+    // Hides the value, or the compiler would keep every task's addresses in registers all along.
+    asm volatile("" : "+r"(index));
+    return index % Threads;  // tells it the range
+  }
 
   /// Warps go round the blocks, so that even a small task reaches many processors.
   static LF_DEVICE Team<unsigned> team() {

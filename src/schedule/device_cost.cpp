@@ -16,6 +16,7 @@ constexpr double kCrewBarrier = 2000;
 constexpr double kGlobalWait = 600;  // for a read of what another task wrote
 constexpr double kSharedWait = 100;
 constexpr double kHeldRow = 150;  // adding up a row's sums across lanes
+constexpr double kSerialTerm = 8;
 
 // What one processor does in a cycle: multiply-adds, by where the weight is, and bytes.
 constexpr double kFromRegisters = 90;
@@ -26,6 +27,7 @@ constexpr double kOperations = 200;  // as `operations_of` counts them
 constexpr double kGlobalBytes = 12;
 /// A kernel of one task has four times the threads on a processor, to cover each other's waits.
 constexpr double kGainOfOwnKernel = 2;
+constexpr int64_t kOperationsPerTerm = 10;  // of a routine
 
 double multiplies_of(const lf::Product& p) {
   return static_cast<double>(p.batch * p.m * p.n * p.k);
@@ -49,8 +51,15 @@ double work_of(const Schedule& schedule, const DeviceTask& task,
     bytes += on_chip.contains(touch.slot) ? 0 : static_cast<double>(elements * size_of(slot.dtype));
   }
   const auto* nest = std::get_if<Nest>(&schedule.in(Phase::Step)[task.index]);
-  const double operations = nest != nullptr ? static_cast<double>(operations_of(*nest)) : 0;
-  return operations / kOperations + bytes / kGlobalBytes;
+  const int64_t operations =
+      nest != nullptr ? operations_of(*nest) : kOperationsPerTerm * task.map.items * task.map.terms;
+  return static_cast<double>(operations) / kOperations + bytes / kGlobalBytes;
+}
+
+/// The cycles of the terms that one thread takes in turn, however many processors there are.
+double serial_cycles(const DeviceTask& task) {
+  const int64_t lanes = task.map.folds ? kWarpThreads : 1;
+  return task.sized ? 0 : kSerialTerm * static_cast<double>(task.map.terms / lanes);
 }
 
 double cycles_of(const lf::Holding& h) {
@@ -80,7 +89,7 @@ StepCost cost_of_launches(const Schedule& schedule, const DeviceTasks& step, Dev
   for (const DeviceTask& task : step) {
     const lf::Product& p = task.product;
     if (!task.by_cublas) {
-      cost.fixed += kLaunch;
+      cost.fixed += kLaunch + serial_cycles(task);
       add_work(cost, task, work_of(schedule, task, {}) / kGainOfOwnKernel / processors);
       continue;
     }
@@ -101,6 +110,7 @@ StepCost cost_of(const Residence& residence, const Schedule& schedule, const Dev
     const DeviceTask& task = step[i];
     cost.fixed += residence.blocks == 1 ? kSharedWait : kGlobalWait;
     cost.fixed += residence.waits[i] == Wait::Crew ? kCrewBarrier : 0;
+    cost.fixed += has_holdable_weight(task) ? 0 : serial_cycles(task);
     add_work(cost, task,
              has_holdable_weight(task) ? cycles_of(residence.held.at(task.product.b.array))
                                        : work_of(schedule, task, residence.on_chip) / blocks);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ir/text.h"
+#include "schedule/held_weights.h"
 #include "schedule/nest_walk.h"
 
 namespace loopfuse {
@@ -80,7 +81,7 @@ void choose_recurrence(DeviceSchedule& device, const Schedule& schedule, DeviceL
       device.resident_cost = cost;
     }
   }
-  // A crew may turn out not to fit, if other programs have some of the GPU.
+  // A crew needs a cooperative launch, which not every driver offers.
   device.has_step_kernels =
       !device.residence || device.residence->blocks > 1 || !schedule.loop.graph.extents().empty() ||
       device.launched_cost.cycles(kManyRows) < device.resident_cost.cycles(kManyRows);
@@ -104,6 +105,42 @@ void note_stacked_ports(DeviceSchedule& device, const Schedule& schedule, const 
       device.stacked_ports.insert(index);
     }
   }
+}
+
+std::string describe_recurrence(const DeviceSchedule& device) {
+  if (device.is_per_element) {
+    return "a thread takes an element through the steps\n";
+  }
+  const std::optional<Residence>& residence = device.residence;
+  if (!residence) {
+    return "each task of each step is launched\n";
+  }
+  const std::string how =
+      residence->blocks == 1
+          ? text("a block of {} threads takes a row through the steps\n", residence->threads)
+          : text(
+                "a crew of {} blocks of {} threads takes rows through the steps, with {} "
+                "barriers\n",
+                residence->blocks, residence->threads,
+                std::ranges::count(residence->waits, Wait::Crew));
+  return how +
+         (device.has_step_kernels ? "or, if a run's sizes suit it, each task is launched\n" : "");
+}
+
+std::string describe_task(const DeviceSchedule& device, const DeviceTask& task, bool is_step) {
+  if (task.kind == Kind::Host) {
+    return "a host call";
+  }
+  const bool resides = is_step && device.residence;
+  if (task.by_cublas && !resides) {
+    return "cuBLAS";
+  }
+  const std::string how =
+      resides && has_holdable_weight(task)
+          ? "the weight stays on chip"
+          : text("{} threads of {} terms{}", task.map.threads(1, 1),
+                 ceil_div(task.map.terms, task.map.lanes), task.sized ? ", at sample sizes" : "");
+  return how + (task.by_cublas && device.has_step_kernels ? "; cuBLAS if launched" : "");
 }
 
 }  // namespace
@@ -146,19 +183,11 @@ DeviceSchedule schedule_for_device(const Schedule& schedule, DeviceLimits limits
 }
 
 std::string print(const DeviceSchedule& device) {
-  std::string listing =
-      device.is_per_element ? "a thread takes an element through the steps\n" : "";
-  if (const std::optional<Residence>& residence = device.residence) {
-    listing += text(
-        "a crew of {} blocks of {} threads takes a row through the steps, with {} barriers\n",
-        residence->blocks, residence->threads, std::ranges::count(residence->waits, Wait::Crew));
-  }
+  std::string listing = describe_recurrence(device);
   for (const DeviceTasks& tasks : device.tasks) {
     for (const DeviceTask& task : tasks) {
-      const ThreadMap& map = task.map;
-      listing += task.by_cublas ? text("{}: cuBLAS\n", task.name)
-                                : text("{}: {} threads of {} terms\n", task.name, map.threads(1, 1),
-                                       ceil_div(map.terms, map.lanes));
+      const bool is_step = &tasks == &device.in(Phase::Step);
+      listing += text("{}: {}\n", task.name, describe_task(device, task, is_step));
     }
   }
   return listing;

@@ -1,7 +1,10 @@
 #include "schedule/device_task.h"
 
 #include <algorithm>
+#include <bit>
 
+#include "ir/error.h"
+#include "ir/text.h"
 #include "schedule/nest_walk.h"
 
 namespace loopfuse {
@@ -20,6 +23,44 @@ ThreadMap map_product(const lf::Product& p) {
           .terms = p.k,
           .folds = true,
           .has_adjacent_terms = p.n == 1 ? p.a.column == 1 : p.b.row == 1};
+}
+
+/// How many multiply-adds or comparisons one call of a routine makes in turn.
+int64_t terms_of_call(const Graph& graph, const Node& routine) {
+  const Shape& first = graph[routine.operands[0]].shape;
+  const int64_t n = first[2];
+  switch (routine.op) {
+    case Op::Order:
+      return n;
+    case Op::Cholesky:
+    case Op::Lu:
+      return ceil_div(n * n * n, 3);
+    case Op::Merge:
+    case Op::Search:
+      return std::bit_width(static_cast<uint64_t>(n));
+    case Op::Segments:
+      return ceil_div(first[1], routine.shape[1]);  // on average
+    default:
+      return n * n;
+  }
+}
+
+ThreadMap map_routine(const Graph& graph, const Node& routine) {
+  // The driver reserves a thread's working matrices for all the threads that the GPU can hold.
+  constexpr int64_t kLargestSide = 16;
+  constexpr int64_t kMostKeys = 1 << 12;  // all pairs are compared
+  const int64_t n = graph[routine.operands[0]].shape[2];
+  const bool factorises = routine.op == Op::Cholesky || routine.op == Op::Lu;
+  if (factorises && n > kLargestSide) {
+    throw BuildError(text("on a GPU, line {} factorises a matrix of more than {} rows",
+                          routine.origin.line, kLargestSide));
+  }
+  if (routine.op == Op::Order && n > kMostKeys) {
+    throw BuildError(
+        text("on a GPU, line {} sorts more than {} keys", routine.origin.line, kMostKeys));
+  }
+  return {.items = routine.shape[0] * columns_of(graph, routine, Dialect::Cuda),
+          .terms = terms_of_call(graph, routine)};
 }
 
 /// On a GPU, a packed weight is a plain matrix. A row times it reads down the columns.
@@ -140,9 +181,8 @@ DeviceTasks list_device_tasks(const Schedule& schedule, Phase phase) {
           with_plain_packing(call->product, has_weight_for_rows(schedule, call->product));
       tasks.push_back({Kind::Product, name, index, map_product(p), p});
     } else if (const auto* routine = std::get_if<RoutineCall>(&task)) {
-      const Node& node = schedule.loop.graph[routine->node];
-      const int64_t calls = node.shape[0] * columns_of(schedule.loop.graph, node, Dialect::Cuda);
-      tasks.push_back({Kind::Routine, name, index, {.items = calls}});
+      const Graph& graph = schedule.loop.graph;
+      tasks.push_back({Kind::Routine, name, index, map_routine(graph, graph[routine->node])});
     } else if (const auto* host = std::get_if<HostCall>(&task)) {
       tasks.push_back({Kind::Host, name, host->number});
     } else {

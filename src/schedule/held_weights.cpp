@@ -66,9 +66,10 @@ int64_t working_registers(const Residence& residence, const std::map<int, int64_
 
 bool has_holdable_weight(const DeviceTask& task) {
   constexpr int64_t kMostElements = 1 << 24;  // more than any GPU has room for
+  constexpr int64_t kMostTerms = 1 << 13;     // a thread's share of the row must fit in registers
   const lf::Product& p = task.product;
   return task.kind == DeviceTask::Kind::Product && p.mode == lf::ProductMode::Packed &&
-         !task.sized && p.batch * p.m == 1 && p.k * p.n <= kMostElements;
+         !task.sized && p.batch * p.m == 1 && p.k <= kMostTerms && p.k * p.n <= kMostElements;
 }
 
 void hold_weights(Residence& residence, const Schedule& schedule, const DeviceTasks& step,

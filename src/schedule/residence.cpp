@@ -104,6 +104,10 @@ struct Pending {
   Wait settled = Wait::Nobody;  // the widest barrier since
 };
 
+/// Whom a task must wait for because of an earlier touch. Take an LSTM of width 256 in a crew. The
+/// product writes gates `i`, `i + 256`, ... in the block that updates cell `i`. Both have the
+/// period 256, so that block waits only for itself. The next product reads all cells, so the crew
+/// waits.
 Wait wait_between(const Schedule& schedule, const Pending& earlier, const Pending& later) {
   const Touch& a = earlier.touch;
   const Touch& b = later.touch;

@@ -135,3 +135,28 @@ def test_importing_loads_no_cuda_library():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert not any(name in maps.stdout for name in ("libcuda", "libnvrtc", "libcublas"))
+
+
+@needs_nvcc
+def test_a_deep_step_does_not_copy_its_arrays(tmp_path):
+    cells = [torch.nn.LSTMCell(32, 32) for _ in range(6)]
+
+    def deep(xs):
+        states = [(xs[0], xs[0])] * len(cells)
+        for x in xs:
+            for layer, cell in enumerate(cells):
+                states[layer] = cell(states[layer - 1][0] if layer else x, states[layer])
+        return states
+
+    forward, _ = sources(deep, torch.randn(12, 4, 32))
+    assert spilled_bytes(forward, tmp_path)["steps_in_block"] == 0
+
+
+def test_a_long_sort_is_not_left_to_one_block():
+    def ranked(xs, h):
+        for x in xs:
+            h = (x + h).sort().values
+        return h
+
+    forward, _ = sources(ranked, torch.randn(64, 4, 4000), torch.randn(4, 4000))
+    assert "steps_in_block(" not in forward

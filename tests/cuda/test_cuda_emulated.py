@@ -209,3 +209,22 @@ def test_an_index_out_of_range_raises(emulator):
     with pytest.raises(IndexError):
         model(tokens)
     assert emulator.count("waits") > waits + 1  # the check, then the run
+
+
+@pytest.mark.parametrize(
+    ("step", "shape", "cause"),
+    [
+        (lambda x, h: torch.linalg.solve(h @ h.mT + torch.eye(17), x), (17, 17), "than 16 rows"),
+        (lambda x, h: (x + h).sort().values, (4097,), "than 4096 keys"),
+    ],
+)
+def test_routines_too_long_for_a_thread_fall_back(emulator, step, shape, cause):
+    def loop(xs, h):
+        for x in xs:
+            h = step(x, h)
+        return h
+
+    xs, h = randn(64, 2, *shape), randn(2, *shape)
+    with pytest.warns(loopfuse.FallbackWarning, match=cause):
+        result = loopfuse.compile(loop)(xs, h)
+    assert torch.equal(result, loop(xs, h))
