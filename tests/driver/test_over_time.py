@@ -96,7 +96,8 @@ def state_edited_over_names(xs):
 
 
 def filling(xs):
-    out = xs.clone()
+    with torch.no_grad():  # which keeps it in TorchScript
+        out = xs.clone()
     for t in range(1, xs.size(0)):
         out[t] = torch.tanh(out[t - 1] + xs[t])
     return out

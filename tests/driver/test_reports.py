@@ -137,7 +137,8 @@ def warns_of_a_loop_in_an_operator(xs):
 
 
 def scriptable(xs):
-    h = xs[0]
+    with torch.no_grad():  # which keeps it in TorchScript
+        h = xs[0].clone()
     for x in xs:
         h = torch.tanh(0.5 * h + x)
     return h
@@ -495,7 +496,8 @@ class Layer(torch.jit.ScriptModule):
 
     @torch.jit.script_method
     def forward(self, xs):
-        h = xs[0]
+        with torch.no_grad():
+            h = xs[0].clone()
         for t in range(len(xs)):
             h = torch.tanh(xs[t] + self.mix(h))
         return h

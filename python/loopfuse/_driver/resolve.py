@@ -12,10 +12,9 @@ from torch import nn
 from torch._library.custom_ops import CustomOpDef
 from torch.autograd.function import FunctionMeta
 from torch.utils.checkpoint import checkpoint
-from torch.utils.weak import WeakIdKeyDictionary
 
 from loopfuse._capture.record import TOO_DEEP
-from loopfuse._driver import callbacks, custom_functions, hooks, implicit_calls, unseen
+from loopfuse._driver import callbacks, custom_functions, hooks, implicit_calls, scripted, unseen
 from loopfuse._driver.loops import OFFER, WhileDriver, enter_for
 from loopfuse._errors import Line, Place, Refusal
 from loopfuse._plan.places import get_place
@@ -187,9 +186,6 @@ def _resolve_function(function: FunctionType) -> Function:
     return entry[1](function)
 
 
-_scripted: Any = WeakIdKeyDictionary()  # the place of each module's or function's recurrence
-
-
 def _is_custom_apply(method: Any) -> bool:
     return type(method.__self__) is FunctionMeta and custom_functions.is_plain_apply(method)
 
@@ -246,14 +242,6 @@ def _resolve_partial(partial: functools.partial[Any]) -> Function:
     return functools.partial(resolve(partial.func), *partial.args, **partial.keywords)
 
 
-def _resolve_scripted(function: Any) -> Function:
-    if function not in _scripted:
-        _scripted[function] = unreachable.scripted_recurrence(function)
-    if (place := _scripted[function]) is not None:
-        report(place, unreachable.IN_TORCHSCRIPT)
-    return function
-
-
 @functools.cache
 def _operator_converter(name: str) -> Callable[[Function], Function]:
     return _reporting(unreachable.recurrence_in_operator(name), unreachable.IN_OPERATOR)
@@ -264,8 +252,8 @@ _resolvers: dict[type, Callable[[Any], Function] | None] = {
     MethodType: _resolve_method,
     BuiltinFunctionType: _resolve_builtin,
     functools.partial: _resolve_partial,
-    torch.jit.ScriptFunction: _resolve_scripted,
-    torch.ScriptMethod: _resolve_scripted,
+    torch.jit.ScriptFunction: functools.partial(scripted.fusing, detour),
+    torch.ScriptMethod: functools.partial(scripted.fusing, detour),
     CustomOpDef: lambda op: _operator_converter(op._qualname)(op),
     torch._ops.OpOverload: lambda op: _operator_converter(op._schema.name)(op),
     torch._ops.OpOverloadPacket: lambda op: _operator_converter(op._qualified_op_name)(op),

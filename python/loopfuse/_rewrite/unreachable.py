@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+import torch
 from torch._library import custom_ops
 
 from loopfuse._errors import Line, Place, Refusal
@@ -42,7 +43,7 @@ IN_TORCHSCRIPT = Refusal(
 
 _SCRIPTED_VIEWS = ("aten::select", "aten::slice")
 _DEFINITION = re.compile(r"^\s*def (\w+)", re.MULTILINE)
-_SOURCE_RANGE = re.compile(r'File "(.+)", line (\d+)')
+SOURCE_RANGE = re.compile(r'File "(.+)", line (\d+)')
 
 
 def is_generator(code: CodeType) -> bool:
@@ -109,6 +110,11 @@ def recurrence_in_operator(name: str) -> Place | None:
     return None if definition is None else recurrence_in(definition._init_fn)
 
 
+def holds_tensors(kind: Any) -> bool:
+    """Of a type of TorchScript's."""
+    return kind.kind() == "TensorType" or any(map(holds_tensors, kind.containedTypes()))
+
+
 def _scripted_loops(block: Any) -> Iterator[Any]:
     for node in block.nodes():
         if node.kind() == "prim::Loop":
@@ -135,20 +141,28 @@ def _has_scripted_state(loop: Any) -> bool:
             is_outer = holder.node().owningBlock().owningNode() != loop
             if is_outer and sum(use.user in nodes for use in holder.uses()) > 1:
                 stored.append(holder)
-    return any("Tensor" in value.type().annotation_str for value in stored)
+    return any(holds_tensors(value.type()) for value in stored)
 
 
 def _place_of_scripted(loop: Any) -> Place:
     """The caller's, if the loop's source is not at hand."""
-    if (found := _SOURCE_RANGE.search(loop.sourceRange())) is not None:
+    if (found := SOURCE_RANGE.search(loop.sourceRange())) is not None:
         line = Line(found[1], int(found[2]))
         if functions := _DEFINITION.findall("".join(linecache.getlines(line.file)[: line.number])):
             return Place(line, functions[-1])
     return user_place()
 
 
-def scripted_recurrence(scripted: Any) -> Place | None:
+def inlined_graph(scripted: Any) -> Any:
+    """Its nodes live only as long as it does."""
+    graph, size = scripted.inlined_graph, 0
+    # With TorchScript's optimiser off, one pass inlines only the outermost calls.
+    while size != (size := len(str(graph))):
+        torch._C._jit_pass_inline(graph)
+    return graph
+
+
+def scripted_recurrence(graph: Any) -> Place | None:
     """The first of its loops that leaves a tensor for the next step, other than a sum."""
-    graph = scripted.inlined_graph  # its nodes live only as long as it does
     loop = next(filter(_has_scripted_state, _scripted_loops(graph)), None)
     return None if loop is None else _place_of_scripted(loop)

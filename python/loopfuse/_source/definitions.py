@@ -145,7 +145,7 @@ _known: dict[int, tuple[CodeType, Definition | None]] = {}
 
 
 def declare_definition(code: CodeType, definition: Definition) -> None:
-    """For code that only stands for a tree, which is interpreted and never run."""
+    """For code whose tree is in no file."""
     _known[id(code)] = code, definition
 
 

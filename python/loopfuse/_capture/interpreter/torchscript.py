@@ -18,11 +18,11 @@ _IMPURE = {
 }  # fmt: skip
 
 
-def _nodes(block: Any) -> Iterator[Any]:
+def nodes_in(block: Any) -> Iterator[Any]:
     for node in block.nodes():
         yield node
         for inner in node.blocks():
-            yield from _nodes(inner)
+            yield from nodes_in(inner)
 
 
 def _edits_argument(node: Any) -> bool:
@@ -40,7 +40,7 @@ def _edits_argument(node: Any) -> bool:
     )
 
 
-def _in_order(schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def in_order(schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     others = schema.arguments[len(args) :]
     is_missing = any(p.name not in kwargs and not p.has_default_value() for p in others)
     if is_missing or not kwargs.keys() <= {p.name for p in others}:
@@ -62,7 +62,7 @@ def call(
     holders = (
         {next(graph.inputs()).unique(): function} if isinstance(function, torch.nn.Module) else {}
     )
-    for node in _nodes(graph):
+    for node in nodes_in(graph):
         if node.kind() in _IMPURE or _edits_argument(node):
             raise Refusal(
                 f"a scripted function uses {node.kind()}, which may have side effects",
@@ -87,4 +87,4 @@ def call(
     # detach their operands.
     fresh = torch._C._create_function_from_graph("fresh", graph)
     with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowAutograd():
-        return fresh(*_in_order(schema, values, keywords))
+        return fresh(*in_order(schema, values, keywords))

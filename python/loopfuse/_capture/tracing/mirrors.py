@@ -30,9 +30,10 @@ _COPIED_ARGUMENT = {"clone": "self", "_to_copy": "self", "copy": "src", "fill": 
 _COUNTING = {
     f"aten::{name}"
     for name in (
-        "lt le gt ge eq ne sum count_nonzero add sub unbind select _to_copy bitwise_and bitwise_not"
-    ).split()
-}
+        "lt", "le", "gt", "ge", "eq", "ne", "sum", "count_nonzero", "add", "sub", "unbind",
+        "select", "_to_copy", "bitwise_and", "bitwise_not",
+    )
+}  # fmt: skip
 _LONGEST_TABLE = 4096
 
 
