@@ -122,6 +122,17 @@ def none_in_an_extreme(items):
     return best
 
 
+def none_in_branches_that_assign_or_raise(items):
+    results = {}
+    for index, (name, item) in enumerate({f"p{i}": x for i, x in enumerate(items)}.items()):
+        if len(item) > 0:
+            mean = item.mean(0)
+        else:
+            raise ValueError(name)
+        results[name] = mean * index
+    return results
+
+
 def none_in_padding(items):
     out = items[0].new_zeros(len(items), 20, 3)
     for i, item in enumerate(items):

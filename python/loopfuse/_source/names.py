@@ -133,6 +133,8 @@ def live_before(block: Sequence[ast.stmt], after: set[str], jumps: set[str]) -> 
         elif isinstance(statement, ast.If):
             branches = (live_before(b, live, jumps) for b in (statement.body, statement.orelse))
             live = read_in(statement.test).union(*branches)
+        elif isinstance(statement, ast.Raise):  # what a handler leads to counts as always live
+            live = read_in(statement)
         elif isinstance(statement, ast.For | ast.While):
             header = statement.iter if isinstance(statement, ast.For) else statement.test
             live = live_between_steps(statement, live | jumps) | read_in(header)
