@@ -1,5 +1,6 @@
 """Loops inside TorchScript, against TorchScript itself."""
 
+import math
 from typing import NamedTuple
 
 import pytest
@@ -103,6 +104,69 @@ def fuses_in_place(xs: Tensor):
     return v, spikes
 
 
+def fuses_with_lists(xs: Tensor):
+    states = [torch.zeros(xs.shape[1:], dtype=xs.dtype)] * 2
+    gains, ys = torch.tensor([1.0, 0.5, 0.25, 2.0]), []
+    for x in list(xs.unbind(0)):
+        states[0] = torch.tanh(states[1] + gains * x)
+        states[1] = 0.5 * states[0]
+        ys.append(states[0][:, [0, 2]])
+    ys.reverse()
+    return {"ys": torch.stack([ys[-1]] + ys[1:])}
+
+
+def fuses_with_a_dict(xs: Tensor):
+    state = {"h": xs[0]}
+    for x in xs:
+        state["h"] = F.softmax(state["h"] + x, -1)
+    return state
+
+
+def fuses_with_mathematics(xs: Tensor):
+    h = xs[0]
+    for t in range(len(xs)):
+        h = 0.9**t * h + math.sin(0.1 * t) * xs[t] + min(t, 5) + abs(t - 5) * math.exp(-t / 9)
+        h = torch.where(h > 0, h, 0.1 * t).masked_fill(h > 9, math.sqrt(t))
+    return h
+
+
+def agrees_on_a_generator_that_wraps(xs: Tensor):
+    h, seed = xs[0], 1
+    for x in xs:
+        seed = seed * 1103515245 + 12345
+        h = 0.5 * h + x * (seed % 1000)
+    return h
+
+
+def agrees_on_a_sum_that_wraps(xs: Tensor):
+    h, a, b = xs[0], 2**40, 2**41
+    for x in xs:
+        a, b = b, a + b
+        h = 0.5 * h + x * (b % 7)
+    return h
+
+
+def agrees_on_floors_of_floats(xs: Tensor):
+    h = xs[0]
+    for t, x in enumerate(xs):
+        h = 0.5 * h + x * ((t * 0.1) // 0.1)
+    return h, 1.0 / (len(xs) - 40), math.isnan(1.0 % (len(xs) - 40.0))
+
+
+def agrees_on_the_text_of_a_float(xs: Tensor):
+    h = xs[0]
+    for x in xs:
+        h = 0.5 * h + x
+    return h, f"{len(xs) / 40}"
+
+
+@pytest.mark.parametrize("function", cases(globals(), "agrees_"))
+def test_where_python_would_differ(function):
+    scripted, xs = torch.jit.script(function), randn(40, 3, 4)
+    with fallbacks():
+        assert_same(loopfuse.compile(scripted, strict=True)(xs), scripted(xs))
+
+
 @pytest.mark.parametrize("function", cases(globals(), "fuses_"))
 def test_functions(function):
     xs = randn(40, 3, 4)
@@ -145,6 +209,7 @@ class Stack(nn.Module):
         super().__init__()
         self.cells = nn.ModuleList([nn.GRUCell(4, 4), nn.GRUCell(4, 4)])
         self.last, self.drop = nn.LSTMCell(4, 4), nn.Dropout(0.2)
+        self.norm = nn.BatchNorm1d(4)
 
     def forward(self, xs: Tensor):
         states, pair = [xs[0], xs[1]], (xs[2], xs[3])
@@ -152,7 +217,7 @@ class Stack(nn.Module):
             for layer, cell in enumerate(self.cells):
                 x = cell(self.drop(x), states[layer])
                 states[layer] = x
-            pair = self.last(x, pair)
+            pair = self.last(self.norm(x), pair)
         return states, pair
 
 
@@ -210,7 +275,7 @@ def test_a_module_that_edits_itself_stays_in_torchscript():
     scripted = torch.jit.script(Counting())
     with fallbacks() as messages:
         loopfuse.compile(scripted, strict=True)(randn(40, 3))
-    assert "inside TorchScript" in messages[0]
+    assert "inside TorchScript, with an attribute `steps`" in messages[0]
     assert scripted.steps == [0, *range(40)]
 
 

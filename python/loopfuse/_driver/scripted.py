@@ -63,7 +63,7 @@ class _Translation:
         for node in nodes_in(graph):
             if node.kind() == "prim::GetAttr":
                 if node.input().unique() not in paths or _may_be_edited(node.output()):
-                    raise Untranslatable(node.kind())
+                    raise Untranslatable(f"an attribute `{node.s('name')}` that may be edited")
                 paths[node.output().unique()] = [*paths[node.input().unique()], node.s("name")]
                 attributes.append(node.output())
         self._paths = [paths[value.unique()] for value in attributes]
@@ -96,26 +96,30 @@ class _Translation:
         return self._convert_result(result)[0]
 
 
-_known: Any = WeakIdKeyDictionary()  # the place of its recurrence, and its translation
+_known: Any = WeakIdKeyDictionary()  # what `_examine` gave
 
 
-def _examine(scripted: Any) -> tuple[Place | None, _Translation | None]:
+def _examine(scripted: Any) -> tuple[Place, _Translation | str] | None:
+    """The place of its recurrence, with the translation or what prevents one."""
     graph = unreachable.inlined_graph(scripted)
-    place = unreachable.scripted_recurrence(graph)
+    if (place := unreachable.scripted_recurrence(graph)) is None:
+        return None
     try:
-        return place, None if place is None else _Translation(scripted, graph, place)
-    except Untranslatable:
-        return place, None
+        return place, _Translation(scripted, graph, place)
+    except Untranslatable as obstacle:
+        return place, str(obstacle)
 
 
-def fusing(detour: Function, scripted: Any) -> Function:
+def fusing(detour: Function, scripted: Function) -> Function:
     if scripted not in _known:
         _known[scripted] = _examine(scripted)
+    if _known[scripted] is None:
+        return scripted
     place, translation = _known[scripted]
-    # TorchScript has its own rules for autocast.
-    is_special = torch._C._is_any_autocast_enabled() or torch._C._get_tracing_state()
-    if translation is not None and not is_special:
+    if isinstance(translation, str):
+        report(place, unreachable.in_torchscript(translation))
+    elif torch._C._is_any_autocast_enabled() or torch._C._get_tracing_state():
+        report(place, unreachable.in_torchscript("autocast or tracing on"))  # it has its own rules
+    else:
         return functools.partial(translation.call, detour, scripted)
-    if place is not None:
-        report(place, unreachable.IN_TORCHSCRIPT)
     return scripted

@@ -13,15 +13,15 @@ from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
-import torch
-
 from loopfuse._errors import Place
 from loopfuse._rewrite.script_nodes import (
+    NAMESPACE,
     Untranslatable,
     expression_of,
     is_subscript,
     takes_everything,
 )
+from loopfuse._rewrite.script_overflow import has_growing_integer, has_large_factor
 from loopfuse._rewrite.unreachable import SOURCE_RANGE
 from loopfuse._source.definitions import declare_definition
 
@@ -44,7 +44,7 @@ class _Writer:
         self._names: dict[int, str] = {}  # of values that have no variable of their own
         self._targets: set[int] = set()  # subscripts that are only assigned to
         self.statements: list[tuple[str, int]] = []  # with their lines in the user's file
-        self.namespace: dict[str, Any] = {"torch": torch, "__name__": "__torch__"}
+        self.namespace: dict[str, Any] = NAMESPACE | {"__name__": "__torch__"}
 
     def name(self, value: Any) -> str:
         """Reports show it, so it starts with the user's own name, if that is plain."""
@@ -102,6 +102,8 @@ class _Writer:
         operands = [self.name(value) for value in node.inputs()]
         if kind == "prim::GetAttr":  # its value is passed in
             return
+        if has_large_factor(node) or (kind == "prim::Loop" and has_growing_integer(node)):
+            raise Untranslatable("an integer that may overflow")
         if kind == "prim::Loop":
             self._loop(node)
         elif kind == "prim::If":
@@ -115,6 +117,8 @@ class _Writer:
         elif kind in ("aten::append", "aten::add_") and results[0].type().kind() == "ListType":
             self._names[results[0].unique()] = operands[0]
             self.write(f"{operands[0]}.{'append' if 'append' in kind else 'extend'}({operands[1]})")
+        elif kind == "aten::_set_item":
+            self.write(self._expression(node))
         elif takes_everything(node):
             self._names[results[0].unique()] = operands[0]
         elif kind == "aten::copy_" and node.inputsAt(0).unique() in self._targets:

@@ -34,11 +34,6 @@ IN_OPERATOR = Refusal(
     "call the operator's Python function directly",
     only_warns=True,
 )
-IN_TORCHSCRIPT = Refusal(
-    "it is inside TorchScript",
-    "remove `torch.jit.script` from the code that holds the loop, or set PYTORCH_JIT=0",
-    only_warns=True,
-)
 
 
 _SCRIPTED_VIEWS = ("aten::select", "aten::slice")
@@ -110,6 +105,14 @@ def recurrence_in_operator(name: str) -> Place | None:
     return None if definition is None else recurrence_in(definition._init_fn)
 
 
+def in_torchscript(obstacle: str) -> Refusal:
+    return Refusal(
+        f"it is inside TorchScript, with {obstacle}",
+        "remove `torch.jit.script` from the code that holds the loop, or set PYTORCH_JIT=0",
+        only_warns=True,
+    )
+
+
 def holds_tensors(kind: Any) -> bool:
     """Of a type of TorchScript's."""
     return kind.kind() == "TensorType" or any(map(holds_tensors, kind.containedTypes()))
@@ -134,7 +137,7 @@ def _has_scripted_state(loop: Any) -> bool:
     # Tensors and lists from before the loop, that a step both changes and reads.
     for node in nodes:
         is_in_place = node.kind().endswith("_") and not node.kind().endswith("__")
-        if is_in_place or node.kind() == "aten::append":
+        if is_in_place or node.kind() in ("aten::append", "aten::_set_item"):
             holder = node.inputsAt(0)
             while holder.unique() in made and holder.node().kind() in _SCRIPTED_VIEWS:
                 holder = holder.node().inputsAt(0)
