@@ -59,7 +59,7 @@ double work_of(const Schedule& schedule, const DeviceTask& task,
 /// The cycles of the terms that one thread takes in turn, however many processors there are.
 double serial_cycles(const DeviceTask& task) {
   const int64_t lanes = task.map.folds ? kWarpThreads : 1;
-  return task.sized ? 0 : kSerialTerm * static_cast<double>(task.map.terms / lanes);
+  return task.sized ? 0 : kSerialTerm * static_cast<double>(ceil_div(task.map.terms, lanes));
 }
 
 double cycles_of(const lf::Holding& h) {
