@@ -175,8 +175,6 @@ class Watched(Network):
         Logs,
         Noisy,
         EditsItsState,
-        Repacks,
-        RepacksInTheOldWay,
         IndexesWithAList,
         Watched,
     ],
@@ -189,6 +187,15 @@ def test_what_cannot_be_fused_is_still_right(kind):
     torch.testing.assert_close(results[1], results[0], rtol=1e-10, atol=1e-10)
     with pytest.raises(loopfuse.CaptureError):
         loopfuse.odeint(kind(), y0, t, method="rk4", options=STRICT)
+
+
+@pytest.mark.parametrize("kind", [Repacks, RepacksInTheOldWay])
+def test_a_tensor_made_of_the_states_elements_fuses(kind):
+    _, y0, t = network_problem()
+    expected = outcome(torchdiffeq.odeint, kind(), y0, t, method="rk4")
+    _, y0, t = network_problem()
+    result = outcome(loopfuse.odeint, kind(), y0, t, method="rk4", options=STRICT)
+    torch.testing.assert_close(result, expected, rtol=1e-10, atol=1e-10)
 
 
 @pytest.mark.parametrize("name", ["odeint", "odeint_adjoint"])

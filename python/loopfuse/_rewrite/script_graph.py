@@ -23,7 +23,7 @@ from loopfuse._rewrite.script_nodes import (
 )
 from loopfuse._rewrite.script_overflow import has_growing_integer, has_large_factor
 from loopfuse._rewrite.unreachable import SOURCE_RANGE
-from loopfuse._source.definitions import declare_definition
+from loopfuse._source.definitions import compile_quietly, declare_definition
 
 _ENDLESS = 2**63 - 1  # the trip count of a `while`
 
@@ -178,7 +178,7 @@ def translate(graph: Any, parameters: list[Any], place: Place) -> FunctionType:
             node.lineno = node.end_lineno = lines[node.lineno - 1]
             node.end_col_offset = max(node.col_offset, node.end_col_offset or 0)
     defined: dict[str, FunctionType] = {}
-    exec(compile(module, place.line.file, "exec"), writer.namespace, defined)
+    exec(compile_quietly(module.body, place.line.file, 0), writer.namespace, defined)
     (function,) = defined.values()
     (definition,) = module.body
     assert isinstance(definition, ast.FunctionDef)
