@@ -61,7 +61,7 @@ def test_workloads_build_and_fill_the_gpu(name, tmp_path):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("architecture", [75, 80, 90])
+@pytest.mark.parametrize("architecture", [75, pytest.param(80, marks=pytest.mark.large), 90])
 @pytest.mark.parametrize("name", ["morris_lecar", "lstm_stream", "lstm_large"])
 def test_nvrtc_builds_each_kind_of_recurrence(name, architecture):
     forward, _ = workload_sources(name)

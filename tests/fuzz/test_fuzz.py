@@ -4,7 +4,9 @@ from fuzz import Rejected, report
 from fuzz_cases import generate
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.large) for n in range(10, 20))]
+)
 def test_random_cell(seed):
     try:
         assert report(*generate(seed)) is None

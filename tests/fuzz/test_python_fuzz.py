@@ -157,7 +157,9 @@ def check(seed, folder):
     return loopfuse.stats().fused_steps > before
 
 
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize(
+    "first", [0, *(pytest.param(n, marks=pytest.mark.large) for n in (20, 40))]
+)
 def test_random_loops_equal_eager(first, tmp_path):
     fused = [check(seed, tmp_path) for seed in range(first, first + 20)]
     assert sum(fused) >= 10

@@ -72,6 +72,7 @@ def test_the_manual_quotes_the_example():
     assert textwrap.indent(sample, "  ") in (outside.EXAMPLE / "conv_gru.cpp").read_text()
 
 
+@pytest.mark.large
 def test_an_extension_beside_the_python_package(tmp_path):
     models = build_models(tmp_path, "-O0")
 
