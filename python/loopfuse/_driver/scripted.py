@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from loopfuse._capture.interpreter.torchscript import in_order, nodes_in
+from loopfuse._capture.interpreter.torchscript import in_order
 from loopfuse._driver.history import Verdict
 from loopfuse._errors import Place
 from loopfuse._reports import report
@@ -60,12 +60,11 @@ class _Translation:
         # The graph never sets an attribute, so all can be read before it runs.
         paths: dict[int, list[str]] = {inputs.pop(0).unique(): []} if is_method else {}
         attributes = []
-        for node in nodes_in(graph):
-            if node.kind() == "prim::GetAttr":
-                if node.input().unique() not in paths or _may_be_edited(node.output()):
-                    raise Untranslatable(f"an attribute `{node.s('name')}` that may be edited")
-                paths[node.output().unique()] = [*paths[node.input().unique()], node.s("name")]
-                attributes.append(node.output())
+        for node in graph.findAllNodes("prim::GetAttr"):
+            if node.input().unique() not in paths or _may_be_edited(node.output()):
+                raise Untranslatable(f"an attribute `{node.s('name')}` that may be edited")
+            paths[node.output().unique()] = [*paths[node.input().unique()], node.s("name")]
+            attributes.append(node.output())
         self._paths = [paths[value.unique()] for value in attributes]
         self._function = translate(graph, [*inputs, *attributes], place)
         self._convert_inputs = _converter(inputs)
@@ -113,9 +112,9 @@ def _examine(scripted: Any) -> tuple[Place, _Translation | str] | None:
 def fusing(detour: Function, scripted: Function) -> Function:
     if scripted not in _known:
         _known[scripted] = _examine(scripted)
-    if _known[scripted] is None:
+    if (found := _known[scripted]) is None:
         return scripted
-    place, translation = _known[scripted]
+    place, translation = found
     if isinstance(translation, str):
         report(place, unreachable.in_torchscript(translation))
     elif torch._C._is_any_autocast_enabled() or torch._C._get_tracing_state():

@@ -118,14 +118,6 @@ def holds_tensors(kind: Any) -> bool:
     return kind.kind() == "TensorType" or any(map(holds_tensors, kind.containedTypes()))
 
 
-def _scripted_loops(block: Any) -> Iterator[Any]:
-    for node in block.nodes():
-        if node.kind() == "prim::Loop":
-            yield node
-        for inner in node.blocks():
-            yield from _scripted_loops(inner)
-
-
 def _has_scripted_state(loop: Any) -> bool:
     body = next(loop.blocks())
     nodes, made = list(body.nodes()), {v.unique() for n in body.nodes() for v in n.outputs()}
@@ -167,5 +159,5 @@ def inlined_graph(scripted: Any) -> Any:
 
 def scripted_recurrence(graph: Any) -> Place | None:
     """The first of its loops that leaves a tensor for the next step, other than a sum."""
-    loop = next(filter(_has_scripted_state, _scripted_loops(graph)), None)
+    loop = next(filter(_has_scripted_state, graph.findAllNodes("prim::Loop")), None)
     return None if loop is None else _place_of_scripted(loop)

@@ -18,11 +18,11 @@ _IMPURE = {
 }  # fmt: skip
 
 
-def nodes_in(block: Any) -> Iterator[Any]:
+def _nodes(block: Any) -> Iterator[Any]:
     for node in block.nodes():
         yield node
         for inner in node.blocks():
-            yield from nodes_in(inner)
+            yield from _nodes(inner)
 
 
 def _edits_argument(node: Any) -> bool:
@@ -62,7 +62,7 @@ def call(
     holders = (
         {next(graph.inputs()).unique(): function} if isinstance(function, torch.nn.Module) else {}
     )
-    for node in nodes_in(graph):
+    for node in _nodes(graph):
         if node.kind() in _IMPURE or _edits_argument(node):
             raise Refusal(
                 f"a scripted function uses {node.kind()}, which may have side effects",
