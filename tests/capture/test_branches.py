@@ -209,6 +209,44 @@ def loop_counts_in_a_closure_of_the_step(xs, h, w, flags):
     return h
 
 
+def loop_skips_the_rest_of_some_steps(xs, h, w, flags):
+    ys = []
+    for t, x in enumerate(xs):
+        h = h * 0.9
+        if t % 3:
+            if flags[t].any():
+                continue
+            h = h + 1
+        h = cell(x, h, w)
+        ys.append(h)
+    return h, ys
+
+
+def loop_updates_each_module_at_its_own_rate(xs, h, w, flags):
+    states = [h, h * 2, h * 3]
+    for t, x in enumerate(xs):
+        for level in range(3):
+            if t % 2**level != 0:
+                continue
+            states[level] = cell(x + states[level - 1], states[level], w)
+    return states
+
+
+def _update_unless_idle(x, h, w, is_idle):
+    if is_idle:
+        return h * 0.5, x.sum()
+    h = cell(x, h, w)
+    return h, h.sum()
+
+
+def loop_calls_a_function_that_returns_early(xs, h, w, flags):
+    total = h.sum()
+    for x, flag in zip(xs, flags, strict=True):
+        h, cost = _update_unless_idle(x, h, w, flag.any())
+        total = total + cost
+    return h, total
+
+
 @pytest.mark.parametrize("loop", cases(globals(), "loop_"))
 def test_it_fuses(loop):
     assert_fuses(loop, *arguments(), eager_steps=8)

@@ -118,7 +118,7 @@ def _run_step(interpreter: SyntaxWalker, offer: Offer, scope: Scope, items: list
             raise LoopEnds("the loop has ended", "")
     elif offer.stream is not None:
         interpreter.assign(loop.target, _current_item(interpreter, offer.stream, items), scope)
-    jump = interpreter.run_block(loop.body, scope)
+    jump = interpreter.run_block(loop.body, scope, ast.Continue)
     if jump is not None and not isinstance(jump.statement, ast.Continue):
         raise LoopEnds("the step leaves the loop", "")
 

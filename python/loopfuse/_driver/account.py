@@ -106,7 +106,7 @@ class Account:
                 self._look(position)
         elif self.refusal is None or self.holds_time_loop() or self._is_plainly_not_over_time():
             self.is_time_loop = False
-        elif (verdict := self._verdict()).is_over_time or verdict.skips_run():
+        elif (verdict := self._verdict()).is_over_time or verdict.probes.skips_run():
             self.is_time_loop = verdict.is_over_time
         else:
             assert not callable(self.site.loop)
@@ -136,7 +136,7 @@ class Account:
         if self._probe is not None:
             self._look(position)
         if self._probe is not None:
-            self._verdict().note_stateless_run()
+            self._verdict().probes.note_failure()
         self.report(position)
         self.count(position)
 

@@ -19,20 +19,27 @@ MOST_REFUSALS = 4  # as many as one run can meet before it gives up
 
 
 @dataclass
-class Verdict:
-    """Whether a refused loop is over time. If not, runs probe it again, ever more rarely."""
+class BackOff:
+    """Tries something that keeps failing ever more rarely."""
 
-    is_over_time: bool = False
-    _stateless_runs: int = 0
+    _failures: int = 0
     _runs_to_skip: int = 0
 
-    def note_stateless_run(self) -> None:
-        self._runs_to_skip = 2**self._stateless_runs - 1
-        self._stateless_runs += 1
+    def note_failure(self) -> None:
+        self._runs_to_skip = 2**self._failures - 1
+        self._failures += 1
 
     def skips_run(self) -> bool:
         self._runs_to_skip -= 1
         return self._runs_to_skip >= 0
+
+
+@dataclass
+class Verdict:
+    """Whether a refused loop is over time. If not, runs probe it again."""
+
+    is_over_time: bool = False
+    probes: BackOff = field(default_factory=BackOff)
 
 
 @dataclass

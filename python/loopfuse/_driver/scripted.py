@@ -8,7 +8,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from loopfuse._capture.interpreter.torchscript import in_order
-from loopfuse._driver.history import Verdict
+from loopfuse._driver.history import BackOff
 from loopfuse._errors import Place
 from loopfuse._reports import report
 from loopfuse._rewrite import unreachable
@@ -69,10 +69,10 @@ class _Translation:
         self._function = translate(graph, [*inputs, *attributes], place)
         self._convert_inputs = _converter(inputs)
         self._convert_result = _converter(list(graph.outputs()))
-        self._verdict = Verdict()
+        self._tries = BackOff()
 
     def call(self, detour: Function, scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._verdict.skips_run() and current.observer is None:
+        if self._tries.skips_run() and current.observer is None:
             return scripted(*args, **kwargs)
         owners = [scripted.owner] if isinstance(scripted, torch.ScriptMethod) else []
         try:
@@ -89,9 +89,9 @@ class _Translation:
         except (ArithmeticError, LookupError, ValueError) as error:
             raise RuntimeError(str(error)) from error  # as TorchScript does
         if StepCounts.fused > fused:
-            self._verdict = Verdict()
+            self._tries = BackOff()
         else:  # Python is slower than TorchScript, so it is tried ever more rarely
-            self._verdict.note_stateless_run()
+            self._tries.note_failure()
         return self._convert_result(result)[0]
 
 

@@ -24,6 +24,11 @@ def yields(node: ast.stmt) -> bool:
     return any(isinstance(each, ast.Yield | ast.YieldFrom) for each in inner)
 
 
+@functools.lru_cache(maxsize=4096)
+def holds(node: ast.stmt, kind: type[ast.stmt]) -> bool:
+    return any(isinstance(each, kind) for each in walk_scope(node))
+
+
 def names_in(nodes: Iterable[ast.AST]) -> set[str]:
     return {name.id for node in nodes for name in ast.walk(node) if isinstance(name, ast.Name)}
 

@@ -70,6 +70,7 @@ class Jump:
     value: Any = None
 
 
+Ending = type[ast.Return] | type[ast.Continue]
 _Yields = collections.abc.Generator[Any, None, Jump | None]
 
 
@@ -79,14 +80,20 @@ class SyntaxWalker(Interpreter):
         self._longest_unroll = max(steps, ALWAYS_UNROLLED)
         self._statements = 0
 
-    def run_block(self, block: Sequence[ast.stmt], scope: Scope) -> Jump | None:
-        for statement in block:
+    def run_block(
+        self, block: Sequence[ast.stmt], scope: Scope, ending: Ending | None = None
+    ) -> Jump | None:
+        """`ending` is the statement that would do the same as reaching the end of the block."""
+        for position, statement in enumerate(block):
             self._statements += 1
             if self._statements > MAX_STATEMENTS:
                 raise Refusal(
                     f"one step runs more than {MAX_STATEMENTS} statements",
                     "do the plain Python work before the loop",
                 )
+            if ending and isinstance(statement, ast.If) and names.holds(statement, ending):
+                self.mark(statement, scope)
+                return self._If(statement, scope, block[position + 1 :], ending)
             try:
                 if (jump := self._visit(statement, scope)) is not None:
                     return jump
@@ -96,7 +103,7 @@ class SyntaxWalker(Interpreter):
         return None
 
     def run_body(self, body: Sequence[ast.stmt], scope: Scope) -> Any:
-        jump = self.run_block(body, scope)
+        jump = self.run_block(body, scope, ast.Return)
         return None if jump is None else jump.value
 
     def evaluate(self, node: ast.expr | None, scope: Scope) -> Any:
@@ -229,22 +236,30 @@ class SyntaxWalker(Interpreter):
 
     _Continue = _Break
 
-    def _If(self, node: ast.If, scope: Scope) -> Jump | None:
+    def _If(
+        self,
+        node: ast.If,
+        scope: Scope,
+        rest: Sequence[ast.stmt] = (),
+        ending: Ending | None = None,
+    ) -> Jump | None:
+        """A side that may end the block early takes in its `rest`, so that both sides end it."""
+        yes, no = [*node.body, *rest], [*node.orelse, *rest]
         raises = any(
             isinstance(block[-1], ast.Raise) for block in (node.body, node.orelse) if block
         )
         with self.recorder.setting(checking=raises):
             condition = operators.condition(self, self.evaluate(node.test, scope))
         if varies(condition) and node in self.world.hints.masked:
-            branches.run_both(
+            value = branches.run_both(
                 self,
                 condition,
                 scope,
-                lambda: _no_jump(self.run_block(node.body, scope)),
-                lambda: _no_jump(self.run_block(node.orelse, scope)),
+                lambda: _value_at_end(self.run_block(yes, scope, ending), ending),
+                lambda: _value_at_end(self.run_block(no, scope, ending), ending),
             )
-            return None
-        return self.run_block(node.body if self.truth(condition, node) else node.orelse, scope)
+            return Jump(ast.Return(), value) if ending is ast.Return else None
+        return self.run_block(yes if self.truth(condition, node) else no, scope, ending)
 
     def _Match(self, node: ast.Match, scope: Scope) -> Jump | None:
         subject = self.evaluate(node.subject, scope)
@@ -292,7 +307,7 @@ class SyntaxWalker(Interpreter):
 
     def _For(self, node: ast.For | ast.While, scope: Scope) -> Jump | None:
         for _ in self._passes(node, scope):
-            jump = self.run_block(node.body, scope)
+            jump = self.run_block(node.body, scope, ast.Continue)
             if jump is not None and not isinstance(jump.statement, ast.Continue):
                 return jump if isinstance(jump.statement, ast.Return) else None
         return self.run_block(node.orelse, scope)
@@ -609,9 +624,10 @@ def _advice_on_syntax(node: ast.AST) -> str:
     return "move that statement out of the loop"
 
 
-def _no_jump(jump: Jump | None) -> None:
-    if jump is not None:
+def _value_at_end(jump: Jump | None, ending: Ending | None) -> Any:
+    if jump is not None and type(jump.statement) is not ending:
         raise Refusal(
-            "a branch that is taken at some steps only leaves its block",
-            "put the rest of the block under `else`, in the place of `continue` or `return`",
+            "a branch that is taken at some steps only leaves a loop, a `with` or a `try`",
+            "put the rest of the block under `else`",
         )
+    return None if jump is None else jump.value
