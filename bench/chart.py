@@ -42,7 +42,7 @@ def draw_panel(axes: Axes, results: Times) -> None:
 
 
 def draw(results: Mapping[str, Times], caption: str, path: Path) -> None:
-    figure = Figure(figsize=(10, 6), layout="constrained")
+    figure = Figure(figsize=(10, 10), layout="constrained")
     panels = figure.subplots(1, len(results), sharex=True, sharey=True)
     for axes, (mode, times) in zip(panels, results.items(), strict=True):
         draw_panel(axes, times)

@@ -203,8 +203,12 @@ class PackedLSTM(nn.Module):
         super().__init__()
         self.cell = nn.LSTMCell(width, width)
 
+    @staticmethod
+    def lengths(steps: int, batch: int) -> Tensor:
+        return torch.linspace(steps, steps // 4, batch).long()
+
     def pack(self, xs: Tensor) -> nn.utils.rnn.PackedSequence:
-        return pack_padded_sequence(xs, torch.linspace(len(xs), len(xs) // 4, xs.size(1)).long())
+        return pack_padded_sequence(xs, self.lengths(len(xs), xs.size(1)))
 
     def forward(self, xs: Tensor) -> Tensor:
         packed = self.pack(xs)
@@ -264,23 +268,23 @@ class Wave(nn.Module):
         return torch.stack(heard)
 
 
-def _noise(*shape: int) -> Callable[[], Tensor]:
+def noise(*shape: int) -> Callable[[], Tensor]:
     return lambda: torch.randn(shape, requires_grad=True)
 
 
 WORKLOADS: dict[str, Workload] = {
-    "resonant_filter": Workload(ResonantFilter, _noise(16_000, 4)),
-    "catchment": Workload(lambda: Catchment(100), _noise(730, 100, 3)),
-    "kalman": Workload(lambda: Kalman(8, 4), _noise(200, 32, 4)),
-    "chain_crf": Workload(lambda: ChainCRF(24), _noise(200, 32, 24)),
-    "attention_decoder": Workload(lambda: AttentionDecoder(128), _noise(48, 16, 128)),
-    "history_attention": Workload(lambda: HistoryAttention(64), _noise(128, 16, 64)),
-    "complex_lru": Workload(lambda: LinearRecurrentUnit(128), _noise(1024, 8, 128)),
-    "delta_rule": Workload(lambda: DeltaRule(128), _noise(256, 8, 128)),
-    "batchnorm_gru": Workload(lambda: BatchNormGRU(128), _noise(200, 32, 128)),
+    "resonant_filter": Workload(ResonantFilter, noise(16_000, 4)),
+    "catchment": Workload(lambda: Catchment(100), noise(730, 100, 3)),
+    "kalman": Workload(lambda: Kalman(8, 4), noise(200, 32, 4)),
+    "chain_crf": Workload(lambda: ChainCRF(24), noise(200, 32, 24)),
+    "attention_decoder": Workload(lambda: AttentionDecoder(128), noise(48, 16, 128)),
+    "history_attention": Workload(lambda: HistoryAttention(64), noise(128, 16, 64)),
+    "complex_lru": Workload(lambda: LinearRecurrentUnit(128), noise(1024, 8, 128)),
+    "delta_rule": Workload(lambda: DeltaRule(128), noise(256, 8, 128)),
+    "batchnorm_gru": Workload(lambda: BatchNormGRU(128), noise(200, 32, 128)),
     "packed_lstm": Workload(
-        lambda: PackedLSTM(128), _noise(200, 32, 128), lambda: BuiltinPackedLSTM(128)
+        lambda: PackedLSTM(128), noise(200, 32, 128), lambda: BuiltinPackedLSTM(128)
     ),
-    "sparse_circuit": Workload(lambda: SparseCircuit(1000), _noise(100, 8, 1000)),
-    "wave": Workload(lambda: Wave(96), _noise(300, 4)),
+    "sparse_circuit": Workload(lambda: SparseCircuit(1000), noise(100, 8, 1000)),
+    "wave": Workload(lambda: Wave(96), noise(300, 4)),
 }

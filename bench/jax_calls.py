@@ -6,20 +6,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from jax_models import MODELS
+import jax_field_models
+import jax_models
 from timing import Call
 from workloads import LayerNormLSTM, RecurrentLIF
 
 jax.config.update("jax_platforms", "cpu")
 
+MODELS = jax_models.MODELS | jax_field_models.MODELS
+
 
 def to_jax(tensor: Tensor) -> jax.Array:
-    return jnp.asarray(tensor.detach().numpy())
+    return jnp.asarray(tensor.detach().clone().numpy())
 
 
 def jax_call(model: nn.Module, inputs: Tensor, mode: str) -> Call:
     """Raises unless the JAX model gives the same outputs."""
-    forward = jax.jit(MODELS[type(model)])
+    buffers = {name: to_jax(value) for name, value in model.named_buffers()}
+    forward = jax.jit(lambda parameters, xs: MODELS[type(model)](parameters | buffers, xs))
     parameters = {name: to_jax(value) for name, value in model.named_parameters()}
     xs = to_jax(inputs)
     with torch.no_grad():

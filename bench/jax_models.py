@@ -1,4 +1,4 @@
-"""The workloads with `jax.lax.scan`: each step does what the PyTorch loop's step does."""
+"""The first twelve workloads with `jax.lax.scan`. Products of inputs are moved out of the scan."""
 
 from collections.abc import Callable
 from functools import partial
@@ -27,13 +27,13 @@ def layer_norm(p: Parameters, name: str, x: Array) -> Array:
 
 
 def char_elman(p: Parameters, tokens: Array) -> Array:
-    def step(h: Array, x: Array) -> tuple[Array, Array]:
-        h = jnp.tanh(linear(p, "ih", x) + linear(p, "hh", h))
-        return h, linear(p, "head", h)
+    def step(h: Array, drive: Array) -> tuple[Array, Array]:
+        h = jnp.tanh(drive + linear(p, "hh", h))
+        return h, h
 
-    embedded = p["embedding.weight"][tokens.T]
-    _, logits = lax.scan(step, jnp.zeros_like(embedded[0]), embedded)
-    return logits.swapaxes(0, 1).reshape(tokens.size, -1)
+    drives = linear(p, "ih", p["embedding.weight"][tokens.T])
+    _, states = lax.scan(step, jnp.zeros_like(drives[0]), drives)
+    return linear(p, "head", states).swapaxes(0, 1).reshape(tokens.size, -1)
 
 
 def lstm_update(gates: Array, c: Array) -> State:
@@ -42,18 +42,18 @@ def lstm_update(gates: Array, c: Array) -> State:
     return sigmoid(o) * jnp.tanh(c), c
 
 
-def lstm_cell(p: Parameters, x: Array, h: Array, c: Array) -> State:
-    return lstm_update(linear(p, "ih", x) + linear(p, "hh", h), c)
+def lstm_cell(p: Parameters, drive: Array, h: Array, c: Array) -> State:
+    return lstm_update(drive + linear(p, "hh", h), c)
 
 
-def sublstm_cell(p: Parameters, x: Array, h: Array, c: Array) -> State:
-    i, f, z, o = jnp.split(sigmoid(linear(p, "ih", x) + linear(p, "hh", h)), 4, axis=-1)
+def sublstm_cell(p: Parameters, drive: Array, h: Array, c: Array) -> State:
+    i, f, z, o = jnp.split(sigmoid(drive + linear(p, "hh", h)), 4, axis=-1)
     c = f * c + z - i
     return sigmoid(c) - o, c
 
 
-def layernorm_cell(p: Parameters, x: Array, h: Array, c: Array) -> State:
-    from_input = layer_norm(p, "norm_ih", linear(p, "ih", x))
+def layernorm_cell(p: Parameters, drive: Array, h: Array, c: Array) -> State:
+    from_input = layer_norm(p, "norm_ih", drive)
     from_state = layer_norm(p, "norm_hh", linear(p, "hh", h))
     i, f, g, o = jnp.split(from_input + from_state, 4, axis=-1)
     c = sigmoid(f) * c + sigmoid(i) * jnp.tanh(g)
@@ -76,7 +76,8 @@ def scan_cell(cell: Cell, p: Parameters, xs: Array) -> Array:
         return (h, c), h
 
     zeros = jnp.zeros_like(xs[0])
-    return lax.scan(step, (zeros, zeros), xs)[1]
+    drives = linear(p, "ih", xs) if "ih.weight" in p else xs
+    return lax.scan(step, (zeros, zeros), drives)[1]
 
 
 def convlstm(p: Parameters, frames: Array) -> Array:
@@ -85,14 +86,15 @@ def convlstm(p: Parameters, frames: Array) -> Array:
 
 
 def gru(p: Parameters, xs: Array) -> Array:
-    def step(h: Array, x: Array) -> tuple[Array, Array]:
-        r = sigmoid(linear(p, "xr", x) + linear(p, "hr", h))
-        z = sigmoid(linear(p, "xz", x) + linear(p, "hz", h))
-        n = jnp.tanh(linear(p, "xn", x) + r * linear(p, "hn", h))
+    def step(h: Array, drives: State) -> tuple[Array, Array]:
+        r = sigmoid(drives[0] + linear(p, "hr", h))
+        z = sigmoid(drives[1] + linear(p, "hz", h))
+        n = jnp.tanh(drives[2] + r * linear(p, "hn", h))
         h = (1 - z) * n + z * h
         return h, h
 
-    return lax.scan(step, jnp.zeros_like(xs[0]), xs)[1]
+    drives = tuple(linear(p, name, xs) for name in ("xr", "xz", "xn"))
+    return lax.scan(step, jnp.zeros_like(xs[0]), drives)[1]
 
 
 def rate_network(p: Parameters, drives: Array) -> Array:
@@ -140,15 +142,15 @@ spike.defjvps(lambda tangent, _, excess: tangent / (1 + 10 * jnp.abs(excess)) **
 
 
 def recurrent_lif(p: Parameters, xs: Array) -> Array:
-    def step(state: State, x: Array) -> tuple[State, Array]:
+    def step(state: State, drive: Array) -> tuple[State, Array]:
         current, voltage, spikes = state
-        current = 0.5 * current + linear(p, "feed", x) + linear(p, "recur", spikes)
+        current = 0.5 * current + drive + linear(p, "recur", spikes)
         voltage = (p["decay"] * voltage + current) * (1 - lax.stop_gradient(spikes))
         spikes = spike(voltage - 1)
         return (current, voltage, spikes), spikes
 
     zeros = jnp.zeros_like(xs[0])
-    return lax.scan(step, (zeros, zeros, zeros), xs)[1]
+    return lax.scan(step, (zeros, zeros, zeros), linear(p, "feed", xs))[1]
 
 
 def selective_scan(p: Parameters, xs: Array) -> Array:

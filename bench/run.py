@@ -11,13 +11,10 @@ import pkgutil
 
 import torch
 
-import field_workloads
 import machine
 import sections
 from options import MODES, PEERS, Options
-from workloads import WORKLOADS
-
-ROWS = [*WORKLOADS, *field_workloads.WORKLOADS]
+from suite import WORKLOADS
 
 
 def section_names() -> list[str]:
@@ -31,7 +28,9 @@ def parse_arguments() -> tuple[list[str], Options]:
     )
     known = section_names()
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(known)} (default: all)")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=[], metavar="WORKLOAD")
+    parser.add_argument(
+        "--rows", nargs="+", choices=list(WORKLOADS), default=[], metavar="WORKLOAD"
+    )
     parser.add_argument("--against", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--rounds", type=int, default=7, help="turns for each contestant")

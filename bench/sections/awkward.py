@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+import field_workloads as fields
 import workloads
 from contestants import race_workload
 from floors import FLOORS
@@ -34,6 +35,20 @@ AWKWARD = {
     "morris_lecar": sized(workloads.MorrisLecar, 1000, 7, 75),
     "recurrent_lif": sized(workloads.RecurrentLIF, 200, BATCH, WIDTH),
     "selective_scan": sized(workloads.SelectiveScan, 256, 7, WIDTH),
+    "resonant_filter": workloads.Workload(fields.ResonantFilter, fields.noise(15_000, 3)),
+    "catchment": workloads.Workload(lambda: fields.Catchment(117), fields.noise(730, 117, 3)),
+    "kalman": workloads.Workload(lambda: fields.Kalman(9, 5), fields.noise(200, BATCH, 5)),
+    "chain_crf": sized(fields.ChainCRF, 200, BATCH, 29),
+    "attention_decoder": sized(fields.AttentionDecoder, 45, 13, WIDTH),
+    "history_attention": sized(fields.HistoryAttention, 128, 13, 75),
+    "complex_lru": sized(fields.LinearRecurrentUnit, 1024, 7, WIDTH),
+    "delta_rule": sized(fields.DeltaRule, 256, 7, 148),
+    "batchnorm_gru": sized(fields.BatchNormGRU, 200, BATCH, WIDTH),
+    "packed_lstm": replace(
+        sized(fields.PackedLSTM, 200, BATCH, WIDTH), builtin=lambda: fields.BuiltinPackedLSTM(WIDTH)
+    ),
+    "sparse_circuit": sized(fields.SparseCircuit, 100, 7, 1171),
+    "wave": workloads.Workload(lambda: fields.Wave(113), fields.noise(300, 3)),
 }
 
 

@@ -9,9 +9,9 @@ import torch
 import loopfuse
 from contestants import torch_call
 from options import Options
+from suite import WORKLOADS
 from table import Table
 from timing import in_fresh_process, seconds
-from workloads import WORKLOADS
 
 
 def first_step(name: str, threads: int) -> tuple[float, int]:

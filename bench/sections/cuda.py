@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-import field_workloads
 import loopfuse
 from options import Options
+from suite import WORKLOADS
 from table import ABSENT, Table, milliseconds, speed_up
 from timing import Call, race
-from workloads import WORKLOADS, Builtin, SubLSTM, Workload
+from workloads import Builtin, SubLSTM, Workload
 
 PEERS = ("eager", "cuDNN", "cuDNN, TF32")
 
@@ -55,7 +55,7 @@ def run(options: Options) -> None:
     print(f"{torch.cuda.get_device_name()}. TF32 is cuDNN's default, and is off elsewhere.\n")
     # The rows with targets come first, in case the time runs out.
     rows = {f"sublstm {width}": sublstm(width) for width in (64, 128, 512, 768)}
-    rows |= WORKLOADS | field_workloads.WORKLOADS
+    rows |= WORKLOADS
     table = Table("workload".ljust(17), "fused ms", *PEERS)
     failures = []
     for name in options.select(rows):

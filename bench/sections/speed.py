@@ -6,8 +6,9 @@ import machine
 from contestants import race_workload, torch_call
 from floors import FLOORS
 from options import Options
+from suite import WORKLOADS
 from table import ABSENT, FLOOR, Table, milliseconds, speed_up, verdict
-from workloads import WORKLOADS, Workload
+from workloads import Workload
 
 CHART = Path(__file__).resolve().parents[2] / "docs" / "speed.svg"
 

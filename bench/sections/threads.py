@@ -7,9 +7,9 @@ import torch
 import loopfuse
 from contestants import torch_call
 from options import Options
+from suite import WORKLOADS
 from table import Table, milliseconds, ratio
 from timing import Call, race
-from workloads import WORKLOADS
 
 
 def with_threads(threads: int, call: Call) -> None:

@@ -8,17 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
-import field_workloads
 import loopfuse
 import op_cases
 from emulation import COMPILER
 from loopfuse import _core
 from loopfuse._run.gpu import find_library, load_nvrtc
+from suite import WORKLOADS
 from toolkit import NVCC, include_flags
-from workloads import WORKLOADS
 
 ROOT = Path(__file__).parents[2]
-ALL_WORKLOADS = WORKLOADS | field_workloads.WORKLOADS
 MOST_TERMS = 1024  # that one thread takes in turn
 MOST_BLOCK_ELEMENTS = 1 << 14  # of a task that one block runs alone
 needs_nvcc = pytest.mark.skipif(NVCC is None, reason="nvcc is not installed")
@@ -31,7 +29,7 @@ def sources(model, *args):
 
 def workload_sources(name):
     """At the benchmark's widths, which choose the schedule. The length does not."""
-    model, inputs = ALL_WORKLOADS[name].model(), ALL_WORKLOADS[name].inputs()
+    model, inputs = WORKLOADS[name].model(), WORKLOADS[name].inputs()
     is_batch_first = name in ("char_elman", "convlstm")
     return sources(model, inputs[:, :8] if is_batch_first else inputs[:48])
 
@@ -46,7 +44,7 @@ def spilled_bytes(source, folder):
 
 
 @needs_nvcc
-@pytest.mark.parametrize("name", ALL_WORKLOADS)
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_workloads_build_and_fill_the_gpu(name, tmp_path):
     for source in workload_sources(name):
         assert "atomicAdd" not in source

@@ -101,7 +101,7 @@ def heavy(rng):
 
 
 def narrow(rng):
-    """So many rows of a few numbers that they go in groups."""
+    """Many rows of a few numbers, which share vectors."""
     shape = [rng.choice([1024, 1025, 1040]), *rng.choice([[1], [2], [3], [5], [2, 2], [3, 1]])]
     templates = ELEMENTWISE + THRESHOLDS + REDUCTIONS + MOVES + PRODUCTS
     return Family("narrow", shape, templates, [1, 2, 3, 4], 8_000, 5)
@@ -245,11 +245,11 @@ def draw_update(rng, values):
     return f"h, c = fitted({source_for('h')}, h), fitted({source_for('c')}, c)"
 
 
-def generate(seed):
+def generate(seed, families=FAMILIES):
     """A case, and its arguments in float64."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    family = rng.choice(FAMILIES)(rng)
+    family = rng.choice(families)(rng)
     shape = family.shape
     dtype = rng.choice([torch.float64, torch.float64, torch.float32])
     # A state much larger than the input is recomputed instead of saved.
@@ -275,7 +275,8 @@ def generate(seed):
         loss=draw_loss(rng, output),
         memory=rng.choice(["auto", "auto", "low"]),
         threads=rng.choice([1, 2, 3] if family.name == "small" else [1, 2, 3, 4, 5]),
-        skipped_passes=[name for name in OPTIONAL_PASSES if rng.random() < 0.12],
+        skipped_passes=[name for name in OPTIONAL_PASSES if rng.random() < 0.12]
+        + ["gains_from_lanes"] * (seed % 2),  # so that rows share vectors wherever they can
     )
     if case.skips_steps or case.loss == ["ys[:3]"]:
         xs = with_nan_where_unread(case, xs)
