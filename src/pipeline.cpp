@@ -5,6 +5,8 @@
 #include <iostream>
 
 #include "ir/text.h"
+#include "passes/across_rows.h"
+#include "passes/choose_lanes.h"
 #include "passes/gather_scatters.h"
 #include "passes/shape_products.h"
 #include "passes/simplify.h"
@@ -39,8 +41,23 @@ Loop run_optional(Loop (*pass)(const Loop&), std::string_view name, const Loop& 
   return is_skipped(name) ? loop : after(name, pass(loop));
 }
 
-Loop finished(const Loop& loop) {
-  return after("widen_sums", widen_sums(after("simplify", simplify(loop))));
+int64_t choose_lanes(const Loop& loop, int64_t rows, int64_t vector_bytes) {
+  const int64_t lanes = is_skipped("across_rows") ? 1 : possible_lanes(loop, rows, vector_bytes);
+  const bool is_forced = is_skipped("gains_from_lanes");
+  return lanes > 1 && (is_forced || gains_from_lanes(loop, rows, vector_bytes)) ? lanes : 1;
+}
+
+Loop finished(Loop loop, const Prepared& prepared, bool is_backward) {
+  loop = after("simplify", simplify(loop));
+  if (prepared.lanes > 1) {
+    const NodeSet by_row = nodes_by_row(prepared.loop);
+    TapePorts tape{.by_row = {}, .are_inputs = is_backward};
+    for (const Id id : prepared.tape) {
+      tape.by_row.push_back(by_row[id]);
+    }
+    loop = after("across_rows", across_rows(loop, prepared.lanes, tape));
+  }
+  return after("widen_sums", widen_sums(loop));
 }
 
 }  // namespace
@@ -52,7 +69,8 @@ void dump(std::string_view stage, const std::function<std::string()>& listing) {
   }
 }
 
-Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows) {
+Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows,
+                 int64_t vector_bytes) {
   dump("lowering", [&] { return print(lowered); });
   verify(lowered, "lowering");
   // Before autodiff, because the gradient of a weight is a sum over rows.
@@ -64,7 +82,8 @@ Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows)
   loop = run_optional(shape_products, "shape_products", loop);
   loop = run_optional(sink_slices, "sink_slices", loop);
   std::vector<Id> tape = choose_tape(loop, wanted);
-  return {std::move(loop), rows, wanted, std::move(tape)};
+  const int64_t lanes = given_rows > 0 ? 1 : choose_lanes(loop, rows, vector_bytes);
+  return {std::move(loop), rows, wanted, std::move(tape), lanes};
 }
 
 Loop forward_loop(const Prepared& prepared) {
@@ -72,14 +91,14 @@ Loop forward_loop(const Prepared& prepared) {
   for (const Id id : prepared.tape) {
     loop.outputs.push_back({.node = id, .level = Level::Step});
   }
-  return finished(loop);
+  return finished(std::move(loop), prepared, /*is_backward=*/false);
 }
 
 Backward backward_loop(const Prepared& prepared, const Given& given) {
   Backward backward = differentiate(prepared.loop, prepared.wanted, given, prepared.tape);
   backward.loop = after("differentiate", std::move(backward.loop));
   backward.loop = run_optional(shape_totals, "shape_totals", backward.loop);
-  backward.loop = finished(backward.loop);
+  backward.loop = finished(backward.loop, prepared, /*is_backward=*/true);
   return backward;
 }
 

@@ -10,11 +10,13 @@ struct Prepared {
   int64_t rows = 1;
   PortSet wanted;
   std::vector<Id> tape;
+  int64_t lanes = 1;  // rows that share each vector; see passes/across_rows.h
 };
 
 /// `wanted` says which inputs need a gradient. With `given_rows`, the loop already describes one
-/// of that many rows.
-Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows = 0);
+/// of that many rows. With `vector_bytes`, rows may share vectors of that size.
+Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows = 0,
+                 int64_t vector_bytes = 0);
 
 /// Ready to schedule. Its outputs are the loop's, then the tape.
 Loop forward_loop(const Prepared& prepared);

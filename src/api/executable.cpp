@@ -47,8 +47,6 @@ Variant::Variant(const Backend& backend, const Loop& loop, VariantKey key,
                  FailureMemo& forward_failure)
     : key_(std::move(key)),
       program_(std::make_unique<Program>(backend, loop, key_.wanted, key_.low_memory, key_.rows)),
-      wastes_vectors_(!backend.is_gpu() &&
-                      has_many_narrow_rows(program_->prepared().loop, program_->prepared().rows)),
       forward_failure_(forward_failure) {
   if (std::ranges::count(differentiable(), true) > 0) {
     needed_ = program_->needed_by_backward();
@@ -188,7 +186,7 @@ std::set<int> Executable::size_inputs() const {
 void Executable::rethrow_failure() const { kernels_->failure.rethrow(); }
 
 bool Executable::pays_for(int64_t steps) const {
-  return replaces_enough_calls(steps * count_of(split_.on));
+  return replaces_enough_calls(steps * count_of(split_.on), count_of(split_.inputs));
 }
 
 const Variant& Executable::variant(VariantKey key) const {

@@ -70,8 +70,6 @@ class Variant {
   [[nodiscard]] std::map<int, std::vector<int>> host_gradients() const;
   /// It reads the inputs only if the step has extents.
   [[nodiscard]] int64_t tape_bytes(int64_t steps, const Buffers& inputs = {}) const;
-  /// Whether PyTorch's own loop is faster, because the rows are many and leave most lanes idle.
-  [[nodiscard]] bool wastes_vectors() const { return wastes_vectors_; }
 
   /// Builds the forward kernel. On a GPU, the first call also has `trial` check it. An empty
   /// `trial` leaves the check for later.
@@ -96,7 +94,6 @@ class Variant {
   VariantKey key_;
   std::unique_ptr<Program> program_;
   Flags needed_;
-  bool wastes_vectors_;
   FailureMemo& forward_failure_;
   mutable std::mutex mutex_;
   mutable std::map<Flags, std::unique_ptr<State>> states_;  // by `given`, which forward has empty

@@ -21,7 +21,8 @@ Summary summarize(const Program& program) {
     for (const Task& task : schedule.in(phase)) {
       if (const auto* call = std::get_if<ProductCall>(&task)) {
         if (call->product.mode != lf::ProductMode::Pack) {
-          hoisted.insert(text("matmul at line {}, {}", call->origin.line, when));
+          hoisted.insert(
+              text("matmul at line {}, {}", schedule.loop.graph[call->node].origin.line, when));
         }
         continue;
       }
@@ -49,10 +50,14 @@ Summary summarize(const Program& program) {
 }
 
 std::string source_of(const Program& program, bool is_backward, bool as_cuda) {
-  const Kernel& kernel =
-      is_backward ? *program.gradient(program.differentiable()).kernel : program.kernel();
-  const bool is_elsewhere = as_cuda && !program.backend().is_gpu();
-  return is_elsewhere ? cuda::example_source(kernel.schedule().loop) : kernel.source();
+  if (as_cuda && !program.backend().is_gpu()) {
+    Prepared prepared = program.prepared();
+    prepared.lanes = 1;
+    return cuda::example_source(is_backward ? backward_loop(prepared, program.differentiable()).loop
+                                            : forward_loop(prepared));
+  }
+  return (is_backward ? *program.gradient(program.differentiable()).kernel : program.kernel())
+      .source();
 }
 
 }  // namespace loopfuse

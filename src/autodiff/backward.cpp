@@ -7,6 +7,7 @@
 
 #include "autodiff/min_cut.h"
 #include "autodiff/reach.h"
+#include "ir/demand.h"
 #include "ir/error.h"
 
 namespace loopfuse {
@@ -390,11 +391,6 @@ class ReverseWalk {
   std::map<Id, Value> copies_;
 };
 
-/// The operands that computing the node's value reads.
-std::span<const Id> value_operands(const Node& node) {
-  return node.op == Op::Custom ? std::span(node.operands).first(1) : std::span(node.operands);
-}
-
 }  // namespace
 
 std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted) {
@@ -416,6 +412,9 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted) {
   std::ranges::for_each(joint.carries, need, &Carry::next);
 
   const NodeSet histories = history_nodes(forward);
+  // To tape one side of a branch, forward would have to compute it at every step.
+  const std::vector<Premise> sides = sides_of(forward);
+  constexpr int64_t kProhibitiveBytes = int64_t{1} << 44;
   for (Id id = 0; id < boundary; ++id) {
     const Node& node = forward.graph[id];
     // The odd byte breaks a tie in favour of the array behind a view.
@@ -423,7 +422,9 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted) {
     if (histories[id]) {
       continue;  // backward is given the whole
     }
-    if (node.level == Level::Step && info(node.op).recompute == Recompute::Costly) {
+    if (!sides[id].empty()) {
+      problem.cost[id] = kProhibitiveBytes;
+    } else if (node.level == Level::Step && info(node.op).recompute == Recompute::Costly) {
       problem.sources.push_back(id);
       continue;
     }

@@ -112,7 +112,6 @@ void bind_variant(nb::module_& module) {
       .def_prop_ro("rows", [](const Variant& self) { return self.key().rows; })
       .def_prop_ro("differentiable", &Variant::differentiable)
       .def_prop_ro("needed", &Variant::needed_by_backward)
-      .def_prop_ro("wastes_vectors", &Variant::wastes_vectors)
       .def_prop_ro("host_gradients", &Variant::host_gradients)
       .def("tape_bytes",
            [](const Variant& self, int64_t steps, nb::handle inputs) {

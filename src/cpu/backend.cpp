@@ -58,6 +58,7 @@ class CpuKernel : public Kernel {
 class CpuBackend : public Backend {
  public:
   [[nodiscard]] bool is_gpu() const override { return false; }
+  [[nodiscard]] int64_t vector_bytes() const override { return host_target().vector_bytes; }
 
   [[nodiscard]] std::unique_ptr<Kernel> make_kernel(Loop loop) const override {
     return std::make_unique<CpuKernel>(std::move(loop));

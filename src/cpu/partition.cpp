@@ -2,14 +2,13 @@
 
 #include <algorithm>
 
+#include "toolchain/target.h"
+
 namespace loopfuse::cpu {
 namespace {
 
 constexpr int64_t kOperationsPerThread = 1 << 19;  // below this, waking a thread costs more
-// Three quarters of caches of 32 KiB and 1 MiB, which are common on servers.
-constexpr int64_t kLevel1Bytes = 24 << 10;
-constexpr int64_t kLevel2Bytes = 768 << 10;
-constexpr int64_t kChunkBytes = kLevel2Bytes / 4;  // the rest is left to weights
+constexpr int64_t kOperationsPerChunk = 1 << 30;   // so that Ctrl-C is noticed within a second
 // These are estimates. Check a change with `make bench`.
 constexpr int64_t kRowsToHideMemory = 8;  // per pass over weights that do not fit in cache
 constexpr int64_t kRowsWithWeights = 48;  // in a block, beyond which weights are reused no better
@@ -20,10 +19,13 @@ constexpr int64_t kLongestChunk = 256;    // by then, binding a chunk's ports co
 }  // namespace
 
 Partition divide_run(const Footprint& footprint, int64_t steps, int64_t rows, int64_t threads) {
+  // A quarter of each cache is left to what the footprint does not count.
+  const int64_t level1_bytes = host_caches().level1_bytes * 3 / 4;
+  const int64_t level2_bytes = host_caches().level2_bytes * 3 / 4;
   const double work = static_cast<double>(footprint.operations) * static_cast<double>(steps * rows);
   threads = static_cast<int64_t>(
       std::clamp(work / kOperationsPerThread, 1.0, static_cast<double>(threads)));
-  const bool streams_weights = footprint.step_weight_bytes > kLevel2Bytes;
+  const bool streams_weights = footprint.step_weight_bytes > level2_bytes;
   Partition result{.rows = rows, .workers = std::min(rows, threads)};
   // A team wakes up for each task, which pays if rows would leave most threads idle.
   const bool occupies_team =
@@ -38,11 +40,15 @@ Partition divide_run(const Footprint& footprint, int64_t steps, int64_t rows, in
   const int64_t bytes = std::max<int64_t>(footprint.row_bytes + footprint.chunk_bytes, 1);
   const int64_t most_rows = footprint.step_weight_bytes > 0
                                 ? kRowsWithWeights
-                                : std::clamp<int64_t>(kLevel1Bytes / bytes, 1, kRowsWithWeights);
+                                : std::clamp<int64_t>(level1_bytes / bytes, 1, kRowsWithWeights);
   const int64_t share = ceil_div(rows, result.workers);
   result.block_rows = ceil_div(share, ceil_div(share, most_rows));
 
-  int64_t chunk = kChunkBytes / (std::max<int64_t>(footprint.chunk_bytes, 1) * result.block_rows);
+  // Most of the cache is left to weights. Few ports are copied, so they count for a quarter.
+  const int64_t step_bytes = footprint.chunk_bytes + footprint.port_bytes / 4 + 1;
+  int64_t chunk =
+      std::min(level2_bytes / 4 / step_bytes, kOperationsPerChunk / (footprint.operations + 1)) /
+      result.block_rows;
   if (footprint.stacked_rows > 0) {
     chunk = std::max(chunk, ceil_div(kStackedRows, footprint.stacked_rows * result.block_rows));
   }

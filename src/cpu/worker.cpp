@@ -82,7 +82,7 @@ void CpuWorker::allocate(const CpuWorker* leader, bool is_first) {
       own_[i] = is_leader ? lf::Array{} : leader->arrays_[i];
       continue;
     }
-    if (!slot.used || (is_port(slot) && !is_staged(i))) {
+    if (!slot.used || (is_port(slot) && !is_staged(i) && !may_be_padded(i))) {
       continue;
     }
     int64_t size = bytes_of(slot);
@@ -111,7 +111,7 @@ void CpuWorker::allocate(const CpuWorker* leader, bool is_first) {
 void CpuWorker::call(void (*entry)(const lf::Frame&), int64_t steps) {
   const FlushDenormals flush(flushes_);
   entry({arrays_.data(), steps, rows_, &fault_, is_backward_ ? multiply_gradients : multiply, share,
-         &team_, sort, call_host_from_kernel, this});
+         &team_, sort, call_host_from_kernel, this, lanes_});
   if (host_error_) {
     std::rethrow_exception(host_error_);  // a loop with host calls has only the calling thread
   }
@@ -160,10 +160,8 @@ void CpuWorker::close_chunk(int64_t steps) {
   unbanked_terms_ = banks ? 0 : unbanked_terms_;
   for (size_t i = 0; i < own_.size(); ++i) {
     const Slot& slot = slots_[i];
-    lf::Array& array = own_[i];
-    if (slot.storage == Storage::Carry && partition_.chunk_steps == 1) {
-      arrays_[i] = array = {array.data + array.step, -array.step, array.row};  // they trade places
-    } else if (slot.storage == Storage::Carry) {
+    const lf::Array& array = own_[i];
+    if (slot.storage == Storage::Carry && !slot.is_kept_once) {
       std::memcpy(array.data, array.data + steps * array.step, rows_ * array.row);
     } else if (slot.by_terms && banks) {
       add_into(array.data + bank_offset(slot), DType::Float64, array.data, slot.dtype, 0,
@@ -188,7 +186,7 @@ void CpuWorker::flush_carried_gradients(int64_t steps) {
         slot.dtype == DType::Float32 ? flush_elements<float> : flush_elements<double>;
     for (int64_t row = 0; row < rows_ && slot.storage == Storage::Carry && is_float(slot.dtype);
          ++row) {
-      flush(own_[i].at<char>(0, row), slot.elements);
+      flush(arrays_[i].at<char>(0, row), slot.elements);
     }
   }
 }

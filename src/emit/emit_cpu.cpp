@@ -36,10 +36,11 @@ void emit_product(Writer& out, const Schedule& schedule, const ProductCall& call
   }
 }
 
-void emit_task(Writer& out, const Schedule& schedule, const Task& task, const std::string& name,
-               int vector_bytes) {
+void emit_task(Writer& out, const Schedule& schedule, Phase phase, int position, int vector_bytes) {
+  const Task& task = schedule.in(phase)[position];
+  const std::string name = task_name(phase, position);
   if (const auto* nest = std::get_if<Nest>(&task)) {
-    emit_cpu_nest(out, NestWalk(schedule, *nest, vector_bytes), name);
+    emit_cpu_nest(out, NestWalk(schedule, *nest, vector_bytes), phase, name);
     return;
   }
   out.open("static void {}(const lf::Frame& frame, lf::Steps steps)", name);
@@ -55,9 +56,29 @@ void emit_task(Writer& out, const Schedule& schedule, const Task& task, const st
   out.line("");
 }
 
+Premise premise_of(const Task& task) {
+  const auto read = [](const auto& work) {
+    if constexpr (requires { work.premise; }) {
+      return work.premise;
+    } else {
+      return Premise();
+    }
+  };
+  return std::visit(read, task);
+}
+
 void emit_calls(Writer& out, const Schedule& schedule, Phase phase, std::string_view steps) {
   for (int i = 0; i < count_of(schedule.in(phase)); ++i) {
-    out.line("{}(frame, {});", task_name(phase, i), steps);
+    std::vector<std::string> flags;
+    for (const auto& [flag, holds] : premise_of(schedule.in(phase)[i])) {
+      const Access& access = schedule.accesses[flag];
+      flags.push_back(text("{{}, {}, {}}", access.slot, access.offset, holds ? "true" : "false"));
+    }
+    if (flags.empty()) {
+      out.line("{}(frame, {});", task_name(phase, i), steps);
+    } else {
+      out.line("lf::run_where({{}}, {}, frame, {});", join(flags), task_name(phase, i), steps);
+    }
   }
 }
 
@@ -72,6 +93,9 @@ void emit_entries(Writer& out, const Schedule& schedule) {
   emit_calls(out, schedule, Phase::Ahead, "{.first = 0, .last = frame.steps}");
   out.open("for (lf::Index t = 0; t < frame.steps; ++t)");
   emit_calls(out, schedule, Phase::Step, "{.first = t, .last = t + 1}");
+  for (const auto& [carry, source] : schedule.trades) {
+    out.line("lf::trade_memory(frame, {}, {});", carry, source);
+  }
   out.close();
   emit_calls(out, schedule, Phase::Behind, "{.first = 0, .last = frame.steps}");
   out.close();
@@ -87,14 +111,14 @@ std::string emit_cpu(const Schedule& schedule, int vector_bytes) {
   for (const std::string_view header : {"abi.h", "vector.h", "math.h", "lanes.h"}) {
     out.paste(kernel_header(header));
   }
-  paste_routines(out, schedule);
+  paste_routines(out, schedule, Dialect::Cpu);
   out.line("");
   out.line("// The loop. Line numbers are those of its source.");
   out.line("");
   for (int index = 0; index < count_of(schedule.tasks); ++index) {
     const auto phase = static_cast<Phase>(index);
     for (int i = 0; i < count_of(schedule.in(phase)); ++i) {
-      emit_task(out, schedule, schedule.in(phase)[i], task_name(phase, i), vector_bytes);
+      emit_task(out, schedule, phase, i, vector_bytes);
     }
   }
   emit_entries(out, schedule);

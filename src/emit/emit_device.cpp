@@ -39,7 +39,7 @@ class DeviceEmitter {
          {"abi.h", "device_abi.h", "device_lanes.h", "device_tasks.h"}) {
       out_.paste(kernel_header(header));
     }
-    paste_routines(out_, schedule_);
+    paste_routines(out_, schedule_, Dialect::Cuda);
     if (device_.residence) {
       out_.paste(kernel_header("device_crew.h"));
       out_.paste(kernel_header("device_weights.h"));

@@ -6,6 +6,6 @@
 namespace loopfuse {
 
 /// Writes the function `name`, which runs a nest over some steps of every row of a frame.
-void emit_cpu_nest(Writer& out, const NestWalk& walk, const std::string& name);
+void emit_cpu_nest(Writer& out, const NestWalk& walk, Phase phase, const std::string& name);
 
 }  // namespace loopfuse

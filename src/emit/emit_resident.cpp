@@ -108,8 +108,8 @@ class ResidentEmitter {
     const lf::Product& p = task.product;
     if (has_holdable_weight(task)) {
       out_.open("/* {} */", task.name);
-      const Origin& origin = std::get<ProductCall>(schedule_.in(Phase::Step)[task.index]).origin;
-      declare_product(out_, schedule_, {p, origin}, "constexpr");
+      const Id node = std::get<ProductCall>(schedule_.in(Phase::Step)[task.index]).node;
+      declare_product(out_, schedule_, {p, node}, "constexpr");
       out_.line("weight{}.multiply(product, frame.array{}, frame.array{}, t, crew.rows);",
                 p.b.array, p.a.array, p.c.array);
       out_.close();

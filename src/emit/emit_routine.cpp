@@ -9,6 +9,9 @@
 namespace loopfuse {
 namespace {
 
+/// Whether a batch of matrices has a last axis for rows; see passes/across_rows.h.
+bool has_lanes(const Node& matrices) { return matrices.rank() == 4; }
+
 void open_cpu_loops(Writer& out, const Schedule& schedule, const std::set<int>& slots,
                     const Node& matrix, int64_t columns) {
   out.line("using V = lf::Lanes<{}>;", size_of(matrix.dtype));
@@ -19,7 +22,11 @@ void open_cpu_loops(Writer& out, const Schedule& schedule, const std::set<int>& 
   declare_sizes(out, schedule);
   out.open("for (lf::Index row = 0; row < frame.rows; ++row)");
   out.open("for (lf::Index batch = 0; batch < {}; ++batch)", spell_size(schedule, matrix.shape[0]));
-  out.open("for (lf::Index column = 0; column < {}; column += V::count)", columns);
+  if (has_lanes(matrix)) {
+    out.open("for (lf::Index lane = 0; lane < {}; lane += V::count)", matrix.shape.back());
+  } else {
+    out.open("for (lf::Index column = 0; column < {}; column += V::count)", columns);
+  }
 }
 
 void open_device_loop(Writer& out, const Schedule& schedule, const Node& matrix, int64_t columns) {
@@ -36,7 +43,7 @@ void open_device_loop(Writer& out, const Schedule& schedule, const Node& matrix,
 
 }  // namespace
 
-void paste_routines(Writer& out, const Schedule& schedule) {
+void paste_routines(Writer& out, const Schedule& schedule, Dialect dialect) {
   const auto is_routine = [](const Task& task) {
     return std::holds_alternative<RoutineCall>(task);
   };
@@ -44,6 +51,7 @@ void paste_routines(Writer& out, const Schedule& schedule) {
         return std::ranges::any_of(tasks, is_routine);
       })) {
     out.paste(kernel_header("routines.h"));
+    out.paste(dialect == Dialect::Cpu ? kernel_header("lane_routines.h") : "");
   }
 }
 
@@ -70,15 +78,23 @@ void emit_routine(Writer& out, const Schedule& schedule, RoutineCall call, Diale
     const auto& [slot, offset, strides, sized_offsets] = schedule.accesses[id];
     const std::string_view type = c_type(graph[id].dtype);
     names.push_back(identifier(graph[id].origin.name, "m", count_of(names)));
-    out.line("const lf::Matrix<{}> {} = {{} + {}{} + batch * {}, {}, {}};", type, names.back(),
-             text(info(dialect).row_pointer, slot, type, "t"), offset,
-             sized_terms(schedule, sized_offsets), spell_size(schedule, strides[0]),
-             spell_size(schedule, strides[1]), spell_size(schedule, strides[2]));
+    const std::string start =
+        text("{} + {}{} + batch * {}", text(info(dialect).row_pointer, slot, type, "t"), offset,
+             sized_terms(schedule, sized_offsets), spell_size(schedule, strides[0]));
+    const std::string row = spell_size(schedule, strides[1]);
+    const std::string column = spell_size(schedule, strides[2]);
+    if (has_lanes(node)) {
+      out.line("const lf::MatrixInLanes<V, {0}> {1} = {{2} + lane * {5}, {3}, {4}, {5}};", type,
+               names.back(), start, row, column, spell_size(schedule, strides[3]));
+    } else {
+      out.line("const lf::Matrix<{}> {} = {{}, {}, {}};", type, names.back(), start, row, column);
+    }
   }
   Ints settings{first.shape[2], node.shape[2]};
   settings.insert(settings.end(), node.attributes.begin(), node.attributes.end());
   out.line("// line {}", node.origin.line);
-  out.line("{}<V, {}>({}, column, frame);", info(node.op).spelling, join(settings), join(names));
+  out.line("{}<V, {}>({}, {}frame);", info(node.op).spelling, join(settings), join(names),
+           has_lanes(node) ? "" : "column, ");
   out.close_to(depth);
 }
 

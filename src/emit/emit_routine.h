@@ -6,7 +6,7 @@
 namespace loopfuse {
 
 /// Pastes routines.h, if the schedule needs it.
-void paste_routines(Writer& out, const Schedule& schedule);
+void paste_routines(Writer& out, const Schedule& schedule, Dialect dialect);
 
 /// Writes the body of a task that calls a routine on each matrix of its steps and rows.
 void emit_routine(Writer& out, const Schedule& schedule, RoutineCall call, Dialect dialect);

@@ -1,5 +1,6 @@
 #include "emit/emit_statements.h"
 
+#include <algorithm>
 #include <map>
 
 #include "emit/spelling.h"
@@ -27,6 +28,11 @@ class StatementEmitter {
   void emit_store(const Store& store, int number) {
     const std::string value = use(store.value);
     const std::string_view combine = spelling(store.combine);
+    if (const Id id = skip_unit_reshapes(graph_, store.value); adds_product(store, id)) {
+      out_.line("running{0} = V::add_product(running{0}, {1}, {2}, {3});", number, lanes_of(walk_),
+                use(graph_[id].operands[0]), use(graph_[id].operands[1]));
+      return;
+    }
     if (thread_.folds || walk_.held_from(store) >= 0) {
       out_.line("running{0} = V::accumulate<{1}>(running{0}, {2}, {3});", number, combine,
                 lanes_of(walk_), value);
@@ -51,10 +57,16 @@ class StatementEmitter {
         return;
       }
       place += text(" + {}[0] * {}", index, size(store.index_stride));
+      if (walk_.adds_in_runs(store)) {
+        out_.line("run{}.add({}, {});", number, place, value);
+        return;
+      }
     }
-    out_.line("V::store<{}>({}, {}, {}, {});", combine, place, size(lane_stride(target)),
-              lanes_of(walk_), value);
+    out_.line("V::store<{}>({}{}, {});", combine, place, layout(target, is_whole_), value);
   }
+
+  /// Whether the stores from now on run only for a vector that has no idle lanes.
+  void assume_whole(bool is_whole) { is_whole_ = is_whole; }
 
   /// An expression for the value, loading it first if this is its first use.
   std::string use(Id id) {
@@ -69,8 +81,7 @@ class StatementEmitter {
     const auto kept = thread_.elements.find(access.slot);
     const std::string load = kept != thread_.elements.end()
                                  ? kept->second
-                                 : text("V::load({}, {}, {})", address_of(walk_, access),
-                                        size(lane_stride(access)), lanes_of(walk_));
+                                 : text("V::load({}{})", address_of(walk_, access), layout(access));
     const auto [entry, is_new] = loads_.try_emplace(load, variable(id));
     if (is_new) {
       out_.line("const auto {} = {};", entry->second, load);
@@ -79,6 +90,23 @@ class StatementEmitter {
   }
 
  private:
+  [[nodiscard]] bool adds_product(const Store& store, Id value) const {
+    return store.combine == Combine::Add && walk_.held_from(store) >= 0 &&
+           graph_[value].op == Op::Mul && is_float(graph_[value].dtype) && !walk_.is_loaded(value);
+  }
+
+  /// The arguments after an address. The commonest layouts have overloads that are quick to build.
+  [[nodiscard]] std::string layout(const Access& access, bool is_whole = false) const {
+    const int64_t stride = lane_stride(access);
+    if (dialect_ == Dialect::Cpu && stride == 0) {
+      return ", lf::One{}";
+    }
+    if (dialect_ == Dialect::Cpu && stride == 1) {
+      return walk_.has_partial_vector() && !is_whole ? ", n" : "";
+    }
+    return text(", {}, {}", size(stride), lanes_of(walk_));
+  }
+
   [[nodiscard]] std::string variable(Id id) const {
     return identifier(graph_[id].origin.name, "v", id);
   }
@@ -118,6 +146,8 @@ class StatementEmitter {
     switch (node.op) {
       case Op::Iota:
         return "V::iota(i0)";
+      case Op::InUse:
+        return "V::mask(V::iota(i0) < frame.lanes)";
       case Op::Gather:
         return gather_expression(id);
       case Op::Cast:
@@ -146,6 +176,7 @@ class StatementEmitter {
   const Graph& graph_;
   std::map<std::string, std::string> loads_;
   int line_ = 0;
+  bool is_whole_ = false;
 };
 
 }  // namespace
@@ -159,10 +190,34 @@ void emit_statements(Writer& out, const NestWalk& walk, const ThreadState& threa
   // All loads come first, since a store may change a variable or memory that a later one reads.
   for (const Store& store : nest.stores) {
     emitter.use(store.value);
+    if (store.index >= 0) {
+      emitter.use(store.index);
+    }
   }
-  for (int i = 0; i < count_of(nest.stores); ++i) {
-    emitter.emit_store(nest.stores[i], i);
+  const auto emit_stores = [&] {
+    for (int i = 0; i < count_of(nest.stores); ++i) {
+      emitter.emit_store(nest.stores[i], i);
+    }
+  };
+  const auto is_plain = [&](const Store& store) {
+    return store.index < 0 && walk.held_from(store) < 0;
+  };
+  if (!walk.has_partial_vector() || !walk.has_whole_vector() || nest.stores.size() < 2 ||
+      !std::ranges::all_of(nest.stores, is_plain)) {
+    emit_stores();
+    return;
   }
+  // One test for all the stores, each of which then knows its length.
+  out.open("if (n == V::count)");
+  emitter.assume_whole(true);
+  emit_stores();
+  emitter.assume_whole(false);
+  out.close();
+  out.open("else");
+  out.line("const lf::Index n = {} & (V::count - 1);",
+           spell_size(walk.schedule(), walk.extent(walk.lane_axis())));
+  emit_stores();
+  out.close();
 }
 
 }  // namespace loopfuse

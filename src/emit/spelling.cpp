@@ -152,8 +152,8 @@ void declare_product(Writer& out, const Schedule& schedule, const ProductCall& c
                      std::string_view specifiers) {
   constexpr std::string_view kModes[] = {"Pack", "Packed", "Plain", "Add", "Sum"};
   const lf::Product& p = call.product;
-  if (call.origin.line != 0) {
-    out.line("// line {}", call.origin.line);
+  if (const int line = schedule.loop.graph[call.node].origin.line; line != 0) {
+    out.line("// line {}", line);
   }
   out.line("{} lf::Product product = {", specifiers);
   out.line("    .mode = lf::ProductMode::{}, .element_bytes = {},",

@@ -126,8 +126,10 @@ inline bool keyed(const Graph& graph, const Node& node) {
          node.shape[0] == keys.shape[0];
 }
 
+/// A fourth axis is for rows that share vectors.
 inline bool is_batch_of_squares(const Node& node) {
-  return node.rank() == 3 && node.shape[1] == node.shape[2] && is_float(node.dtype);
+  return (node.rank() == 3 || node.rank() == 4) && node.shape[1] == node.shape[2] &&
+         is_float(node.dtype);
 }
 
 inline bool factors(const Graph& graph, const Node& node) {

@@ -47,6 +47,11 @@ struct CustomParts {
   std::span<const Id> gradients;
 };
 
+/// The operands that computing the node's value reads.
+inline std::span<const Id> value_operands(const Node& node) {
+  return node.op == Op::Custom ? std::span(node.operands).first(1) : std::span(node.operands);
+}
+
 /// The attributes of a Host node. Its numbers are positions in the recording. Nodes that differ
 /// only in `result` are the results of one call.
 struct HostParts {

@@ -145,6 +145,7 @@ constexpr OpInfo kOps[] = {
   leaf(Op::Cotangent, "cotangent", rows::kKeepsAll, Cheap),
   leaf(Op::Constant, "constant", rows::kKeepsAll, Cheap),
   leaf(Op::Iota, "iota", rows::kMixesAll, Cheap),
+  leaf(Op::InUse, "in_use", rows::kMixesAll, Cheap),
 
   pointwise(Op::Add, "add", 2, "{0} + {1}",
     [](const Vjp& v) -> Grads { return {v.grad, v.grad}; }),

@@ -16,6 +16,7 @@ enum class Op : uint8_t {
   Cotangent,  // call, output: stands for a gradient inside a custom backward
   Constant,
   Iota,
+  InUse,  // which lanes have a row of their own; see passes/across_rows.h
 
   Add,
   Sub,

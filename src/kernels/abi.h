@@ -86,7 +86,7 @@ struct Member {
 
 /// A block of rows during a chunk of steps.
 struct Frame {
-  const Array* arrays;
+  Array* arrays;
   Index steps;
   Index rows;
   Fault* fault;
@@ -98,12 +98,19 @@ struct Frame {
   /// Has the front end run one of the schedule's host calls.
   void (*call_host)(const Frame&, int number, Steps);
   void* worker;
+  Index lanes;  // that have a row of their own, if each of its rows is a group
 };
 
 /// The value of an extent at step `t`. One that changes with the step has none outside the steps.
 inline Index size_at(const Frame& frame, int array, Index t) {
   const Array& values = frame.arrays[array];
   return values.data == nullptr ? 0 : *values.at<Index>(t, 0);
+}
+
+inline void trade_memory(const Frame& frame, int first, int second) {
+  char* const data = frame.arrays[first].data;
+  frame.arrays[first].data = frame.arrays[second].data;
+  frame.arrays[second].data = data;
 }
 
 /// A kernel's entry points, in the order in which they run.

@@ -72,6 +72,65 @@ LF_INLINE V fold_each(const V* vectors) {
   }
 }
 
+/// Whether a loop that takes `AtOnce` iterations of `Unit` elements has run past its end.
+template <int AtOnce, int Unit>
+LF_INLINE bool is_past(Index i, Index extent) {
+  const bool ends_evenly = (extent + Unit - 1) / Unit % AtOnce == 0;
+  return !(__builtin_constant_p(extent) && ends_evenly) && i >= extent;
+}
+
+/// Adds vectors to memory. While they go to one place, their sum stays in a register.
+template <class V>
+class Run {
+ public:
+  [[gnu::always_inline]] ~Run() { close(); }
+
+  [[gnu::always_inline]] void add(Element<V>* to, V value) {
+    if (to != place_) {
+      close();
+      place_ = to;
+      sum_ = load<V>(to);
+    }
+    sum_ += value;
+  }
+
+ private:
+  [[gnu::always_inline]] void close() {
+    if (place_ != nullptr) {
+      store(place_, sum_);
+    }
+  }
+
+  Element<V>* place_ = nullptr;
+  V sum_{};
+};
+
+/// The running values of a loop that takes several iterations at once.
+template <class V, int Count>
+struct Several {
+  V vectors[Count];
+};
+
+template <int Count, class V>
+LF_INLINE Several<V, Count> several(V start) {
+  Several<V, Count> all;
+#pragma GCC unroll 8
+  for (V& vector : all.vectors) {
+    vector = start;
+  }
+  return all;
+}
+
+template <class Combine, class V, int Count>
+LF_INLINE V combined(const Several<V, Count>& all) {
+  V result = all.vectors[0];
+#pragma GCC unroll 8
+  for (int i = 1; i < Count; ++i) {
+    result = Combine::apply(result, all.vectors[i]);
+  }
+  return result;
+}
+
 /// The iterations of a loop that one member of a team takes.
 struct Portion {
   Index first;
@@ -83,6 +142,48 @@ LF_INLINE Portion portion_of(Index extent, Index multiple, Member member) {
   return {units * member.number / member.count * multiple,
           min(extent, units * (member.number + 1) / member.count * multiple)};
 }
+
+/// One boolean of each step and row, and the value that it must have for a task to be needed.
+struct Flag {
+  int array;
+  Index offset;
+  bool holds;
+};
+
+/// How many of a frame's first rows take in all that have the flags at step `t`. It is rounded up,
+/// so that flags which vary at random do not keep a product from taking many steps at once.
+template <int Count>
+static Index rows_needed(const Flag (&flags)[Count], const Frame& frame, Index t) {
+  constexpr Index kMultiple = 4;
+  for (Index row = frame.rows - 1; row >= 0; --row) {
+    bool is_needed = true;
+    for (const Flag& flag : flags) {
+      is_needed &= (frame.arrays[flag.array].at<Bool>(t, row)[flag.offset] != 0) == flag.holds;
+    }
+    if (is_needed) {
+      return min(frame.rows, row / kMultiple * kMultiple + kMultiple);
+    }
+  }
+  return 0;
+}
+
+template <int Count>
+static void run_where(const Flag (&flags)[Count], void (*task)(const Frame&, Steps),
+                      const Frame& frame, Steps steps) {
+  Frame part = frame;
+  for (Steps run{steps.first, steps.first}; run.first < steps.last; run.first = run.last) {
+    part.rows = rows_needed(flags, frame, run.last++);
+    while (run.last < steps.last && rows_needed(flags, frame, run.last) == part.rows) {
+      ++run.last;
+    }
+    if (part.rows > 0) {
+      task(part, run);
+    }
+  }
+}
+
+/// The layout of a vector whose lanes are all one element.
+struct One {};
 
 /// The vectors of a nest whose widest element has `Width` bytes. They all have `count` lanes, of
 /// which the first `n` are in use. Booleans are bytes in memory and masks in registers.
@@ -104,7 +205,18 @@ struct Lanes {
 
   template <class T>
   LF_INLINE auto splat(T x) {
-    return to_register(lf::splat<Of<T>>(x));
+    if constexpr (sizeof(T) == 1) {
+      using Mask = decltype(mask(Of<int>{}));
+      return lf::splat<Mask>(x != 0 ? -1 : 0);
+    } else {
+      return lf::splat<Of<T>>(x);
+    }
+  }
+
+  /// How many lanes the vector from element `i` on has. With a fixed extent, it is one of two
+  /// constants, for each of which the compiler can write its own loads and stores.
+  LF_INLINE Index in_use(Index i, Index extent) {
+    return i + count <= extent ? count : extent & (count - 1);
   }
 
   LF_INLINE Of<Index> iota(Index first) {
@@ -117,23 +229,50 @@ struct Lanes {
   }
 
   template <class T>
+  LF_INLINE auto load(const T* from) {
+    return to_register(lf::load<Of<T>>(from));
+  }
+
+  template <class T>
+  LF_INLINE auto load(const T* from, Index n) {
+    return to_register(lf::load<Of<T>>(from, n));
+  }
+
+  template <class T>
+  LF_INLINE auto load(const T* from, One /*layout*/) {
+    return splat(*from);
+  }
+
+  template <class T>
   LF_INLINE auto load(const T* from, Index stride, Index n) {
     if (stride == 1) {
-      return to_register(n == count && __builtin_constant_p(n) ? lf::load<Of<T>>(from)
-                                                               : lf::load<Of<T>>(from, n));
+      return load(from, n);
     }
     return stride == 0 ? splat(*from) : to_register(load_strided<Of<T>>(from, stride, n));
   }
 
   template <class Combine, class T, class V>
+  LF_INLINE void store(T* to, V value) {
+    lf::store(to, to_memory<T>(combined_with<Combine>(value, to)));
+  }
+
+  template <class Combine, class T, class V>
+  LF_INLINE void store(T* to, Index n, V value) {
+    lf::store(to, to_memory<T>(combined_with<Combine>(value, to, n)), n);
+  }
+
+  template <class Combine, class T, class V>
+  LF_INLINE void store(T* to, One layout, V value) {
+    const auto element = combined_with<Combine>(value, to, layout)[0];
+    *to = sizeof(T) == 1 ? element != 0 : element;
+  }
+
+  template <class Combine, class T, class V>
   LF_INLINE void store(T* to, Index stride, Index n, V value) {
-    if constexpr (!__is_same(Combine, Assign)) {
-      value = Combine::apply(load(to, stride, n), value);
-    }
     if (stride == 1) {
-      lf::store(to, to_memory<T>(value), n);
+      store<Combine>(to, n, value);
     } else {
-      store_strided(to, stride, to_memory<T>(value), n);
+      store_strided(to, stride, to_memory<T>(combined_with<Combine>(value, to, stride, n)), n);
     }
   }
 
@@ -145,26 +284,31 @@ struct Lanes {
                                                  : select(first_lanes<V>(n), combined, running);
   }
 
-  /// Combines all lanes of a running vector into one element.
-  template <class Combine, class T>
+  template <class V>
+  LF_INLINE V add_product(V running, Index n, V a, V b) {
+    return accumulate<Assign>(running, n, fma(a, b, running));
+  }
+
+  /// Combines all lanes of a running vector, and puts the result `Into` one element.
+  template <class Combine, class Into, class T>
   LF_INLINE void reduce(T* to, Of<T> running) {
-    *to = Combine::apply(lf::splat<Of<T>>(*to), fold<Combine>(running))[0];
+    *to = Into::apply(lf::splat<Of<T>>(*to), fold<Combine>(running))[0];
   }
 
   /// As `reduce`, in iteration `i` of a loop whose targets are `stride` apart. Running vectors wait
   /// in `unfolded` until it is full or the loop ends.
-  template <class Combine, class T>
+  template <class Combine, class Into, class T>
   LF_INLINE void reduce_together(T* to, Index stride, Index i, Index extent,
                                  Of<T> (&unfolded)[count], Of<T> running) {
     const Index lane = i & (count - 1);
     unfolded[lane] = running;
     if (lane == count - 1) {
-      store<Combine>(to - lane * stride, stride, count, fold_each<Combine, count>(unfolded));
+      store<Into>(to - lane * stride, stride, count, fold_each<Combine, count>(unfolded));
     } else if (extent % count != 0 && i == extent - 1) {
       for (Index unused = lane + 1; unused < count; ++unused) {
         unfolded[unused] = running;
       }
-      store<Combine>(to - lane * stride, stride, lane + 1, fold_each<Combine, count>(unfolded));
+      store<Into>(to - lane * stride, stride, lane + 1, fold_each<Combine, count>(unfolded));
     }
   }
 
@@ -178,18 +322,24 @@ struct Lanes {
   /// Lane i is from[i * stride + offsets[i]].
   template <class T>
   LF_INLINE auto gather(const T* from, Index stride, Index n, Of<Index> offsets) {
-    Of<T> value{};
-    for (int lane = 0; lane < n; ++lane) {
-      value[lane] = from[lane * stride + offsets[lane]];
-    }
-    return to_register(value);
+    const auto is_used = first_lanes<Of<Index>>(n);
+    offsets = is_used ? offsets + iota(0) * stride : lf::splat<Of<Index>>(offsets[0]);
+    return to_register(elements_at(from, offsets, count_to<count>()));
   }
 
   /// Lane by lane, because offsets may repeat.
   template <class Combine, class T, class V>
   LF_INLINE void scatter(T* to, Index stride, Index n, Of<Index> offsets, V value) {
     const Of<T> elements = to_memory<T>(value);
-    for (int lane = 0; lane < n; ++lane) {
+    // In a sorted list of edges, neighbours mostly have one target.
+    if constexpr (__is_same(Combine, Add) && sizeof(T) > 1) {
+      if (stride == 0 && n == count && !any(offsets != offsets[0])) {
+        reduce<Add, Add>(to + offsets[0], elements);
+        return;
+      }
+    }
+#pragma GCC unroll 8
+    for (int lane = 0; lane < count && lane < n; ++lane) {
       T& element = to[lane * stride + offsets[lane]];
       if constexpr (__is_same(Combine, Max)) {
         element = maximum(lf::splat<Of<T>>(element), elements)[lane];
@@ -216,6 +366,20 @@ struct Lanes {
   }
 
  private:
+  template <class Combine, class V, class... Where>
+  LF_INLINE V combined_with(V value, Where... where) {
+    if constexpr (__is_same(Combine, Assign)) {
+      return value;
+    } else {
+      return Combine::apply(load(where...), value);
+    }
+  }
+
+  template <class T, int... I>
+  LF_INLINE Of<T> elements_at(const T* from, Of<Index> offsets, Sequence<I...> /*lanes*/) {
+    return Of<T>{from[offsets[I]]...};
+  }
+
   template <class V>
   LF_INLINE auto to_register(V stored) {
     if constexpr (sizeof(Element<V>) == 1) {

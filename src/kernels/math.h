@@ -188,15 +188,27 @@ LF_INLINE V ln2_low() {
   return pick<V>(0x1.7f7d1cp-20, 0x1.a39ef35793c76p-33);
 }
 
-/// Writes x as n ln 2 + rest, and returns 2^(n + Shift).
+template <class V>
+struct PowerOfTwo {
+  V minus_n;
+  V scale;
+};
+
+/// The n for which n ln 2 is nearest to x, and 2^(n + Shift).
 template <int Shift, class V>
-LF_INLINE V split_exponent(V x, V& rest) {
+LF_INLINE PowerOfTwo<V> nearest_power(V x) {
   // Adding this rounds to an integer, and leaves the biased exponent in the lowest bits.
   const V magic = pick<V>(0x1.8p23 + 127 + Shift, 0x1.8p52 + 1023 + Shift);
   const V shifted = fma(x, number<V>(0x1.71547652b82fep0), magic);
-  const V minus_n = magic - shifted;
+  return {magic - shifted, from_bits<V>(to_bits(shifted) << kMantissaBits<V>)};
+}
+
+/// Writes x as n ln 2 + rest, and returns 2^(n + Shift).
+template <int Shift, class V>
+LF_INLINE V split_exponent(V x, V& rest) {
+  const auto [minus_n, scale] = nearest_power<Shift>(x);
   rest = fma(minus_n, ln2_low<V>(), fma(minus_n, ln2_high<V>(), x));
-  return from_bits<V>(to_bits(shifted) << kMantissaBits<V>);
+  return scale;
 }
 
 /// Gives zero where the result would be close to the denormal numbers.
@@ -291,19 +303,31 @@ LF_INLINE V log1p(V x) {
   return sum == 1 ? x : (x == number<V>(__builtin_inf()) ? x : corrected);
 }
 
+/// x + minus_n π/2. Without a fused multiply-add, the parts of π/2 must be so short that their
+/// multiples are exact, which limits n.
+template <class V>
+LF_INLINE V add_quarter_turns(V x, V minus_n) {
+  if constexpr (kFmaRoundsOnce) {
+    x = fma(minus_n, pick<V>(0x1.921fb6p0, 0x1.921fb54442d18p0), x);
+    x = fma(minus_n, pick<V>(-0x1.777a5cp-25, 0x1.1a62633145c07p-54), x);
+    return fma(minus_n, pick<V>(-0x1.ee59dap-50, -0x1.f1976b7ed8fbcp-110), x);
+  } else {
+    x = fma(minus_n, pick<V>(0x1.922p0, 0x1.921fb544p0), x);
+    x = fma(minus_n, pick<V>(-0x1.2afp-18, 0x1.0b4611a6p-34), x);
+    return fma(minus_n, pick<V>(0x1.0b4612p-34, 0x1.3198a2e037073p-69), x);
+  }
+}
+
 /// sin(x + Quarters π/2).
 template <int Quarters, class V>
 LF_INLINE V shifted_sin(V x) {
-  if (any(abs(x) > pick<V>(1e3, 1e6))) {
+  if (any(abs(x) > (kFmaRoundsOnce ? pick<V>(0x1p20, 0x1p40) : pick<V>(1e3, 1e6)))) {
     return each_lane(
         [](double a, double) { return Quarters == 0 ? __builtin_sin(a) : __builtin_cos(a); }, x);
   }
   const V magic = pick<V>(0x1.8p23, 0x1.8p52);
   const V shifted = fma(x, number<V>(0x1.45f306dc9c883p-1), magic);
-  const V minus_n = magic - shifted;
-  V rest = fma(minus_n, pick<V>(0x1.922p0, 0x1.921fb544p0), x);
-  rest = fma(minus_n, pick<V>(-0x1.2afp-18, 0x1.0b4611a6p-34), rest);
-  rest = fma(minus_n, pick<V>(0x1.0b4612p-34, 0x1.3198a2e037073p-69), rest);
+  const V rest = add_quarter_turns(x, magic - shifted);
   const V square = rest * rest;
   const V sine = fma(rest * square, series<sin_term, 1, (kIsSingle<V> ? 4 : 8)>(square), rest);
   const V cosine = series<cos_term, 0, (kIsSingle<V> ? 5 : 8)>(square);
@@ -350,40 +374,54 @@ LF_INLINE V erfc(V x) {
   return each_lane([](double a, double) { return __builtin_erfc(a); }, x);
 }
 
-/// Half the lanes of a power of floats, by way of doubles, whose spare digits absorb the error.
-template <int First, class V, int... I>
-LF_INLINE auto half_pow(V base, V exponent, Sequence<I...> /*lanes*/) {
-  using Doubles = Vector<double, sizeof...(I)>;
-  const Doubles x =
-      __builtin_convertvector(__builtin_shufflevector(base, base, (First + I)...), Doubles);
-  const Doubles y =
-      __builtin_convertvector(__builtin_shufflevector(exponent, exponent, (First + I)...), Doubles);
-  return __builtin_convertvector(exp(y * log(x)), Vector<float, sizeof...(I)>);
-}
+/// A number with about twice the digits of a V.
+template <class V>
+struct Extended {
+  V high, low;
+};
 
-template <class H, int... I>
-LF_INLINE auto join_halves(H low, H high, Sequence<I...> /*lanes*/) {
-  return __builtin_shufflevector(low, high, I...);
+/// For positive normal numbers. As in `log`, but each rounding error is kept.
+template <class V>
+LF_INLINE Extended<V> extended_log(V x) {
+  const Bits<V> n = (to_bits(x) - to_bits(number<V>(0x1.6a09e667f3bcdp-1))) >> kMantissaBits<V>;
+  const V f = from_bits<V>(to_bits(x) - (n << kMantissaBits<V>)) - 1;
+  const V inverse = 1 / (f + 2);
+  const V s = f * inverse;
+  const V twice_s = s + s;
+  const V error_of_s = fma(-s, f, f - twice_s) * inverse;
+  const V square = s * s;
+  const V tail = fma(s * square, series<log_term, 1, (kIsSingle<V> ? 5 : 11)>(square),
+                     error_of_s * fma(square, number<V>(2), number<V>(2)));
+  const V power = __builtin_convertvector(n, V);
+  const V whole = power * ln2_high<V>();
+  const V high = whole + twice_s;
+  return {high, fma(power, ln2_low<V>(), tail) + ((whole - high) + twice_s)};
 }
 
 template <class V>
-[[gnu::noinline]] static V pow(V base, V exponent) {
-  if constexpr (!kIsSingle<V>) {
-    return each_lane([](double a, double b) { return __builtin_pow(a, b); }, base, exponent);
-  } else {
-    if constexpr (sizeof(V) == kVectorBytes) {
-      constexpr int kHalf = kLanes<V> / 2;
-      const V power =
-          join_halves(half_pow<0>(base, exponent, count_to<kHalf>()),
-                      half_pow<kHalf>(base, exponent, count_to<kHalf>()), count_to<kLanes<V>>());
-      const V result = exponent == 0 ? number<V>(1) : power;
-      // Negative bases and the special cases of C are left to its library.
-      if (!any((to_bits(base) < 0) | invert(result >= 0))) {
-        return result;
-      }
-    }
-    return each_lane([](float a, float b) { return __builtin_powf(a, b); }, base, exponent);
+LF_INLINE V pow(V base, V exponent) {
+  const auto exact = [](Element<V> a, Element<V> b) {
+    return kIsSingle<V> ? __builtin_powf(a, b) : __builtin_pow(a, b);
+  };
+  if constexpr (!kFmaRoundsOnce) {
+    return each_lane(exact, base, exponent);
   }
+  const auto [high, low] = extended_log(base);
+  const V large = exponent * high;
+  const V small = fma(exponent, low, fma(exponent, high, -large));
+  const auto [minus_n, scale] = nearest_power<0>(large + small);
+  const V rest = fma(minus_n, ln2_high<V>(), large) + fma(minus_n, ln2_low<V>(), small);
+  const V power = series<exp_term, 0, kExpDegree<V>>(rest) * scale;
+
+  // The logarithm's error grows with the exponent.
+  const auto is_ordinary = (base >= pick<V>(0x1p-126, 0x1p-1022)) & (abs(exponent) < 64) &
+                           (base < pick<V>(0x1p127, 0x1p1023)) &
+                           (abs(large + small) < pick<V>(86, 700));
+  // Idle lanes hold zeros, and so do empty stores and silent neurons.
+  const auto is_zero = (to_bits(base) == 0) & (exponent > 0);
+  const V result = exponent == 0 ? number<V>(1) : (is_zero ? V{} : power);
+  const auto is_done = is_ordinary | is_zero | (exponent == 0);
+  return any(~is_done) ? (is_done ? result : each_lane(exact, base, exponent)) : result;
 }
 
 template <class V>

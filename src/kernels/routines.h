@@ -129,14 +129,14 @@ LF_ROUTINE void solve_in_place(Matrix<T> a, Lanes (&x)[N]) {
 }
 
 template <class V, int K>
-LF_ROUTINE Index lanes_from(Index column) {
+LF_ROUTINE Index columns_from(Index column) {
   return K - column < V::count ? K - column : V::count;
 }
 
 template <class V, int N, int K, bool IsUpper, class T, class Run>
 LF_ROUTINE void substitute(Matrix<T> a, Matrix<T> sides, Matrix<T> result, Index column,
                            const Run& /*run*/) {
-  const Index lanes = lanes_from<V, K>(column);
+  const Index lanes = columns_from<V, K>(column);
   decltype(V::splat(T{})) x[N];
   for (int i = 0; i < N; ++i) {
     x[i] = V::load(&sides(i, column), sides.column, lanes);
@@ -150,7 +150,7 @@ LF_ROUTINE void substitute(Matrix<T> a, Matrix<T> sides, Matrix<T> result, Index
 template <class V, int N, int K, bool IsTransposed, class T, class Run>
 LF_ROUTINE void lu_solve(Matrix<T> /*matrix*/, Matrix<T> factors, Matrix<T> sides, Matrix<T> result,
                          Index column, const Run& /*run*/) {
-  const Index lanes = lanes_from<V, K>(column);
+  const Index lanes = columns_from<V, K>(column);
   decltype(V::splat(T{})) x[N];
   for (int i = 0; i < N; ++i) {
     const auto from = IsTransposed ? i : static_cast<int>(factors(N, i));

@@ -83,8 +83,14 @@ LF_INLINE M invert(M mask) {
   return mask == 0;
 }
 
+#if defined(__FMA__)
+constexpr bool kFmaRoundsOnce = true;
+#else
+constexpr bool kFmaRoundsOnce = false;
+#endif
+
 /// a * b + c. Kernels are built without contraction, so that a value recomputed in backward has
-/// the same bits as in forward; this is the one place that fuses.
+/// the same bits as in forward; only this function fuses.
 template <class V>
 LF_INLINE V fma(V a, V b, V c) {
 #if defined(__FMA__) && !defined(__clang__)
@@ -112,19 +118,66 @@ LF_INLINE void store(Element<V>* to, V value) {
   *reinterpret_cast<typename VectorOf<Element<V>, kLanes<V>>::Unaligned*>(to) = value;
 }
 
+template <class V, int... I>
+LF_INLINE V load_lanes(const Element<V>* from, Index stride, Index count,
+                       Sequence<I...> /*lanes*/) {
+  return V{(I < count ? from[I * stride] : Element<V>{})...};
+}
+
 template <class V>
 LF_INLINE V load_strided(const Element<V>* from, Index stride, Index count) {
-  V value{};
-  for (int lane = 0; lane < count; ++lane) {
-    value[lane] = from[lane * stride];
-  }
-  return value;
+  return load_lanes<V>(from, stride, count, count_to<kLanes<V>>());
 }
 
 template <class V>
 LF_INLINE void store_strided(Element<V>* to, Index stride, V value, Index count) {
   for (int lane = 0; lane < count; ++lane) {
     to[lane * stride] = value[lane];
+  }
+}
+
+template <int First, class V, int... I>
+LF_INLINE auto lanes_from(V x, Sequence<I...> /*lanes*/) {
+  return __builtin_shufflevector(x, x, (First + I)...);
+}
+
+template <class H, int... I>
+LF_INLINE auto join_halves(H low, H high, Sequence<I...> /*lanes*/) {
+  return __builtin_shufflevector(low, high, I...);
+}
+
+/// Writes fewer lanes than a vector has, as halves, quarters and so on. A masked store is many
+/// times slower on AMD's processors, and on all of them a later load has to wait for it.
+template <class V>
+LF_INLINE void store_in_pieces(Element<V>* to, V value, Index count) {
+  constexpr int kHalf = kLanes<V> / 2;
+  if constexpr (kHalf == 1) {
+    if (count > 0) {
+      *to = value[0];
+    }
+  } else {
+    auto rest = lanes_from<0>(value, count_to<kHalf>());
+    if (count >= kHalf) {
+      store(to, rest);
+      rest = lanes_from<kHalf>(value, count_to<kHalf>());
+      to += kHalf;
+    }
+    store_in_pieces(to, rest, count & (kHalf - 1));
+  }
+}
+
+/// Reads the same pieces, so that each can come straight from its store.
+template <class V>
+LF_INLINE V load_in_pieces(const Element<V>* from, Index count) {
+  constexpr int kHalf = kLanes<V> / 2;
+  if constexpr (sizeof(V) <= 16) {
+    return load_strided<V>(from, 1, count);
+  } else {
+    using Half = Vector<Element<V>, kHalf>;
+    const bool is_long = count >= kHalf;
+    const Half rest = load_in_pieces<Half>(from + (is_long ? kHalf : 0), count & (kHalf - 1));
+    return is_long ? join_halves(load<Half>(from), rest, count_to<kLanes<V>>())
+                   : join_halves(rest, Half{}, count_to<kLanes<V>>());
   }
 }
 
@@ -139,11 +192,13 @@ LF_INLINE V load(const Element<V>* from, Index count) {
     return __builtin_bit_cast(V,
                               __builtin_ia32_loadups512_mask(source, Words{}, (1U << words) - 1));
 #elif defined(__AVX2__)
-    const auto* source = reinterpret_cast<const Words*>(from);
-    return __builtin_bit_cast(V, __builtin_ia32_maskloadps256(source, first_lanes<Words>(words)));
+    if (!__builtin_constant_p(count)) {
+      const auto* source = reinterpret_cast<const Words*>(from);
+      return __builtin_bit_cast(V, __builtin_ia32_maskloadps256(source, first_lanes<Words>(words)));
+    }
 #endif
   }
-  return count == kLanes<V> ? load<V>(from) : load_strided<V>(from, 1, count);
+  return count == kLanes<V> ? load<V>(from) : load_in_pieces<V>(from, count);
 }
 
 template <class V>
@@ -152,19 +207,15 @@ LF_INLINE void store(Element<V>* to, V value, Index count) {
     store(to, value);
     return;
   }
-  if constexpr (sizeof(V) == kVectorBytes && sizeof(Element<V>) >= 4) {
-    using Words [[maybe_unused]] = Vector<float, kVectorBytes / 4>;
-    [[maybe_unused]] const Index words = count * (sizeof(Element<V>) / 4);
-    [[maybe_unused]] const auto bits = __builtin_bit_cast(Words, value);
 #if defined(__AVX512F__)
+  if constexpr (sizeof(V) == kVectorBytes && sizeof(Element<V>) >= 4) {
+    const auto bits = __builtin_bit_cast(Vector<float, kVectorBytes / 4>, value);
+    const Index words = count * (sizeof(Element<V>) / 4);
     __builtin_ia32_storeups512_mask(reinterpret_cast<float*>(to), bits, (1U << words) - 1);
     return;
-#elif defined(__AVX2__)
-    __builtin_ia32_maskstoreps256(reinterpret_cast<Words*>(to), first_lanes<Words>(words), bits);
-    return;
-#endif
   }
-  store_strided(to, 1, value, count);
+#endif
+  store_in_pieces(to, value, count);
 }
 
 }  // namespace lf

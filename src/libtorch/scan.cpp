@@ -155,11 +155,6 @@ CapturedLoop capture(const StepFunction& step, PlainLoop& loop, const Tensors& g
   const Flags wanted = wanted_gradients(concatenated({given, last.captured}));
   std::shared_ptr<const Executable> executable = compile(last.trace, device);
   const Variant& variant = executable->variant({wanted, options.low_memory});
-  if (variant.wastes_vectors() && !options.strict) {
-    throw Unsupported(
-        "it has so many narrow rows that libtorch is faster. Pad the batch to a multiple of 16 "
-        "rows");
-  }
   if (!executable->outweighs_host_calls() && !options.strict) {
     const Call& call = last.trace.recording.calls[executable->split().hosted[0]];
     throw Unsupported(

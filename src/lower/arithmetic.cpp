@@ -72,7 +72,7 @@ Value power(const Arguments& c) {
   const bool is_real = is_float(x.dtype());
   if (exponent.op() == Op::Constant && exponent.rank() == 0) {
     const double n = exponent.node().number;
-    const double most_factors = is_real ? 4 : 63;  // each float product adds a rounding error
+    const double most_factors = is_real ? 16 : 63;  // each float product adds a rounding error
     if (n == std::floor(n) && n >= 0 && n <= most_factors) {
       return repeated_product(x, static_cast<int>(n));
     }

@@ -115,19 +115,40 @@ Value index_put(const Arguments& c) {
   return unpermute(reshape(table, permute(x, merged.order).shape()), merged.order);
 }
 
-/// Compares with every boundary, which is quicker than a search while there are few.
+/// Takes PyTorch's very steps, which matters if the boundaries have a NaN or are not sorted.
+Value bisect(Value boundaries, Value x, bool right) {
+  const int axis = x.rank() - 1;
+  const auto count = static_cast<double>(boundaries.size(-1));
+  Value start = constant(x.graph(), 0, DType::Int64, x.shape());
+  Value end = full_like(start, count);
+  for (int64_t span = boundaries.size(-1); span > 0; span /= 2) {
+    const Value middle = elementwise(Op::Div, {start + end, 2});
+    const Value found = gather(boundaries, minimum(middle, count - 1), axis);
+    const Value is_passed = ~(right ? found > x : found >= x) & (start < end);
+    end = where(is_passed, end, middle);
+    start = where(is_passed, middle + 1, start);
+  }
+  return start;
+}
+
 Value search_sorted(const Arguments& c) {
-  constexpr int64_t kMostBoundaries = 4096;  // an estimate of where a search in PyTorch wins
+  constexpr int64_t kMostCompared = 32;  // comparing with all of so few is quicker than a search
   const Arguments::Name name = c.op() == "bucketize" ? "boundaries" : "sorted_sequence";
   const DType dtype = c.promoted({name, "self"});
-  const Value boundaries = c.as(name, dtype);
-  const Value x = c.as("self", dtype);
-  if (c.has("sorter") || boundaries.size(-1) > kMostBoundaries) {
-    c.refuse("a sorter, or thousands of boundaries");
+  const Value boundaries = detach(c.as(name, dtype));
+  const Value x = detach(c.as("self", dtype));
+  if (c.has("sorter")) {
+    c.refuse("a sorter");
+  }
+  const bool right = c.flag("right") || c.string("side") == "right";
+  const int64_t count = boundaries.size(-1);
+  if (count > kMostCompared && !is_sized(x.graph().extents(), count)) {
+    const Value queries = boundaries.rank() > 1 ? x : unsqueeze(x, x.rank());
+    const Shape table = joined(extents(queries.shape(), 0, queries.rank() - 1), {count});
+    return reshape(bisect(broadcast(boundaries, table), queries, right), x.shape());
   }
   const Value rows = boundaries.rank() > 1 ? unsqueeze(boundaries, x.rank() - 1) : boundaries;
   const Value column = unsqueeze(x, x.rank());
-  const bool right = c.flag("right") || c.string("side") == "right";
   const Value is_passed = ~(right ? rows > column : rows >= column);  // NaN passes all
   return squeeze(sum(cast(is_passed, DType::Int64), {x.rank()}), x.rank());
 }

@@ -189,8 +189,8 @@ Rules reduction_rules() {
       {"min", max_or_min<false>},
 
       {"count_nonzero", [](C c) { return count_true(c, c.as("self", DType::Bool)); }},
-      {"any", [](C c) { return count_true(c, c.as("self", DType::Bool)) > 0; }},
-      {"all", [](C c) { return equal(count_true(c, ~c.as("self", DType::Bool)), 0); }},
+      {"any _is_any_true", [](C c) { return count_true(c, c.as("self", DType::Bool)) > 0; }},
+      {"all _is_all_true", [](C c) { return equal(count_true(c, ~c.as("self", DType::Bool)), 0); }},
 
       {"var", variance},
       {"std", [](C c) { return norm_root(variance(c)); }},

@@ -22,6 +22,15 @@ Value multiply_and_sum(Value a, Value b) {
   return reshape(sum(unsqueeze(a, last) * unsqueeze(b, last - 2), {last - 1}), shape);
 }
 
+/// Whether the weight has so few columns, or so few rows, that a tile's work would be mostly waste.
+bool is_thin_weight(Value weight) {
+  constexpr int64_t kFewColumns = 3;
+  const bool has_contiguous_columns = weight.size(-1) == 1 || weight.op() == Op::Permute;
+  const bool has_long_columns = weight.size(-2) >= kVectorElements;
+  return weight.size(-2) == 1 ||
+         (weight.size(-1) <= kFewColumns && has_contiguous_columns && has_long_columns);
+}
+
 /// Whether a weight on the left is better packed on the right, where a block of rows shares it.
 bool gains_from_swapping(Value weight, Value data) {
   constexpr int64_t kDeepEnough = 128;  // to pay for reading the result across its rows
@@ -69,6 +78,9 @@ Loop shape_products(const Loop& loop) {
     const Value b(graph, node.operands[1]);
     if (a.size(-1) == 1 && b.size(-1) == 1) {
       return a * b;
+    }
+    if (b.level() == Level::Shared && is_thin_weight(b)) {
+      return multiply_and_sum(a, b);
     }
     if (b.level() == Level::Shared) {
       return mixes_input_and_state(loop.graph[id].operands[0]) ? product_by_parts(a, b) : Value();

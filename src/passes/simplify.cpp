@@ -20,14 +20,6 @@ Value slice_of_part(Value joined, const Node& node) {
   return {};
 }
 
-/// A few numbers that repeat through a small array, such as the bias of a group of narrow rows.
-bool is_short_pattern(const Graph& graph, const Node& node) {
-  constexpr int64_t kMostElements = 256;  // the most that a group of narrow rows has: 32 by 8
-  return node.op == Op::Broadcast && node.level == Level::Shared &&
-         graph[node.operands[0]].elements() > 1 && node.elements() <= kMostElements &&
-         2 * squeezed(node.shape).back() < kVectorElements;
-}
-
 }  // namespace
 
 Loop simplify(const Loop& loop) {
@@ -37,9 +29,6 @@ Loop simplify(const Loop& loop) {
     }
     if (node.op == Op::LuSolve) {
       node.operands[0] = full_like({graph, node.operands[0]}, 0).id();  // only autodiff reads it
-    }
-    if (is_short_pattern(graph, node)) {
-      return detach(build(graph, node));  // written out once, so that nests can run straight on
     }
     return node.op == Op::Slice ? slice_of_part({graph, node.operands[0]}, node) : Value();
   }));

@@ -8,8 +8,6 @@
 namespace loopfuse {
 namespace {
 
-constexpr int64_t kManyRows = 1024;  // so that groups of up to 32 still leave 32 rows for threads
-
 /// Follows one axis of one node to every node that it is tied to.
 class AxisTracer {
  public:
@@ -179,14 +177,6 @@ Id choose_seed(const Loop& loop) {
 
 }  // namespace
 
-int64_t widest_step_value(const Loop& loop) {
-  int64_t widest = 0;
-  for (Id id = 0; id < loop.graph.size(); ++id) {
-    widest = std::max(widest, loop.graph[id].level == Level::Step ? loop.graph[id].elements() : 0);
-  }
-  return widest;
-}
-
 RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
   const Loop separate = separate_constants(loop);
   const NodeSet active = influenced_by(separate, wanted);
@@ -208,19 +198,9 @@ RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
     return std::nullopt;
   };
   for (int axis = 0; axis < count_of(shape) - (has_product ? 0 : 1); ++axis) {
-    const auto split = try_axis(axis, shape[axis]);
-    if (!split) {
-      continue;
+    if (const auto split = try_axis(axis, shape[axis])) {
+      return *split;
     }
-    // Rows of a few numbers would leave most lanes idle, so many of them go in groups.
-    // These sizes divide the usual batches: powers of two, and round decimal numbers.
-    const bool is_narrow = 2 * widest_step_value(split->loop) < kVectorElements;
-    for (const int64_t group : {32, 25, 20, 16}) {
-      if (is_narrow && split->rows >= kManyRows && split->rows % group == 0) {
-        return try_axis(axis, split->rows / group).value_or(*split);
-      }
-    }
-    return *split;
   }
   if (has_product || shape.empty()) {
     return {loop, 1};

@@ -19,7 +19,4 @@ RowSplit split_rows(const Loop& loop, const PortSet& wanted);
 /// Throws Unsupported if the rows interact.
 Loop split_first_axis(const Loop& loop, const std::vector<int>& inputs);
 
-/// The most elements that a value of one step of one row has.
-int64_t widest_step_value(const Loop& loop);
-
 }  // namespace loopfuse

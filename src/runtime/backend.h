@@ -43,6 +43,8 @@ class Backend {
   virtual ~Backend() = default;
 
   [[nodiscard]] virtual bool is_gpu() const = 0;
+  /// Zero if it has no vectors.
+  [[nodiscard]] virtual int64_t vector_bytes() const { return 0; }
   [[nodiscard]] virtual std::unique_ptr<Kernel> make_kernel(Loop loop) const = 0;
   [[nodiscard]] virtual Partition partition(const Footprint& footprint, int64_t steps, int64_t rows,
                                             const Resources& resources) const = 0;

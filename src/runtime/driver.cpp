@@ -60,8 +60,10 @@ Partition partition_of(const Program& program, const Kernel& kernel, int64_t ste
                        const Resources& resources, const Resizer& resize) {
   const Footprint footprint =
       resize.changes_nothing() ? kernel.footprint() : footprint_of(kernel.schedule(), resize);
-  const int64_t rows = resize(program.prepared().rows);
-  Partition partition = program.backend().partition(footprint, steps, rows, resources);
+  const int64_t groups = program.groups(resize);
+  Partition partition = program.backend().partition(footprint, steps, groups, resources);
+  partition.lanes = program.prepared().lanes;
+  partition.last_lanes = resize(program.prepared().rows) - (groups - 1) * partition.lanes;
   partition.chunk_steps = std::min(partition.chunk_steps, program.segment(steps));
   return partition;
 }
@@ -72,8 +74,13 @@ void for_each_block(const Partition& partition, const Threads& threads, Body bod
   threads.for_each(partition.workers, [&](int64_t worker) {
     const int64_t begin = partition.rows * worker / partition.workers;
     const int64_t end = partition.rows * (worker + 1) / partition.workers;
-    for (int64_t first = begin; first < end; first += partition.block_rows) {
-      body(worker, first, std::min(partition.block_rows, end - first));
+    const bool ends_short = end == partition.rows && partition.last_lanes < partition.lanes;
+    const int64_t whole = ends_short ? end - 1 : end;
+    for (int64_t first = begin; first < whole; first += partition.block_rows) {
+      body(worker, first, std::min(partition.block_rows, whole - first));
+    }
+    if (ends_short) {
+      body(worker, whole, 1);
     }
   });
 }

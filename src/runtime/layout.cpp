@@ -55,6 +55,16 @@ std::vector<Layout> layouts_of(const Buffers& buffers, const std::vector<Port>& 
   return layouts;
 }
 
+Layout with_strides(Layout layout, const Node& node) {
+  if (layout.strides.empty()) {
+    layout.strides = contiguous_strides(node.shape);
+    for (int64_t& stride : layout.strides) {
+      stride *= size_of(node.dtype);
+    }
+  }
+  return layout;
+}
+
 Node resized(const Node& node, const Resizer& resize) {
   return {.dtype = node.dtype, .shape = resize(node.shape)};
 }
@@ -80,15 +90,14 @@ Resizer sizes_of_run(const Loop& loop, const Buffers& inputs, int64_t steps) {
 
 StridedCopy copy_of(const Layout& to, const Layout& from, const Node& node, int64_t steps,
                     int64_t rows) {
-  const int64_t size = size_of(node.dtype);
-  const Ints contiguous = contiguous_strides(node.shape);
-  const auto stride = [&](const Layout& layout, int axis) {
-    return layout.strides.empty() ? contiguous[axis] * size : layout.strides[axis];
-  };
-  StridedCopy copy{
-      to.data, from.data, size, {{steps, to.step, from.step}, {rows, to.row, from.row}}};
+  const Ints to_strides = with_strides(to, node).strides;
+  const Ints from_strides = with_strides(from, node).strides;
+  StridedCopy copy{to.data,
+                   from.data,
+                   size_of(node.dtype),
+                   {{steps, to.step, from.step}, {rows, to.row, from.row}}};
   for (int axis = 0; axis < node.rank(); ++axis) {
-    const StridedCopy::Axis inner{node.shape[axis], stride(to, axis), stride(from, axis)};
+    const StridedCopy::Axis inner{node.shape[axis], to_strides[axis], from_strides[axis]};
     StridedCopy::Axis& outer = copy.axes.back();
     if (outer.extent == 1 ||
         (outer.to == inner.to * inner.extent && outer.from == inner.from * inner.extent)) {

@@ -28,6 +28,9 @@ Layout layout_of(const Buffer& buffer, const Port& port, const Node& node);
 std::vector<Layout> layouts_of(const Buffers& buffers, const std::vector<Port>& ports,
                                const Graph& graph, const Resizer& resize);
 
+/// The same layout of `node`, with its strides spelled out.
+Layout with_strides(Layout layout, const Node& node);
+
 /// The type of a node, at the sizes of one run.
 Node resized(const Node& node, const Resizer& resize);
 

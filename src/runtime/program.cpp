@@ -25,7 +25,7 @@ bool prefers_recomputing(const Prepared& prepared, const Footprint& footprint) {
   }
   return !footprint.has_products && taped >= kTapedPerStreamed * streamed &&
          taped * prepared.rows > kCachedBytesPerStep &&
-         footprint.operations <= kOperationsPerByte * taped;
+         footprint.operations <= kOperationsPerByte * taped * prepared.lanes;
 }
 
 std::unique_ptr<Kernel> make_kernel(const Backend& backend, Loop loop) {
@@ -65,7 +65,7 @@ std::vector<Layout> TapeFormat::at(char* data) const {
 Program::Program(const Backend& backend, const Loop& lowered, const PortSet& wanted,
                  bool low_memory, int64_t given_rows)
     : backend_(backend),
-      prepared_(prepare(lowered, wanted, given_rows)),
+      prepared_(prepare(lowered, wanted, given_rows, backend.vector_bytes())),
       forward_(make_kernel(backend, forward_loop(prepared_))),
       has_checkpoints_(!prepared_.tape.empty() &&
                        (low_memory || (!backend.is_gpu() &&
@@ -102,17 +102,18 @@ int64_t Program::segment(int64_t steps) const {
 
 TapeFormat Program::taped_values(int64_t steps, int64_t rows, const Resizer& resize) const {
   TapeFormat format{.row_bytes = {}, .entries = steps, .rows = rows};
-  for (const Id id : prepared_.tape) {
-    format.row_bytes.push_back(resize(prepared_.loop.graph[id].bytes()));
+  const Loop& loop = forward_->schedule().loop;
+  for (const Port& port : std::span(loop.outputs).last(prepared_.tape.size())) {
+    format.row_bytes.push_back(resize(loop.graph[port.node].bytes()));
   }
   return format;
 }
 
 TapeFormat Program::tape(int64_t steps, const Resizer& resize) const {
   if (!has_checkpoints_) {
-    return taped_values(steps, resize(prepared_.rows), resize);
+    return taped_values(steps, groups(resize), resize);
   }
-  TapeFormat format{{}, ceil_div(steps, segment(steps)), resize(prepared_.rows)};
+  TapeFormat format{{}, ceil_div(steps, segment(steps)), groups(resize)};
   for (const Slot& slot : forward_->schedule().slots) {
     if (slot.storage == Storage::Carry) {
       format.row_bytes.push_back(resize(bytes_of(slot)));

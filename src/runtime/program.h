@@ -44,6 +44,11 @@ class Program {
   /// Which inputs backward may read.
   [[nodiscard]] PortSet needed_by_backward() const;
 
+  /// How many rows a kernel sees, each of which may be a group of the batch's.
+  [[nodiscard]] int64_t groups(const Resizer& resize) const {
+    return ceil_div(resize(prepared_.rows), prepared_.lanes);
+  }
+
   [[nodiscard]] bool has_checkpoints() const { return has_checkpoints_; }
   /// How many steps lie between two checkpoints: all of them, if there are none.
   [[nodiscard]] int64_t segment(int64_t steps) const;

@@ -21,6 +21,7 @@ Worker::Worker(const Schedule& schedule, const Assignment& assignment)
 void Worker::begin(int64_t first_row, int64_t rows) {
   first_row_ = first_row;
   rows_ = rows;
+  lanes_ = first_row + rows == partition_.rows ? partition_.last_lanes : partition_.lanes;
   bind_ports(Level::Row, 0, 1);
   run_for_rows(Phase::Begin);
 }
@@ -53,6 +54,15 @@ bool Worker::is_staged(size_t index) const {
   return layout.data == nullptr || !layout.strides.empty() || is_written_by_every_row;
 }
 
+bool Worker::may_be_padded(size_t index) const {
+  const bool has_rows = port_of(schedule_.loop, slots_[index]).row_axis >= 0;
+  return has_rows && partition_.last_lanes < partition_.lanes;
+}
+
+bool Worker::is_copied(size_t index) const {
+  return is_staged(index) || (lanes_ < partition_.lanes && may_be_padded(index));
+}
+
 void Worker::bind_ports(Level level, int64_t first, int64_t steps) {
   for (size_t i = 0; i < arrays_.size(); ++i) {
     const Slot& slot = slots_[i];
@@ -60,11 +70,10 @@ void Worker::bind_ports(Level level, int64_t first, int64_t steps) {
       continue;
     }
     const Layout& tensor = layout_of(ports_, slot);
-    const bool is_copied = is_staged(i);
     const lf::Array array =
-        is_copied ? own_[i] : lf::Array{tensor.at(first, first_row_), tensor.step, tensor.row};
+        is_copied(i) ? own_[i] : lf::Array{tensor.at(first, first_row_), tensor.step, tensor.row};
     arrays_[i] = is_backward_ ? reversed(array, steps) : array;
-    if (is_copied && slot.storage == Storage::Input) {
+    if (is_copied(i) && slot.storage == Storage::Input) {
       transfer(i, first, steps, level == Level::Shared ? 1 : rows_);
     }
   }
@@ -78,7 +87,7 @@ void Worker::flush_outputs(Level level, int64_t first, int64_t steps) const {
     }
     const Layout& tensor = layout_of(ports_, slot);
     const bool has_rows = tensor.row != 0;  // if not, the first row writes for all
-    if (tensor.data != nullptr && is_staged(i) && (has_rows || first_row_ == 0)) {
+    if (tensor.data != nullptr && is_copied(i) && (has_rows || first_row_ == 0)) {
       transfer(i, first, steps, has_rows ? rows_ : 1);
     }
   }
@@ -96,15 +105,34 @@ void Worker::call_host(int number, lf::Steps steps) {
 
 /// Copies a staged input to working memory, or a staged output from it.
 void Worker::transfer(size_t slot, int64_t first, int64_t steps, int64_t rows) const {
-  const Slot& port = slots_[slot];
-  const Node node = resized(schedule_.loop.graph[port_of(schedule_.loop, port).node], resize_);
-  const Layout own{own_[slot].data, own_[slot].step, own_[slot].row};
-  Layout tensor = layout_of(ports_, port);
+  const Port& port = port_of(schedule_.loop, slots_[slot]);
+  Node node = resized(schedule_.loop.graph[port.node], resize_);
+  Layout own{own_[slot].data, own_[slot].step, own_[slot].row};
+  Layout tensor = layout_of(ports_, slots_[slot]);
   tensor.data = tensor.at(first, first_row_);
-  StridedCopy copy = port.storage == Storage::Input ? copy_of(own, tensor, node, steps, rows)
-                                                    : copy_of(tensor, own, node, steps, rows);
+  const bool is_padded = port.row_axis >= 0 && lanes_ < partition_.lanes;
+  if (is_padded) {
+    own = with_strides(own, node);
+    tensor = with_strides(tensor, node);
+    node.shape[port.row_axis] = node.shape[port.row_axis] / partition_.lanes * lanes_;
+  }
+  const bool is_input = slots_[slot].storage == Storage::Input;
+  StridedCopy copy =
+      is_input ? copy_of(own, tensor, node, steps, rows) : copy_of(tensor, own, node, steps, rows);
   copy.is_of_sizes = holds_sizes(slot);
   perform(copy);
+  if (is_padded && is_input) {
+    perform(padding_of(own, node, port.row_axis, steps));
+  }
+}
+
+/// The idle lanes repeat the last row, so that they meet no fault that it does not.
+StridedCopy Worker::padding_of(const Layout& own, Node filled, int row_axis, int64_t steps) const {
+  filled.shape[row_axis] /= lanes_;
+  const int64_t lane_bytes = filled.shape[row_axis] * own.strides[row_axis];
+  const Layout last{own.data + (lanes_ - 1) * lane_bytes, own.step, 0, own.strides};
+  const Layout idle{own.data + lanes_ * lane_bytes, own.step, lane_bytes, own.strides};
+  return copy_of(idle, last, filled, steps, partition_.lanes - lanes_);
 }
 
 void Worker::save_carries(const std::vector<Layout>& checkpoints, int64_t entry) const {

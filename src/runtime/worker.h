@@ -15,6 +15,9 @@ struct Partition {
   int64_t team = 1;
   int64_t block_rows = 1;
   int64_t chunk_steps = 1;  // at most
+  // If the kernel has lanes across rows, each of these "rows" is a group of the batch's.
+  int64_t lanes = 1;
+  int64_t last_lanes = 1;  // in use in the last group, which is then a block by itself
 };
 
 /// What one run of a kernel is to do.
@@ -54,6 +57,8 @@ class Worker {
   /// Whether a port goes through working memory.
   [[nodiscard]] virtual bool is_staged(size_t index) const;
 
+  /// Whether it does so in the last block, to fill the lanes for which the batch has no rows.
+  [[nodiscard]] bool may_be_padded(size_t index) const;
   [[nodiscard]] bool holds_sizes(size_t index) const;
 
   /// Points `arrays_` at some steps of the ports of one level, and copies staged inputs in.
@@ -73,9 +78,13 @@ class Worker {
   std::vector<lf::Array> arrays_;  // what the kernel sees: that, or a tensor
   int64_t first_row_ = 0;
   int64_t rows_ = 1;
+  int64_t lanes_ = 1;  // in use in each of those
 
  private:
+  [[nodiscard]] bool is_copied(size_t index) const;
   void transfer(size_t slot, int64_t first, int64_t steps, int64_t rows) const;
+  [[nodiscard]] StridedCopy padding_of(const Layout& own, Node filled, int row_axis,
+                                       int64_t steps) const;
   void move_carries(const std::vector<Layout>& checkpoints, int64_t entry, bool saves) const;
 
   const Resources& resources_;

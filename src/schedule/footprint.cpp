@@ -41,10 +41,10 @@ Footprint footprint_of(const Schedule& schedule, const Resizer& resize) {
   }
   for (const Slot& slot : schedule.slots) {
     const int64_t bytes = slot.used ? resize(slot.elements) * size_of(slot.dtype) : 0;
-    if (slot.storage == Storage::Row) {
+    if (slot.storage == Storage::Row || slot.is_kept_once) {
       footprint.row_bytes += bytes;
-    } else if (slot.storage == Storage::Chunk || slot.storage == Storage::Carry) {
-      footprint.chunk_bytes += bytes;
+    } else if (is_per_step(schedule.loop, slot)) {
+      (is_port(slot) ? footprint.port_bytes : footprint.chunk_bytes) += bytes;
     }
   }
   return footprint;

@@ -94,7 +94,52 @@ class Joiner {
   std::vector<Group> groups_;
 };
 
+/// Lists the jobs of a group so that each follows closely on those that it needs.
+void add_in_order_of_need(int job, const Group& group, const Needs& needs, std::set<int>& listed,
+                          std::vector<int>& order) {
+  if (!std::ranges::binary_search(group, job) || !listed.insert(job).second) {
+    return;
+  }
+  for (const Need& need : needs[job]) {
+    add_in_order_of_need(need.job, group, needs, listed, order);
+  }
+  order.push_back(job);
+}
+
 }  // namespace
+
+std::vector<Group> cut_long_groups(const std::vector<Job>& jobs, const Needs& needs,
+                                   const std::vector<Group>& groups) {
+  constexpr int kMostWeight = 160;  // about where a nest's values stop fitting in registers anyway
+  const auto weight_of = [&](int job) {
+    return std::holds_alternative<Store>(jobs[job].work) ? 6 : 1;
+  };
+  std::vector<Group> pieces;
+  for (const Group& group : groups) {
+    std::set<int> listed;
+    std::vector<int> order;
+    for (const bool wants_stores : {true, false}) {
+      for (const int job : group) {
+        if (std::holds_alternative<Store>(jobs[job].work) == wants_stores) {
+          add_in_order_of_need(job, group, needs, listed, order);
+        }
+      }
+    }
+    const int total = std::transform_reduce(order.begin(), order.end(), 0, std::plus(), weight_of);
+    int weight = 0;
+    pieces.emplace_back();
+    for (const int job : order) {
+      if (weight >= kMostWeight && total > 2 * kMostWeight) {
+        pieces.emplace_back();
+        weight = 0;
+      }
+      pieces.back().push_back(job);
+      weight += weight_of(job);
+    }
+  }
+  std::ranges::for_each(pieces, std::ranges::sort);
+  return pieces;
+}
 
 Shape domain_of(const Graph& graph, const Job& job) {
   const auto* store = std::get_if<Store>(&job.work);

@@ -20,4 +20,9 @@ Shape domain_of(const Graph& graph, const Job& job);
 std::vector<Group> group_jobs(const Graph& graph, const std::vector<Job>& jobs,
                               const std::vector<std::vector<Need>>& needs);
 
+/// A compiler's time grows faster than a function's length, so a long nest runs in pieces.
+std::vector<Group> cut_long_groups(const std::vector<Job>& jobs,
+                                   const std::vector<std::vector<Need>>& needs,
+                                   const std::vector<Group>& groups);
+
 }  // namespace loopfuse

@@ -27,6 +27,7 @@ class JobLister {
     absorb_producers(live);
     phases_ = assign_phases(loop_, dialect_);
     accesses_.resize(graph_.size());
+    sides_ = dialect_ == Dialect::Cpu ? sides_of(loop_) : std::vector<Premise>(graph_.size());
     place_in_outputs();
     for (Id id = 0; id < count_of(live); ++id) {
       if (live[id]) {
@@ -225,7 +226,8 @@ class JobLister {
         visit_host(id);
         break;
       default:
-        expect(node.kind() == OpKind::Elementwise || node.op == Op::Iota, "unscheduled op");
+        expect(node.kind() == OpKind::Elementwise || node.op == Op::Iota || node.op == Op::InUse,
+               "unscheduled op");
         jobs_.push_back({.phase = phases_[id],
                          .work = id,
                          .values = node.operands,
@@ -282,7 +284,8 @@ class JobLister {
     spread.matrices->array = home.slot;
     add_store(phases_[id], {.value = full_like(loop_.value(id), 0).id(), .target = home});
     const Node& product = graph_[spread.source];
-    add_product(phases_[id], describe(product, lf::ProductMode::Add, *spread.matrices), product);
+    add_product(phases_[id], describe(product, lf::ProductMode::Add, *spread.matrices),
+                spread.source);
     jobs_.back().reads.push_back(home.slot);
   }
 
@@ -362,9 +365,9 @@ class JobLister {
             .c = target};
   }
 
-  /// `node` is the product that it computes, or whose weight it packs.
-  void add_product(Phase phase, const lf::Product& product, const Node& node) {
-    ProductCall call{product, node.origin};
+  void add_product(Phase phase, const lf::Product& product, Id id) {
+    const Node& node = graph_[id];
+    ProductCall call{product, id};
     const bool packs = product.mode == lf::ProductMode::Pack;
     call.sized_offsets[0] = accesses_[node.operands[packs ? 1 : 0]].sized_offsets;
     if (product.mode != lf::ProductMode::Packed) {
@@ -374,6 +377,12 @@ class JobLister {
                      .work = call,
                      .reads = {product.a.array, product.b.array},
                      .writes = {product.c.array}});
+    // So that it runs after the conditions which may spare it; see skipping.h.
+    for (const auto& [flag, holds] : sides_[id]) {
+      if (!packs && flag < id && phases_[flag] <= phase && accesses_[flag].slot >= 0) {
+        jobs_.back().reads.push_back(accesses_[flag].slot);
+      }
+    }
   }
 
   void visit_product(Id id) {
@@ -389,12 +398,12 @@ class JobLister {
         pack.mode = lf::ProductMode::Pack;
         pack.a = pack.b;
         pack.c = packed_[weight] = {add_slot(Storage::Shared, layout), 0, elements, 0, 0};
-        add_product(Phase::Setup, pack, node);
+        add_product(Phase::Setup, pack, id);
       }
       product.mode = lf::ProductMode::Packed;
       product.b = packed_[weight];
     }
-    add_product(phases_[id], product, node);
+    add_product(phases_[id], product, id);
   }
 
   /// When to write out a value that is wanted at `level`.
@@ -426,11 +435,12 @@ class JobLister {
   }
 
   /// Adds a product over all rows and steps in one call of cuBLAS, as one long sum.
-  void add_stacked_product(Phase phase, const Node& node, const Access& total, Level level) {
+  void add_stacked_product(Phase phase, Id id, const Access& total, Level level) {
+    const Node& node = graph_[id];
     lf::Product product = describe(node, lf::ProductMode::Sum, matrices(total));
     product.a = stacked(phase, node.operands[0], node.rank() - 1, level);
     product.b = stacked(phase, node.operands[1], node.rank() - 2, level);
-    add_product(phase, product, node);
+    add_product(phase, product, id);
   }
 
   void visit_total(Id id) {
@@ -461,12 +471,12 @@ class JobLister {
       } else if (added.op != Op::Matmul) {
         store_placed(phase, added, target, /*clears=*/false);
       } else if (dialect_ == Dialect::Cuda && is_shared) {
-        add_stacked_product(phase, added, target, from);
+        add_stacked_product(phase, term, target, from);
       } else {
         const lf::Product product = describe(
             added, is_shared ? lf::ProductMode::Sum : lf::ProductMode::Add, matrices(target));
         const bool stacks = is_shared && from == Level::Step && product.k < kEnoughProductRows;
-        add_product(stacks ? Phase::Behind : phase, product, added);
+        add_product(stacks ? Phase::Behind : phase, product, term);
       }
     }
   }
@@ -501,6 +511,7 @@ class JobLister {
   std::vector<Access>& accesses_;
   std::vector<Phase> phases_;
   Users users_;
+  std::vector<Premise> sides_;
   NodeSet absorbed_;
   std::map<Id, Spread> spreads_;
   std::map<Id, lf::Matrices> folded_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 
 namespace loopfuse {
 namespace {
@@ -54,6 +55,7 @@ NestWalk::NestWalk(const Schedule& schedule, const Nest& nest, int vector_bytes)
   vector_lanes_ = vector_bytes / width_;
   has_partial_vector_ = axes_.back().extent % vector_lanes_ != 0;
   move_short_sums_inside();
+  choose_widened_axis();
 }
 
 void NestWalk::survey() {
@@ -111,10 +113,12 @@ void NestWalk::merge_axes() {
   }
 }
 
-/// Loops that only add a few terms to each target go inside the loop over vectors, so that the
-/// sums stay in registers.
+/// Loops that only add a few terms to each target, or add to a few vectors, go inside the loop over
+/// vectors, so that the sums stay in registers.
 void NestWalk::move_short_sums_inside() {
   constexpr int64_t kMostTerms = 32;  // covers the 25 taps of a 5x5 convolution
+  constexpr int64_t kFewVectors = 8;  // so few are too close together to add up in memory
+  const bool is_narrow = axes_[lane_axis_].extent <= kFewVectors * vector_lanes_;
   std::vector<Access> sums;
   for (const Store& store : nest_.stores) {
     if (store.index >= 0 ||
@@ -128,13 +132,39 @@ void NestWalk::move_short_sums_inside() {
   int64_t terms = 1;
   for (int axis = lane_axis_ - 1; axis >= 0 && !sums.empty(); --axis) {
     const auto is_summed = [&](const Access& sum) { return stride_along(sum, axis) == 0; };
-    if (std::ranges::all_of(sums, is_summed) && terms * axes_[axis].extent <= kMostTerms) {
+    const bool is_short = is_narrow || terms * axes_[axis].extent <= kMostTerms;
+    if (is_short && std::ranges::all_of(sums, is_summed)) {
       terms *= axes_[axis].extent;
       const auto moved = axes_.begin() + axis;
       std::rotate(moved, moved + 1, axes_.begin() + lane_axis_ + 1);
       --lane_axis_;
     }
   }
+}
+
+/// The loop over vectors; or, if that has only one, the loop around the running sums.
+void NestWalk::choose_widened_axis() {
+  constexpr int64_t kMostAtOnce = 8;       // two units, each with a latency of four cycles
+  constexpr int64_t kMostStatements = 20;  // a longer body hides that latency by itself
+  std::set<int> held;
+  bool folds = false;
+  for (const Store& store : nest_.stores) {
+    if (held_from(store) >= 0) {
+      held.insert(held_from(store));
+      folds = folds || lane_stride(target_of(store)) == 0;
+    }
+  }
+  int axis = lane_axis_;
+  int64_t iterations = ceil_div(axes_[axis].extent, vector_lanes_);
+  if (iterations == 1 && held.size() == 1 && !folds && *held.begin() > 0) {
+    axis = *held.begin() - 1;
+    iterations = axes_[axis].extent;
+  }
+  const int64_t statements = count_of(nest_.nodes) + count_of(nest_.stores);
+  const int64_t most =
+      std::clamp<int64_t>(kMostStatements / statements, 1, folds ? kMostAtOnce / 2 : kMostAtOnce);
+  at_once_ = held.empty() ? 1 : ceil_div(iterations, ceil_div(iterations, most));
+  widened_axis_ = at_once_ > 1 ? axis : -1;
 }
 
 NestLoops NestWalk::loops() const {
@@ -224,6 +254,40 @@ int NestWalk::held_from(const Store& store) const {
     --axis;
   }
   return folds || axis < innermost() ? axis : -1;
+}
+
+bool NestWalk::replaces_target(const Store& store) const {
+  const int held = held_from(store);
+  if (!store.clears || held < 0) {
+    return false;
+  }
+  const Access target = target_of(store);
+  std::map<int64_t, int64_t> extents;  // of the loops that choose an element, by their strides
+  for (int axis = 0; axis <= innermost(); ++axis) {
+    const int64_t stride = stride_along(target, axis);
+    const bool chooses = axis < held || stride != 0;
+    if (chooses && !extents.emplace(stride, axes_[axis].extent).second) {
+      return false;
+    }
+  }
+  int64_t covered = 1;
+  for (const auto& [stride, extent] : extents) {
+    if (stride != covered) {
+      return false;
+    }
+    covered *= extent;
+  }
+  return covered == schedule_.slots[target.slot].elements;
+}
+
+bool NestWalk::adds_in_runs(const Store& store) const {
+  const auto shares_target = [&](const Store& other) {
+    return other.target.slot == store.target.slot;
+  };
+  return store.index >= 0 && store.combine == Combine::Add && is_uniform(store.index) &&
+         is_float(graph_[store.value].dtype) && lane_stride(target_of(store)) == 1 &&
+         axes_[lane_axis_].extent == vector_lanes_ && innermost() > 0 &&
+         std::ranges::count_if(nest_.stores, shares_target) == 1;
 }
 
 bool NestWalk::folds_together(const Store& store, int axis) const {

@@ -31,6 +31,12 @@ class NestWalk {
   [[nodiscard]] int lane_axis() const { return lane_axis_; }
   /// Whether the last vector of that loop has idle lanes.
   [[nodiscard]] bool has_partial_vector() const { return has_partial_vector_; }
+  [[nodiscard]] bool has_whole_vector() const { return extent(lane_axis_) >= vector_lanes_; }
+  /// How many iterations of one loop are taken at once. Each has its own running sums, so that one
+  /// addition need not wait for the last, and they share what they load alike.
+  [[nodiscard]] int64_t at_once() const { return at_once_; }
+  /// That loop, or -1.
+  [[nodiscard]] int widened_axis() const { return widened_axis_; }
   /// Whether the nest is large enough for CPU threads to divide its outermost loop, and allows it.
   [[nodiscard]] bool is_divided_among_threads() const;
   /// Whether an index is the same in every lane, so that a gather or scatter moves whole vectors.
@@ -48,6 +54,10 @@ class NestWalk {
 
   /// The outermost loop through which a reduction can run in a vector, or -1.
   [[nodiscard]] int held_from(const Store& store) const;
+  /// Whether each running value is all that its target gets, which then needs no clearing.
+  [[nodiscard]] bool replaces_target(const Store& store) const;
+  /// Whether a scatter adds whole vectors, and so can keep one in a register while its index stays.
+  [[nodiscard]] bool adds_in_runs(const Store& store) const;
   /// Whether the loop leaves one element of the store per iteration. Folding the lanes of many
   /// iterations together takes far fewer shuffles than folding each.
   [[nodiscard]] bool folds_together(const Store& store, int axis) const;
@@ -65,6 +75,7 @@ class NestWalk {
   void survey();
   void merge_axes();
   void move_short_sums_inside();
+  void choose_widened_axis();
 
   const Schedule& schedule_;
   const Graph& graph_;
@@ -79,6 +90,8 @@ class NestWalk {
   bool has_partial_vector_ = false;
   int lane_axis_ = 0;
   int64_t vector_lanes_ = 0;
+  int64_t at_once_ = 1;
+  int widened_axis_ = -1;
 };
 
 inline int64_t lane_stride(const Access& access) {

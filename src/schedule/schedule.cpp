@@ -4,8 +4,11 @@
 #include <map>
 
 #include "ir/text.h"
+#include "schedule/carries.h"
 #include "schedule/groups.h"
 #include "schedule/jobs.h"
+#include "schedule/nest_walk.h"
+#include "schedule/skipping.h"
 #include "schedule/split_nests.h"
 
 namespace loopfuse {
@@ -16,6 +19,7 @@ class Fuser {
  public:
   Fuser(Schedule& schedule, Dialect dialect)
       : schedule_(schedule),
+        dialect_(dialect),
         graph_(schedule.loop.graph),
         jobs_(list_jobs(schedule, dialect)),
         writers_(schedule.slots.size()),
@@ -23,7 +27,10 @@ class Fuser {
 
   void run() {
     find_needs();
-    const std::vector<Group> groups = group_jobs(graph_, jobs_, needs_);
+    std::vector<Group> groups = group_jobs(graph_, jobs_, needs_);
+    if (dialect_ == Dialect::Cpu) {
+      groups = cut_long_groups(jobs_, needs_, groups);
+    }
     for (const Group& group : groups) {
       allocate_slots(group);
     }
@@ -127,6 +134,7 @@ class Fuser {
   }
 
   Schedule& schedule_;
+  Dialect dialect_;
   const Graph& graph_;
   std::vector<Job> jobs_;
   std::vector<std::vector<int>> writers_;  // of each slot
@@ -160,11 +168,34 @@ Id skip_unit_reshapes(const Graph& graph, Id id) {
   return id;
 }
 
+std::set<int> slots_read_by(const Schedule& schedule, const Task& task) {
+  if (const auto* call = std::get_if<ProductCall>(&task)) {
+    return {call->product.a.array, call->product.b.array};
+  }
+  std::set<int> slots;
+  if (const auto* nest = std::get_if<Nest>(&task)) {
+    const NestWalk walk(schedule, *nest);
+    for (const Access& source : walk.sources()) {
+      slots.insert(source.slot);
+    }
+    return slots;
+  }
+  const auto* routine = std::get_if<RoutineCall>(&task);
+  const Id result = routine != nullptr ? routine->node : std::get<HostCall>(task).results[0];
+  for (const Id operand : schedule.loop.graph[result].operands) {
+    slots.insert(schedule.accesses[operand].slot);
+  }
+  return slots;
+}
+
 Schedule make_schedule(Loop loop, Dialect dialect) {
   Schedule schedule{.loop = std::move(loop)};
   Fuser(schedule, dialect).run();
   if (dialect == Dialect::Cuda) {
     split_nests(schedule);
+  } else {
+    find_skipped_tasks(schedule);
+    keep_carries_once(schedule);
   }
   return schedule;
 }

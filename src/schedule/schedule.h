@@ -1,8 +1,10 @@
 #pragma once
 
 #include <array>
+#include <set>
 #include <variant>
 
+#include "ir/demand.h"
 #include "kernels/abi.h"
 #include "schedule/access.h"
 #include "schedule/phases.h"
@@ -29,6 +31,7 @@ struct Slot {
   bool by_terms = false;  // a Partial that takes one term at a time, and so loses precision
   bool used = false;
   bool is_read_behind = false;
+  bool is_kept_once = false;  // a Carry with a single entry; see carries.h
   std::string name = {};
 };
 
@@ -52,6 +55,7 @@ struct Nest {
   Shape domain;  // without axes of extent one
   std::vector<Id> nodes;
   std::vector<Store> stores;
+  Premise premise = {};  // without which it is skipped; see skipping.h
 };
 
 /// The time that a nest takes per row and step, roughly, in multiply-adds of a product.
@@ -92,12 +96,14 @@ inline constexpr int64_t kOperationsPerMember = 1 << 17;
 
 struct ProductCall {
   lf::Product product;
-  Origin origin;
+  Id node;                                 // the product that it computes, or whose weight it packs
   std::array<Ints, 2> sized_offsets = {};  // of a and b; see Access
+  Premise premise = {};
 };
 
 struct RoutineCall {
   Id node;
+  Premise premise = {};
 };
 
 /// The results that one run of a host call gives.
@@ -118,7 +124,8 @@ struct Schedule {
   std::vector<Access> accesses;  // of each node
   PerPhase<std::vector<Task>> tasks;
   std::vector<HostCall> host_calls;
-  std::vector<int> extent_slots;  // that hold the value of each of the graph's extents
+  std::vector<int> extent_slots;            // that hold the value of each of the graph's extents
+  std::vector<std::pair<int, int>> trades;  // slots that swap their memory after each step
 
   [[nodiscard]] const std::vector<Task>& in(Phase phase) const {
     return tasks[static_cast<size_t>(phase)];
@@ -141,9 +148,13 @@ inline bool is_shared(const Loop& loop, const Slot& slot) {
 }
 
 inline bool is_per_step(const Loop& loop, const Slot& slot) {
-  return is_port(slot) ? port_of(loop, slot).level == Level::Step
-                       : slot.storage == Storage::Chunk || slot.storage == Storage::Carry;
+  if (is_port(slot)) {
+    return port_of(loop, slot).level == Level::Step;
+  }
+  return slot.storage == Storage::Chunk || (slot.storage == Storage::Carry && !slot.is_kept_once);
 }
+
+std::set<int> slots_read_by(const Schedule& schedule, const Task& task);
 
 /// The node that `id` equals element for element: it skips reshapes that only move unit axes.
 Id skip_unit_reshapes(const Graph& graph, Id id);

@@ -168,6 +168,9 @@ Compiler::Compiler() : command_(find_compiler()) {
   command_.insert(command_.end(), {"-std=c++20", "-O2", "-shared", "-fPIC", "-pipe", "-w",
                                    "-ffp-contract=off", "-fno-math-errno", "-fwrapv",
                                    "-fno-exceptions", "-fno-tree-vectorize", "-Wno-psabi"});
+  // GCC's search for equal memory operands is quadratic, and finds nothing in a kernel.
+  command_.insert(command_.end(), {"--param=max-cselib-memory-locations=32",
+                                   "--param=max-dse-active-local-stores=32"});
   const std::vector<std::string>& features = host_target().flags;
   command_.insert(command_.end(), features.begin(), features.end());
 }

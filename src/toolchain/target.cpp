@@ -1,5 +1,7 @@
 #include "toolchain/target.h"
 
+#include <unistd.h>
+
 #include <cstdlib>
 
 namespace loopfuse {
@@ -53,6 +55,18 @@ void write_control(unsigned long long bits) { asm volatile("msr fpcr, %0" : : "r
 const Target& host_target() {
   static const Target target = detect();
   return target;
+}
+
+const Caches& host_caches() {
+  static const Caches caches = [] {
+    Caches found{.level1_bytes = 32 << 10, .level2_bytes = 1 << 20};  // common on servers
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    const Caches told{sysconf(_SC_LEVEL1_DCACHE_SIZE), sysconf(_SC_LEVEL2_CACHE_SIZE)};
+    found = told.level1_bytes > 0 && told.level2_bytes > 0 ? told : found;
+#endif
+    return found;
+  }();
+  return caches;
 }
 
 FlushDenormals::FlushDenormals(bool flushes) : saved_(read_control()) {

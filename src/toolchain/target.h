@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,14 @@ struct Target {
 
 /// The best that this processor runs. Like PyTorch, it obeys ATEN_CPU_CAPABILITY as a limit.
 const Target& host_target();
+
+/// The data caches of one core.
+struct Caches {
+  int64_t level1_bytes;
+  int64_t level2_bytes;
+};
+
+const Caches& host_caches();
 
 /// While it lives, this thread treats denormal numbers as zero, or does not. They are a hundred
 /// times slower on some processors.

@@ -180,16 +180,6 @@ TEST_CASE("a mutable step") {
   CHECK(mentions(warnings.messages[0], "mutable"));
 }
 
-TEST_CASE("the cost model leaves many narrow rows to libtorch") {
-  const Step step = [](const Tensors& s, const Tensors& x) -> Result {
-    return {{(s[0] + x[0]).tanh()}, {}};
-  };
-  Warnings warnings;
-  scan(step, {noise({2003, 2})}, {noise({40, 2003, 2})});
-  REQUIRE(warnings.messages.size() == 1);
-  CHECK(mentions(warnings.messages[0], "narrow rows"));
-}
-
 TEST_CASE("a state that grows") {
   const Step step = [](const Tensors& s, const Tensors& x) -> Result {
     return {{torch::cat({s[0], x[0]})}, {s[0].sum()}};

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import loopfuse
 from oracle import assert_fuses, randn
 
 
@@ -96,13 +95,3 @@ def narrow_rows(xs, weight, gain):
 @pytest.mark.parametrize(("batch", "width"), [(1024, 1), (1025, 3), (1031, 2)])
 def test_many_narrow_rows(batch, width):
     assert_fuses(narrow_rows, randn(6, batch, width), randn(width, width), randn(width))
-
-
-def test_narrow_rows_that_do_not_group_stay_eager():
-    args = randn(20, 2003, 2), randn(2, 2), randn(2)
-    before = loopfuse.stats().fused_steps
-    with pytest.warns(loopfuse.FallbackWarning, match="pad the batch to a multiple of 16"):
-        assert torch.equal(loopfuse.compile(narrow_rows)(*args), narrow_rows(*args))
-    assert loopfuse.stats().fused_steps == before
-    loopfuse.compile(narrow_rows)(randn(20, 2016, 2), *args[1:])
-    assert loopfuse.stats().fused_steps == before + 20

@@ -101,6 +101,8 @@ def searches(h, w):
         torch.searchsorted(edges, g.masked_fill(h > 1, math.nan), side="right"),
         torch.searchsorted(g.abs().cumsum(1), g.abs()[:, :2] + 1),
         torch.searchsorted(g[0].abs().cumsum(0), 1.5),
+        torch.bucketize(g.masked_fill(h > 1, math.nan), torch.arange(77, dtype=h.dtype) / 32 - 1),
+        torch.searchsorted(g.abs().repeat(1, 16).cumsum(1).round(), (9 * g).round(), right=True),
     )
 
 

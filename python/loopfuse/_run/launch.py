@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from loopfuse._errors import Refusal, StepRaised
+from loopfuse._errors import StepRaised
 from loopfuse._plan.gradient_flow import Tensors
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.stretch import Stretch
@@ -21,11 +21,6 @@ from loopfuse._run.reports import make_reports
 from loopfuse._run.state_gradients import StateGradients
 from loopfuse._run.step import CompiledStep
 from loopfuse._session import current
-
-_NARROW_ROWS = Refusal(
-    "it has so many narrow rows that PyTorch is faster",
-    "pad the batch to a multiple of 16 rows, or pass `strict=True`",
-)
 
 
 class _EndsEarlier(Exception):
@@ -65,8 +60,6 @@ def _run_steps(
         known, tensors = step.prepare(fetch_inputs(plan, stretch, noise, reach), reach)
         saves_memory = plan.saves_memory or options.memory == "low"
         variant = step.loop.variant(tensors, saves_memory)
-        if variant.wastes_vectors and not options.strict:
-            raise _NARROW_ROWS.copy()
         tensors = step.protect(variant, known, tensors, reach, saves_memory)
         results = run_loop(step.loop, variant, tensors, stretch.steps, reach)
         blocks = step.complete(known, results, reach)
@@ -78,7 +71,7 @@ def _run_steps(
         outputs = _outputs_of(plan, step, stretch, known, step.finals(results), blocks, reach)
         effects = Effects(plan, stretch, outputs, frame, step.loop.time_axes)
         actions = [effects.prepare(effect) for effect in plan.effects]
-        if not stretch.has_reported:
+        if plan.reports and not stretch.has_reported:
             stretch.has_reported = True
             make_reports(plan, stretch)
             if stretch.steps < reach.steps:
