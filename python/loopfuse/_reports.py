@@ -78,6 +78,7 @@ def report(place: Place, refusal: Refusal) -> None:
     """A warning is given once for each loop and cause."""
     place = visible_place(place)
     current.time_loops += 1
+    current.open_cases += 1
     if current.observer is not None:
         current.observer.fell_back(place, refusal)
     elif current.options.strict and not refusal.only_warns and not _is_behind_detour():

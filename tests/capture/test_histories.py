@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import loopfuse
 from loop_cases import cases, cell
 from oracle import assert_fuses, randn
 
@@ -413,6 +414,19 @@ def arguments(steps=STEPS):
     torch.manual_seed(0)
     w = randn(WIDTH, WIDTH, grad=False) / 2
     return randn(steps, BATCH, WIDTH), randn(BATCH, WIDTH), w.requires_grad_()
+
+
+def test_a_table_of_positions_that_is_shorter_than_any_witness():
+    def loop(table, w):
+        rows = table[:1] * 2
+        for _ in range(20):
+            placed = rows + F.embedding(torch.arange(len(rows)), table)
+            rows = torch.cat([rows, torch.tanh(placed.mean(0, keepdim=True) @ w)])
+        return rows
+
+    assert_fuses(loop, randn(21, WIDTH), randn(WIDTH, WIDTH))
+    with pytest.raises(IndexError):
+        loopfuse.compile(loop, strict=True)(randn(18, WIDTH), randn(WIDTH, WIDTH))
 
 
 @pytest.mark.parametrize("loop", cases(globals(), "loop_"))

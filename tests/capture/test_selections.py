@@ -168,3 +168,16 @@ def test_fuses(loop):
 def test_fuses_without_gradients(loop):
     with torch.no_grad():
         assert_fuses(loop, *(tensor.detach() for tensor in arguments()), eager_steps=4)
+
+
+def test_a_distribution_checks_the_selected_entries_of_a_reshaped_element():
+    def loop(xs, labels, h):
+        loss = 0
+        for t in range(len(xs)):
+            h = torch.tanh(h + xs[t].unsqueeze_(0).clone()[0])
+            is_known = labels[t] > -0.5
+            normal = torch.distributions.Normal(h[is_known], h.exp()[is_known])
+            loss = loss - normal.log_prob(labels[t][is_known]).mean()
+        return loss
+
+    assert_fuses(loop, randn(20, 12, grad=False), randn(20, 12, grad=False), randn(12))

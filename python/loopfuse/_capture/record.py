@@ -252,9 +252,7 @@ def _settle(offer: Offer, hints: Hints) -> tuple[Plan, World]:
     fixed, fixed_world = _follow_hints(offer, replace(first_hints, fixes_sizes=True))
     if fixed.refusal is None and not fixed_world.axes.all:
         return replace(fixed, short_runs=refusal), fixed_world
-    if plan.refusal is None:
-        raise refusal
-    return plan, world
+    return replace(plan, refusal=refusal), world
 
 
 def _follow_hints(offer: Offer, hints: Hints) -> tuple[Plan, World]:

@@ -6,6 +6,7 @@ from types import FrameType
 from loopfuse._capture.interpreter.syntax import ALWAYS_UNROLLED
 from loopfuse._capture.record import MOST_LAYERS_WITH_DATA
 from loopfuse._driver.history import History, Verdict
+from loopfuse._driver.idle import RepeatedCalls
 from loopfuse._driver.state_probe import (
     MOST_LAYERS,
     SHORTEST_TIME_LOOP,
@@ -53,6 +54,7 @@ class Account:
         self._long_loops = current.long_loops
         self._probe: StateProbe | None = None
         self._next_look = 0
+        self._repeated: RepeatedCalls | None = None
 
     def holds_time_loop(self) -> bool:
         return current.long_loops > self._long_loops and not self.site.is_function
@@ -133,12 +135,19 @@ class Account:
 
     def close(self, position: int) -> None:
         """The loop has ended."""
+        self._repeated = None
         if self._probe is not None:
             self._look(position)
         if self._probe is not None:
             self._verdict().probes.note_failure()
         self.report(position)
         self.count(position)
+
+    def spare_calls(self, frame: FrameType) -> None:
+        """PyTorch runs the rest of the loop, which is in that frame."""
+        is_innermost = self.is_time_loop and not self.holds_time_loop()
+        if is_innermost and self._repeated is None and current.observer is None:
+            self._repeated = RepeatedCalls(frame)
 
     def report_early(self, position: int) -> None:
         if not self._reports_last:

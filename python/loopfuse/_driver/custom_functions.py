@@ -58,6 +58,7 @@ def fusing_apply(call: Callable[..., Any], kind: Any) -> Any:
     sees_subclasses = any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1])
     if not names or sees_subclasses:
         return None
+    current.open_cases += 1  # the loop may be in its backward
     key = id(kind), current.options  # the subclass keeps `kind` alive
     if (subclass := _subclasses.get(key)) is None:
         members = {name: _compiled_method(call, kind, name) for name in names}

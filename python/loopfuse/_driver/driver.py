@@ -7,7 +7,7 @@ from typing import Any
 from loopfuse import _core
 from loopfuse._capture.record import TOO_DEEP, Offer
 from loopfuse._driver.account import Account
-from loopfuse._driver.history import history_of
+from loopfuse._driver.history import PutOff, history_of
 from loopfuse._driver.modes import refuse_anomaly_mode
 from loopfuse._driver.plans import KnownPlan
 from loopfuse._driver.policy import NEVER, Policy
@@ -89,6 +89,8 @@ class Driver:
             known, stretch = self._find_plan(offer)
             self.account.only_warns |= known.plan.only_warns
             self.next_offer = self._take(known, stretch, frame)
+        except PutOff:
+            self.next_offer = self._put_off()
         except Refusal as refusal:
             refuser = known if known is not None and known.refusal is not None else None
             # A step that computes nothing may alternate with ones that cannot be fused.
@@ -102,7 +104,10 @@ class Driver:
         refuse_anomaly_mode()
         try:
             offer.guessed_right = self.position - self.policy.guessing_since
-            return self._history.find(offer, self.policy.is_paused, self.policy.wrong_guessers)
+            policy = self.policy
+            return self._history.find(
+                offer, policy.is_paused, policy.wrong_guessers, policy.may_put_off
+            )
         except RecursionError:
             raise TOO_DEEP.copy() from None
 
@@ -128,8 +133,7 @@ class Driver:
         if not self.policy.wants_launch(step, steps):
             return self._pass_over(plan, steps, has_state=bool(step.loop.carries))
         if self.policy.puts_off_build(known, steps * len(step.loop.calls)):
-            self.account.note_short(has_state=True)
-            return NEVER
+            return self._put_off()
         try:
             is_complete = self._launch(known, step, stretch, frame)
         except (Refusal, _core.BuildError, RuntimeError, IndexError) as error:
@@ -137,6 +141,12 @@ class Driver:
         if is_complete:
             return self._advance(plan, stretch.steps)
         return self._after_wrong_guess(known, stretch)
+
+    def _put_off(self) -> int:
+        """A recording or a build would not pay for this run, but may for the next."""
+        current.open_cases += 1
+        self.account.note_short(has_state=True)
+        return NEVER
 
     def _launch(
         self, known: KnownPlan, step: CompiledStep, stretch: Stretch, frame: LoopFrame
@@ -201,6 +211,7 @@ class Driver:
         if self.state is State.GIVEN_UP:
             self.account.examine(frame, self.position)
             self.account.report_early(self.position)
+            self.account.spare_calls(frame)
         self.account.count(self.position)
 
     def finish(self) -> None:

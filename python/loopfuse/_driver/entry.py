@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from loopfuse._driver.idle import IdleCalls, work_so_far
 from loopfuse._driver.implicit_calls import look_again
 from loopfuse._driver.resolve import call_with_options, detour
 from loopfuse._driver.unseen import traced
@@ -31,6 +32,7 @@ def is_disabled() -> bool:
 
 def run_compiled(options: Options, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_disabled():
+        current.open_cases += 1
         return function(*args, **kwargs)
     # torch.compile must not trace the driver, but importing Dynamo to say so takes seconds.
     call = _call_outside_dynamo if "torch._dynamo" in sys.modules else call_with_options
@@ -45,41 +47,55 @@ class LoopSearch:
     calls: int = 0
     is_over: bool = False
 
-    def run(self, options: Options, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        is_users_call = not current.is_compiled and current.observer is None and not is_disabled()
-        loops = current.time_loops
-        result = run_compiled(options, function, *args, **kwargs)
-        self.calls += is_users_call
-        if current.time_loops > loops:
-            self.is_over = True
-        elif self.calls >= MANY_CALLS and not self.is_over:
-            self.is_over = True
+    def note_call(self, has_loop: bool) -> None:
+        self.calls += not current.is_compiled and current.observer is None and not is_disabled()
+        self.is_over = has_loop or self.calls >= MANY_CALLS
+        if self.is_over and not has_loop:
             message = (
                 f"{self.name} has been called {MANY_CALLS} times, and has run no loop over time, "
                 "so loopfuse.compile has nothing to fuse.\n"
                 "If it is one step of a loop, compile the function or module that holds that loop."
             )
             warnings.warn_explicit(message, FallbackWarning, *user_place().line)
-        return result
+
+
+def _run_original(function: Any, args: Any, kwargs: Any) -> Any:
+    current.is_idle = True
+    try:
+        return function(*args, **kwargs)
+    finally:
+        current.is_idle = False
 
 
 def compile_function(function: Any, options: Options, search: LoopSearch) -> Any:
-    is_warm = False
+    is_warm, idle = False, IdleCalls()
 
     @functools.wraps(function, updated=())
     def compiled(*args: Any, **kwargs: Any) -> Any:
         nonlocal is_warm
         if torch.compiler.is_compiling():
             return run_compiled(options, function, *args, **kwargs)
-        run = run_compiled if search.is_over else search.run
         observer = current.observer
+        may_skip = observer is None and not options.strict and not current.is_compiled
+        if may_skip and current.is_idle:
+            return function(*args, **kwargs)
+        loops = current.time_loops
         is_first = not is_warm if observer is None else not observer.is_timing
-        if not is_first or current.is_compiled or is_disabled():
-            return run(options, function, *args, **kwargs)
-        is_warm |= observer is None
-        look_again()
-        with traced():
-            return run(options, function, *args, **kwargs)
+        if may_skip and idle.skips(args, kwargs):
+            result = _run_original(function, args, kwargs)
+        elif is_first and not current.is_compiled and not is_disabled():
+            is_warm |= observer is None
+            look_again()
+            with traced():
+                result = run_compiled(options, function, *args, **kwargs)
+        else:
+            before = work_so_far()
+            result = run_compiled(options, function, *args, **kwargs)
+            if may_skip:
+                idle.note(args, kwargs, before, result)
+        if not search.is_over:
+            search.note_call(has_loop=current.time_loops > loops)
+        return result
 
     return compiled
 

@@ -9,13 +9,17 @@ from loopfuse import _core
 from loopfuse._capture.record import Offer, record
 from loopfuse._driver.modes import current_modes
 from loopfuse._driver.plans import KnownPlan, Plans
-from loopfuse._driver.rebuilds import Rebuilds
+from loopfuse._driver.rebuilds import Drift, Rebuilds
 from loopfuse._plan.site import Site
 from loopfuse._plan.stretch import Stretch
 from loopfuse._reports import while_capturing
 from loopfuse._run import gpu
 
 MOST_REFUSALS = 4  # as many as one run can meet before it gives up
+
+
+class PutOff(Exception):
+    """Recording the step would take longer than running the loop in PyTorch."""
 
 
 @dataclass
@@ -48,6 +52,7 @@ class History:
     refusals: list[KnownPlan] = field(default_factory=list)  # the latest, reusable or not
     relatives: _core.Relatives = field(default_factory=_core.Relatives)
     rebuilds: Rebuilds = field(default_factory=Rebuilds)
+    drift: Drift = field(default_factory=Drift)
     recordings: int = 0
     wasted_runs: int = 0  # in a row, that recorded a step and fused none
     unrecorded_runs: int = 0  # that are to pass before it is worth recording again
@@ -55,6 +60,7 @@ class History:
 
     flipping: set[Any] = field(default_factory=set)  # branches on tensors, to record both ways
     unguessed_steps: int = 0  # that PyTorch runs first, since a guess failed that early last time
+    brief_steps: int = 0  # likewise, since the last run of a `while` was too short for a launch
 
     def note_flip(self, known: KnownPlan, branch: Any) -> None:
         """The plan has guessed a branch wrongly after a few steps."""
@@ -63,7 +69,11 @@ class History:
             self.plans.remove(known)
 
     def find(
-        self, offer: Offer, is_paused: bool = False, excluded: Container[KnownPlan] = ()
+        self,
+        offer: Offer,
+        is_paused: bool = False,
+        excluded: Container[KnownPlan] = (),
+        may_put_off: bool = False,
     ) -> tuple[KnownPlan, Stretch | None]:
         """The plan of the offered step, recorded now if need be, and the steps that it holds for.
 
@@ -76,11 +86,14 @@ class History:
             return known.modes == modes and known not in excluded
 
         if (found := self.plans.first_match(offer, items, is_eligible)) is not None:
+            self.drift.note_match()
             return found
         for known in self.refusals if is_paused else []:
             guard = known.plan.loose_guard
             if known.modes == modes and guard and guard(offer.variables, items) is not None:
                 return known, None
+        if may_put_off and self.drift.puts_off(offer.steps):
+            raise PutOff
         if gpu.is_capturing():  # which would take in the recorder's own operations
             raise while_capturing("the loop has not been run with such inputs before")
         known = KnownPlan(record(offer, self.flipping), modes, offer.site.place, self.relatives)
@@ -89,6 +102,7 @@ class History:
         if known.plan.is_reusable:
             self.plans.add(known)
         if known.refusal is None:
+            self.drift.note_recording(known.plan.particulars)
             return known, known.match(offer, items)
         self.refusals = [known, *self.refusals[: MOST_REFUSALS - 1]]
         return known, None

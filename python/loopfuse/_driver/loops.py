@@ -15,7 +15,7 @@ from loopfuse._driver.consumers import (
     is_rewritten_generator,
 )
 from loopfuse._driver.driver import Driver, State
-from loopfuse._driver.history import KnownPlan
+from loopfuse._driver.history import KnownPlan, history_of
 from loopfuse._driver.policy import FEWEST_STEPS, NEVER
 from loopfuse._driver.state_probe import SHORTEST_TIME_LOOP, variables_of
 from loopfuse._driver.unfused import one_at_a_time, ran_under_strict, unfused_items
@@ -32,6 +32,7 @@ from loopfuse._run.pending import Pending
 from loopfuse._session import current
 from loopfuse._source.origins import CONSUME
 
+_WHILE_METHODS = ("wants", "offering", "offer", "finish")
 _REPLACES_PAIR = Refusal(
     "the step assigns to the list that `pairwise` runs over",
     "loop over a range, and index the list",
@@ -143,6 +144,40 @@ class WhileDriver(_FrameDriver):
         if not self._is_offering:
             self.position += 1
         return self._is_offering
+
+    def finish(self) -> None:
+        if self.position < SHORTEST_TIME_LOOP and self.account.fused == 0:
+            self._history.brief_steps = self.position + 1
+        super().finish()
+
+
+class _BriefWhile:
+    """Stands for the driver of a `while` whose last run ended at once, until this one goes on."""
+
+    def __init__(self, site: Site, steps: int) -> None:
+        self._site, self._steps, self._position = site, steps, 0
+
+    def wants(self) -> bool:
+        if self._position < self._steps:
+            return False
+        history_of(self._site).brief_steps = 0
+        driver = WhileDriver(self._site)
+        driver.position = self._position
+        vars(self).update({name: getattr(driver, name) for name in _WHILE_METHODS})
+        return driver.wants()
+
+    def offering(self) -> bool:
+        self._position += 1
+        return False
+
+    def finish(self) -> None:
+        pass
+
+
+def enter_while(site: Site) -> WhileDriver | _BriefWhile:
+    steps = history_of(site).brief_steps
+    is_brief = steps > 0 and current.observer is None and not current.options.strict
+    return _BriefWhile(site, steps) if is_brief else WhileDriver(site)
 
 
 def enter_for(site: Site, iterable: Any) -> Any:

@@ -10,7 +10,7 @@ from loopfuse._capture.record import Offer, alternating_branches
 from loopfuse._errors import HoldsLongerLoop, PicksObject, Place, Refusal
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.stretch import Stretch
-from loopfuse._run.measure import measure
+from loopfuse._run.measure import Measurer, measure
 from loopfuse._run.step import CompiledStep
 
 FEW_PLANS = 4  # that are tried sooner than an offer's sizes could be looked up
@@ -26,6 +26,7 @@ class KnownPlan:
 
     def __init__(self, plan: Plan, modes: Any, place: Place, relatives: _core.Relatives) -> None:
         self.plan, self.modes, self._place, self._relatives = plan, modes, place, relatives
+        self._measurer = Measurer(plan)
         self.has_launched = False
         self.deferred_calls = 0  # that PyTorch has made, to put off a build
         self.refusal = plan.refusal  # the core may add one, when it first sees the step
@@ -40,7 +41,7 @@ class KnownPlan:
             plan, inputs = self.plan, [item for item, _ in self.plan.inputs]
             try:
                 self._step = CompiledStep(
-                    plan.recording, inputs, list(plan.uses), self._place, self._relatives
+                    plan.recording, inputs, [*plan.uses], self._place, self._relatives, plan.masks
                 )
             except Refusal as refusal:
                 self.refusal = refusal.copy()
@@ -61,7 +62,7 @@ class KnownPlan:
                 most = min(most, FIRST_GUESS + offer.guessed_right)
             # A remainder of a step or two would be no launch of its own.
             steps = offer.steps if offer.steps < most + SHORTEST_REMAINDER else most
-            stretch = measure(self.plan, values, steps)
+            stretch = self._measurer.measure(values, steps)
             if self._has_begun_to_alternate(offer, stretch):
                 return None
             return stretch if stretch.steps > 0 or stretch.obstacle else None

@@ -40,8 +40,8 @@ class Policy:
         self.wrong_guessers: list[KnownPlan] = []  # plans that have just failed at their first step
         self._only_refuser: KnownPlan | None = None  # of every step so far
         # Steps that no guard matches twice would otherwise be recorded on every run.
-        needs_exact_cause = self._is_strict or current.observer is not None
-        self.is_paused = history.unrecorded_runs > 0 and not needs_exact_cause
+        self.may_put_off = not self._is_strict and current.observer is None
+        self.is_paused = history.unrecorded_runs > 0 and self.may_put_off
         if self.is_paused:
             history.unrecorded_runs -= 1
 
@@ -72,7 +72,7 @@ class Policy:
 
     def puts_off_build(self, known: KnownPlan, calls: int) -> bool:
         """Where builds are frequent, a plan has to earn its own: it may never be used again."""
-        is_spared = known.has_launched or self._is_strict or current.observer is not None
+        is_spared = known.has_launched or not self.may_put_off
         if is_spared or not self._history.rebuilds.are_frequent(known.plan.particulars):
             return False
         known.deferred_calls += calls

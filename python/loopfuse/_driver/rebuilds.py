@@ -62,3 +62,28 @@ class Rebuilds:
             listed = ", ".join(str(list(shape)) for shape in shapes)
             return f"the shape of {name} changes ({listed})", "pad it to one of a few sizes"
         return None
+
+
+class Drift:
+    """Notices a float that needs a new recording at every call, such as an annealed rate."""
+
+    MOST_RECORDINGS = 8  # in a row, each with other floats
+    STEPS_PER_RECORDING = 64  # that PyTorch runs in about the same time
+    CALLS_PER_TRY = 32  # in case the float has settled
+
+    def __init__(self) -> None:
+        self._floats: tuple[float, ...] = ()
+        self._recordings = self._calls = 0
+
+    def note_match(self) -> None:
+        self._recordings = 0
+
+    def note_recording(self, particulars: Particulars) -> None:
+        self._recordings = self._recordings + 1 if particulars.floats != self._floats else 0
+        self._floats = particulars.floats
+
+    def puts_off(self, steps: int) -> bool:
+        if self._recordings < self.MOST_RECORDINGS or steps >= self.STEPS_PER_RECORDING:
+            return False
+        self._calls += 1
+        return self._calls % self.CALLS_PER_TRY != 0

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Callable
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -14,8 +15,16 @@ from torch.autograd.function import FunctionMeta
 from torch.utils.checkpoint import checkpoint
 
 from loopfuse._capture.record import TOO_DEEP
-from loopfuse._driver import callbacks, custom_functions, hooks, implicit_calls, scripted, unseen
-from loopfuse._driver.loops import OFFER, WhileDriver, enter_for
+from loopfuse._driver import (
+    callbacks,
+    custom_functions,
+    hooks,
+    idle,
+    implicit_calls,
+    scripted,
+    unseen,
+)
+from loopfuse._driver.loops import OFFER, enter_for, enter_while
 from loopfuse._errors import Line, Place, Refusal
 from loopfuse._plan.places import get_place
 from loopfuse._reports import note_detour, report
@@ -186,23 +195,20 @@ def _resolve_function(function: FunctionType) -> Function:
     return entry[1](function)
 
 
-def _is_custom_apply(method: Any) -> bool:
-    return type(method.__self__) is FunctionMeta and custom_functions.is_plain_apply(method)
-
-
 def _resolve_custom_apply(apply: Any) -> Function:
     return custom_functions.fusing_apply(_detour_with_options, apply.__self__) or apply
 
 
 def _resolve_method(method: MethodType) -> Function:
-    if _is_custom_apply(method):
+    if type(method.__self__) is FunctionMeta and custom_functions.is_plain_apply(method):
         return _resolve_custom_apply(method)
     function = resolve(method.__func__)
     return method if function is method.__func__ else MethodType(function, method.__self__)
 
 
 def _resolve_builtin(function: BuiltinFunctionType) -> Function:
-    if _is_custom_apply(function):  # from PyTorch 2.14, `apply` is native
+    # From PyTorch 2.14, `apply` is native.
+    if type(function.__self__) is FunctionMeta and custom_functions.is_plain_apply(function):
         return _resolve_custom_apply(function)
     if function is print:
         return unless_made(function)
@@ -282,7 +288,9 @@ def resolve(callee: Any) -> Any:
         resolver = _resolvers[type(callee)]
     except KeyError:
         resolver = _resolvers[type(callee)] = _resolver_for(type(callee))
-    return callee if resolver is None else resolver(callee)
+    if resolver is None or (idle.by_frame and idle.is_idle_call(sys._getframe(1))):
+        return callee
+    return resolver(callee)
 
 
 def call_with_options(options: Options, function: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -310,8 +318,8 @@ def _checkpoint(function: Function, *args: Any, **kwargs: Any) -> Any:
 _HOOKS = SimpleNamespace(
     OFFER=OFFER,
     Pending=Pending,
-    WhileDriver=WhileDriver,
     enter_for=enter_for,
+    enter_while=enter_while,
     lazily=functools.partial(hooks.lazily, resolve),
     consuming=functools.partial(hooks.consuming, resolve),
     drained=functools.partial(hooks.drained, resolve),

@@ -25,7 +25,7 @@ _EXITS = (ast.Break, ast.Return)
 
 def one_at_a_time(iterable: Any) -> Refusal:
     return Refusal(
-        f"it runs over a {type(iterable).__name__}, which gives its items one at a time",
+        f"the `{type(iterable).__name__}` that it runs over gives its items one at a time",
         "write a `for` statement over a range, a tensor or a list",
         only_warns=isinstance(iterable, Mapping | MappingView | Set | str),
     )
@@ -61,6 +61,8 @@ class ItemAccount(Account):
     def after_step(self, frame: FrameType) -> None:
         self.examine(frame, self._position)
         self.count(self._position)
+        if self._is_reported:
+            self.spare_calls(frame)
 
     def finish(self) -> None:
         self.only_warns = True

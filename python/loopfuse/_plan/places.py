@@ -4,6 +4,7 @@ import enum
 import numbers
 import threading
 from collections import OrderedDict, deque
+from collections.abc import Callable
 from types import (
     BuiltinFunctionType,
     CodeType,
@@ -96,7 +97,17 @@ def get_place(holder: Any, key: Any) -> Any:
         return MISSING
 
 
+def quick_reader(holder: Any, key: Any) -> Callable[[Any, Any], Any]:
+    """As `get_place` for holders of this type, if the place is there. If not, it may raise."""
+    if _is_entry(holder, key) or isinstance(holder, threading.local):
+        return get_place
+    return getattr if isinstance(holder, _OWN_LOOKUP) else object.__getattribute__
+
+
 def set_place(holder: Any, key: Any, value: Any) -> None:
+    if type(holder) is dict and value is not MISSING and not isinstance(key, Attribute):
+        holder[key] = value
+        return
     if not _is_entry(holder, key):
         object.__setattr__(holder, key, value)
         return

@@ -1,5 +1,6 @@
 """What one recording of a step says about all the steps that are like it."""
 
+import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from loopfuse._errors import Line, Refusal
 from loopfuse._plan.draws import Draw
-from loopfuse._plan.effects import Effect, Report
+from loopfuse._plan.effects import Effect, Overwrite, OverwriteEach, Report, Store
 from loopfuse._plan.gradient_flow import GradientFlow
 from loopfuse._plan.independence import Independence
 from loopfuse._plan.links import Links
@@ -91,6 +92,7 @@ class Plan:
     recording: Recording = field(default_factory=Recording)
     inputs: Sequence[tuple[Input, Source]] = ()
     uses: Mapping[int, int] = field(default_factory=dict)  # of each tensor that every step leaves
+    masks: Mapping[int, tuple[int, bool]] = field(default_factory=dict)  # see masked_outputs.py
     draws: Mapping[int, Draw] = field(default_factory=dict)
     first_turn: int | None = None  # the input, if the draws are host calls; see turns.py
     links: Links = field(default_factory=Links)
@@ -107,6 +109,11 @@ class Plan:
     # and one step last if that leaves values behind which the kernel does not produce.
     needs_first_step: bool = False
     needs_last_step: bool = False
+
+    @functools.cached_property
+    def edits(self) -> Sequence[Effect]:
+        """The effects that write into the user's tensors or lists."""
+        return [e for e in self.effects if isinstance(e, Overwrite | OverwriteEach | Store)]
 
     @property
     def guesses(self) -> Sequence[Condition]:

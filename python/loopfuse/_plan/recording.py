@@ -207,6 +207,12 @@ class Recording:
         )
 
 
+def take_branch(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
+    if torch._C._functorch.is_batchedtensor(condition):
+        return torch.where(condition, yes, no)
+    return yes if condition else no
+
+
 def tensors_in(result: Any) -> list[Tensor]:
     if isinstance(result, Tensor):
         return [result]

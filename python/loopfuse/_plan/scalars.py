@@ -104,25 +104,25 @@ class Evaluation:
     def __init__(self, steps: int, leaf: Callable[[Scalar], Any]) -> None:
         self.steps = steps
         self._leaf = leaf
-        self._known: dict[Scalar, Any] = {}
+        self.known: dict[Scalar, Any] = {}
         self._resumptions: dict[int, contextlib.ExitStack] = {}  # of generators, after some steps
 
     def of(self, item: Any) -> Any:
         """A sequence with an entry per step if the item varies, or else its one value."""
         if not isinstance(item, Scalar):
             return item
-        if item not in self._known:
+        if item not in self.known:
             if item.draws is not None:
                 self._foresee(item.draws)
             elif item.function is not None:
-                self._known[item] = self._apply(item.function, item)
+                self.known[item] = self._apply(item.function, item)
             else:
-                self._known[item] = self._carried(item) if item.varies else self._leaf(item)
-        return self._known[item]
+                self.known[item] = self._carried(item) if item.varies else self._leaf(item)
+        return self.known[item]
 
     def supply(self, leaf: Scalar, values: Sequence[Any]) -> None:
         """Give a late leaf its value at each step."""
-        self._known[leaf] = values
+        self.known[leaf] = values
 
     def draw_for_real(self, draws: PythonDraws) -> None:
         """Leave the generators where the steps would."""
@@ -174,6 +174,8 @@ class Evaluation:
         flags = [varies(operand) for operand in item.operands]
         if (line := _as_range(function, operands, flags, self.steps)) is not None:
             return line
+        if (answer := _one_answer(function, operands, flags)) is not None:
+            return [answer] * self.steps
         columns = [
             o if flag else itertools.repeat(o) for o, flag in zip(operands, flags, strict=True)
         ]
@@ -182,14 +184,13 @@ class Evaluation:
     def _carried(self, leaf: Scalar) -> Sequence[Any]:
         first, update = self._leaf(leaf), leaf.next
         adds = isinstance(update, Scalar) and update.function in (operator.add, operator.sub)
-        if adds and update.operands[0] is leaf and not varies(update.operands[1]):
+        if adds and update.operands[0] is leaf and leaf not in sources_of(update.operands[1]):
             amount = self.of(update.operands[1])
             if type(first) is int and type(amount) is int and amount != 0:
                 stride = update.function(0, amount)
                 return range(first, first + stride * self.steps, stride)
-            return self._collect(
-                itertools.accumulate(itertools.repeat(amount), update.function, initial=first)
-            )
+            amounts = amount if varies(update.operands[1]) else itertools.repeat(amount)
+            return self._collect(itertools.accumulate(amounts, update.function, initial=first))
         return self._collect(step.value(leaf) for step in self._steps(leaf))
 
     def _foresee(self, draws: PythonDraws) -> None:
@@ -202,7 +203,7 @@ class Evaluation:
         with saved_states(draws.generators.values()):
             rows = self._collect(drawn_rows())
         for position, (scalar, _) in enumerate(draws.calls):
-            self._known[scalar] = [row[position] for row in rows]
+            self.known[scalar] = [row[position] for row in rows]
 
     def _draw_steps(self, draws: PythonDraws) -> Iterator[list[Any]]:
         for step in self._steps(*itertools.chain(*draws.calls), is_drawing=True):
@@ -256,6 +257,20 @@ def _as_range(function: Any, operands: list[Any], flags: list[bool], steps: int)
     return (
         range(first, first + (second - first) * steps, second - first) if second != first else None
     )
+
+
+def _one_answer(function: Any, operands: list[Any], flags: list[bool]) -> bool | None:
+    """An order between evenly spaced numbers that holds at both ends holds at every step."""
+    is_order = function in (operator.lt, operator.le, operator.gt, operator.ge)
+    kinds = [range if flag else int for flag in flags]
+    if not is_order or list(map(type, operands)) != kinds:
+        return None
+    steps = min(len(o) for o in operands if type(o) is range)
+    ends = {
+        function(*(o[step] if type(o) is range else o for o in operands))
+        for step in ((0, steps - 1) if steps else ())
+    }
+    return ends.pop() if len(ends) == 1 else None
 
 
 class Condition(NamedTuple):

@@ -41,10 +41,10 @@ class Stretch:
 
     def fixed(self, source: Source) -> Tensor:
         """The tensor of a source that is the same at every step."""
+        if isinstance(source, sources.Variable):
+            tensor: Tensor = self.values[source.read]
+            return tensor.clone() if source.is_edited else tensor
         match source:
-            case sources.Variable(read, is_edited):
-                tensor: Tensor = self.values[read]
-                return tensor.clone() if is_edited else tensor
             case sources.Tail(read, dim, length):
                 tensor = self.values[read]
                 return tensor.narrow(dim, -length, length)
@@ -128,6 +128,8 @@ def _lag_of_keys(later: Sequence[Any], earlier: Sequence[Any]) -> int | None:
 
 def steps_in_turn(positions: Sequence[int], slots: int, is_ring: bool) -> int:
     """How many of the positions follow the one before. In a ring, the first follows the last."""
+    if isinstance(positions, range) and positions.step == 1 and positions:
+        return len(positions) if is_ring else min(len(positions), slots - positions[0] % slots)
     for step, position in enumerate(positions):
         expected = positions[0] % slots + step
         if position % slots != (expected % slots if is_ring else expected):

@@ -336,7 +336,7 @@ class _Rewriter(ast.NodeTransformer):
         number = self.add_site(node)
         driver = f"_lf_loop{number}"
         start, wants = trees.statements(
-            f"{driver} = {HOOKS}.WhileDriver({SITES}[{number}]); {driver}.wants()", node
+            f"{driver} = {HOOKS}.enter_while({SITES}[{number}]); {driver}.wants()", node
         )
         node.test = ast.copy_location(
             ast.BoolOp(ast.Or(), [wants.value, self.visit(node.test)]), node.test

@@ -39,7 +39,8 @@ def _forward(
     steps: int,
     host: HostCalls | None = None,
 ) -> tuple[Tensor, ...]:
-    variant.prepare_forward(steps, ValueTrial(loop, variant, tensors).if_possible())
+    trial = None if loop.gpu is None else ValueTrial(loop, variant, tensors).if_possible()
+    variant.prepare_forward(steps, trial)
     with torch._C._profiler._RecordFunctionFast(f"loopfuse::{loop.place.function}"):
         return loop.forward(variant, tensors, steps, loop.resources(), host)
 

@@ -198,9 +198,11 @@ class RecordedLoop(CoreLoop):
         device = self.device
         results = [torch.empty(i.shape, dtype=i.kernel_dtype, device=device) for i in finals]
         for output, info in zip(self.outputs, blocks, strict=True):
-            axis = self.time_axes.get(output, 0)
+            shape, axis = (steps, *info.shape), self.time_axes.get(output, 0)
+            if axis == 0:
+                results.append(torch.empty(shape, dtype=info.kernel_dtype, device=device))
+                continue
             order = [*range(1, axis + 1), 0, *range(axis + 1, len(info.shape) + 1)]
-            shape = (steps, *info.shape)
             results.append(
                 torch.empty_permuted(shape, order, dtype=info.kernel_dtype, device=device)
             )

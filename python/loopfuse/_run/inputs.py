@@ -90,7 +90,9 @@ def fetch_inputs(
 ) -> list[Tensor]:
     tensors = []
     for item, source in plan.inputs:
-        if isinstance(source, Elements):
+        if isinstance(source, sources.Variable):  # by far the most
+            tensors.append(stretch.fixed(source))
+        elif isinstance(source, Elements):
             tensors.append(_fetch_elements(source, item.tensor, stretch, reach))
         elif isinstance(source, sources.Picked):
             tensors.append(stack_steps(reach, item.tensor, stretch.picked(source)))

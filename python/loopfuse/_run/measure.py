@@ -1,6 +1,7 @@
 """Finds how many of a loop's next steps are like the one that a plan was recorded from."""
 
 from collections import Counter
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -12,13 +13,39 @@ from loopfuse._plan.effects import Overwrite, OverwriteEach, Store
 from loopfuse._plan.places import MISSING
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.recording import unwrapped
+from loopfuse._plan.scalars import Scalar
 from loopfuse._plan.sources import Source, signature
 from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
 from loopfuse._run.edits import is_lent
 from loopfuse._run.inputs import lagged_position
+from loopfuse._run.known_numbers import KnownNumbers
 from loopfuse._run.sized_inputs import limit_by_sized_source
 
 HORIZON_GROWTH = 16  # so that all the shorter looks cost a fifteenth of the last
+
+
+class Measurer:
+    """For one plan."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._known: KnownNumbers | None = None
+        self._last_steps = 0
+
+    def measure(self, values: list[Any], most_steps: int) -> Stretch:
+        plan, known = self._plan, self._known
+        if known is not None and known.hold_for(values, most_steps):
+            stretch = Stretch(plan.invariants, values, most_steps)
+            stretch.scalars.known.update(known.columns)
+            _limit(plan, stretch, known.checked)
+            return stretch
+        stretch = measure(plan, values, most_steps)
+        # Keeping them pays only if they come back, so a length must be seen twice in a row.
+        is_new_length = known is None or known.steps != most_steps
+        if stretch.steps == most_steps == self._last_steps and is_new_length:
+            self._known = KnownNumbers(stretch.scalars, values)
+        self._last_steps = most_steps
+        return stretch
 
 
 def measure(plan: Plan, values: list[Any], most_steps: int) -> Stretch:
@@ -32,18 +59,27 @@ def measure(plan: Plan, values: list[Any], most_steps: int) -> Stretch:
         horizon = min(most_steps, horizon * HORIZON_GROWTH)
 
 
-def _limit(plan: Plan, stretch: Stretch) -> None:
+def _limit(plan: Plan, stretch: Stretch, checked: Container[Scalar] = ()) -> None:
     scalars = stretch.scalars
     for scalar, expected, _ in plan.conditions:
-        scalars.require(scalar, expected)
+        if scalar not in checked:
+            scalars.require(scalar, expected)
         if scalars.steps == 0:
             return
     for scalar in plan.scalars:
-        scalars.of(scalar)  # the steps end where it raises
+        if scalar not in checked:
+            scalars.of(scalar)  # the steps end where it raises
     for source in plan.bounds:
         if scalars.steps > 0:
             _limit_by_source(source, stretch)
-    _limit_by_edits(plan, stretch)
+    if plan.edits:
+        _limit_by_edits(plan, stretch)
+    if plan.relations:
+        _limit_by_lags(plan, stretch)
+
+
+def _limit_by_lags(plan: Plan, stretch: Stretch) -> None:
+    scalars = stretch.scalars
     lags = [(stretch.lag(each), each.lag) for each in plan.relations if scalars.steps > 0]
     changed = [now for now, recorded in lags if now != recorded]
     if None in changed:
@@ -80,7 +116,7 @@ def _limit_by_source(source: Source, stretch: Stretch) -> None:
 def _limit_by_edits(plan: Plan, stretch: Stretch) -> None:
     """Leave to PyTorch an edit that it would reject, or that another input would see."""
     edited, untracked = [], set()
-    for effect in plan.effects:
+    for effect in plan.edits:
         if isinstance(effect, Overwrite):
             edited.append(stretch.values[effect.read])
             if not effect.is_tracked and edited[-1].is_leaf:

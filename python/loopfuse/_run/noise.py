@@ -4,7 +4,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,21 +20,27 @@ from loopfuse._run.reach import Reach
 from loopfuse._session import current
 
 MOST_TRIED_LENGTHS = 8  # a trial takes as long as the draws of three launches
-
+_NO_NOISE: AbstractContextManager[dict[int, Tensor]] = nullcontext({})
 
 # For the first draw of a step, by the number of steps; see `_spacing_for_one_call`.
 _spacings: "weakref.WeakKeyDictionary[Draw, dict[int, int]]" = weakref.WeakKeyDictionary()
 
 
-@contextmanager
-def drawn(plan: Plan, scalars: Evaluation, reach: Reach) -> Iterator[dict[int, Tensor]]:
+def drawn(
+    plan: Plan, scalars: Evaluation, reach: Reach
+) -> AbstractContextManager[dict[int, Tensor]]:
     """Gives each input's noise. After an error, PyTorch finds the CPU's generators as they were."""
+    return _drawn(plan, scalars, reach) if plan.draws or plan.first_turn is not None else _NO_NOISE
+
+
+@contextmanager
+def _drawn(plan: Plan, scalars: Evaluation, reach: Reach) -> Iterator[dict[int, Tensor]]:
     on_cpu = [draw for draw in plan.draws.values() if draw.sample.is_cpu]
     generators = {draw.generator or torch.default_generator for draw in on_cpu}
     states = {generator: generator.get_state() for generator in generators}
     try:
         if plan.first_turn is None:
-            yield _draw(plan.draws, scalars) if plan.draws else {}
+            yield _draw(plan.draws, scalars)
         else:
             reach.draw_log = DrawLog()
             yield {plan.first_turn: reach.draw_log.first_turn()}

@@ -11,6 +11,7 @@ from loopfuse._plan.recording import Call, Input, Recording, Role, operands_of, 
 from loopfuse._run.autograd_node import run_loop
 from loopfuse._run.core_loop import RecordedLoop
 from loopfuse._run.edits import is_lent
+from loopfuse._run.masked_outputs import Masks, with_masked_outputs
 from loopfuse._run.moved_calls import run_moved
 from loopfuse._run.op_advice import refusal_of
 from loopfuse._run.placement import converted, device_for, moved_to
@@ -27,10 +28,12 @@ class CompiledStep:
         outputs: list[int],
         place: Place,
         relatives: _core.Relatives,
+        masks: Masks | None = None,
     ) -> None:
         """Raises Refusal, or `_core.BuildError` if the GPU cannot be opened."""
         self.recorded, self.inputs, self.outputs, self.place = recording, inputs, outputs, place
         self.relatives = relatives
+        recording = with_masked_outputs(recording, masks or {})
         results = [*(item.next for item in inputs if item.role == Role.CARRY), *outputs]
         calls = recording.calls_needed_for(results)
         self._device = device_for(recording, operands_of(calls).union(results))
@@ -46,6 +49,11 @@ class CompiledStep:
         self._behind = [self._recording.calls[position] for position in split.behind]
         changing = (item.tensor for item in inputs if item.role != Role.INVARIANT)
         self._varying = self._recording.dependents(changing)
+        devices = map(self.loop.device_of, itertools.count())
+        self._kernel_inputs = [
+            (i.tensor, self._recording.tensors[i.tensor].kernel_dtype, at, at != self._device)
+            for i, at in zip(self.loop.inputs, devices, strict=False)
+        ]
         self._saved: dict[tuple[int, ...], set[int]] = {}  # by the inputs that need gradients
 
     def changes_size(self, tensor: int) -> bool:
@@ -87,13 +95,10 @@ class CompiledStep:
         if self._ahead:
             self._run_moved(self._ahead, values, self._varying, reach)
         inputs = []
-        for position, item in enumerate(self.loop.inputs):
-            device, tensor = self.loop.device_of(position), values[item.tensor]
-            if device != self._device:  # a size, which need not come back from the GPU
-                tensor = given.get(item.tensor, tensor)
-            inputs.append(
-                converted(tensor, self._recording.tensors[item.tensor].kernel_dtype, device)
-            )
+        for index, dtype, device, is_size in self._kernel_inputs:
+            # A size need not come back from the GPU.
+            tensor = given[index] if is_size and index in given else values[index]
+            inputs.append(converted(tensor, dtype, device))
         return values, inputs
 
     def protect(

@@ -25,8 +25,8 @@ def yields(node: ast.stmt) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def holds(node: ast.stmt, kind: type[ast.stmt]) -> bool:
-    return any(isinstance(each, kind) for each in walk_scope(node))
+def kinds_in(node: ast.stmt) -> frozenset[type]:
+    return frozenset(map(type, walk_scope(node)))
 
 
 def names_in(nodes: Iterable[ast.AST]) -> set[str]:

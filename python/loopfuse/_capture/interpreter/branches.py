@@ -15,7 +15,10 @@ from loopfuse._capture.tracing.scope import Scope, Undecided
 from loopfuse._capture.tracing.world import Merge, Write
 from loopfuse._errors import RecordingRaised, Refusal, StepsDiffer
 from loopfuse._plan.places import MISSING, is_constant
-from loopfuse._plan.scalars import Scalar, choose, varies
+from loopfuse._plan.scalars import Scalar, choose, is_late, varies
+
+MANY_CALLS = 6  # on one side: with fewer, skipping them gains less than their condition costs
+_PRODUCTS = {f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "convolution")}
 
 _UNLIKE_SIDES = StepsDiffer(
     "two alternating branches leave different kinds of value",
@@ -54,7 +57,17 @@ class _Branch:
                 reason = f"recording the step raised {type(error).__name__}: {error}"
                 raise RecordingRaised(reason, "test for that case with `if`") from None
         buffers.mask, world.fresh = outer, older | world.fresh
+        self._note_if_costly(side)
         return value, world.take_back(mark)
+
+    def _note_if_costly(self, side: Side) -> None:
+        """Then the core should know that the side's outputs are not wanted at every step."""
+        recorder = self._recorder
+        made = range(side.start, len(recorder.recording.tensors))
+        calls = [c for c in recorder.recording.calls if any(t in made for t in c.results)]
+        is_costly = len(calls) >= MANY_CALLS or any(call.name in _PRODUCTS for call in calls)
+        if is_costly and (self._condition in recorder.flags or not is_late(self._condition)):
+            recorder.costly_sides.append((made, recorder.index(self._flag()), side.is_yes))
 
     def merge(self, yes: Any, no: Any) -> Any:
         if yes is no:

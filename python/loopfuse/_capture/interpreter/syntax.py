@@ -91,7 +91,7 @@ class SyntaxWalker(Interpreter):
                     f"one step runs more than {MAX_STATEMENTS} statements",
                     "do the plain Python work before the loop",
                 )
-            if ending and isinstance(statement, ast.If) and names.holds(statement, ending):
+            if isinstance(statement, ast.If) and ending in names.kinds_in(statement):
                 self.mark(statement, scope)
                 return self._If(statement, scope, block[position + 1 :], ending)
             try:

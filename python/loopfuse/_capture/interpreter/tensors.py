@@ -207,6 +207,11 @@ def call_torch(
         if any(map(varies, (*args, *kwargs.values()))):
             return _clamp_by_step(interpreter, function, name, args, kwargs)
         takes_numbers = False
+    if name == "gumbel_softmax" and len(args) > 1:
+        kwargs = dict(zip(("tau", "hard", "eps", "dim"), args[1:], strict=False)) | kwargs
+        args = args[:1]
+    if name == "gumbel_softmax" and args and "tau" in kwargs:  # which it only divides by
+        kwargs = kwargs | {"tau": numbers_to_tensors(interpreter, [args[0], kwargs["tau"]])[1]}
     if name == "arange" and len(args) > 1 and any(map(varies, args)):
         return _moving_range(interpreter, *args, **kwargs)
     if name in _SIZED | _TAKE_KNOWN_SIZES:

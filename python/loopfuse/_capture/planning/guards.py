@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from loopfuse._capture.tracing.picks import member
-from loopfuse._capture.tracing.world import Read, World
-from loopfuse._plan.places import MISSING, get_place, is_constant
+from loopfuse._capture.tracing.world import PLACE, Read, World
+from loopfuse._plan.places import MISSING, get_place, is_constant, quick_reader
 from loopfuse._plan.plan import Guard, Particulars
 from loopfuse._plan.scalars import Scalar, sources_of
 
@@ -17,7 +17,7 @@ _FRAME = """
 def guard({parameters}):
     try:
         {body}
-    except LookupError:
+    except (LookupError, AttributeError, ValueError):  # a place is gone, or a cell is empty
         return None
 """
 
@@ -96,6 +96,13 @@ def _expectation(read: Read, source: _Source) -> str:
     return same_type if read.same_as is None else f"{value} is v{read.same_as.number}"
 
 
+def _quickest_access(read: Read, source: _Source) -> str:
+    """The guard has already checked the type of the holder."""
+    if read.access != PLACE or read.parent is None or read.real is MISSING:
+        return read.access
+    return source.name(quick_reader(read.parent.real, read.key)) + "({parent}, {key})"
+
+
 def _add_lines(source: _Source, world: World, edited: list[Read], is_picked: bool) -> None:
     """Those about the picked values, or those about all others."""
 
@@ -107,7 +114,8 @@ def _add_lines(source: _Source, world: World, edited: list[Read], is_picked: boo
         if read.is_picked == is_picked:
             parent = "" if read.parent is None else f"v{read.parent.number}"
             key = source.key(read.key)
-            source.lines.append(f"v{read.number} = {read.access.format(parent=parent, key=key)}")
+            access = _quickest_access(read, source).format(parent=parent, key=key)
+            source.lines.append(f"v{read.number} = {access}")
             if read.parent is not None:
                 source.require(_expectation(read, source))
     for read, test, expected in world.tests:

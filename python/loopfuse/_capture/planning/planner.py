@@ -92,6 +92,7 @@ def make_plan(draft: Draft) -> Plan:
         recording=draft.recording,
         inputs=tuple(draft.inputs),
         uses=draft.uses,
+        masks=_masks_of_outputs(draft),
         draws=draft.recorder.draws,
         first_turn=next(map(draft.index, draft.recorder.turns), None),
         links=links,
@@ -371,9 +372,20 @@ def _is_detached(draft: Draft, index: int) -> bool:
     return not read.real.requires_grad
 
 
+def _masks_of_outputs(draft: Draft) -> dict[int, tuple[int, bool]]:
+    computed = [] if draft.world.axes.all else draft.uses.keys() - draft.recorder.inputs
+    return {
+        output: (condition, is_yes)
+        for made, condition, is_yes in reversed(draft.recorder.costly_sides)  # the innermost wins
+        for output in sorted(computed)
+        if output in made and output not in draft.nexts.values()
+    }
+
+
 def _choose_inputs(draft: Draft) -> None:
     draft.sources |= draft.recorder.given
     wanted = [*draft.nexts.values(), *draft.uses]
+    wanted += [condition for condition, _ in _masks_of_outputs(draft).values()]
     calls = draft.recording.calls_needed_for(wanted)
     if not calls and not draft.interpreter.trusts_hidden_code:
         raise NotTimeLoop("the step computes no tensor", "loop over tensors")

@@ -128,6 +128,7 @@ class Axes:
             and number not in taken_growths
             and all(other % number for other in taken)
         )
+        self.recorder.has_witnesses = True
         self.all[witness] = Axis(witness, length, make_count(witness))
         return self.all[witness]
 

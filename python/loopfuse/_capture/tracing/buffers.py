@@ -113,7 +113,17 @@ class Buffers:
                 entry.value = entry.found = self.recorder.add_input(element)
         result: Tensor = entry.value
         # To autograd, each `xs[t]` in the step is a tensor of its own.
-        return result.view_as(result) if self.recorder.differentiates else result
+        is_own = self.recorder.differentiates or self._may_be_reshaped(base, node)
+        return result.view_as(result) if is_own else result
+
+    def _may_be_reshaped(self, base: Tensor, node: Any) -> bool:
+        """Whether `xs[t].unsqueeze_(0)` is harmless. Autograd forbids some such edits."""
+        if node is None or not self.world.hints.reshapes_elements:
+            return False
+        if (read := self.world.outside.get(id(base))) is None or read.real.requires_grad:
+            return False
+        self.world.tests.append((read, operator.attrgetter("requires_grad"), False))
+        return True
 
     def split_window(self, base: Tensor, dim: int, start: Any, length: int, node: Any) -> Tensor:
         """`base.narrow(dim, start, length)`, so that each element can have its own lag."""

@@ -32,6 +32,7 @@ class Hints:
     fixes_sizes: bool = False  # whether each length of a slice needs a plan of its own
     unmirrored: set[Any] = field(default_factory=set)  # integer states that only a kernel knows
     hosts_draws: bool = False  # whether random numbers cannot be drawn ahead of the kernel
+    reshapes_elements: bool = False  # whether it does something like `xs[t].unsqueeze_(0)`
     is_outdated: bool = False  # whether the current recording goes on only to learn more
     integers: set[int] = field(default_factory=set)  # that no witness may divide
     witnesses: list[int] = field(default_factory=list)  # of the recording to compare with

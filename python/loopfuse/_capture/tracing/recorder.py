@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from loopfuse._capture.tracing import halves, randomness, rewrites
 from loopfuse._capture.tracing.derivatives import Derivatives
-from loopfuse._capture.tracing.hints import Hints
+from loopfuse._capture.tracing.hints import Hints, RecordAgain
 from loopfuse._errors import DependsOnValues, Line, Refusal
 from loopfuse._plan.draws import Draw
 from loopfuse._plan.gradient_flow import tracked_in
@@ -26,6 +26,7 @@ from loopfuse._plan.recording import (
     Role,
     TensorInfo,
     map_nested,
+    take_branch,
     tensors_in,
     unwrapped,
 )
@@ -115,11 +116,13 @@ class Recorder(TorchDispatchMode):
         self.filled: set[int] = set()  # tensors in whose layout random numbers are drawn
         self.mask: Any = None  # whether the current branch is taken, if only sometimes
         self.sides: tuple[Side, ...] = ()  # that the step is on, from the innermost branch out
+        self.costly_sides: list[tuple[range, int, bool]] = []  # their tensors, condition and side
         self.edit_masks: dict[int, list[Any]] = {}  # the mask of each edit, by the edited root
         self.checking = False  # whether a value that is read now only decides about an error
         self.only_warns = False  # as in `Plan`
         self.replayable = True
         self.captures_unknown = False
+        self.has_witnesses = False  # in the shapes of its tensors; see axes.py
         self.layout_dependent: set[int] = set()  # views that other strides would make copies
         self.stale: set[int] = set()  # copies whose source has been edited since
         self._copies: list[tuple[int, int]] = []
@@ -360,7 +363,7 @@ class Recorder(TorchDispatchMode):
             return self._edit(name, arguments, _edited_argument(op, arguments), function)
         described = {key: self.refs(value) for key, value in arguments.items()}
         with self.paused(), randomness.forbidden(op):
-            result = op(*args, **kwargs)
+            result = self._sample_result(op, args, kwargs)
         if not tensors_in(result):
             raise DependsOnValues(
                 f"{name} turns tensors into a Python value",
@@ -372,6 +375,15 @@ class Recorder(TorchDispatchMode):
             name, described, [self.register(t, root) for t in tensors_in(result)], function
         )
         return result
+
+    def _sample_result(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Stand-ins of other sizes have made-up values, so only a launch can check an index."""
+        try:
+            return op(*args, **kwargs)
+        except IndexError:
+            if not self.has_witnesses:
+                raise
+        return op(args[0], *map_nested(_zero_if_index, list(args[1:])), **kwargs)
 
     def expect(self, flag: Tensor) -> None:
         """Have each launch check that it is true, whatever it is now."""
@@ -475,6 +487,9 @@ class Recorder(TorchDispatchMode):
         tensor: Tensor = args[0]
         name = op._schema.name.removeprefix("aten::").removesuffix("_")
         index = self.index(tensor)
+        if index in self.inputs and not self.hints.reshapes_elements:
+            self.hints.reshapes_elements = True
+            raise RecordAgain
         if index in self.inputs or name not in ("squeeze", "unsqueeze", "t", "transpose"):
             raise Refusal(
                 f"aten::{name}_ changes a tensor from outside the step in place",
@@ -497,8 +512,13 @@ class Recorder(TorchDispatchMode):
         described = {name: self.refs(value) for name, value in arguments.items()}
         with self.paused():
             result = torch.where(condition, yes, no)
-        self.add_call(BRANCH, described, [self.register(result)], _take_branch)
+        self.add_call(BRANCH, described, [self.register(result)], take_branch)
         return result
+
+
+def _zero_if_index(value: Any) -> Any:
+    is_index = isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64)
+    return torch.zeros_like(value) if is_index else value
 
 
 def _edited_argument(op: Any, arguments: dict[str, Any]) -> str:
@@ -518,12 +538,6 @@ def _edited_argument(op: Any, arguments: dict[str, Any]) -> str:
 def _copy_if_changed(self: Tensor, src: Tensor, non_blocking: bool) -> Tensor:
     """A step that skips the edit must not spoil what autograd has saved."""
     return self if src is self else self.copy_(src)
-
-
-def _take_branch(condition: Tensor, yes: Tensor, no: Tensor) -> Tensor:
-    if torch._C._functorch.is_batchedtensor(condition):
-        return torch.where(condition, yes, no)
-    return yes if condition else no
 
 
 def _fix_shape(name: str, arguments: dict[str, Any]) -> None:

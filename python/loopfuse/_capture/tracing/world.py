@@ -59,6 +59,7 @@ USED_TOO_EARLY = DependsOnValues(
     "express the choice with torch.where, or keep the number as a tensor",
 )
 STACK_THEM = "stack the objects' tensors before the loop, and index the stack"
+PLACE = "get_place({parent}, {key})"  # the access of most reads
 _KEY = "[*{parent}][{key}]"
 _MAXLEN = operator.attrgetter("maxlen")
 
@@ -233,7 +234,7 @@ class World:
     def first_read(self, holder: Any, key: Any) -> Read:
         """The place as the step found it."""
         if (id(holder), key) not in self.places:
-            access = "get_place({parent}, {key})"
+            access = PLACE
             if isinstance(key, Attribute) and key == "__dict__" and not hides_places(holder):
                 access = "{parent}.__dict__"
             elif type(holder) in CONTAINERS:

@@ -1,0 +1,127 @@
+"""Calls with nothing to fuse go to the original code, and a loop that turns up is still found."""
+
+import sys
+
+import torch
+from torch import nn
+
+import loopfuse
+from loopfuse._driver.idle import CALLS_PER_LOOK, FEWEST_IDLE_CALLS
+from oracle import assert_same, fallbacks, fusing, randn
+
+WARM = FEWEST_IDLE_CALLS + 2
+
+
+def is_rewritten():
+    return "_lf_hooks" in sys._getframe(1).f_code.co_freevars
+
+
+class Repeats(nn.Module):
+    def __init__(self, repeats):
+        super().__init__()
+        self.repeats, self.rewritten = repeats, []
+
+    def forward(self, xs):
+        self.rewritten.append(is_rewritten())
+        h = xs[0]
+        for t in range(self.repeats * len(xs)):
+            h = torch.tanh(h + xs[t % len(xs)])
+        return h
+
+
+def test_short_calls_end_up_in_the_original_and_a_long_one_fuses_at_once():
+    model, short, long = Repeats(1), randn(2, 3), randn(40, 3)
+    compiled = loopfuse.compile(model)
+    for _ in range(WARM):
+        compiled(short)
+    assert model.rewritten[0]
+    assert not model.rewritten[-1]
+    with fusing():
+        assert_same(compiled(long), model(long))
+
+
+def test_a_loop_that_an_attribute_has_lengthened_is_found():
+    model, xs = Repeats(1), randn(2, 3)
+    compiled = loopfuse.compile(model)
+    for _ in range(WARM):
+        compiled(xs)
+    model.repeats = 30
+    with fusing():
+        for _ in range(CALLS_PER_LOOK):
+            compiled(xs)
+    with fusing():
+        compiled(xs)
+
+
+def test_a_mended_loop_fuses_at_its_next_call():
+    def loop(xs, file):
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(h + x)
+            if file[0]:
+                file[0].flush()
+        return h
+
+    compiled, xs, file = loopfuse.compile(loop), randn(40, 3), [sys.stdout]
+    with fallbacks() as messages:
+        for _ in range(2 * WARM):
+            compiled(xs, file)
+    assert len(messages) == 1
+    file[0] = None
+    with fusing():
+        compiled(xs, file)
+
+
+def test_a_loop_that_a_refused_one_calls_only_later_fuses():
+    def inner(h):
+        for _ in range(40):
+            h = torch.tanh(h + 1)
+        return h
+
+    def cell(x, h, seen):
+        seen.append(is_rewritten())
+        return torch.tanh(x + h)
+
+    def outer(xs, seen):
+        h = xs[0]
+        for t, x in enumerate(xs):
+            h = cell(x, h, seen)
+            if t == 30:
+                h = inner(h)
+        return h
+
+    xs, seen = randn(32, 3), []
+    with fallbacks(), fusing(40):
+        assert_same(loopfuse.compile(outer)(xs, seen), outer(xs, []))
+    assert not seen[29]
+
+
+def test_a_while_that_ended_at_once_fuses_when_it_goes_on():
+    def count_down(h, steps):
+        while steps > 0:
+            h, steps = torch.tanh(h + 1), steps - 1
+        return h
+
+    compiled, h = loopfuse.compile(count_down), randn(3)
+    for _ in range(3):
+        assert_same(compiled(h, 1), count_down(h, 1))
+    with fusing(45):
+        assert_same(compiled(h, 50), count_down(h, 50))
+
+
+def test_a_short_loop_is_not_recorded_for_every_value_of_a_float():
+    def loop(xs, slope):
+        h = xs[0]
+        for x in xs:
+            h = nn.functional.leaky_relu(h / 2 + x, slope)
+        return h
+
+    compiled, xs = loopfuse.compile(loop), randn(20, 3)
+    for call in range(12):
+        before = loopfuse.stats().fused_steps
+        assert_same(compiled(xs, 0.3 + call / 64), loop(xs, 0.3 + call / 64))
+    assert loopfuse.stats().fused_steps == before
+    for _ in range(32):
+        compiled(xs, 0.25)
+    with fusing():
+        compiled(xs, 0.25)
