@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 import loopfuse
 from options import Options
 from table import Table, milliseconds, ratio
-from timing import Call, race
+from timing import Call, race, seconds
 
 TESTS = Path(__file__).resolve().parents[2] / "tests"
 sys.path += [str(TESTS / "fuzz"), str(TESTS / "support")]
@@ -23,7 +23,8 @@ sys.path += [str(TESTS / "fuzz"), str(TESTS / "support")]
 import fuzz  # noqa: E402
 import fuzz_cases  # noqa: E402
 
-CASES, STEPS, SHOWN = 120, 48, 10
+CASES, SHOWN = 80, 10
+FEWEST_STEPS, MOST_STEPS, MOST_SECONDS = 8, 96, 0.08  # of an eager call
 SHAPES = [[4096, 3], [512, 10], [256, 6, 6], [32, 256], [128, 512], [1, 2000], [16, 40, 64]]
 
 
@@ -43,12 +44,6 @@ FAMILIES = [
 ]
 
 
-def loop_and_arguments(seed: int) -> tuple[Any, Callable[..., Any], list[Any]]:
-    case, (xs, *others) = fuzz_cases.generate(seed, FAMILIES)
-    longer = torch.randn(STEPS, *xs.shape[1:], requires_grad=True)
-    return case, fuzz.define(case), [longer, *fuzz.converted(others, torch.float32)]
-
-
 def timed_call(loop: Callable[..., Any], arguments: list[Any], mode: str) -> Call:
     leaves = [leaf for leaf in pytree.tree_leaves(arguments) if leaf.requires_grad]
 
@@ -62,13 +57,17 @@ def timed_call(loop: Callable[..., Any], arguments: list[Any], mode: str) -> Cal
 
 
 def measure(seed: int, mode: str, rounds: int) -> tuple[float, float, str] | None:
-    """None if PyTorch itself rejects the case."""
-    case, loop, arguments = loop_and_arguments(seed)
-    eager = timed_call(loop, arguments, mode)
+    """None if PyTorch itself rejects the case, or takes too long over it."""
+    case, given = fuzz_cases.generate(seed, FAMILIES)
+    loop, (xs, *others) = fuzz.define(case), fuzz.converted(given, torch.float32)
     try:
-        eager()
+        steps = int(len(xs) * MOST_SECONDS / seconds(timed_call(loop, [xs, *others], mode)))
     except (RuntimeError, NameError, IndexError):
         return None
+    if steps < FEWEST_STEPS:
+        return None
+    arguments = [torch.randn(min(steps, MOST_STEPS), *xs.shape[1:], requires_grad=True), *others]
+    eager = timed_call(loop, arguments, mode)
     compiled = timed_call(loopfuse.compile(loop), arguments, mode)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", loopfuse.FallbackWarning)

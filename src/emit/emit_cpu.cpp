@@ -57,14 +57,7 @@ void emit_task(Writer& out, const Schedule& schedule, Phase phase, int position,
 }
 
 Premise premise_of(const Task& task) {
-  const auto read = [](const auto& work) {
-    if constexpr (requires { work.premise; }) {
-      return work.premise;
-    } else {
-      return Premise();
-    }
-  };
-  return std::visit(read, task);
+  return std::visit([](const auto& work) { return work.premise; }, task);
 }
 
 void emit_calls(Writer& out, const Schedule& schedule, Phase phase, std::string_view steps) {

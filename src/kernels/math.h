@@ -424,15 +424,43 @@ LF_INLINE V pow(V base, V exponent) {
   return any(~is_done) ? (is_done ? result : each_lane(exact, base, exponent)) : result;
 }
 
+constexpr double atan_term(int n) { return (n % 2 == 0 ? 1.0 : -1.0) / (2 * n + 1); }
+
 template <class V>
 LF_INLINE V atan2(V y, V x) {
-  return each_lane([](double a, double b) { return __builtin_atan2(a, b); }, y, x);
+  const auto is_steep = abs(y) > abs(x);
+  const V small = is_steep ? abs(x) : abs(y);
+  const V large = is_steep ? abs(y) : abs(x);
+  if (any(invert(small + large < pick<V>(0x1p127, 0x1p1023)))) {
+    return each_lane([](double a, double b) { return __builtin_atan2(a, b); }, y, x);
+  }
+  // The angle is measured from the nearest multiple of π/4, where the series is short.
+  const auto is_diagonal = small > large * number<V>(0x1.a827999fcef32p-2);
+  const V ratio = (is_diagonal ? small - large : small) / (is_diagonal ? small + large : large);
+  const V slope = large == 0 ? V{} : ratio;
+  const V square = slope * slope;
+  V rest = fma(slope * square, series<atan_term, 1, (kIsSingle<V> ? 8 : 20)>(square), slope);
+  V eighths = is_diagonal ? number<V>(1) : V{};  // of a turn
+  const auto is_left = to_bits(x) < 0;
+  eighths = is_steep ? 2 - eighths : eighths;
+  eighths = is_left ? 4 - eighths : eighths;
+  rest = (is_steep ^ is_left) != 0 ? -rest : rest;
+  rest = fma(eighths, pick<V>(-0x1.777a5cp-26, 0x1.1a62633145c07p-55), rest);
+  return with_sign(fma(eighths, pick<V>(0x1.921fb6p-1, 0x1.921fb54442d18p-1), rest), y);
 }
 
 template <class V>
 LF_INLINE V fmod(V x, V y) {
   if constexpr (kIsFloat<V>) {
-    return each_lane([](double a, double b) { return __builtin_fmod(a, b); }, x, y);
+    // The remainder is exact, and the quotient is at most one too large.
+    const V times = floor(abs(x) / abs(y));
+    const auto is_extreme =
+        (times > pick<V>(0x1p22, 0x1p51)) | (abs(y) == number<V>(__builtin_inf()));
+    if (!kFmaRoundsOnce || any(is_extreme)) {
+      return each_lane([](double a, double b) { return __builtin_fmod(a, b); }, x, y);
+    }
+    const V rest = fma(-times, abs(y), abs(x));
+    return with_sign(abs(rest < 0 ? rest + abs(y) : rest), x);
   } else {
     return x - divide(x, y) * y;
   }

@@ -23,7 +23,8 @@ bool prefers_recomputing(const Prepared& prepared, const Footprint& footprint) {
       streamed += port.level == Level::Step ? loop.graph[port.node].bytes() : 0;
     }
   }
-  return !footprint.has_products && taped >= kTapedPerStreamed * streamed &&
+  const bool is_light = !footprint.has_products && !has_host_calls_per_step(loop);
+  return is_light && taped >= kTapedPerStreamed * streamed &&
          taped * prepared.rows > kCachedBytesPerStep &&
          footprint.operations <= kOperationsPerByte * taped * prepared.lanes;
 }

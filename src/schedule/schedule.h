@@ -110,6 +110,7 @@ struct RoutineCall {
 struct HostCall {
   std::vector<Id> results;
   int number;  // among the schedule's
+  Premise premise = {};
 };
 
 using Task = std::variant<Nest, ProductCall, RoutineCall, HostCall>;

@@ -35,6 +35,13 @@ class SkipFinder {
         premise = call->premise = readable(premise_of(*call));
       } else if (auto* routine = std::get_if<RoutineCall>(&task)) {
         premise = routine->premise = readable(premise_of(schedule_.accesses[routine->node].slot));
+      } else {
+        auto& host = std::get<HostCall>(task);
+        Demand demand;
+        for (const Id result : host.results) {
+          demand.add_use(premise_of(schedule_.accesses[result].slot));
+        }
+        premise = host.premise = readable(demand.premise());
       }
       for (const int slot : slots_read_by(schedule_, task)) {
         demands_[slot].add_use(premise);

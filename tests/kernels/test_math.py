@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import numpy
 import pytest
 import torch
 
@@ -98,6 +99,36 @@ def test_powers():
     assert_accurate_powers()
 
 
+def assert_accurate_pairs(dtype):
+    """Functions of two numbers, and of large angles."""
+    generator = torch.Generator().manual_seed(0)
+    a, b = torch.randn(2, 100, 256, generator=generator, dtype=torch.float64)
+    a, b = (a * (2 * b.flip(0)).exp()).to(dtype), b.to(dtype)
+    special = torch.tensor(SPECIAL, dtype=dtype)
+    a[0], b[0] = special.repeat_interleave(16), special.repeat(16)
+    a[1] = b[1] * torch.arange(256)
+
+    def functions(a, b):
+        return a.atan2(b), a.abs() ** b, (a * 4096).sin(), (a * 4096).cos()
+
+    def step(_, x):
+        return None, (*functions(*x), x[0].fmod(x[1]))
+
+    *rounded, remainder = loopfuse.scan(step, None, (a, b), strict=True)[1]
+    limits = torch.finfo(dtype)
+    for actual, exact in zip(rounded, functions(a.double(), b.double()), strict=True):
+        wanted, rtol = exact.to(dtype), 3 * limits.eps
+        torch.testing.assert_close(actual, wanted, rtol=rtol, atol=limits.tiny, equal_nan=True)
+    with numpy.errstate(invalid="ignore"):
+        wanted = torch.from_numpy(numpy.fmod(a.numpy(), b.numpy()))
+    torch.testing.assert_close(remainder, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_pairs(dtype):
+    assert_accurate_pairs(dtype)
+
+
 def test_flushing_denormal_gradients_ends_with_backward():
     weight = torch.ones(20, 20, requires_grad=True)
     last, _ = loopfuse.scan(
@@ -112,6 +143,7 @@ import torch, oracle, test_math, workloads
 test_math.assert_accurate(torch.float32)
 test_math.assert_accurate(torch.float64)
 test_math.assert_accurate_powers()
+test_math.assert_accurate_pairs(torch.float32)
 oracle.assert_fuses(workloads.LayerNormLSTM(37).double(), oracle.randn(9, 15, 37), calls=1)
 oracle.assert_fuses(workloads.RecurrentLIF(7).double(), oracle.randn(9, 1, 7), calls=1)
 """
