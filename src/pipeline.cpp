@@ -49,6 +49,9 @@ int64_t choose_lanes(const Loop& loop, int64_t rows, int64_t vector_bytes) {
 
 Loop finished(Loop loop, const Prepared& prepared, bool is_backward) {
   loop = after("simplify", simplify(loop));
+  if (prepared.rows == 1 && prepared.has_vectors) {
+    loop = run_optional(inline_small_products, "inline_small_products", loop);
+  }
   if (prepared.lanes > 1) {
     const NodeSet by_row = nodes_by_row(prepared.loop);
     TapePorts tape{.by_row = {}, .are_inputs = is_backward};
@@ -83,7 +86,7 @@ Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows,
   loop = run_optional(sink_slices, "sink_slices", loop);
   std::vector<Id> tape = choose_tape(loop, wanted);
   const int64_t lanes = given_rows > 0 ? 1 : choose_lanes(loop, rows, vector_bytes);
-  return {std::move(loop), rows, wanted, std::move(tape), lanes};
+  return {std::move(loop), rows, wanted, std::move(tape), lanes, vector_bytes > 0};
 }
 
 Loop forward_loop(const Prepared& prepared) {

@@ -11,6 +11,7 @@ struct Prepared {
   PortSet wanted;
   std::vector<Id> tape;
   int64_t lanes = 1;  // rows that share each vector; see passes/across_rows.h
+  bool has_vectors = false;  // as a CPU does
 };
 
 /// `wanted` says which inputs need a gradient. With `given_rows`, the loop already describes one

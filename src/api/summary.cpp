@@ -53,6 +53,7 @@ std::string source_of(const Program& program, bool is_backward, bool as_cuda) {
   if (as_cuda && !program.backend().is_gpu()) {
     Prepared prepared = program.prepared();
     prepared.lanes = 1;
+    prepared.has_vectors = false;
     return cuda::example_source(is_backward ? backward_loop(prepared, program.differentiable()).loop
                                             : forward_loop(prepared));
   }

@@ -168,6 +168,17 @@ LF_INLINE V series(V x) {
   }
 }
 
+/// The same, two terms at a time, so that half as many operations wait for each other.
+template <double (*Coefficient)(int), int First, int Last, class V>
+LF_INLINE V paired_series(V x, V square) {
+  if constexpr (Last - First < 2) {
+    return series<Coefficient, First, Last>(x);
+  } else {
+    return fma(paired_series<Coefficient, First + 2, Last>(x, square), square,
+               series<Coefficient, First, First + 1>(x));
+  }
+}
+
 constexpr double exp_term(int n) { return n == 0 ? 1 : exp_term(n - 1) / n; }
 constexpr double twice_exp_term(int n) { return 2 * exp_term(n); }
 constexpr double sin_term(int n) { return (n % 2 == 0 ? 1 : -1) * exp_term(2 * n + 1); }
@@ -211,6 +222,13 @@ LF_INLINE V split_exponent(V x, V& rest) {
   return scale;
 }
 
+/// For x of at most ln 2 / 2.
+template <class V>
+LF_INLINE V small_expm1(V x) {
+  const V square = x * x;
+  return fma(paired_series<exp_term, 2, kExpDegree<V>>(x, square), square, x);
+}
+
 /// Gives zero where the result would be close to the denormal numbers.
 template <class V>
 LF_INLINE V normal_exp(V x) {
@@ -237,8 +255,7 @@ template <class V>
 LF_INLINE V moderate_expm1(V x) {
   V rest;
   const V scale = split_exponent<0>(x, rest);
-  const V small = fma(series<exp_term, 2, kExpDegree<V>>(rest), rest * rest, rest);
-  return fma(small, scale, scale - 1);
+  return fma(small_expm1(rest), scale, scale - 1);
 }
 
 template <class V>
@@ -250,9 +267,11 @@ LF_INLINE V expm1(V x) {
 
 template <class V>
 LF_INLINE V tanh(V x) {
-  const V size = at_most(number<V>(20), abs(x));
-  const V grown = moderate_expm1(size + size);
-  return with_sign(grown / (grown + 2), x);
+  const V size = at_most(number<V>(40), abs(x + x));
+  const auto [minus_n, scale] = nearest_power<0>(size);
+  // One part of ln 2 will do, since the result feels its error less the larger n is.
+  const V small = small_expm1(fma(minus_n, number<V>(0x1.62e42fefa39efp-1), size));
+  return with_sign(fma(small, scale, scale - 1) / fma(small, scale, scale + 1), x);
 }
 
 template <class V>

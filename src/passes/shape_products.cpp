@@ -95,6 +95,23 @@ Loop shape_products(const Loop& loop) {
   }));
 }
 
+Loop inline_small_products(const Loop& loop) {
+  constexpr int64_t kMostWeightBytes = 32 << 10;
+  const NodeSet recurrent =
+      downstream_of(loop.graph, [&](Id id) { return loop.graph[id].op == Op::State; });
+  return remove_dead_nodes(rewrite(loop, [&](Graph& graph, Node& node, Id id) {
+    if (node.op != Op::Matmul || !recurrent[id] || node.elements() != node.shape.back()) {
+      return Value();
+    }
+    const Value weight(graph, node.operands[1]);
+    if (weight.level() != Level::Shared || weight.node().bytes() > kMostWeightBytes) {
+      return Value();
+    }
+    const Value by_rows = detach(weight);  // a copy, which is made once
+    return sum(transpose({graph, node.operands[0]}) * by_rows, {node.rank() - 2});
+  }));
+}
+
 Loop shape_totals(const Loop& loop) {
   return remove_dead_nodes(rewrite(loop, [](Graph& graph, Node& node, Id) {
     const auto transposes_the_larger = [&](Id id) {

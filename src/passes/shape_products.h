@@ -14,4 +14,8 @@ Loop shape_products(const Loop& loop);
 /// as in the gradient of a convolution's filters, this sums the transposed product instead.
 Loop shape_totals(const Loop& loop);
 
+/// For a loop with a single row: a product of one vector with a small weight becomes a nest, since
+/// calling a product kernel would take as long as its work. Run after `simplify`.
+Loop inline_small_products(const Loop& loop);
+
 }  // namespace loopfuse

@@ -276,7 +276,8 @@ def generate(seed, families=FAMILIES):
         memory=rng.choice(["auto", "auto", "low"]),
         threads=rng.choice([1, 2, 3] if family.name == "small" else [1, 2, 3, 4, 5]),
         skipped_passes=[name for name in OPTIONAL_PASSES if rng.random() < 0.12]
-        + ["gains_from_lanes"] * (seed % 2),  # so that rows share vectors wherever they can
+        + ["gains_from_lanes"] * (seed % 2)  # so that rows share vectors wherever they can
+        + ["inline_small_products"] * (seed % 3 == 0),
     )
     if case.skips_steps or case.loss == ["ys[:3]"]:
         xs = with_nan_where_unread(case, xs)
