@@ -10,7 +10,7 @@ struct Prepared {
   int64_t rows = 1;
   PortSet wanted;
   std::vector<Id> tape;
-  int64_t lanes = 1;  // rows that share each vector; see passes/across_rows.h
+  int64_t lanes = 1;         // rows that share each vector; see passes/across_rows.h
   bool has_vectors = false;  // as a CPU does
 };
 

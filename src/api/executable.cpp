@@ -186,7 +186,8 @@ std::set<int> Executable::size_inputs() const {
 void Executable::rethrow_failure() const { kernels_->failure.rethrow(); }
 
 bool Executable::pays_for(int64_t steps) const {
-  return replaces_enough_calls(steps * count_of(split_.on), count_of(split_.inputs));
+  const int64_t changing = std::ranges::count(loop().graph.extents(), Level::Step, &Extent::level);
+  return replaces_enough_calls(steps * count_of(split_.on), count_of(split_.inputs), changing);
 }
 
 const Variant& Executable::variant(VariantKey key) const {

@@ -1,6 +1,7 @@
 """What became of one run of a loop: counted for `stats`, and reported if it was not fused."""
 
 import ast
+import functools
 from types import FrameType
 
 from loopfuse._capture.interpreter.syntax import ALWAYS_UNROLLED
@@ -31,10 +32,9 @@ _EVENT_QUEUES = {"heappop", "heappush", "heapreplace", "insort", "PriorityQueue"
 _FINDS_EARLIEST = {"argmin", "min"}
 
 
-def _further_advice(loop: ast.For | ast.While, refusal: Refusal) -> str:
-    nodes = list(ast.walk(loop))
-    methods = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    depends_on_values = isinstance(refusal, DependsOnValues)
+@functools.lru_cache(maxsize=4096)
+def _further_advice(loop: ast.For | ast.While, depends_on_values: bool) -> str:
+    methods = {node.attr for node in ast.walk(loop) if isinstance(node, ast.Attribute)}
     finds_earliest = depends_on_values and not methods.isdisjoint(_FINDS_EARLIEST)
     if finds_earliest or not _EVENT_QUEUES.isdisjoint(methods | names.names_in([loop])):
         return "; or, if it goes from one spike to the next, simulate it with `loopfuse.events`"
@@ -108,8 +108,10 @@ class Account:
                 self._look(position)
         elif self.refusal is None or self.holds_time_loop() or self._is_plainly_not_over_time():
             self.is_time_loop = False
-        elif (verdict := self._verdict()).is_over_time or verdict.probes.skips_run():
-            self.is_time_loop = verdict.is_over_time
+        elif (verdict := self._verdict()).over_time_from is not None:
+            self.is_time_loop = True if position >= verdict.over_time_from else None
+        elif verdict.probes.skips_run():
+            self.is_time_loop = False
         else:
             assert not callable(self.site.loop)
             self._probe, self._next_look = StateProbe(self.site.loop, frame), position + 1
@@ -131,7 +133,7 @@ class Account:
             self.is_time_loop, self._probe = False, None
         elif self._probe.is_over_time(self.refusal, self.length or position):
             self.is_time_loop, self._probe = True, None
-            self._verdict().is_over_time = self.length is not None
+            self._verdict().over_time_from = position if self.length is None else 0
 
     def close(self, position: int) -> None:
         """The loop has ended."""
@@ -168,7 +170,7 @@ class Account:
             refusal = refusal.as_bug()
         refusal.only_warns |= self.only_warns or isinstance(refusal, PicksObject)
         if not callable(self.site.loop):
-            refusal.advice += _further_advice(self.site.loop, refusal)
+            refusal.advice += _further_advice(self.site.loop, isinstance(refusal, DependsOnValues))
         report(self.site.place, refusal)
 
     def _note_length(self, steps: int) -> None:

@@ -25,7 +25,9 @@ _subclasses: "weakref.WeakValueDictionary[tuple[int, Options], type]" = (
 
 
 def _reaches_loop(method: Any) -> bool:
-    function = inspect.unwrap(getattr(method, "__func__", method))
+    function = getattr(method, "__func__", method)
+    if hasattr(function, "__wrapped__"):
+        function = inspect.unwrap(function)
     if not isinstance(function, FunctionType):
         return False
     if (code := function.__code__) not in _has_loop:
@@ -55,8 +57,7 @@ def fusing_apply(call: Callable[..., Any], kind: Any) -> Any:
     `call` takes options, a function and its arguments.
     """
     names = [name for name in _METHODS if _reaches_loop(getattr(kind, name))]
-    sees_subclasses = any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1])
-    if not names or sees_subclasses:
+    if not names or any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1]):
         return None
     current.open_cases += 1  # the loop may be in its backward
     key = id(kind), current.options  # the subclass keeps `kind` alive

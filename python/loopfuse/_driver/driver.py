@@ -130,7 +130,7 @@ class Driver:
         if not self.policy.accepts_host_calls(step):
             return self._give_up(costly_host_calls(step.loop.hosted))
         steps = stretch.steps - plan.needs_last_step
-        if not self.policy.wants_launch(step, steps):
+        if not self.policy.wants_launch(plan, step, steps):
             return self._pass_over(plan, steps, has_state=bool(step.loop.carries))
         if self.policy.puts_off_build(known, steps * len(step.loop.calls)):
             return self._put_off()

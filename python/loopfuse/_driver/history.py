@@ -42,7 +42,7 @@ class BackOff:
 class Verdict:
     """Whether a refused loop is over time. If not, runs probe it again."""
 
-    is_over_time: bool = False
+    over_time_from: int | None = None  # the step that showed it, if its length is not known
     probes: BackOff = field(default_factory=BackOff)
 
 
@@ -82,8 +82,11 @@ class History:
         items = offer.items()
         modes = current_modes(), offer.stream and offer.stream.structure()
 
+        puts_off = may_put_off and self.drift.puts_off(offer.steps)
+
         def is_eligible(known: KnownPlan) -> bool:
-            return known.modes == modes and known not in excluded
+            is_outdated = puts_off and not self.drift.is_latest(known.plan.particulars)
+            return known.modes == modes and known not in excluded and not is_outdated
 
         if (found := self.plans.first_match(offer, items, is_eligible)) is not None:
             self.drift.note_match()
@@ -92,7 +95,7 @@ class History:
             guard = known.plan.loose_guard
             if known.modes == modes and guard and guard(offer.variables, items) is not None:
                 return known, None
-        if may_put_off and self.drift.puts_off(offer.steps):
+        if puts_off:
             raise PutOff
         if gpu.is_capturing():  # which would take in the recorder's own operations
             raise while_capturing("the loop has not been run with such inputs before")

@@ -105,7 +105,6 @@ class RepeatedCalls:
 def is_idle_call(frame: FrameType) -> bool:
     if (calls := by_frame.get(id(frame))) is None:
         return False
-    if frame.f_lasti in calls:
-        return calls[frame.f_lasti] == current.time_loops
-    calls[frame.f_lasti] = current.time_loops
-    return False
+    if (loops := calls.get(frame.f_lasti)) is None:
+        calls[frame.f_lasti] = current.time_loops
+    return loops == current.time_loops

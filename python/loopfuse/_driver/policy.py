@@ -67,8 +67,9 @@ class Policy:
     def accepts_host_calls(self, step: CompiledStep) -> bool:
         return self._is_strict or step.loop.executable.outweighs_host_calls
 
-    def wants_launch(self, step: CompiledStep, steps: int) -> bool:
-        return self._is_strict or step.loop.executable.pays_for(steps)
+    def wants_launch(self, plan: Plan, step: CompiledStep, steps: int) -> bool:
+        runs = 2 if plan.late is not None and plan.needs_last_step else 1  # see `launch`
+        return self._is_strict or step.loop.executable.pays_for(steps // runs)
 
     def puts_off_build(self, known: KnownPlan, calls: int) -> bool:
         """Where builds are frequent, a plan has to earn its own: it may never be used again."""

@@ -72,15 +72,18 @@ class Drift:
     CALLS_PER_TRY = 32  # in case the float has settled
 
     def __init__(self) -> None:
-        self._floats: tuple[float, ...] = ()
+        self._latest = Particulars()
         self._recordings = self._calls = 0
+
+    def is_latest(self, particulars: Particulars) -> bool:
+        return particulars is self._latest
 
     def note_match(self) -> None:
         self._recordings = 0
 
     def note_recording(self, particulars: Particulars) -> None:
-        self._recordings = self._recordings + 1 if particulars.floats != self._floats else 0
-        self._floats = particulars.floats
+        self._recordings = self._recordings + 1 if particulars.floats != self._latest.floats else 0
+        self._latest = particulars
 
     def puts_off(self, steps: int) -> bool:
         if self._recordings < self.MOST_RECORDINGS or steps >= self.STEPS_PER_RECORDING:

@@ -206,6 +206,9 @@ def _resolve_method(method: MethodType) -> Function:
     return method if function is method.__func__ else MethodType(function, method.__self__)
 
 
+_BUILTINS_THAT_CALL = {"apply", "print", "reduce", "sorted"}  # all that the next function changes
+
+
 def _resolve_builtin(function: BuiltinFunctionType) -> Function:
     # From PyTorch 2.14, `apply` is native.
     if type(function.__self__) is FunctionMeta and custom_functions.is_plain_apply(function):
@@ -284,6 +287,8 @@ def _resolver_for(kind: type) -> Callable[[Any], Function] | None:
 
 def resolve(callee: Any) -> Any:
     """The callee, or a twin of it that fuses its loops."""
+    if type(callee) is BuiltinFunctionType and callee.__name__ not in _BUILTINS_THAT_CALL:
+        return callee  # as most are
     try:
         resolver = _resolvers[type(callee)]
     except KeyError:

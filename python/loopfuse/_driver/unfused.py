@@ -64,6 +64,17 @@ class ItemAccount(Account):
         if self._is_reported:
             self.spare_calls(frame)
 
+    def needs_only_counting(self) -> bool:
+        return self._is_reported and not self.holds_time_loop()
+
+    def counted(self, items: Iterator[Any]) -> Iterator[Any]:
+        try:
+            for item in items:
+                yield item
+                self._position += 1
+        finally:  # a `break` closes this generator
+            self.count(self._position)
+
     def finish(self) -> None:
         self.only_warns = True
         self.close(self._position)
@@ -81,6 +92,8 @@ def _accounted_items(site: Site, items: Iterator[Any], refusal: Refusal) -> Iter
         account.before_step(item, refusal)
         yield item
         account.after_step(sys._getframe(1))
+        if account.needs_only_counting():
+            yield from account.counted(items)
     account.finish()
 
 
