@@ -51,7 +51,7 @@ class _Current(threading.local):
     options = Options()
     observer: Observer | None = None  # of explain, verify or profile
     is_compiled = False  # whether compiled code is running
-    is_idle = False  # whether its original is running in its place; see _driver/idle.py
+    idle_model: object = None  # whose original is running in its place; see _driver/idle.py
     calls = 0  # of compiled code, from code that is not
     time_loops = 0  # met so far, fused or not
     open_cases = 0  # loops met so far that did not fuse, but that the next call may fuse

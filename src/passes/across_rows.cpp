@@ -127,7 +127,8 @@ class LaneAdder {
     for (int i = 0; i < count_of(node.operands); ++i) {
       const Value term(graph, node.operands[i]);
       Value part;
-      if (term.op() == Op::Scatter && by_row_[old.operands[i]]) {
+      if (term.op() == Op::Scatter && combine_of(term.node()) == Combine::Add &&
+          by_row_[old.operands[i]]) {
         const int axis = term.node().axis();
         part = total_of(scatter(merge_lanes_into(where(in_use, term.operand(0), 0), axis),
                                 merge_lanes_into(term.operand(1), axis), axis, node.shape[axis],

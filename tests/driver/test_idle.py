@@ -1,9 +1,12 @@
 """Calls with nothing to fuse go to the original code, and a loop that turns up is still found."""
 
 import sys
+from types import SimpleNamespace
 
+import pytest
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import loopfuse
 from loopfuse._driver.idle import CALLS_PER_LOOK, FEWEST_IDLE_CALLS
@@ -38,6 +41,28 @@ def test_short_calls_end_up_in_the_original_and_a_long_one_fuses_at_once():
     assert not model.rewritten[-1]
     with fusing():
         assert_same(compiled(long), model(long))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda xs: {"xs": xs}, lambda xs: (0, [xs]), lambda xs: SimpleNamespace(xs=xs)]
+)
+def test_a_long_sequence_inside_an_argument_fuses_at_once(wrap):
+    def loop(batch):
+        (xs,) = tensors_in(batch)
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(h + x)
+        return h
+
+    def tensors_in(batch):
+        leaves = pytree.tree_leaves(getattr(batch, "__dict__", batch))
+        return filter(torch.is_tensor, leaves)
+
+    compiled = loopfuse.compile(loop)
+    for _ in range(WARM):
+        compiled(wrap(randn(2, 3)))
+    with fusing():
+        compiled(wrap(randn(40, 3)))
 
 
 def test_a_loop_that_an_attribute_has_lengthened_is_found():
@@ -90,10 +115,14 @@ def test_a_loop_that_a_refused_one_calls_only_later_fuses():
                 h = inner(h)
         return h
 
-    xs, seen = randn(32, 3), []
-    with fallbacks(), fusing(40):
-        assert_same(loopfuse.compile(outer)(xs, seen), outer(xs, []))
-    assert not seen[29]
+    compiled, xs, seen = loopfuse.compile(outer), randn(32, 3), []
+    with fallbacks():
+        for _ in range(2):
+            compiled(xs[:28], seen)
+        assert not seen[-1]
+        for _ in range(3):
+            with fusing(40):
+                assert_same(compiled(xs, seen), outer(xs, []))
 
 
 def test_a_while_that_ended_at_once_fuses_when_it_goes_on():

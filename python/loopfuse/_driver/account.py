@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import sys
 from types import FrameType
 
 from loopfuse._capture.interpreter.syntax import ALWAYS_UNROLLED
@@ -138,6 +139,7 @@ class Account:
     def close(self, position: int) -> None:
         """The loop has ended."""
         self._repeated = None
+        self._history.has_held_loop |= self.holds_time_loop()
         if self._probe is not None:
             self._look(position)
         if self._probe is not None:
@@ -147,8 +149,10 @@ class Account:
 
     def spare_calls(self, frame: FrameType) -> None:
         """PyTorch runs the rest of the loop, which is in that frame."""
-        is_innermost = self.is_time_loop and not self.holds_time_loop()
-        if is_innermost and self._repeated is None and current.observer is None:
+        self._history.has_held_loop |= self.holds_time_loop()
+        is_innermost = self.is_time_loop and not self._history.has_held_loop
+        is_watched = current.observer is not None or sys.gettrace() is not None  # see unseen.py
+        if is_innermost and self._repeated is None and not is_watched:
             self._repeated = RepeatedCalls(frame)
 
     def report_early(self, position: int) -> None:

@@ -59,12 +59,12 @@ class LoopSearch:
             warnings.warn_explicit(message, FallbackWarning, *user_place().line)
 
 
-def _run_original(function: Any, args: Any, kwargs: Any) -> Any:
-    current.is_idle = True
+def _run_original(search: LoopSearch, function: Any, args: Any, kwargs: Any) -> Any:
+    previous, current.idle_model = current.idle_model, search
     try:
         return function(*args, **kwargs)
     finally:
-        current.is_idle = False
+        current.idle_model = previous
 
 
 def compile_function(function: Any, options: Options, search: LoopSearch) -> Any:
@@ -77,12 +77,12 @@ def compile_function(function: Any, options: Options, search: LoopSearch) -> Any
             return run_compiled(options, function, *args, **kwargs)
         observer = current.observer
         may_skip = observer is None and not options.strict and not current.is_compiled
-        if may_skip and current.is_idle:
+        if may_skip and current.idle_model is search:  # a method that its idle caller has called
             return function(*args, **kwargs)
         loops = current.time_loops
         is_first = not is_warm if observer is None else not observer.is_timing
         if may_skip and idle.skips(args, kwargs):
-            result = _run_original(function, args, kwargs)
+            result = _run_original(search, function, args, kwargs)
         elif is_first and not current.is_compiled and not is_disabled():
             is_warm |= observer is None
             look_again()

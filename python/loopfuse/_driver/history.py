@@ -53,6 +53,7 @@ class History:
     relatives: _core.Relatives = field(default_factory=_core.Relatives)
     rebuilds: Rebuilds = field(default_factory=Rebuilds)
     drift: Drift = field(default_factory=Drift)
+    has_held_loop: bool = False  # whether a step has ever run another loop over time
     recordings: int = 0
     wasted_runs: int = 0  # in a row, that recorded a step and fused none
     unrecorded_runs: int = 0  # that are to pass before it is worth recording again

@@ -13,23 +13,36 @@ from torch import Tensor, nn
 from loopfuse._session import StepCounts, current
 
 FEWEST_IDLE_CALLS = 6  # with like arguments, before the original code gets some
-CALLS_PER_LOOK = 32  # so that a look, at twice the cost of a call, adds 3%
+CALLS_PER_LOOK = 31  # a look then adds about 3%; a prime, so that no schedule hides from it
 MOST_KINDS = 256  # of arguments
+MOST_PARTS, MOST_DEPTH = 16, 3  # of a container among the arguments
 
 
-def _kind_of(value: Any) -> Any:
+class _Opaque(Exception):
+    """An argument may hold anything."""
+
+
+def _kind_of(value: Any, depth: int = 0) -> Any:
     """What of an argument may decide whether there is a loop, and how long it is."""
-    if type(value) is Tensor:
-        return None if value.is_nested else value.shape
+    if type(value) in (Tensor, nn.Parameter):
+        return value.shape
+    if value is None or type(value) in (int, bool, float, str):
+        return value
     if isinstance(value, nn.Module):
         return id(value), vars(value).get("training")
-    if type(value) in (list, tuple):
-        return len(value), *(item.dim() for item in value[:1] if type(item) is Tensor)
-    return value if type(value) in (int, bool, str) else type(value)
+    if not isinstance(value, list | tuple | dict) or len(value) > MOST_PARTS or depth > MOST_DEPTH:
+        raise _Opaque
+    parts = dict.values(value) if isinstance(value, dict) else value
+    return tuple([_kind_of(part, depth + 1) for part in parts])
 
 
 def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return torch.is_grad_enabled(), *map(_kind_of, args), *kwargs, *map(_kind_of, kwargs.values())
+    """None if calls with such arguments cannot be told apart."""
+    try:
+        named = kwargs and (*kwargs, *map(_kind_of, kwargs.values()))
+        return torch.is_grad_enabled(), *map(_kind_of, args), named or ()
+    except (_Opaque, RuntimeError):  # a nested tensor has no shape
+        return None
 
 
 class Work(NamedTuple):
@@ -45,6 +58,7 @@ def work_so_far() -> Work:
 @dataclass(slots=True)
 class _Idleness:
     calls: int = 0
+    has_worked: bool = False  # then something else than these arguments decides about its loops
     eager_steps: int = 0  # of each, in loops that are too short to gain
 
 
@@ -57,7 +71,7 @@ class IdleCalls:
     def skips(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether the original function is to take this call."""
         idleness = self._kinds.get(_key(args, kwargs)) if self._kinds else None
-        if idleness is None or idleness.calls < FEWEST_IDLE_CALLS:
+        if idleness is None or idleness.has_worked or idleness.calls < FEWEST_IDLE_CALLS:
             return False
         idleness.calls += 1
         if idleness.calls % CALLS_PER_LOOK == 0:
@@ -72,29 +86,32 @@ class IdleCalls:
         now = work_so_far()
         is_lazy = isinstance(result, GeneratorType)  # its loop is yet to run
         if now.fused_steps > before.fused_steps or now.open_cases > before.open_cases or is_lazy:
-            if self._kinds:
-                self._kinds.pop(_key(args, kwargs), None)
+            if self._kinds and (idleness := self._kinds.get(_key(args, kwargs))) is not None:
+                idleness.has_worked = True
+            return
+        if (key := _key(args, kwargs)) is None:
             return
         if len(self._kinds) >= MOST_KINDS:
             self._kinds.clear()
-        idleness = self._kinds.setdefault(_key(args, kwargs), _Idleness())
+        idleness = self._kinds.setdefault(key, _Idleness())
         idleness.calls += idleness.calls < FEWEST_IDLE_CALLS
         idleness.eager_steps = now.eager_steps - before.eager_steps
 
 
-# For each frame below, by instruction: how many loops had been met when it first made that call.
+# For each frame below, by instruction: how often it has made that call.
 by_frame: dict[int, dict[int, int]] = {}
+_LONG_LOOPS = -1  # in the place of an instruction: how many had been met at first
 
 
 class RepeatedCalls:
     """The calls that one frame makes in a loop over time that PyTorch runs.
 
-    Each is looked into once more. If no loop turns up, it goes to the original code from then on.
+    While this lives, most of them go to the original code, until a look finds a loop in one.
     """
 
     def __init__(self, frame: FrameType) -> None:
         self._frame = id(frame)
-        self._entry: dict[int, int] = {}
+        self._entry: dict[int, int] = {_LONG_LOOPS: current.long_loops}
         by_frame[self._frame] = self._entry
 
     def __del__(self) -> None:
@@ -105,6 +122,5 @@ class RepeatedCalls:
 def is_idle_call(frame: FrameType) -> bool:
     if (calls := by_frame.get(id(frame))) is None:
         return False
-    if (loops := calls.get(frame.f_lasti)) is None:
-        calls[frame.f_lasti] = current.time_loops
-    return loops == current.time_loops
+    count = calls[frame.f_lasti] = calls.get(frame.f_lasti, -1) + 1
+    return count % CALLS_PER_LOOK != 0 and calls[_LONG_LOOPS] == current.long_loops

@@ -163,6 +163,7 @@ class _BriefWhile:
         history_of(self._site).brief_steps = 0
         driver = WhileDriver(self._site)
         driver.position = self._position
+        # Its methods look at their caller's frame, so the loop must call them directly.
         vars(self).update({name: getattr(driver, name) for name in _WHILE_METHODS})
         return driver.wants()
 
