@@ -41,10 +41,12 @@ Loop run_optional(Loop (*pass)(const Loop&), std::string_view name, const Loop& 
   return is_skipped(name) ? loop : after(name, pass(loop));
 }
 
-int64_t choose_lanes(const Loop& loop, int64_t rows, int64_t vector_bytes) {
+int64_t choose_lanes(const Loop& loop, int64_t rows, int64_t vector_bytes, const PortSet& wanted) {
   const int64_t lanes = is_skipped("across_rows") ? 1 : possible_lanes(loop, rows, vector_bytes);
   const bool is_forced = is_skipped("gains_from_lanes");
-  return lanes > 1 && (is_forced || gains_from_lanes(loop, rows, vector_bytes)) ? lanes : 1;
+  const bool is_trained = std::ranges::count(wanted, true) > 0;
+  const bool gains = lanes > 1 && gains_from_lanes(loop, rows, vector_bytes, is_trained);
+  return is_forced || gains ? lanes : 1;
 }
 
 Loop finished(Loop loop, const Prepared& prepared, bool is_backward) {
@@ -85,7 +87,7 @@ Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows,
   loop = run_optional(shape_products, "shape_products", loop);
   loop = run_optional(sink_slices, "sink_slices", loop);
   std::vector<Id> tape = choose_tape(loop, wanted);
-  const int64_t lanes = given_rows > 0 ? 1 : choose_lanes(loop, rows, vector_bytes);
+  const int64_t lanes = given_rows > 0 ? 1 : choose_lanes(loop, rows, vector_bytes, wanted);
   return {std::move(loop), rows, wanted, std::move(tape), lanes, vector_bytes > 0};
 }
 

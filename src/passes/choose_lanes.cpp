@@ -12,8 +12,9 @@ constexpr double kLoneElement = 1.5;  // that is loaded or stored apart from its
 constexpr double kFold = 4;           // of a vector's lanes into one number
 constexpr double kPartialVector = 1;  // more than a whole one
 constexpr double kProductCall = 120;
-constexpr double kTileRow = 10;  // of a product with a packed weight
-constexpr double kPivot = 25;    // a division and a root, which the next column waits for
+constexpr double kTileRow = 10;          // of a product with a packed weight
+constexpr double kPivot = 25;            // a division and a root, which the next column waits for
+constexpr double kWeightGradient = 1.6;  // in lanes it is added up at each step, and not by tiles
 
 /// What a step costs for one row, and for a group of rows that share vectors.
 struct Costs {
@@ -33,11 +34,12 @@ double cycles_per_vector(Op op) {
 
 class Estimator {
  public:
-  Estimator(const Loop& loop, int64_t vector_bytes)
+  Estimator(const Loop& loop, int64_t vector_bytes, bool is_trained)
       : graph_(loop.graph),
         by_row_(nodes_by_row(loop)),
         vector_bytes_(vector_bytes),
-        lanes_(vector_bytes / size_of(DType::Float32)) {}
+        lanes_(vector_bytes / size_of(DType::Float32)),
+        is_trained_(is_trained) {}
 
   [[nodiscard]] int64_t lanes() const { return lanes_; }
 
@@ -112,7 +114,8 @@ class Estimator {
     const bool is_packed = graph_[node.operands[1]].level == Level::Shared;
     const int64_t tiled = rows * ceil_div(node.shape.back(), per_vector(node));
     const double calls = is_packed ? kTileRow * static_cast<double>(rows) : kProductCall;
-    return {calls + depth * static_cast<double>(tiled), (depth + 1) * in_lanes(node)};
+    const double gradient = is_packed && is_trained_ ? kWeightGradient : 1;
+    return {calls + depth * static_cast<double>(tiled), (depth + 1) * in_lanes(node) * gradient};
   }
 
   [[nodiscard]] Costs of_indexing(const Node& node) const {
@@ -137,7 +140,7 @@ class Estimator {
       return costs;  // their operands do the work
     }
     for (const Id operand : node.operands) {
-      costs.row += 2 * vectors(graph_[operand], false);
+      costs.row += (node.op == Op::Concat ? 2 : 1) * vectors(graph_[operand], false);
       costs.group += in_lanes(graph_[operand]);
     }
     if (node.op == Op::Sum || node.op == Op::Max) {
@@ -153,6 +156,7 @@ class Estimator {
   NodeSet by_row_;
   int64_t vector_bytes_;
   int64_t lanes_;
+  bool is_trained_;
 };
 
 }  // namespace
@@ -167,10 +171,10 @@ int64_t possible_lanes(const Loop& one_row, int64_t rows, int64_t vector_bytes) 
   return rows == 1 || vector_bytes == 0 ? 1 : vector_bytes / size_of(DType::Float32);
 }
 
-bool gains_from_lanes(const Loop& one_row, int64_t rows, int64_t vector_bytes) {
+bool gains_from_lanes(const Loop& one_row, int64_t rows, int64_t vector_bytes, bool is_trained) {
   constexpr double kLeastGain = 1.3;  // since the estimates are rough
   constexpr int64_t kThreads = 2;     // that the rows should keep busy
-  const Estimator estimator(one_row, vector_bytes);
+  const Estimator estimator(one_row, vector_bytes, is_trained);
   Costs total;
   const auto add = [&](Costs costs) { total = {total.row + costs.row, total.group + costs.group}; };
   for (Id id = 0; id < one_row.graph.size(); ++id) {

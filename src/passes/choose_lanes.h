@@ -8,6 +8,6 @@ namespace loopfuse {
 int64_t possible_lanes(const Loop& one_row, int64_t rows, int64_t vector_bytes);
 
 /// Whether `across_rows` would make the loop faster.
-bool gains_from_lanes(const Loop& one_row, int64_t rows, int64_t vector_bytes);
+bool gains_from_lanes(const Loop& one_row, int64_t rows, int64_t vector_bytes, bool is_trained);
 
 }  // namespace loopfuse
