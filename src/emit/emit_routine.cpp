@@ -55,7 +55,7 @@ void paste_routines(Writer& out, const Schedule& schedule, Dialect dialect) {
   }
 }
 
-void emit_routine(Writer& out, const Schedule& schedule, RoutineCall call, Dialect dialect) {
+void emit_routine(Writer& out, const Schedule& schedule, const RoutineCall& call, Dialect dialect) {
   const Graph& graph = schedule.loop.graph;
   const Node& node = graph[call.node];
   const Node& first = graph[node.operands[0]];
