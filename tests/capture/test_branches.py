@@ -85,7 +85,7 @@ def loop_edits_on_both_sides_of_nested_branches(xs, h, w, flags):
 def loop_skips_missing_observations(xs, h, w, flags):
     observations = torch.where(flags[:, :1, None] + flags[:, 1:2, None] > 0, torch.nan, xs)
     for y in observations:
-        h = cell(0, h, w) * 2
+        h = cell(0, h, w) * 0.5
         if not y.isnan().any():
             h += (y * (h * 2).cos()).sin()
     return h
