@@ -1,11 +1,14 @@
 """What loopfuse leaves alone in the process that uses it."""
 
 import collections
+import gc
 import random
 import subprocess
 import sys
 import threading
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +17,7 @@ from torch import nn
 
 import loopfuse
 from loopfuse._quiet import quietly
+from loopfuse._source.parsing import parse
 from oracle import randn
 
 FORKS = """
@@ -125,3 +129,18 @@ def test_tools_change_nothing(tool):
     assert (list(model.recent), model.array.tolist()) == ([1], [0, 0])
     assert torch.equal(model.sources[0].get_state(), fresh.sources[0].get_state())
     assert [s.random() for s in model.sources[1:]] == [s.random() for s in fresh.sources[1:]]
+
+
+def test_threads_parse_at_once():
+    def parse_at(depth):
+        return parse_at(depth - 1) if depth else len(parse("x = [y]\n" * 3000).body)
+
+    def let_others_run(phase, details):
+        time.sleep(1e-4)
+
+    gc.callbacks.append(let_others_run)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            assert list(pool.map(parse_at, range(8))) == [3000] * 8
+    finally:
+        gc.callbacks.remove(let_others_run)

@@ -24,6 +24,7 @@ from loopfuse._rewrite.script_nodes import (
 from loopfuse._rewrite.script_overflow import has_growing_integer, has_large_factor
 from loopfuse._rewrite.unreachable import SOURCE_RANGE
 from loopfuse._source.definitions import compile_quietly, declare_definition
+from loopfuse._source.parsing import parse
 
 _ENDLESS = 2**63 - 1  # the trip count of a `while`
 
@@ -172,7 +173,7 @@ def translate(graph: Any, parameters: list[Any], place: Place) -> FunctionType:
     name = place.function if place.function.isidentifier() else "scripted"
     heading = f"def {name}({', '.join(map(writer.name, parameters))}):", place.line.number
     statements, lines = zip(heading, *writer.statements, strict=True)
-    module = ast.parse("\n".join(statements))
+    module = parse("\n".join(statements))
     for node in ast.walk(module):
         if isinstance(node, ast.stmt | ast.expr | ast.arg | ast.keyword):
             node.lineno = node.end_lineno = lines[node.lineno - 1]

@@ -4,6 +4,8 @@ import ast
 from types import CodeType
 from typing import Any, TypeVar
 
+from loopfuse._source.parsing import parse
+
 _Node = TypeVar("_Node", bound=ast.AST)
 
 
@@ -15,7 +17,7 @@ def _placed(node: _Node, at: Any) -> _Node:
 
 
 def statements(source: str, at: ast.AST) -> list[Any]:
-    return _placed(ast.parse(source), at).body
+    return _placed(parse(source), at).body
 
 
 def expressions(source: str, at: ast.AST) -> list[Any]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from loopfuse._quiet import quietly
 from loopfuse._source.notebooks import magic_cells
+from loopfuse._source.parsing import parse
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
@@ -52,7 +53,7 @@ def compile_quietly(statements: list[ast.stmt], file: str, flags: int) -> CodeTy
 @functools.lru_cache(maxsize=32)
 def _parse(text: str) -> ast.Module:
     with quietly():
-        return ast.parse(text)
+        return parse(text)
 
 
 def _first_line(node: ast.stmt | ast.Lambda) -> int:

@@ -6,11 +6,13 @@ import linecache
 from collections.abc import Iterator
 from typing import Any
 
+from loopfuse._source.parsing import parse
+
 
 def _bodies_in(cell: str) -> Iterator[str]:
     """IPython turns such a cell into a call, with the cell's body as its last argument."""
     with contextlib.suppress(SyntaxError):
-        match ast.parse(cell).body:
+        match parse(cell).body:
             case [ast.Expr(ast.Call(args=[_, _, ast.Constant(str(body))]))]:
                 yield body
 
