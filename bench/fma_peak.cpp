@@ -24,7 +24,7 @@ constexpr int kSums = 24;
 constexpr int kSums = 12;
 #endif
 constexpr int kIterations = 10'000'000;
-constexpr int kAttempts = 10;
+constexpr int kAttempts = 100;  // seconds in all, to outlast a busy neighbour
 
 using Vector = float __attribute__((vector_size(kLanes * sizeof(float))));
 

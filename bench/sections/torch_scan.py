@@ -17,14 +17,15 @@ from timing import race
 def scan_cell(model: nn.Module, xs: Tensor) -> Tensor:
     def step(state: list[Tensor], x: Tensor) -> tuple[list[Tensor], Tensor]:
         h, c = model.cell(x, *state)
-        return [h, c], h.clone()  # `scan` lets no output alias a carry
+        return [h.clone(), c.clone()], h.clone()  # `scan` lets no output alias another
 
     return scan(step, [torch.zeros_like(xs[0]), torch.zeros_like(xs[0])], xs)[1]
 
 
 def scan_tags(model: nn.Module, emissions: Tensor) -> Tensor:
-    def step(score: Tensor, emission: Tensor) -> tuple[Tensor, list[Tensor]]:
-        return torch.logsumexp(score[:, :, None] + model.transition, dim=1) + emission, []
+    def step(score: Tensor, emission: Tensor) -> tuple[Tensor, Tensor]:
+        score = torch.logsumexp(score[:, :, None] + model.transition, dim=1) + emission
+        return score, score.clone()  # Inductor fails on a `scan` with no output
 
     return torch.logsumexp(scan(step, emissions[0].clone(), emissions[1:])[0], dim=1)
 
