@@ -195,12 +195,16 @@ def _resolve_function(function: FunctionType) -> Function:
     return entry[1](function)
 
 
+def _is_custom_apply(method: Any) -> bool:
+    return type(method.__self__) is FunctionMeta and custom_functions.is_plain_apply(method)
+
+
 def _resolve_custom_apply(apply: Any) -> Function:
     return custom_functions.fusing_apply(_detour_with_options, apply.__self__) or apply
 
 
 def _resolve_method(method: MethodType) -> Function:
-    if type(method.__self__) is FunctionMeta and custom_functions.is_plain_apply(method):
+    if _is_custom_apply(method):
         return _resolve_custom_apply(method)
     function = resolve(method.__func__)
     return method if function is method.__func__ else MethodType(function, method.__self__)
@@ -210,8 +214,7 @@ _BUILTINS_THAT_CALL = {"apply", "print", "reduce", "sorted"}  # all that the nex
 
 
 def _resolve_builtin(function: BuiltinFunctionType) -> Function:
-    # From PyTorch 2.14, `apply` is native.
-    if type(function.__self__) is FunctionMeta and custom_functions.is_plain_apply(function):
+    if _is_custom_apply(function):  # from PyTorch 2.14, `apply` is native
         return _resolve_custom_apply(function)
     if function is print:
         return unless_made(function)
