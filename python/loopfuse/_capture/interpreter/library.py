@@ -23,6 +23,7 @@ from loopfuse._capture.interpreter import (
     branches,
     checkpoints,
     containers,
+    copies,
     numpy_calls,
     objects,
     operators,
@@ -48,14 +49,14 @@ from loopfuse._capture.interpreter.layers import (
     parameters_of,
     recurrent_layer,
 )
-from loopfuse._capture.interpreter.members import own_method, refuse_list_part, special_method
+from loopfuse._capture.interpreter.members import refuse_list_part, special_method
 from loopfuse._capture.interpreter.scalar_tensors import number_in
 from loopfuse._capture.interpreter.values import Bound, Partial, Super, is_number
 from loopfuse._capture.tracing import picks
-from loopfuse._capture.tracing.compounds import form_of, is_plain_class, native_base, places_of
+from loopfuse._capture.tracing.compounds import is_plain_class, native_base
 from loopfuse._capture.tracing.scope import Closure
 from loopfuse._errors import Refusal
-from loopfuse._plan.places import CONTAINERS, MISSING, is_constant
+from loopfuse._plan.places import MISSING, is_constant
 from loopfuse._plan.scalars import Scalar
 
 Handler = Callable[..., Any]
@@ -209,66 +210,6 @@ def allocate(interpreter: Interpreter, kind: Any, *args: Any, **kwargs: Any) -> 
         raise containers.unknown_call(kind.__name__)
     items = [tuple(iterate(interpreter, values)) for values in args if issubclass(kind, tuple)]
     return interpreter.world.made(native_base(kind).__new__(kind, *items))
-
-
-def _copy(interpreter: Interpreter, value: Any) -> Any:
-    if is_constant(value) or is_number(value) or type(value) is tuple:
-        return value
-    if (method := own_method(interpreter, value, "__copy__")) is not MISSING:
-        return interpreter.call(method)
-    # Other hooks of `copy`, and a subclass's own way of adding entries, are not followed.
-    hooks = (
-        "__new__",
-        "__reduce_ex__",
-        "__reduce__",
-        "__getstate__",
-        "__setstate__",
-        "__getattr__",
-    )
-    is_subclass = isinstance(value, CONTAINERS) and type(value) not in CONTAINERS
-    has_hook = any(own_method(interpreter, value, name) is not MISSING for name in hooks)
-    if is_subclass or has_hook or (places := places_of(interpreter.world, value)) is None:
-        raise containers.unknown_call("copy")
-    parts = [interpreter.world.read(*place) for place in places]
-    return interpreter.world.made(form_of(value, places).build(parts))
-
-
-def _deep_copy(interpreter: Interpreter, value: Any) -> Any:
-    """Of tensors without gradients, and of the built-in containers."""
-    recorder, copies = interpreter.recorder, {}
-
-    def copied(part: Any) -> Any:
-        if is_constant(part) or is_number(part):
-            return part
-        if id(part) not in copies:
-            copies[id(part)] = copy_of_new(part)
-        return copies[id(part)]
-
-    def copy_of_new(part: Any) -> Any:
-        if type(part) is dict:
-            items = items_of(interpreter, part)
-            if all(is_constant(key) for key, _ in items):
-                return interpreter.world.made({key: copied(item) for key, item in items})
-        if type(part) in (list, tuple):
-            return interpreter.world.made(type(part)(map(copied, iterate(interpreter, part))))
-        if _type(interpreter, part) is Tensor:
-            recorder.derivatives.begin_reading_flags()
-            read = interpreter.world.outside.get(id(part))
-            if read is not None:
-                interpreter.world.tests.append((read, _has_more_than_values, False))
-            if not part.requires_grad and not (read and _has_more_than_values(read.real)):
-                return part.clone()
-        raise containers.unknown_call("deepcopy")
-
-    result = copied(value)
-    tensors = [each for each in copies.values() if isinstance(each, Tensor)]
-    for tensor in tensors if len(tensors) > 1 else []:
-        recorder.freeze(tensor)  # in eager, the copies of two views still share their memory
-    return result
-
-
-def _has_more_than_values(tensor: Tensor) -> bool:
-    return bool(vars(tensor)) or (tensor.is_leaf and tensor.grad is not None)
 
 
 def _reduce(interpreter: Interpreter, function: Any, values: Any, *start: Any) -> Any:
@@ -471,8 +412,8 @@ def _handlers() -> dict[Any, Handler]:
         nn.TransformerEncoderLayer.forward: check_encoder_masks,
         torch.func.functional_call: call_with_members,
         id: _identity,
-        copy.copy: _copy,
-        copy.deepcopy: _deep_copy,
+        copy.copy: copies.shallow,
+        copy.deepcopy: copies.deep,
         vars: lambda interpreter, owner: objects.attribute(interpreter, owner, "__dict__"),
         set: sets.make,
         frozenset: lambda interpreter, *values: frozenset(sets.make(interpreter, *values)),
