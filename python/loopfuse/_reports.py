@@ -23,11 +23,13 @@ _detours: dict[int, CodeType] = {}
 
 
 def while_capturing(obstacle: str) -> Refusal:
+    current.open_cases += 1
     return Refusal(f"a CUDA graph is being captured, and {obstacle}", _OUTSIDE_THE_GRAPH)
 
 
 def build_refusal(error: Exception | str) -> Refusal:
     if isinstance(error, _core.NotCapturable):
+        current.open_cases += 1
         return Refusal(str(error), _OUTSIDE_THE_GRAPH)
     return Refusal(str(error), "run `python -m loopfuse doctor`, and mend what it finds")
 
@@ -78,7 +80,6 @@ def report(place: Place, refusal: Refusal) -> None:
     """A warning is given once for each loop and cause."""
     place = visible_place(place)
     current.time_loops += 1
-    current.open_cases += 1
     if current.observer is not None:
         current.observer.fell_back(place, refusal)
     elif current.options.strict and not refusal.only_warns and not _is_behind_detour():

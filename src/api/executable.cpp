@@ -185,9 +185,10 @@ std::set<int> Executable::size_inputs() const {
 
 void Executable::rethrow_failure() const { kernels_->failure.rethrow(); }
 
-bool Executable::pays_for(int64_t steps) const {
+bool Executable::pays_for(int64_t steps, bool has_gradients) const {
   const int64_t changing = std::ranges::count(loop().graph.extents(), Level::Step, &Extent::level);
-  return replaces_enough_calls(steps * count_of(split_.on), count_of(split_.inputs), changing);
+  return replaces_enough_calls(steps * count_of(split_.on), count_of(split_.inputs), changing,
+                               has_gradients);
 }
 
 const Variant& Executable::variant(VariantKey key) const {

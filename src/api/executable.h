@@ -118,7 +118,7 @@ class Executable {
   [[nodiscard]] std::set<int> size_inputs() const;
   [[nodiscard]] const Loop& loop() const;
   /// Whether so many steps replace enough calls to make up for the cost of starting a kernel.
-  [[nodiscard]] bool pays_for(int64_t steps) const;
+  [[nodiscard]] bool pays_for(int64_t steps, bool has_gradients) const;
   /// Whether its kernel saves more at each step than its host calls cost.
   [[nodiscard]] bool outweighs_host_calls() const { return outweighs_host_calls_; }
   /// Throws the BuildError that a forward kernel has met, if any.

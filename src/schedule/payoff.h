@@ -9,11 +9,13 @@ namespace loopfuse {
 
 /// A launch from Python costs as much as some dozens of PyTorch's calls on small tensors. One from
 /// libtorch needs no such bound, since its cost lies in the recording, which is over by then.
-inline bool replaces_enough_calls(int64_t calls, int64_t inputs, int64_t extents) {
-  constexpr int64_t kFewestCalls = 48;
+inline bool replaces_enough_calls(int64_t calls, int64_t inputs, int64_t extents,
+                                  bool has_gradients) {
+  // Autograd triples the cost of PyTorch's calls, but only doubles that of a launch.
+  const int64_t fewest_calls = has_gradients ? 48 : 88;
   constexpr int64_t kCallsPerInput = 6;    // each has to be found, checked and passed on
   constexpr int64_t kCallsPerExtent = 48;  // whose inputs are built and padded for each launch
-  return calls >= std::max(kFewestCalls, kCallsPerInput * inputs) + kCallsPerExtent * extents;
+  return calls >= std::max(fewest_calls, kCallsPerInput * inputs) + kCallsPerExtent * extents;
 }
 
 /// A host call takes longer than the same call in the user's loop, by about four small ones, with

@@ -145,12 +145,51 @@ def test_a_short_loop_is_not_recorded_for_every_value_of_a_float():
             h = nn.functional.leaky_relu(h / 2 + x, slope)
         return h
 
-    compiled, xs = loopfuse.compile(loop), randn(20, 3)
+    compiled, xs = loopfuse.compile(loop), randn(30, 3)
     for call in range(12):
         before = loopfuse.stats().fused_steps
         assert_same(compiled(xs, 0.3 + call / 64), loop(xs, 0.3 + call / 64))
     assert loopfuse.stats().fused_steps == before
-    for _ in range(32):
-        compiled(xs, 0.25)
+    with fusing():
+        for _ in range(600):
+            compiled(xs, 0.25)
     with fusing():
         compiled(xs, 0.25)
+
+
+class Flushes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.flushes, self.rewritten = True, []
+
+    def forward(self, xs, rate):
+        self.rewritten.append(is_rewritten())
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(rate * h + x)
+            if self.flushes:
+                sys.stdout.flush()
+        return h
+
+
+def test_a_refused_loop_ends_up_in_the_original_until_a_flag_changes():
+    model, xs = Flushes(), randn(40, 3)
+    compiled, before = loopfuse.compile(model), loopfuse.stats().eager_steps
+    with fallbacks() as messages:
+        for call in range(WARM):
+            compiled(xs, 0.9 - call / 100)
+    assert len(messages) == 1
+    assert not model.rewritten[-1]
+    assert loopfuse.stats().eager_steps - before == WARM * len(xs)
+    model.flushes = False
+    with fusing():
+        assert_same(compiled(xs, 0.9), model(xs, 0.9))
+
+
+def test_a_loop_that_a_mode_held_back_fuses_as_soon_as_it_ends():
+    compiled, xs = loopfuse.compile(Repeats(1)), randn(40, 3)
+    with fallbacks(), torch.autograd.set_detect_anomaly(True):
+        for _ in range(WARM):
+            compiled(xs)
+    with fusing():
+        compiled(xs)

@@ -59,7 +59,7 @@ class Stateful(nn.Module):
 def warns_of_a_long_lag(xs):
     out = {}
     for n, x in enumerate(xs):
-        out[n] = x + 0.5 * out[n - 40] if n >= 40 else x
+        out[n] = torch.tanh(x + 0.5 * out[n - 40]) if n >= 40 else x
     return list(out.values())
 
 

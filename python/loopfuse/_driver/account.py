@@ -111,7 +111,7 @@ class Account:
             self.is_time_loop = False
         elif (verdict := self._verdict()).over_time_from is not None:
             self.is_time_loop = True if position >= verdict.over_time_from else None
-        elif verdict.probes.skips_run():
+        elif verdict.probes.skips():
             self.is_time_loop = False
         else:
             assert not callable(self.site.loop)

@@ -133,6 +133,7 @@ class Driver:
         if not self.policy.wants_launch(plan, step, steps):
             return self._pass_over(plan, steps, has_state=bool(step.loop.carries))
         if self.policy.puts_off_build(known, steps * len(step.loop.calls)):
+            current.open_cases += 1
             return self._put_off()
         try:
             is_complete = self._launch(known, step, stretch, frame)
@@ -143,8 +144,7 @@ class Driver:
         return self._after_wrong_guess(known, stretch)
 
     def _put_off(self) -> int:
-        """A recording or a build would not pay for this run, but may for the next."""
-        current.open_cases += 1
+        """A recording or a build would not pay for this run, but may for a later one."""
         self.account.note_short(has_state=True)
         return NEVER
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from loopfuse import _core
 from loopfuse._capture.record import Offer, record
+from loopfuse._driver.back_off import BackOff
 from loopfuse._driver.modes import current_modes
 from loopfuse._driver.plans import KnownPlan, Plans
 from loopfuse._driver.rebuilds import Drift, Rebuilds
@@ -16,26 +17,11 @@ from loopfuse._reports import while_capturing
 from loopfuse._run import gpu
 
 MOST_REFUSALS = 4  # as many as one run can meet before it gives up
+MOST_WASTED_RUNS = 4  # of recording in vain: enough for a warm-up with other shapes or flags
 
 
 class PutOff(Exception):
     """Recording the step would take longer than running the loop in PyTorch."""
-
-
-@dataclass
-class BackOff:
-    """Tries something that keeps failing ever more rarely."""
-
-    _failures: int = 0
-    _runs_to_skip: int = 0
-
-    def note_failure(self) -> None:
-        self._runs_to_skip = 2**self._failures - 1
-        self._failures += 1
-
-    def skips_run(self) -> bool:
-        self._runs_to_skip -= 1
-        return self._runs_to_skip >= 0
 
 
 @dataclass
@@ -55,8 +41,8 @@ class History:
     drift: Drift = field(default_factory=Drift)
     has_held_loop: bool = False  # whether a step has ever run another loop over time
     recordings: int = 0
-    wasted_runs: int = 0  # in a row, that recorded a step and fused none
-    unrecorded_runs: int = 0  # that are to pass before it is worth recording again
+    # Of runs that record a step and fuse none. A recording takes as long as some hundred steps.
+    recording_runs: BackOff = field(default_factory=lambda: BackOff(MOST_WASTED_RUNS + 1, 2))
     verdicts: dict[Any, Verdict] = field(default_factory=dict)  # by cause and length
 
     flipping: set[Any] = field(default_factory=set)  # branches on tensors, to record both ways
@@ -83,20 +69,20 @@ class History:
         items = offer.items()
         modes = current_modes(), offer.stream and offer.stream.structure()
 
-        puts_off = may_put_off and self.drift.puts_off(offer.steps)
+        is_drifting = may_put_off and self.drift.outweighs(offer.steps)
 
         def is_eligible(known: KnownPlan) -> bool:
-            is_outdated = puts_off and not self.drift.is_latest(known.plan.particulars)
+            is_outdated = is_drifting and not self.drift.is_latest(known.plan.particulars)
             return known.modes == modes and known not in excluded and not is_outdated
 
         if (found := self.plans.first_match(offer, items, is_eligible)) is not None:
-            self.drift.note_match()
+            self.drift.recordings.note_success()
             return found
         for known in self.refusals if is_paused else []:
             guard = known.plan.loose_guard
             if known.modes == modes and guard and guard(offer.variables, items) is not None:
                 return known, None
-        if puts_off:
+        if is_drifting and self.drift.recordings.skips():
             raise PutOff
         if gpu.is_capturing():  # which would take in the recorder's own operations
             raise while_capturing("the loop has not been run with such inputs before")
@@ -107,6 +93,8 @@ class History:
             self.plans.add(known)
         if known.refusal is None:
             self.drift.note_recording(known.plan.particulars)
+            if is_drifting and self.drift.outweighs(offer.steps):
+                raise PutOff  # until a later call finds the floats the same
             return known, known.match(offer, items)
         self.refusals = [known, *self.refusals[: MOST_REFUSALS - 1]]
         return known, None

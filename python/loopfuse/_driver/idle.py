@@ -3,19 +3,27 @@
 Rewritten code looks at every callee for loops. In a small model that takes as long as the tensors.
 """
 
+import math
 from dataclasses import dataclass
 from types import FrameType, GeneratorType
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
+from loopfuse._driver.back_off import BackOff
+from loopfuse._driver.modes import modes_in_brief
 from loopfuse._session import StepCounts, current
 
 FEWEST_IDLE_CALLS = 6  # with like arguments, before the original code gets some
 CALLS_PER_LOOK = 31  # a look then adds about 3%; a prime, so that no schedule hides from it
+MOST_CALLS_PER_LOOK = (
+    241  # likewise a prime; the first look at a loop costs some hundred microseconds
+)
 MOST_KINDS = 256  # of arguments
 MOST_PARTS, MOST_DEPTH = 16, 3  # of a container among the arguments
+_TENSORS = frozenset({Tensor, nn.Parameter})
+_PLAIN = frozenset({type(None), bool, str})
+_SMALL_NUMBERS = frozenset(range(-1, 8))
 
 
 class _Opaque(Exception):
@@ -23,13 +31,15 @@ class _Opaque(Exception):
 
 
 def _kind_of(value: Any, depth: int = 0) -> Any:
-    """What of an argument may decide whether there is a loop, and how long it is."""
-    if type(value) in (Tensor, nn.Parameter):
-        return value.shape
-    if value is None or type(value) in (int, bool, float, str):
+    """What of an argument may decide whether there is a loop, how long it is, and if it fuses."""
+    if type(value) in _TENSORS:
+        return value.shape, value.dtype, value.is_cpu
+    if type(value) in _PLAIN:
         return value
+    if type(value) in (int, float):  # a step count or an annealed rate is new in each call
+        return value if value in _SMALL_NUMBERS else (type(value), math.frexp(value)[1])
     if isinstance(value, nn.Module):
-        return id(value), vars(value).get("training")
+        return id(value), *[flag for flag in vars(value).values() if flag is True or flag is False]
     if not isinstance(value, list | tuple | dict) or len(value) > MOST_PARTS or depth > MOST_DEPTH:
         raise _Opaque
     parts = dict.values(value) if isinstance(value, dict) else value
@@ -40,8 +50,8 @@ def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """None if calls with such arguments cannot be told apart."""
     try:
         named = kwargs and (*kwargs, *map(_kind_of, kwargs.values()))
-        return torch.is_grad_enabled(), *map(_kind_of, args), named or ()
-    except (_Opaque, RuntimeError):  # a nested tensor has no shape
+        return modes_in_brief(), *map(_kind_of, args), named or ()
+    except (_Opaque, OverflowError, RuntimeError):  # a nested tensor has no shape
         return None
 
 
@@ -57,13 +67,13 @@ def work_so_far() -> Work:
 
 @dataclass(slots=True)
 class _Idleness:
-    calls: int = 0
+    looks: BackOff
     has_worked: bool = False  # then something else than these arguments decides about its loops
-    eager_steps: int = 0  # of each, in loops that are too short to gain
+    eager_steps: int = 0  # of each call, in loops that are refused or too short to gain
 
 
 class IdleCalls:
-    """Of one compiled function: those that fuse no step, and report no loop."""
+    """Of one compiled function: those that fuse no step."""
 
     def __init__(self) -> None:
         self._kinds: dict[Any, _Idleness] = {}
@@ -71,10 +81,7 @@ class IdleCalls:
     def skips(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether the original function is to take this call."""
         idleness = self._kinds.get(_key(args, kwargs)) if self._kinds else None
-        if idleness is None or idleness.has_worked or idleness.calls < FEWEST_IDLE_CALLS:
-            return False
-        idleness.calls += 1
-        if idleness.calls % CALLS_PER_LOOK == 0:
+        if idleness is None or idleness.has_worked or not idleness.looks.skips():
             return False
         StepCounts.eager += idleness.eager_steps
         return True
@@ -93,8 +100,10 @@ class IdleCalls:
             return
         if len(self._kinds) >= MOST_KINDS:
             self._kinds.clear()
-        idleness = self._kinds.setdefault(key, _Idleness())
-        idleness.calls += idleness.calls < FEWEST_IDLE_CALLS
+        if (idleness := self._kinds.get(key)) is None:
+            looks = BackOff(FEWEST_IDLE_CALLS, CALLS_PER_LOOK - 1, MOST_CALLS_PER_LOOK - 1)
+            idleness = self._kinds[key] = _Idleness(looks)
+        idleness.looks.note_failure()
         idleness.eager_steps = now.eager_steps - before.eager_steps
 
 

@@ -17,6 +17,20 @@ def refuse_anomaly_mode() -> None:
         raise ANOMALY_MODE.copy()
 
 
+def modes_in_brief() -> tuple[Any, ...]:
+    """Changes whenever a mode that can keep a loop from fusing comes or goes."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_anomaly_enabled(),
+        torch._C._len_torch_dispatch_stack(),
+        torch._C._len_torch_function_stack(),
+        torch._C._are_functorch_transforms_active(),
+        torch._C._is_any_autocast_enabled(),
+        torch._C._is_tracing(),
+        forward_ad._current_level,
+    )
+
+
 def current_modes() -> tuple[Any, ...]:
     """A key for plans. Refuses states in which something else must see every operation."""
     if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():

@@ -3,6 +3,8 @@
 import sys
 from typing import Any
 
+from torch import is_grad_enabled
+
 from loopfuse._capture.tracing.world import LONGEST_QUEUE, StillFilling
 from loopfuse._driver.history import History
 from loopfuse._driver.plans import KnownPlan
@@ -20,9 +22,7 @@ MOST_STRIKES = 4  # refusals in a row: enough for a state that takes three steps
 MOST_IDLE_STRIKES = 2  # likewise, of steps that compute no tensor: only the first may be special
 MOST_SHORT_STRETCHES = 4  # more than a special start, middle and end would leave
 SHORTEST_WAIT = 8  # steps that must remain, for a launch after a wait to gain anything
-MOST_WASTED_RUNS = 4  # of recording in vain: enough for a warm-up with other shapes or flags
 SHORT_GUESS = 12  # steps, after which a wrong guess is no sign of a branch that alternates
-LONGEST_PAUSE = 1024  # runs without a recording, which takes as long as some hundred steps
 
 
 class Policy:
@@ -39,11 +39,9 @@ class Policy:
         self.guessing_since = 0  # the position of the last wrong guess
         self.wrong_guessers: list[KnownPlan] = []  # plans that have just failed at their first step
         self._only_refuser: KnownPlan | None = None  # of every step so far
-        # Steps that no guard matches twice would otherwise be recorded on every run.
         self.may_put_off = not self._is_strict and current.observer is None
-        self.is_paused = history.unrecorded_runs > 0 and self.may_put_off
-        if self.is_paused:
-            history.unrecorded_runs -= 1
+        # Steps that no guard matches twice would otherwise be recorded on every run.
+        self.is_paused = self.may_put_off and history.recording_runs.skips()
 
     def first_offer(self) -> int:
         observer = current.observer
@@ -69,7 +67,7 @@ class Policy:
 
     def wants_launch(self, plan: Plan, step: CompiledStep, steps: int) -> bool:
         runs = 2 if plan.late is not None and plan.needs_last_step else 1  # see `launch`
-        return self._is_strict or step.loop.executable.pays_for(steps // runs)
+        return self._is_strict or step.loop.executable.pays_for(steps // runs, is_grad_enabled())
 
     def puts_off_build(self, known: KnownPlan, calls: int) -> bool:
         """Where builds are frequent, a plan has to earn its own: it may never be used again."""
@@ -89,7 +87,7 @@ class Policy:
 
     def after_launch(self, plan: Plan, end: int) -> int:
         self._strikes, self._only_refuser, self._has_fused = 0, None, True
-        self._history.wasted_runs = self._history.unrecorded_runs = 0
+        self._history.recording_runs.note_success()
         self.wrong_guessers = []
         self.note_no_exit()
         return end + 1 if plan.needs_last_step else end
@@ -140,6 +138,4 @@ class Policy:
         if self._only_refuser is not None:
             self._only_refuser.futile_length = self._length
         if history.recordings > self._earlier_recordings and not self._has_fused:
-            history.wasted_runs += 1
-            if (excess := history.wasted_runs - MOST_WASTED_RUNS) > 0:
-                history.unrecorded_runs = min(2**excess, LONGEST_PAUSE)
+            history.recording_runs.note_failure()

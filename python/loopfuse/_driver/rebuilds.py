@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from loopfuse._driver.back_off import BackOff
 from loopfuse._errors import Place
 from loopfuse._plan.plan import Particulars
 from loopfuse._reports import report_rebuilds
@@ -69,24 +70,21 @@ class Drift:
 
     MOST_RECORDINGS = 8  # in a row, each with other floats
     STEPS_PER_RECORDING = 64  # that PyTorch runs in about the same time
-    CALLS_PER_TRY = 32  # in case the float has settled
 
     def __init__(self) -> None:
         self._latest = Particulars()
-        self._recordings = self._calls = 0
+        self.recordings = BackOff(self.MOST_RECORDINGS, first_pause=8, longest_pause=32)
 
     def is_latest(self, particulars: Particulars) -> bool:
         return particulars is self._latest
 
-    def note_match(self) -> None:
-        self._recordings = 0
-
     def note_recording(self, particulars: Particulars) -> None:
-        self._recordings = self._recordings + 1 if particulars.floats != self._latest.floats else 0
+        if particulars.floats == self._latest.floats:
+            self.recordings.note_success()
+        else:
+            self.recordings.note_failure()
         self._latest = particulars
 
-    def puts_off(self, steps: int) -> bool:
-        if self._recordings < self.MOST_RECORDINGS or steps >= self.STEPS_PER_RECORDING:
-            return False
-        self._calls += 1
-        return self._calls % self.CALLS_PER_TRY != 0
+    def outweighs(self, steps: int) -> bool:
+        """Whether the recordings cost more than fusing so many steps gains."""
+        return self.recordings.is_out_of_patience and steps < self.STEPS_PER_RECORDING

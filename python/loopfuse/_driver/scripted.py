@@ -8,7 +8,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from loopfuse._capture.interpreter.torchscript import in_order
-from loopfuse._driver.history import BackOff
+from loopfuse._driver.back_off import BackOff
 from loopfuse._errors import Place
 from loopfuse._reports import report
 from loopfuse._rewrite import unreachable
@@ -72,7 +72,7 @@ class _Translation:
         self._tries = BackOff()
 
     def call(self, detour: Function, scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._tries.skips_run() and current.observer is None:
+        if self._tries.skips() and current.observer is None:
             return scripted(*args, **kwargs)
         owners = [scripted.owner] if isinstance(scripted, torch.ScriptMethod) else []
         try:
@@ -89,7 +89,7 @@ class _Translation:
         except (ArithmeticError, LookupError, ValueError) as error:
             raise RuntimeError(str(error)) from error  # as TorchScript does
         if StepCounts.fused > fused:
-            self._tries = BackOff()
+            self._tries.note_success()
         else:  # Python is slower than TorchScript, so it is tried ever more rarely
             self._tries.note_failure()
         return self._convert_result(result)[0]

@@ -191,6 +191,8 @@ class Evaluation:
                 return range(first, first + stride * self.steps, stride)
             amounts = amount if varies(update.operands[1]) else itertools.repeat(amount)
             return self._collect(itertools.accumulate(amounts, update.function, initial=first))
+        if leaf not in sources_of(update) and not is_late(update):
+            return self._collect([first, *self.per_step(update)])
         return self._collect(step.value(leaf) for step in self._steps(leaf))
 
     def _foresee(self, draws: PythonDraws) -> None:
