@@ -36,6 +36,9 @@ Partition divide_run(const Footprint& footprint, int64_t steps, int64_t rows, in
     result.team = threads;
   }
 
+  // A batch that shrinks is sorted by length, so neighbouring rows would give one worker the most.
+  result.row_gap = footprint.skips_products ? result.workers : 1;
+
   // Weights want many rows per pass. Without them, a block should stay in the nearest cache.
   const int64_t bytes = std::max<int64_t>(footprint.row_bytes + footprint.chunk_bytes, 1);
   const int64_t most_rows = footprint.step_weight_bytes > 0

@@ -65,6 +65,9 @@ Partition partition_of(const Program& program, const Kernel& kernel, int64_t ste
   partition.lanes = program.prepared().lanes;
   partition.last_lanes = resize(program.prepared().rows) - (groups - 1) * partition.lanes;
   partition.chunk_steps = std::min(partition.chunk_steps, program.segment(steps));
+  if (partition.lanes > 1 || program.has_checkpoints()) {
+    partition.row_gap = 1;  // a short last group and a refilled tape need a block in one piece
+  }
   return partition;
 }
 
@@ -72,6 +75,12 @@ Partition partition_of(const Program& program, const Kernel& kernel, int64_t ste
 template <class Body>
 void for_each_block(const Partition& partition, const Threads& threads, Body body) {
   threads.for_each(partition.workers, [&](int64_t worker) {
+    if (const int64_t gap = partition.row_gap; gap > 1) {
+      for (int64_t first = worker; first < partition.rows; first += gap * partition.block_rows) {
+        body(worker, first, std::min(partition.block_rows, ceil_div(partition.rows - first, gap)));
+      }
+      return;
+    }
     const int64_t begin = partition.rows * worker / partition.workers;
     const int64_t end = partition.rows * (worker + 1) / partition.workers;
     const bool ends_short = end == partition.rows && partition.last_lanes < partition.lanes;

@@ -70,8 +70,9 @@ void Worker::bind_ports(Level level, int64_t first, int64_t steps) {
       continue;
     }
     const Layout& tensor = layout_of(ports_, slot);
-    const lf::Array array =
-        is_copied(i) ? own_[i] : lf::Array{tensor.at(first, first_row_), tensor.step, tensor.row};
+    const lf::Array in_place{tensor.at(first, first_row_), tensor.step,
+                             tensor.row * partition_.row_gap};
+    const lf::Array array = is_copied(i) ? own_[i] : in_place;
     arrays_[i] = is_backward_ ? reversed(array, steps) : array;
     if (is_copied(i) && slot.storage == Storage::Input) {
       transfer(i, first, steps, level == Level::Shared ? 1 : rows_);
@@ -110,6 +111,7 @@ void Worker::transfer(size_t slot, int64_t first, int64_t steps, int64_t rows) c
   Layout own{own_[slot].data, own_[slot].step, own_[slot].row};
   Layout tensor = layout_of(ports_, slots_[slot]);
   tensor.data = tensor.at(first, first_row_);
+  tensor.row *= partition_.row_gap;
   const bool is_padded = port.row_axis >= 0 && lanes_ < partition_.lanes;
   if (is_padded) {
     own = with_strides(own, node);

@@ -15,6 +15,7 @@ struct Partition {
   int64_t team = 1;
   int64_t block_rows = 1;
   int64_t chunk_steps = 1;  // at most
+  int64_t row_gap = 1;      // between a worker's rows: 1, or `workers` if they take rows in turn
   // If the kernel has lanes across rows, each of these "rows" is a group of the batch's.
   int64_t lanes = 1;
   int64_t last_lanes = 1;  // in use in the last group, which is then a block by itself

@@ -26,6 +26,7 @@ Footprint footprint_of(const Schedule& schedule, const Resizer& resize) {
       }
       const lf::Product& p = std::get<ProductCall>(task).product;
       footprint.has_products = true;
+      footprint.skips_products |= !std::get<ProductCall>(task).premise.empty();
       footprint.operations += resize(p.batch * p.m * p.n * p.k);
       if (phase == Phase::Step && p.mode == lf::ProductMode::Packed) {
         weights[p.b.array] = p.batch * p.n * p.k * p.element_bytes;

@@ -13,6 +13,7 @@ struct Footprint {
   int64_t step_weight_bytes = 0;  // weights that the recurrence itself reads
   int64_t stacked_rows = 0;       // the fewest rows that a step adds to a stacked product, if any
   bool has_products = false;
+  bool skips_products = false;  // for rows that have ended, or at steps that do not need them
 };
 
 Footprint footprint_of(const Schedule& schedule, const Resizer& resize = {});
