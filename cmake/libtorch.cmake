@@ -31,6 +31,7 @@ install(DIRECTORY src/libtorch DESTINATION "${source_folder}" COMPONENT libtorch
 # All that the adapter sees of the core.
 foreach(header api/executable.h api/fingerprint.h api/first_run.h api/torch_gpu.h cpu/backend.h
         ir/error.h ir/table.h ir/text.h ir/type.h kernels/abi.h lower/recording.h runtime/resources.h
+        schedule/launch_costs.h
         toolchain/cache.h)
   cmake_path(GET header PARENT_PATH folder)
   install(FILES "src/${header}" DESTINATION "${source_folder}/${folder}" COMPONENT libtorch)

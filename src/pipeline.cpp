@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <iostream>
 
+#include "ir/demand.h"
 #include "ir/text.h"
 #include "passes/across_rows.h"
 #include "passes/choose_lanes.h"
@@ -17,14 +18,6 @@
 
 namespace loopfuse {
 namespace {
-
-Loop after(std::string_view pass, Loop loop) {
-  dump(pass, [&] { return print(loop); });
-#ifdef LOOPFUSE_VERIFY_PASSES
-  verify(loop, pass);
-#endif
-  return loop;
-}
 
 /// A test build leaves out the passes that this variable names, so that the fuzzer can show that
 /// no result depends on them.
@@ -74,6 +67,14 @@ void dump(std::string_view stage, const std::function<std::string()>& listing) {
   }
 }
 
+Loop after(std::string_view pass, Loop loop) {
+  dump(pass, [&] { return print(loop); });
+#ifdef LOOPFUSE_VERIFY_PASSES
+  verify(loop, pass);
+#endif
+  return loop;
+}
+
 Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows,
                  int64_t vector_bytes) {
   dump("lowering", [&] { return print(lowered); });
@@ -93,8 +94,16 @@ Prepared prepare(const Loop& lowered, const PortSet& wanted, int64_t given_rows,
 
 Loop forward_loop(const Prepared& prepared) {
   Loop loop = prepared.loop;
+  const std::vector<Premise> sides = sides_of(loop);
   for (const Id id : prepared.tape) {
-    loop.outputs.push_back({.node = id, .level = Level::Step});
+    // A host call in a branch is taped, but should still be made only at the steps that take it.
+    Value taped = loop.value(id);
+    for (const auto& [flag, holds] : taped.op() == Op::Host ? sides[id] : Premise()) {
+      const Value condition = reshape(loop.value(flag), {});
+      taped = holds ? elementwise(Op::Branch, {condition, taped, 0})
+                    : elementwise(Op::Branch, {condition, 0, taped});
+    }
+    loop.outputs.push_back({.node = taped.id(), .level = Level::Step});
   }
   return finished(std::move(loop), prepared, /*is_backward=*/false);
 }

@@ -31,4 +31,7 @@ Loop device_loop(const Loop& loop);
 /// With LOOPFUSE_DUMP=1, prints what a stage has made to standard error.
 void dump(std::string_view stage, const std::function<std::string()>& listing);
 
+/// Gives the result of a pass back, after `dump`. A test build verifies it too.
+Loop after(std::string_view pass, Loop loop);
+
 }  // namespace loopfuse

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import loopfuse
-from oracle import assert_fuses, assert_same, outcome, randn
+from oracle import assert_fuses, assert_same, fallbacks, outcome, randn
 from small_models import Stateful
 from workloads import GRU, LSTM, RecurrentLIF
 
@@ -178,7 +178,9 @@ def test_gradient_penalty(kind):
         return torch.autograd.grad(slope.pow(2).sum(), [xs, *model.parameters()])
 
     model, compiled, xs = pair(kind)
-    assert_same(penalised(compiled, xs), penalised(model, xs))
+    with fallbacks() as messages:
+        assert_same(penalised(compiled, xs), penalised(model, xs))
+    assert len(messages) == (kind is RecurrentLIF)  # which has a custom Function
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

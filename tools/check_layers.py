@@ -12,7 +12,7 @@ LAYERS = [
     ["lower", "autodiff", "toolchain"],
     ["passes"],
     ["pipeline", "schedule", "ode"],
-    ["emit", "runtime"],
+    ["emit", "runtime", "derive"],
     ["cpu", "cuda", "events"],
     ["api"],
     ["bindings", "libtorch"],

@@ -10,9 +10,38 @@ class Unsupported(Exception):
 
 class BuildError(Exception): ...
 class NotCapturable(BuildError): ...
-class Loop: ...
 class InternalError(RuntimeError): ...
 class Backend: ...
+
+class Loop:
+    input_types: list[tuple[str, list[int], bool]]
+    output_types: list[tuple[str, list[int], bool]]
+    obstacle: str
+    has_users_backward: bool
+    has_nonlinear_backward: bool
+    def differentiable(self, inputs: Sequence[bool], /) -> list[bool]: ...
+    def with_tangents(self, inputs: Sequence[bool], /) -> TangentLoop: ...
+    def mapped(self, inputs: Sequence[bool], members: int, /) -> MappedLoop: ...
+    def gradient(
+        self, wanted: Sequence[bool], given: Sequence[bool], partial: Sequence[bool], /
+    ) -> GradientStages: ...
+
+class TangentLoop:
+    loop: Loop
+    outputs: list[bool]
+
+class MappedLoop:
+    loop: Loop
+    outputs: list[bool]
+
+class Stage:
+    loop: Loop
+    sources: list[int]
+
+class GradientStages:
+    stages: list[Stage]
+    gradients: dict[int, int]
+    flags: dict[int, int]
 
 class GpuBackend(Backend):
     def __init__(self, driver: str, cublas: str, nvrtc: Nvrtc, ordinal: int, /) -> None: ...
@@ -43,6 +72,7 @@ _OpenHostCall = Callable[[HostRequest], Any] | None
 class Variant:
     host_gradients: dict[int, list[int]]
     wanted: list[bool]
+    low_memory: bool
     rows: int
     differentiable: list[bool]
     needed: list[bool]
@@ -91,6 +121,7 @@ class Executable:
     size_inputs: set[int]
     split: StepSplit
     loop: Loop
+    loop_at_own_sizes: Loop | None
     outweighs_host_calls: bool
     @overload
     def __init__(self, loop: Loop, backend: Backend, /) -> None: ...
@@ -98,7 +129,9 @@ class Executable:
     def __init__(
         self, step: tuple[Any, ...], backend: Backend, relatives: Relatives, /
     ) -> None: ...
-    def pays_for(self, steps: int, has_gradients: bool, /) -> bool: ...
+    def costs(
+        self, has_gradients: bool, live_share: float, copied: float, gathered: float, /
+    ) -> tuple[float, float, float]: ...
     def rethrow_failure(self) -> None: ...
     def variant(self, wanted: Sequence[bool], low_memory: bool, rows: int, /) -> Variant: ...
 
@@ -138,8 +171,6 @@ class ode:
     def make_field(
         step: Loop, arguments: list[int], results: list[int], per_row: bool, /
     ) -> ode.Field: ...
-    @staticmethod
-    def output_types(loop: Loop, /) -> list[tuple[str, list[int], bool]]: ...
     @staticmethod
     def grid_loop(field: ode.Field, tableau: ode.Tableau, /, *options: Any) -> Loop: ...
     @staticmethod

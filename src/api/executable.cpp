@@ -7,12 +7,48 @@
 #include "api/relatives.h"
 #include "ir/error.h"
 #include "ir/text.h"
+#include "lower/arguments.h"
 #include "lower/split_step.h"
 #include "runtime/driver.h"
 #include "schedule/payoff.h"
 #include "toolchain/compiler.h"
 
 namespace loopfuse {
+namespace {
+
+/// An edit by index writes only as many elements as it is given.
+int64_t elements_written(const Recording& recording, const Call& call) {
+  const auto elements = [&](int tensor) { return element_count(recording.tensors[tensor].shape); };
+  int64_t written = 0;
+  for (const int result : call.results) {
+    written += recording.tensors[result].root == result ? elements(result) : 0;
+  }
+  if (call.target < 0) {
+    return written;
+  }
+  if (!call.op.starts_with("aten::index_") && !call.op.starts_with("aten::scatter")) {
+    return elements(call.target);
+  }
+  for (const int operand : operands_of(call)) {
+    written += operand == call.target ? 0 : elements(operand);
+  }
+  return written;
+}
+
+EagerStep eager_step(const Recording& recording, const std::vector<int>& calls) {
+  constexpr int64_t kCallsPerStore = 8;  // that stand for a list's `append` and indexing
+  EagerStep step{.calls = count_of(calls)};
+  for (const int position : calls) {
+    if (const Call& call = recording.calls[position]; call.op == "loopfuse::store") {
+      step.calls = std::max(step.calls - kCallsPerStore, count_of(calls) / int64_t{3});
+    } else {
+      step.elements += elements_written(recording, call);
+    }
+  }
+  return step;
+}
+
+}  // namespace
 
 void FailureMemo::rethrow() const {
   const std::scoped_lock lock(mutex_);
@@ -148,9 +184,14 @@ Executable::Executable(const Recording& recording, const Backend& backend, Relat
   const int64_t hosted = has_host_calls_per_step(step.loop) ? count_of(split_.hosted) : 0;
   outweighs_host_calls_ =
       makes_up_for_host_calls(std::ranges::count_if(split_.on, computes) - hosted, hosted);
+  costs_ = costs_of(step.loop, eager_step(recording, split_.on));
+  auto own = std::make_shared<const Loop>(step.loop);
   BoundKernels bound = relatives.kernels_for(std::move(step), backend);
   kernels_ = std::move(bound.kernels);
   numbers_ = std::move(bound.numbers);
+  if (loop().graph.extents().size() > own->graph.extents().size()) {
+    at_own_sizes_ = std::move(own);
+  }
 }
 
 Executable::Executable(const Loop& loop, const Backend& backend)
@@ -184,12 +225,6 @@ std::set<int> Executable::size_inputs() const {
 }
 
 void Executable::rethrow_failure() const { kernels_->failure.rethrow(); }
-
-bool Executable::pays_for(int64_t steps, bool has_gradients) const {
-  const int64_t changing = std::ranges::count(loop().graph.extents(), Level::Step, &Extent::level);
-  return replaces_enough_calls(steps * count_of(split_.on), count_of(split_.inputs), changing,
-                               has_gradients);
-}
 
 const Variant& Executable::variant(VariantKey key) const {
   key.wanted.resize(key.wanted.size() + numbers_.size());

@@ -8,6 +8,7 @@
 #include "api/first_run.h"
 #include "lower/recording.h"
 #include "runtime/resources.h"
+#include "schedule/launch_costs.h"
 
 // All that a front end needs of the core. It is installed for the libtorch adapter, so it shows
 // none of the IR. Methods may be called from several threads at once.
@@ -117,8 +118,10 @@ class Executable {
   /// Positions among the inputs and numbers. These must be in the host's memory, on any device.
   [[nodiscard]] std::set<int> size_inputs() const;
   [[nodiscard]] const Loop& loop() const;
-  /// Whether so many steps replace enough calls to make up for the cost of starting a kernel.
-  [[nodiscard]] bool pays_for(int64_t steps, bool has_gradients) const;
+  /// The loop at the recorded sizes, if its relatives have given it extents. It takes no numbers.
+  [[nodiscard]] const Loop* loop_at_own_sizes() const { return at_own_sizes_.get(); }
+  /// Of a recorded step. They say how many steps make up for a launch.
+  [[nodiscard]] const LaunchCosts& costs() const { return costs_; }
   /// Whether its kernel saves more at each step than its host calls cost.
   [[nodiscard]] bool outweighs_host_calls() const { return outweighs_host_calls_; }
   /// Throws the BuildError that a forward kernel has met, if any.
@@ -131,7 +134,9 @@ class Executable {
   const Backend& backend_;
   StepSplit split_;
   std::shared_ptr<LoopKernels> kernels_;
+  std::shared_ptr<const Loop> at_own_sizes_;
   Numbers numbers_;
+  LaunchCosts costs_;
   bool outweighs_host_calls_ = true;
 };
 

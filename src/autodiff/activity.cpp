@@ -42,6 +42,11 @@ NodeSet flood(const Loop& loop, const std::vector<Port>& ports, const PortSet& c
   return reached;
 }
 
+/// Lowering gives what it makes of these a gradient of its own.
+bool is_nonlinear_scatter(const Node& node) {
+  return node.op == Op::Scatter && combine_of(node) > Combine::Add;
+}
+
 }  // namespace
 
 std::vector<Id> differentiable_operands(const Graph& graph, const Node& node) {
@@ -49,7 +54,7 @@ std::vector<Id> differentiable_operands(const Graph& graph, const Node& node) {
   if (node.op == Op::Custom) {
     const CustomParts parts(node);
     operands.assign(parts.inputs.begin(), parts.inputs.end());
-  } else if (info(node.op).vjp != kNoDerivative) {
+  } else if (info(node.op).vjp != kNoDerivative && !is_nonlinear_scatter(node)) {
     operands = node.operands;
   }
   std::erase_if(operands, [&](Id operand) { return !is_float(graph[operand].dtype); });
@@ -58,6 +63,15 @@ std::vector<Id> differentiable_operands(const Graph& graph, const Node& node) {
 
 NodeSet influenced_by(const Loop& loop, const PortSet& inputs) {
   return flood(loop, loop.inputs, inputs, /*forwards=*/true);
+}
+
+PortSet differentiable_outputs(const Loop& loop, const PortSet& inputs) {
+  const NodeSet active = influenced_by(loop, inputs);
+  PortSet outputs;
+  for (const Port& port : loop.outputs) {
+    outputs.push_back(active[port.node]);
+  }
+  return outputs;
 }
 
 NodeSet influencing(const Loop& loop, const PortSet& outputs) {

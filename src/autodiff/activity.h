@@ -16,4 +16,7 @@ NodeSet influencing(const Loop& loop, const PortSet& outputs);
 /// The operands that receive a gradient from `node`.
 std::vector<Id> differentiable_operands(const Graph& graph, const Node& node);
 
+/// The outputs that depend on the chosen inputs.
+PortSet differentiable_outputs(const Loop& loop, const PortSet& inputs);
+
 }  // namespace loopfuse

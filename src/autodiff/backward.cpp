@@ -73,9 +73,10 @@ Value join_pieces(const std::vector<Piece>& pieces, int axis, Value whole) {
 /// joins one that is reached more often.
 class ReverseWalk {
  public:
-  ReverseWalk(const Loop& forward, const PortSet& wanted, const Given& given,
+  ReverseWalk(const Loop& forward, const PortSet& wanted, const Given& given, Depth depth,
               std::vector<Id> tape = {})
       : forward_(forward),
+        depth_(depth),
         tape_(std::move(tape)),
         loop_{.graph = forward.graph, .inputs = forward.inputs, .carries = {}, .outputs = {}},
         active_(influenced_by(forward, wanted)),
@@ -161,6 +162,10 @@ class ReverseWalk {
       loop_.graph.set_origin(gradient_origin(port.node));
       if (given.outputs[i] && node.op == Op::Final) {
         at_end[node.attributes[0]] = add(at_end[node.attributes[0]], gradients[i]);
+      } else if (given.outputs[i] && node.op == Op::Total) {
+        for (const Id term : node.operands) {
+          send(term, gradients[i], Level::Step, Condition::always());
+        }
       } else if (given.outputs[i]) {
         send(port.node, gradients[i], port.level, reach_->of_output(i));
       }
@@ -225,43 +230,41 @@ class ReverseWalk {
   void visit_custom(Id id, Value gradient) {
     const Node& node = forward_.graph[id];
     const CustomParts parts(node);
-    copies_[parts.cotangents[node.attributes[2]]] = gated(gradient, reach_->of_node(id));
+    Substitution& rule = rules_.try_emplace(parts.cotangents[0], loop_.graph).first->second;
+    if (gradient) {
+      rule.replace(parts.cotangents[node.attributes[2]], gated(gradient, reach_->of_node(id)));
+    }
+    if (depth_ == Depth::Again) {
+      rule.replace(node.operands[0], loop_.value(id));  // a result that the rule reads keeps it
+    }
     Condition& is_called = custom_calls_[parts.cotangents[0]];
     is_called |= reach_->of_node(id);
     if (first_result_.at(parts.cotangents[0]) != id) {
       return;
     }
+    if (std::ranges::none_of(parts.cotangents, [&](Id each) { return rule.replaces(each); })) {
+      return;  // only a TangentOf reads it
+    }
     for (const Id cotangent : parts.cotangents) {
-      if (!copies_[cotangent]) {
-        copies_[cotangent] = full_like(loop_.value(cotangent), 0);
+      if (!rule.replaces(cotangent)) {
+        rule.replace(cotangent, full_like(loop_.value(cotangent), 0));
       }
     }
     for (size_t i = 0; i < parts.inputs.size(); ++i) {
-      send(parts.inputs[i], instantiate(parts.gradients[i], parts.cotangents[0]), node.level,
-           is_called);
+      send(parts.inputs[i], rule(parts.gradients[i]), node.level, is_called);
     }
   }
 
-  /// Copies a custom backward with real gradients in the place of its placeholders.
-  Value instantiate(Id id, Id first_placeholder) {
-    if (id < first_placeholder) {
-      return loop_.value(id);
-    }
-    if (!copies_[id]) {
-      Node node = forward_.graph[id];
-      for (Id& operand : node.operands) {
-        operand = instantiate(operand, first_placeholder).id();
-      }
-      copies_[id] = build(loop_.graph, std::move(node));
-    }
-    return copies_[id];
+  /// A Branch lets the next derivative skip what this one leaves out.
+  [[nodiscard]] Value only_if(Value flag, Value x) const {
+    return elementwise(depth_ == Depth::Again ? Op::Branch : Op::Where, {flag, x, 0});
   }
 
   /// Zero unless `flag` holds. Views stay outermost, so that products can still read through them,
   /// unless the tape holds only the view.
   Value cleared(Value x, Value flag) const {
     if (x.node().kind() != OpKind::View || std::ranges::count(tape_, x.id()) > 0) {
-      return where(flag, x, 0);
+      return only_if(flag, x);
     }
     Node view = x.node();
     view.operands = {cleared(x.operand(0), flag).id()};
@@ -271,7 +274,7 @@ class ReverseWalk {
   /// As `cleared`, for a term of a total: a product or a scatter must stay one to add into it.
   Value cleared_term(Value term, Value flag) const {
     if (!adds_in_place(term)) {
-      return where(flag, term, 0);
+      return only_if(flag, term);
     }
     Node node = term.node();
     for (Id& id : node.operands) {
@@ -289,7 +292,7 @@ class ReverseWalk {
     if (!gradient || holds.is_always() || holds == wider) {
       return gradient;
     }
-    return where(holds.evaluate(loop_.graph), gradient, 0);
+    return only_if(holds.evaluate(loop_.graph), gradient);
   }
 
   void send(Id to, Value gradient, Level from, const Condition& holds) {
@@ -379,6 +382,7 @@ class ReverseWalk {
   }
 
   const Loop& forward_;
+  Depth depth_;
   std::vector<Id> tape_;
   Loop loop_;
   NodeSet active_;
@@ -388,13 +392,14 @@ class ReverseWalk {
   std::vector<Reversed> reversed_;
   std::map<Id, Id> first_result_;         // of each custom function, by its first placeholder
   std::map<Id, Condition> custom_calls_;  // likewise: when its backward runs
-  std::map<Id, Value> copies_;
+  std::map<Id, Substitution> rules_;      // likewise: its backward, with real gradients
 };
 
 }  // namespace
 
-std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted) {
-  const Loop joint = ReverseWalk(forward, wanted, PortSet(forward.outputs.size(), true)).run().loop;
+std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted, Depth depth) {
+  const Given all(PortSet(forward.outputs.size(), true));
+  const Loop joint = ReverseWalk(forward, wanted, all, depth).run().loop;
   const NodeSet live = live_nodes(joint);
   const Id boundary = forward.graph.size();
   CutProblem problem(boundary);
@@ -414,6 +419,7 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted) {
   const NodeSet histories = history_nodes(forward);
   // To tape one side of a branch, forward would have to compute it at every step.
   const std::vector<Premise> sides = sides_of(forward);
+  NodeSet awaits_gradient(boundary);  // in a rule that another rule applies
   constexpr int64_t kProhibitiveBytes = int64_t{1} << 44;
   for (Id id = 0; id < boundary; ++id) {
     const Node& node = forward.graph[id];
@@ -422,7 +428,16 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted) {
     if (histories[id]) {
       continue;  // backward is given the whole
     }
-    if (!sides[id].empty()) {
+    const auto is_in_rule = [&](Id operand) -> bool { return awaits_gradient[operand]; };
+    awaits_gradient[id] =
+        node.op == Op::Cotangent || std::ranges::any_of(value_operands(node), is_in_rule);
+    // Its rule may read any value, so backward cannot compute it again with the rule intact.
+    if (depth == Depth::Again && node.op == Op::Custom && node.level == Level::Step &&
+        !awaits_gradient[id]) {
+      problem.sources.push_back(id);
+      continue;
+    }
+    if (awaits_gradient[id] || (!sides[id].empty() && node.op != Op::Host)) {
       problem.cost[id] = kProhibitiveBytes;
     } else if (node.level == Level::Step && info(node.op).recompute == Recompute::Costly) {
       problem.sources.push_back(id);
@@ -436,8 +451,8 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted) {
 }
 
 Backward differentiate(const Loop& forward, const PortSet& wanted, const Given& given,
-                       const std::vector<Id>& tape) {
-  Backward backward = ReverseWalk(forward, wanted, given, tape).run();
+                       const std::vector<Id>& tape, Depth depth) {
+  Backward backward = ReverseWalk(forward, wanted, given, depth, tape).run();
   Loop& loop = backward.loop;
   std::map<Id, Node> readers;
   for (const Id id : tape) {
@@ -455,7 +470,8 @@ Backward differentiate(const Loop& forward, const PortSet& wanted, const Given& 
       return build(graph, readers[id]);
     }
     // A recomputed custom function must not keep alive what only its backward reads.
-    return node.op == Op::Custom ? Value(graph, node.operands[0]) : Value();
+    const bool drops_rule = node.op == Op::Custom && depth == Depth::Once;
+    return drops_rule ? Value(graph, node.operands[0]) : Value();
   }));
   return backward;
 }

@@ -28,10 +28,13 @@ struct Backward {
   std::vector<int> flagged;         // those of them that a gradient may not reach
 };
 
+/// Whether the backward will itself be differentiated, along with the values on its tape.
+enum class Depth : uint8_t { Once, Again };
+
 /// Chooses the per-step values of `forward` to keep for any backward that wants these inputs.
-std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted);
+std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted, Depth depth = Depth::Once);
 
 Backward differentiate(const Loop& forward, const PortSet& wanted, const Given& given,
-                       const std::vector<Id>& tape);
+                       const std::vector<Id>& tape, Depth depth = Depth::Once);
 
 }  // namespace loopfuse

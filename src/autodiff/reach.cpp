@@ -133,7 +133,12 @@ void Reach::propagate(Loop& backward) {
   initials_.assign(carries, {});
   for (int i = 0; i < count_of(outputs_); ++i) {
     const Port& port = forward_.outputs[i];
-    if (forward_.graph[port.node].op != Op::Final) {
+    const Node& node = forward_.graph[port.node];
+    if (node.op == Op::Total) {
+      for (const Id term : node.operands) {
+        send(backward, term, outputs_[i], Level::Step);
+      }
+    } else if (node.op != Op::Final) {
       send(backward, port.node, outputs_[i], port.level);
     }
   }

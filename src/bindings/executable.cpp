@@ -109,6 +109,7 @@ void bind_variant(nb::module_& module) {
       .def_ro("saved", &Summary::saved);
   nb::class_<Variant>(module, "Variant")
       .def_prop_ro("wanted", [](const Variant& self) { return self.key().wanted; })
+      .def_prop_ro("low_memory", [](const Variant& self) { return self.key().low_memory; })
       .def_prop_ro("rows", [](const Variant& self) { return self.key().rows; })
       .def_prop_ro("differentiable", &Variant::differentiable)
       .def_prop_ro("needed", &Variant::needed_by_backward)
@@ -177,7 +178,15 @@ void bind_executable(nb::module_& module) {
       .def_prop_ro("size_inputs", &Executable::size_inputs)
       .def_prop_ro("split", &Executable::split)
       .def_prop_ro("loop", &Executable::loop)
-      .def("pays_for", &Executable::pays_for)
+      .def_prop_ro("loop_at_own_sizes", &Executable::loop_at_own_sizes)
+      .def("costs",
+           [](const Executable& self, bool has_gradients, double share, double copied,
+              double gathered) {
+             const Launch launch{has_gradients, share, copied, gathered};
+             const LaunchCosts& costs = self.costs();
+             return std::tuple(costs.of_eager_step(launch), costs.of_fused_step(launch),
+                               costs.of_starting(launch));
+           })
       .def_prop_ro("outweighs_host_calls", &Executable::outweighs_host_calls)
       .def("rethrow_failure", &Executable::rethrow_failure)
       .def(

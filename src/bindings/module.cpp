@@ -7,6 +7,7 @@
 #include "bindings/events.h"
 #include "bindings/executable.h"
 #include "bindings/ode.h"
+#include "bindings/transforms.h"
 #include "ir/error.h"
 #include "lower/lower.h"
 #include "toolchain/cache.h"
@@ -44,7 +45,7 @@ NB_MODULE(_core, module) {
   const nb::exception<InternalError> internal_error(module, "InternalError", PyExc_RuntimeError);
   nb::register_exception_translator(translate_errors, unsupported);
 
-  nb::class_<Loop>(module, "Loop").def("__str__", [](const Loop& loop) { return print(loop); });
+  bind_transforms(module);
   module.def("lower", [](nb::handle description) { return lower(to_recording(description)); });
   bind_executable(module);
   bind_ode(module);

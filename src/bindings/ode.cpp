@@ -52,15 +52,6 @@ nb::bytearray accepted_bytes(nb::handle launches) {
 }
 
 /// The dtype and shape of each output, and whether it has a time axis.
-auto output_types(const Loop& loop) {
-  std::vector<std::tuple<std::string_view, Shape, bool>> types;
-  for (const Port& port : loop.outputs) {
-    const Node& node = loop.graph[port.node];
-    types.emplace_back(name_of(node.dtype), node.shape, port.level == Level::Step);
-  }
-  return types;
-}
-
 std::vector<int> parameter_row_axes(const Field& field) {
   std::vector<int> axes;
   for (const Port& port : field.parameter_ports()) {
@@ -102,7 +93,6 @@ void bind_ode(nb::module_& parent) {
   bind_types(module);
   module.def("tableaus", [] { return tableaus(); });
   module.def("make_field", make_field);
-  module.def("output_types", output_types);
   module.def("grid_loop", [](const Field& field, const Tableau& tableau, Output output, bool cubic,
                              bool perturb, bool single_time) {
     return grid_loop(field, tableau, {output, cubic, perturb, single_time});

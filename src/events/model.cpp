@@ -31,6 +31,7 @@ Value for_one_neuron(Graph& graph, const Node& node, Values operands) {
       return constant(graph, node.number, node.dtype == DType::Bool ? node.dtype : DType::Float64);
     case Op::Reshape:
     case Op::Broadcast:
+    case Op::TangentOf:
     case Op::Detach:  // only ever part of a composite, such as `//`, whose jumps need gradients
       return operands[0];
     case Op::Cotangent:

@@ -53,8 +53,7 @@ std::vector<Premise> sides_of(const Loop& loop) {
   std::vector<Premise> sides(graph.size());
   for (Id id = graph.size() - 1; id >= 0; --id) {
     const Node& node = graph[id];
-    const bool may_be_skipped = node.op != Op::Host && node.kind() != OpKind::Leaf;
-    sides[id] = may_be_skipped ? demands[id].premise() : Premise();
+    sides[id] = node.kind() != OpKind::Leaf ? demands[id].premise() : Premise();
     const std::span<const Id> operands = value_operands(node);
     for (int i = 0; live[id] && i < count_of(operands); ++i) {
       Premise premise = node.op == Op::Branch ? premise_of_operand(graph, node, i) : Premise();

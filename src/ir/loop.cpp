@@ -125,6 +125,7 @@ NodeSet downstream_of(const Graph& graph, const std::function<bool(Id)>& is_sour
 
 Loop rewrite(const Loop& loop, const RewriteRule& rule) {
   Loop result{.graph = {}, .inputs = loop.inputs, .carries = loop.carries, .outputs = loop.outputs};
+  result.runs_backwards = loop.runs_backwards;
   result.graph.set_extents(loop.graph.extents());
   const NodeSet live = live_nodes(loop);
   std::vector<Id> renamed(loop.graph.size(), -1);
@@ -154,6 +155,34 @@ Loop rewrite(const Loop& loop, const RewriteRule& rule) {
 
 Loop remove_dead_nodes(const Loop& loop) {
   return rewrite(loop, [](Graph&, Node&, Id) { return Value(); });
+}
+
+NodeSet terms_of_totals(const Loop& loop) {
+  const auto is_total = [&](Id user) { return user >= 0 && loop.graph[user].op == Op::Total; };
+  NodeSet terms;
+  for (const std::vector<Id>& users : users_of(loop, live_nodes(loop))) {
+    terms.push_back(!users.empty() && std::ranges::all_of(users, is_total));
+  }
+  return terms;
+}
+
+void Substitution::replace(Id id, Value value) {
+  values_[id] = value;
+  first_ = std::min(first_, id);
+}
+
+Value Substitution::operator()(Id id) {
+  if (id < first_) {
+    return {*graph_, id};
+  }
+  if (!values_.contains(id)) {
+    Node node = (*graph_)[id];
+    for (Id& operand : node.operands) {
+      operand = (*this)(operand).id();
+    }
+    values_[id] = build(*graph_, std::move(node));
+  }
+  return values_[id];
 }
 
 std::string print(const Loop& loop) {

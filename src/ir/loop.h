@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <span>
 #include <string>
 
@@ -28,6 +29,7 @@ struct Loop {
   std::vector<Port> inputs;
   std::vector<Carry> carries;
   std::vector<Port> outputs;
+  bool runs_backwards = false;  // through its ports' time axes, as the gradient of a loop does
 
   Value add_input(DType dtype, Shape shape, Level level, int row_axis = -1);
   /// Returns the state. The caller sets `next` once the step is built.
@@ -95,6 +97,25 @@ using RewriteRule = std::function<Value(Graph&, Node&, Id)>;
 /// Copies the live part of a loop through `rule`.
 Loop rewrite(const Loop& loop, const RewriteRule& rule);
 Loop remove_dead_nodes(const Loop& loop);
+
+/// The terms that only Totals use.
+NodeSet terms_of_totals(const Loop& loop);
+
+/// Builds nodes again, with other values in the place of some that they depend on.
+class Substitution {
+ public:
+  explicit Substitution(Graph& graph) : graph_(&graph) {}
+
+  /// Make all replacements before the first use.
+  void replace(Id id, Value value);
+  [[nodiscard]] bool replaces(Id id) const { return values_.contains(id); }
+  Value operator()(Id id);
+
+ private:
+  Graph* graph_;
+  Id first_ = std::numeric_limits<Id>::max();  // no earlier node can change
+  std::map<Id, Value> values_;
+};
 
 std::string print(const Loop& loop);
 

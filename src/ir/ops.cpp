@@ -84,16 +84,16 @@ Grads gather_vjp(const Vjp& v) {
   return {scatter(v.grad, v.in[1], axis, v.in[0].size(axis), Combine::Add), {}};
 }
 
-Grads scatter_vjp(const Vjp& v) {
-  expect(combine_of(v.out.node()) <= Combine::Add, "this scatter needs a gradient of its own");
-  return {gather(v.grad, v.in[1], v.out.node().axis()), {}};
-}
+Grads scatter_vjp(const Vjp& v) { return {gather(v.grad, v.in[1], v.out.node().axis()), {}}; }
 
 Grads broadcast_vjp(const Vjp& v) {
   return {sum(v.grad, shrunk_axes(v.out.shape(), v.in[0].shape()))};
 }
 
 Grads matmul_vjp(const Vjp& v) {
+  if (v.grad.level() < v.in[1].level()) {  // that of a Total: on the right, it is packed once
+    return {transpose(matmul(v.in[1], transpose(v.grad))), matmul(transpose(v.in[0]), v.grad)};
+  }
   return {matmul(v.grad, transpose(v.in[1])), matmul(transpose(v.in[0]), v.grad)};
 }
 
@@ -122,19 +122,21 @@ Grads lu_solve_vjp(const Vjp& v) {
 
 using enum OpKind;
 using enum Recompute;
+using enum Tangent;
 
 constexpr std::string_view kSpelledByEmitter;  // its code depends on a dtype or an attribute
 constexpr std::string_view kNeverEmitted;
 
 /// The row of an op with no operands.
 constexpr OpInfo leaf(Op op, std::string_view name, RowRule rule, Recompute recompute) {
-  return {op, name, Leaf, 0, rule, recompute, checks::leaf, kNoDerivative};
+  return {op, name, Leaf, 0, rule, recompute, checks::leaf, kNoDerivative, None};
 }
 
 /// The row of an op that computes each element from the operands' elements at the same position.
 constexpr OpInfo pointwise(Op op, std::string_view name, int arity, std::string_view spelling,
-                           Derivative vjp) {
-  return {op, name, Elementwise, arity, rows::kKeepsAll, Cheap, checks::elementwise, vjp, spelling};
+                           Derivative vjp, Tangent jvp = ByElement) {
+  return {op,  name, Elementwise, arity, rows::kKeepsAll, Cheap, checks::elementwise,
+          vjp, jvp,  spelling};
 }
 
 // clang-format off
@@ -207,93 +209,107 @@ constexpr OpInfo kOps[] = {
   pointwise(Op::Where, "where", 3, "lf::select({0}, {1}, {2})",
     [](const Vjp& v) -> Grads {
       return {{}, where(v.in[0], v.grad, 0), where(v.in[0], 0, v.grad)};
-    }),
+    }, Linear),
   // Autodiff passes each of these on only at the steps that take its side.
   pointwise(Op::Branch, "branch", 3, "lf::select({0}, {1}, {2})",
-    [](const Vjp& v) -> Grads { return {{}, v.grad, v.grad}; }),
+    [](const Vjp& v) -> Grads { return {{}, v.grad, v.grad}; }, Linear),
   pointwise(Op::Cast, "cast", 1, kSpelledByEmitter,
-    [](const Vjp& v) -> Grads { return {cast(v.grad, v.in[0].dtype())}; }),
+    [](const Vjp& v) -> Grads { return {cast(v.grad, v.in[0].dtype())}; }, Linear),
   pointwise(Op::CheckIndex, "check_index", 1, kSpelledByEmitter, kNoDerivative),
   pointwise(Op::Detach, "detach", 1, "{0}", kNoDerivative),
+  // For where PyTorch's forward rule contradicts its reverse one.
+  pointwise(Op::TangentOf, "tangent_of", 2, kNeverEmitted,
+    [](const Vjp& v) -> Grads { return {v.grad, {}}; }, OfSecond),
   pointwise(Op::Complex, "complex", 2, kNeverEmitted, kNoDerivative),
   pointwise(Op::Real, "real", 1, kNeverEmitted, kNoDerivative),
   pointwise(Op::Imag, "imag", 1, kNeverEmitted, kNoDerivative),
 
   {.op = Op::Reshape, .name = "reshape", .kind = View, .arity = 1,
    .rows = rows::kReshape, .recompute = Cheap, .check = checks::same_count,
-   .vjp = [](const Vjp& v) -> Grads { return {reshape(v.grad, v.in[0].shape())}; }},
+   .vjp = [](const Vjp& v) -> Grads { return {reshape(v.grad, v.in[0].shape())}; }, .jvp = Linear},
   {.op = Op::Permute, .name = "permute", .kind = View, .arity = 1,
    .rows = rows::kPermute, .recompute = Cheap, .check = checks::same_count,
-   .vjp = [](const Vjp& v) -> Grads { return {unpermute(v.grad, v.out.node().attributes)}; }},
+   .vjp = [](const Vjp& v) -> Grads { return {unpermute(v.grad, v.out.node().attributes)}; },
+   .jvp = Linear},
   {.op = Op::Broadcast, .name = "broadcast", .kind = View, .arity = 1,
-   .rows = rows::kBroadcast, .recompute = Cheap, .check = checks::broadcast, .vjp = broadcast_vjp},
+   .rows = rows::kBroadcast, .recompute = Cheap, .check = checks::broadcast, .vjp = broadcast_vjp,
+   .jvp = Linear},
   {.op = Op::Slice, .name = "slice", .kind = View, .arity = 1,
-   .rows = rows::kMixesItsAxis, .recompute = Cheap, .check = checks::slice, .vjp = slice_vjp},
+   .rows = rows::kMixesItsAxis, .recompute = Cheap, .check = checks::slice, .vjp = slice_vjp,
+   .jvp = Linear},
   {.op = Op::Prefix, .name = "prefix", .kind = View, .arity = 1,
    .rows = rows::kMixesItsAxis, .recompute = Cheap, .check = checks::prefix,
-   .vjp = transposed_vjp<Op::Unprefix>},
+   .vjp = transposed_vjp<Op::Unprefix>, .jvp = Linear},
   {.op = Op::Window, .name = "window", .kind = View, .arity = 1,
    .rows = rows::kWindow, .recompute = Cheap, .check = checks::window,
-   .vjp = transposed_vjp<Op::Unwindow>},
+   .vjp = transposed_vjp<Op::Unwindow>, .jvp = Linear},
 
   {.op = Op::Concat, .name = "concat", .kind = Structured, .arity = kVariadic,
-   .rows = rows::kMixesItsAxis, .recompute = Cheap, .check = checks::concat, .vjp = concat_vjp},
+   .rows = rows::kMixesItsAxis, .recompute = Cheap, .check = checks::concat, .vjp = concat_vjp,
+   .jvp = Linear},
   {.op = Op::Sum, .name = "sum", .kind = Structured, .arity = 1,
    .rows = rows::kReduction, .recompute = Costly, .check = checks::reduction,
-   .vjp = [](const Vjp& v) -> Grads { return {broadcast(v.grad, v.in[0].shape())}; }},
+   .vjp = [](const Vjp& v) -> Grads { return {broadcast(v.grad, v.in[0].shape())}; },
+   .jvp = Linear},
   {.op = Op::Max, .name = "max", .kind = Structured, .arity = 1,
-   .rows = rows::kReduction, .recompute = Costly, .check = checks::reduction, .vjp = max_vjp},
+   .rows = rows::kReduction, .recompute = Costly, .check = checks::reduction, .vjp = max_vjp,
+   .jvp = Transposed},
   {.op = Op::Unwindow, .name = "unwindow", .kind = Structured, .arity = 1,
    .rows = rows::kUnwindow, .recompute = Cheap, .check = checks::unwindow,
-   .vjp = transposed_vjp<Op::Window>},
+   .vjp = transposed_vjp<Op::Window>, .jvp = Linear},
   {.op = Op::Unprefix, .name = "unprefix", .kind = Structured, .arity = 1,
    .rows = rows::kMixesItsAxis, .recompute = Cheap, .check = checks::prefix,
-   .vjp = transposed_vjp<Op::Prefix>},
+   .vjp = transposed_vjp<Op::Prefix>, .jvp = Linear},
   {.op = Op::Gather, .name = "gather", .kind = Structured, .arity = 2,
-   .rows = rows::kGather, .recompute = Cheap, .check = checks::indexing, .vjp = gather_vjp},
+   .rows = rows::kGather, .recompute = Cheap, .check = checks::indexing, .vjp = gather_vjp,
+   .jvp = Linear},
   {.op = Op::Scatter, .name = "scatter", .kind = Structured, .arity = 2,
    .rows = rows::kMixesItsAxis, .recompute = Costly, .check = checks::indexing,
-   .vjp = scatter_vjp},
+   .vjp = scatter_vjp, .jvp = Linear},
   // No step reads an entry before it is stored, so that part of the gradient need not be cleared.
   {.op = Op::Update, .name = "update", .kind = Structured, .arity = 2,
    .rows = rows::kKeepsAll, .recompute = Cheap, .check = checks::update,
-   .vjp = [](const Vjp& v) -> Grads { return {v.grad, v.grad}; }},
+   .vjp = [](const Vjp& v) -> Grads { return {v.grad, v.grad}; }, .jvp = Linear},
   {.op = Op::Matmul, .name = "matmul", .kind = Structured, .arity = 2,
-   .rows = rows::kMatmul, .recompute = Costly, .check = checks::matmul, .vjp = matmul_vjp},
+   .rows = rows::kMatmul, .recompute = Costly, .check = checks::matmul, .vjp = matmul_vjp,
+   .jvp = Product},
   {.op = Op::Total, .name = "total", .kind = Structured, .arity = kVariadic,
-   .rows = rows::kKeepsAll, .recompute = Cheap, .check = checks::total, .vjp = kNoDerivative},
+   .rows = rows::kKeepsAll, .recompute = Cheap, .check = checks::total,
+   .vjp = [](const Vjp& v) { return Grads(v.in.size(), v.grad); }, .jvp = Linear},
 
   {.op = Op::Order, .name = "order", .kind = Routine, .arity = 1,
    .rows = rows::kEachMatrix, .recompute = Costly, .check = checks::order, .vjp = kNoDerivative,
-   .spelling = "lf::order"},
+   .jvp = None, .spelling = "lf::order"},
   {.op = Op::Cholesky, .name = "cholesky", .kind = Routine, .arity = 1,
    .rows = rows::kEachMatrix, .recompute = Costly, .check = checks::factors, .vjp = cholesky_vjp,
-   .spelling = "lf::cholesky"},
+   .jvp = Transposed, .spelling = "lf::cholesky"},
   {.op = Op::Lu, .name = "lu", .kind = Routine, .arity = 1,
    .rows = rows::kEachMatrix, .recompute = Costly, .check = checks::factors, .vjp = kNoDerivative,
-   .spelling = "lf::lu"},
+   .jvp = None, .spelling = "lf::lu"},
   {.op = Op::Substitute, .name = "substitute", .kind = Routine, .arity = 2,
    .rows = rows::kSolve, .recompute = Costly, .check = checks::solve, .vjp = substitute_vjp,
-   .spelling = "lf::substitute"},
+   .jvp = Transposed, .spelling = "lf::substitute"},
   {.op = Op::LuSolve, .name = "lu_solve", .kind = Routine, .arity = 3,
    .rows = rows::kSolve, .recompute = Costly, .check = checks::solve, .vjp = lu_solve_vjp,
-   .spelling = "lf::lu_solve"},
+   .jvp = Transposed, .spelling = "lf::lu_solve"},
   {.op = Op::Merge, .name = "merge", .kind = Routine, .arity = 1,
    .rows = rows::kEachMatrix, .recompute = Costly, .check = checks::keyed, .vjp = kNoDerivative,
-   .spelling = "lf::merge"},
+   .jvp = None, .spelling = "lf::merge"},
   {.op = Op::Search, .name = "search", .kind = Routine, .arity = 2,
    .rows = rows::kEachMatrix, .recompute = Costly, .check = checks::keyed, .vjp = kNoDerivative,
-   .spelling = "lf::search"},
+   .jvp = None, .spelling = "lf::search"},
   {.op = Op::Segments, .name = "segments", .kind = Routine, .arity = 3,
    .rows = rows::kEachMatrix, .recompute = Costly, .check = checks::keyed, .vjp = kNoDerivative,
-   .spelling = "lf::segments"},
+   .jvp = None, .spelling = "lf::segments"},
 
   // Lowering wraps it in a Custom, whose gradients are more host calls.
   {.op = Op::Host, .name = "host", .kind = Structured, .arity = kVariadic,
-   .rows = rows::kMixesAll, .recompute = Costly, .check = checks::host, .vjp = kNoDerivative},
+   .rows = rows::kMixesAll, .recompute = Costly, .check = checks::host, .vjp = kNoDerivative,
+   .jvp = None},
   // Its derivative is among its operands, which autodiff and `split_rows` take apart.
   {.op = Op::Custom, .name = "custom", .kind = Structured, .arity = kVariadic,
-   .rows = rows::kKeepsAll, .recompute = Cheap, .check = checks::custom, .vjp = kNoDerivative},
+   .rows = rows::kKeepsAll, .recompute = Cheap, .check = checks::custom, .vjp = kNoDerivative,
+   .jvp = None},
 };
 // clang-format on
 static_assert(follows_enum(kOps, &OpInfo::op, Op::Custom));

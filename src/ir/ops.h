@@ -56,7 +56,8 @@ enum class Op : uint8_t {
   Cast,
   CheckIndex,  // extent: reports an index outside it
   Detach,
-  Complex,  // these three exist only during lowering
+  TangentOf,  // its first operand, but with the tangent of its second, which is equal
+  Complex,    // these three exist only during lowering
   Real,
   Imag,
 
@@ -136,6 +137,16 @@ enum class Recompute : uint8_t { Cheap, Costly };
 using Derivative = Grads (*)(const Vjp&);
 inline constexpr Derivative kNoDerivative = nullptr;
 
+/// How the result's tangent follows from the operands'; see autodiff/forward.cpp.
+enum class Tangent : uint8_t {
+  None,        // the op has no derivative
+  ByElement,   // its Jacobian is diagonal, so `vjp` serves in both directions
+  Linear,      // the op itself, applied to the tangents
+  OfSecond,    // that of the second operand
+  Product,     // it is linear in each operand alone
+  Transposed,  // the transpose of `vjp`, which is always right but may be roundabout
+};
+
 /// Whether a node's operands fit its result and its attributes.
 using Check = bool (*)(const Graph&, const Node&);
 
@@ -148,6 +159,7 @@ struct OpInfo {
   Required<Recompute> recompute;
   Required<Check> check;
   Required<Derivative> vjp;
+  Required<Tangent> jvp;
   std::string_view spelling = {};  // in generated code, for elementwise ops and routines
 };
 

@@ -98,6 +98,9 @@ inline Value sigmoid(Value x) { return elementwise(Op::Sigmoid, {x}); }
 inline Value sin(Value x) { return elementwise(Op::Sin, {x}); }
 inline Value cos(Value x) { return elementwise(Op::Cos, {x}); }
 inline Value detach(Value x) { return elementwise(Op::Detach, {x}); }
+inline Value with_tangent_of(Value x, Value equal) {
+  return elementwise(Op::TangentOf, {x, equal});
+}
 inline Value is_nan(Value x) { return ~equal(x, x); }
 inline Value sign(Value x) { return cast(x > 0, x.dtype()) - cast(x < 0, x.dtype()); }
 inline Value trunc(Value x) { return where(x < 0, -floor(-x), floor(x)); }

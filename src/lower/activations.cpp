@@ -35,15 +35,22 @@ Value hardswish(const Arguments& c) {
 
 Value leaky(Value x, Value slope) { return where(x > 0, x, x * slope); }
 
+/// At zero, PyTorch's forward rule takes the other side.
+Value learned_leak(Value x, Value slope) {
+  return with_tangent_of(leaky(x, slope), where(x >= 0, x, x * slope));
+}
+
 Value prelu(const Arguments& c) {
   const Value x = c["self"];
   const Value weight = c["weight"];
-  return leaky(x, weight.elements() == 1 ? reshape(weight, {}) : per_channel(weight, x.rank()));
+  return learned_leak(x,
+                      weight.elements() == 1 ? reshape(weight, {}) : per_channel(weight, x.rank()));
 }
 
 Value elu(Value x, Operand alpha, Operand scale, Operand input_scale) {
-  const Value is_curved = x <= 0;
-  return where(is_curved, expm1(where(is_curved, x, 0) * input_scale) * alpha, x) * scale;
+  // At zero, PyTorch gives it the slope of the curve, but no second derivative.
+  const Value curve = expm1(where(x < 0, x, 0) * input_scale);
+  return where(x <= 0, where(x < 0, curve, x * input_scale) * alpha, x) * scale;
 }
 
 Value softplus(Value x, Operand beta, Operand threshold) {
@@ -93,7 +100,7 @@ Rules activation_rules() {
       {"relu6", [](C c) { return hardtanh(c["self"], 0, 6); }},
       {"leaky_relu", [](C c) { return leaky(c["self"], c["negative_slope"]); }},
       {"prelu", prelu},
-      {"_prelu_kernel", [](C c) { return leaky(c["self"], c["weight"]); }},
+      {"_prelu_kernel", [](C c) { return learned_leak(c["self"], c["weight"]); }},
       {"threshold", threshold},
       {"hardtanh", [](C c) { return hardtanh(c["self"], c["min_val"], c["max_val"]); }},
       {"hardsigmoid", hardsigmoid},

@@ -144,7 +144,12 @@ Value extreme_number(const Arguments& c) {
   const Value a = c["self"];
   const Value b = c["other"];
   const Value winner = where((Largest ? a >= b : a <= b) | is_nan(b), a, b);
-  return c.splits_ties() ? where(equal(a, b), maximum(a, b), winner) : winner;
+  if (c.splits_ties()) {
+    return where(equal(a, b), maximum(a, b), winner);
+  }
+  // PyTorch's forward rule for fmax gives a tie to the second.
+  return Largest && is_float(a.dtype()) ? with_tangent_of(winner, where(equal(a, b), b, winner))
+                                        : winner;
 }
 
 /// Where ties are split, a tensor shares the gradient with a value on it, and a number takes all.
@@ -152,8 +157,16 @@ Value clamp_between(const Arguments& c) {
   const Value x = c["self"];
   const Value low = c["min"];
   const Value high = c["max"];
-  if (!c.splits_ties() || !is_float(x.dtype())) {
+  if (!is_float(x.dtype())) {
     return clamp(x, low, high);
+  }
+  if (!c.splits_ties()) {
+    // With one tensor for a bound, PyTorch's forward rule for `clamp` gives a tie to that.
+    const Value clamped = clamp(x, low, high);
+    const Value bound = low ? low : high;
+    const bool has_one_tensor = !(low && high) && (c.is_tensor("min") || c.is_tensor("max"));
+    const bool differs = has_one_tensor && (c.op() == "clamp" || c.op() == "clip");
+    return differs ? with_tangent_of(clamped, where(equal(x, bound), bound, clamped)) : clamped;
   }
   if (!c.is_tensor("min") && !c.is_tensor("max")) {
     const Value clamped = clamp(x, low, high);

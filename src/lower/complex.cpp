@@ -26,8 +26,8 @@ Value direction(const Arguments& c) {
 /// and turned round below it.
 Value from_polar(const Arguments& c) {
   const Value radius = c.tensor("abs");
-  return polar(where(radius > 0, radius, detach(radius) + (abs(radius) - detach(abs(radius)))),
-               c.tensor("angle"));
+  const Value turned = detach(radius) + (abs(radius) - detach(abs(radius)));
+  return polar(where(radius > 0, radius, with_tangent_of(turned, radius)), c.tensor("angle"));
 }
 
 Value whole_power(const Arguments& c) {

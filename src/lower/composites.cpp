@@ -40,7 +40,7 @@ Value relu(Value x) { return where(x <= 0, 0, x); }
 Value clamp(Value x, Value low, Value high) {
   if (low && high && low.op() != Op::Constant) {
     // PyTorch gives no gradient to a lower bound that meets the upper one.
-    low = where(equal(low, high), detach(low), low);
+    low = where(equal(low, high), with_tangent_of(detach(low), low), low);
   }
   if (low) {
     x = where(or_undefined(x < low, low), low, x);
@@ -48,8 +48,8 @@ Value clamp(Value x, Value low, Value high) {
   return high ? where(or_undefined(x > high, high), high, x) : x;
 }
 
-// At zero, `minimum` passes half of the gradient and `abs` none, which is the true slope.
-Value log_sigmoid(Value x) { return minimum(x, 0) - log1p(exp(-abs(x))); }
+// Each side is smooth up to zero, where `minimum` and `abs` would lose the second derivative.
+Value log_sigmoid(Value x) { return where(x < 0, x, 0) - log1p(exp(where(x < 0, x, -x))); }
 
 Value norm_root(Value x) {
   const Value is_zero = equal(x, 0);
@@ -64,8 +64,12 @@ Value hypot(Value a, Value b) {
 }
 
 Value logaddexp(Value a, Value b) {
-  const Value gap = where(equal(a, b), 0, abs(a - b));  // equal infinities have no difference
-  return maximum(a, b) + log1p(exp(-gap));
+  // As in `log_sigmoid`, a tie goes to one side. Equal infinities have no difference.
+  const Value is_ordered = a < b;
+  const Value smooth = where(is_ordered, b, a);
+  const Value is_infinite = equal(a, b) & equal(abs(a), kInfinity);
+  const Value gap = where(is_infinite, 0, where(is_ordered, a, b) - smooth);
+  return where(is_infinite, maximum(a, b), smooth) + log1p(exp(gap));
 }
 
 Value plus(Value x, Value bias) { return bias ? x + bias : x; }

@@ -113,8 +113,20 @@ Value facing(const Arguments& c, Value matrices) {
 
 Values cholesky_factor(const Arguments& c) {
   const Value a = square(c, "self");
-  const Value factor = cholesky(batched(facing(c, a)));
-  return {facing(c, reshape(factor, a.shape())), status(factor, batch_of(a))};
+  const Value matrices = batched(facing(c, a));
+  const Value factor = cholesky(matrices);
+  // PyTorch's forward rule takes a tangent as it is, where its gradient is made symmetric.
+  const Value uneven = with_gradient(factor, {matrices}, [&](Value gradient) {
+    const Value upper = transpose(factor);
+    const Value whole = matmul(upper, gradient);
+    const Value offsets = diagonal_offsets(whole);
+    const Value lower = where(offsets < 0, whole, where(offsets > 0, 0, whole * 0.5));
+    const Value half = substitute(upper, lower, Triangle::Upper);
+    const Value turned = substitute(upper, transpose(half), Triangle::Upper);
+    return Values{c.flag("upper") ? turned : transpose(turned)};
+  });
+  return {facing(c, reshape(with_tangent_of(factor, uneven), a.shape())),
+          status(factor, batch_of(a))};
 }
 
 Value solve_factored(Value lower, Value sides) {
@@ -124,10 +136,11 @@ Value solve_factored(Value lower, Value sides) {
 }
 
 /// PyTorch gives a gradient to the whole factor, though it reads only one triangle.
-Value solve_with_cholesky(Value lower, Value sides) {
+Value solve_with_cholesky(Value lower, Value sides, bool is_in_gradient = false) {
   const Value solution = solve_factored(lower, sides);
   return with_gradient(solution, {lower, sides}, [&](Value gradient) {
-    const Value of_sides = solve_factored(lower, gradient);
+    const Value of_sides = is_in_gradient ? solve_factored(lower, gradient)
+                                          : solve_with_cholesky(lower, gradient, true);
     const Value half = sum_to(product(of_sides, transpose(solution)), lower.shape());
     return Values{-product(half + transpose(half), lower), sum_to(of_sides, sides.shape())};
   });

@@ -1,6 +1,7 @@
 // Loss functions.
 
 #include "lower/composites.h"
+#include "lower/own_gradient.h"
 #include "lower/rules.h"
 
 namespace loopfuse {
@@ -39,17 +40,20 @@ Value smooth_error(const Arguments& c) {
   return where(is_sharp, absolute_error(c), huber(error(c), beta) / beta);
 }
 
-/// PyTorch bounds the loss and its slope separately, so the slope is attached by a term that is
-/// always zero.
+/// PyTorch bounds the loss and its slope separately.
 Value binary_cross_entropy(const Arguments& c) {
   constexpr double kLowestLog = -100;
   constexpr double kLowestVariance = 1e-12F;
-  const Value p = detach(c["self"]);
+  const Value p = c["self"];
   const Value target = c["target"];
-  const Value loss =
-      (target - 1) * maximum(log1p(-p), kLowestLog) - target * maximum(log(p), kLowestLog);
-  const Value slope = (p - detach(target)) / maximum((1 - p) * p, kLowestVariance);
-  return times(loss + (c["self"] - p) * slope, c["weight"]);
+  const Value of_no = maximum(log1p(-p), kLowestLog);
+  const Value of_yes = maximum(log(p), kLowestLog);
+  const auto rule = [&](Value gradient) {
+    const Value slope = (p - target) / maximum((1 - p) * p, kLowestVariance);
+    return Values{gradient * slope, gradient * (of_no - of_yes)};
+  };
+  const Value loss = with_gradient((target - 1) * of_no - target * of_yes, {p, target}, rule);
+  return times(loss, c["weight"]);
 }
 
 Value cross_entropy_of_logits(const Arguments& c) {

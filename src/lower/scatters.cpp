@@ -25,17 +25,22 @@ struct Placing {
   int axis;
 };
 
-/// Equal extremes share the gradient. PyTorch counts the base among them even if it is left out.
+/// Equal extremes share the gradient. PyTorch counts the base among them even if it is left out,
+/// but not in forward mode.
 Value placed_extreme(const Placing& p, Value is_kept, bool is_largest) {
   const auto ordered = [&](Value x) { return is_largest ? x : -x; };
   const Value best = p.combined(ordered(p.values), Combine::Max);
   const Value result = ordered(where(is_kept, maximum(ordered(p.base), best), best));
-  return with_gradient(result, {p.base, p.values}, [&](Value gradient) {
-    const Value base_wins = cast(equal(p.base, result), result.dtype());
-    const Value wins = cast(equal(p.values, p.at_destination(result)), result.dtype());
-    const Value share = gradient / (base_wins + p.count(wins));
-    return Values{where(is_kept, base_wins * share, 0), wins * p.at_destination(share)};
-  });
+  const auto shared_with = [&](Value is_counted) {
+    return with_gradient(result, {p.base, p.values}, [&](Value gradient) {
+      const Value base_wins = cast(is_counted, result.dtype());
+      const Value wins = cast(equal(p.values, p.at_destination(result)), result.dtype());
+      const Value share = gradient / (base_wins + p.count(wins));
+      return Values{where(is_kept, base_wins * share, 0), wins * p.at_destination(share)};
+    });
+  };
+  const Value is_level = equal(p.base, result);
+  return with_tangent_of(shared_with(is_level), shared_with(is_level & is_kept));
 }
 
 /// The gradient of a factor is the product of the others, which needs care where one is zero.

@@ -89,6 +89,24 @@ Value trigamma(Value x) {
   return where(is_reflected, pi * pi / (sine * sine) - total, total);
 }
 
+Value tetragamma(Value x) {
+  const GammaArgument a(x);
+  Value passed = full_like(x, 0);
+  for (int i = 0; i < kAsymptoticFrom; ++i) {
+    passed = passed + 2 / ((a.positive + i) * (a.positive + i) * (a.positive + i));
+  }
+  const Value small = 1 / (a.large * a.large);
+  const Value series = polynomial(small, {1. / 2, -1. / 6, 1. / 6, -3. / 10, 5. / 6, -691. / 210});
+  const Value direct = -small * (1 + 1 / a.large + small * series) - where(a.is_raised, passed, 0);
+  const Value sine = sin(reduced_angle(x));
+  const Value turn = 2 * pi * pi * pi * cos(reduced_angle(x)) / (sine * sine * sine);
+  return where(a.is_reflected, direct - turn, direct);
+}
+
+// Each slope has one of its own, since the derivative of a series is not what PyTorch computes.
+Value digamma_slope(Value x) { return with_slope(trigamma(x), x, tetragamma(x)); }
+Value log_gamma_slope(Value x) { return with_slope(digamma(x), x, digamma_slope(x)); }
+
 /// Winitzki's approximation, good to 0.2%, and two steps of Halley's method.
 Value inverse_erf(Value y) {
   constexpr double kShape = 0.147;
@@ -126,15 +144,15 @@ template <Value (*Function)(Value), Value (*Slope)(Value)>
 Value widened(const Arguments& c) {
   const Value x = c["self"];
   const Value wide = cast(x, DType::Float64);
-  return with_slope(cast(Function(wide), x.dtype()), x, cast(Slope(wide), x.dtype()));
+  return cast(with_slope(Function(wide), wide, Slope(wide)), x.dtype());
 }
 
 }  // namespace
 
 Rules special_rules() {
   return {
-      {"lgamma special_gammaln", widened<log_gamma, digamma>},
-      {"digamma special_digamma special_psi", widened<digamma, trigamma>},
+      {"lgamma special_gammaln", widened<log_gamma, log_gamma_slope>},
+      {"digamma special_digamma special_psi", widened<digamma, digamma_slope>},
       {"erfinv special_erfinv", widened<inverse_erf, inverse_erf_slope>},
       {"special_log_ndtr", widened<log_normal_tail, log_normal_tail_slope>},
   };

@@ -70,8 +70,9 @@ Loop shape_products(const Loop& loop) {
              return !recurrent[part] && loop.graph[part].shape.back() >= kVectorElements;
            });
   };
+  const NodeSet is_term = terms_of_totals(loop);  // those are stacked over steps and rows
   return remove_dead_nodes(rewrite(loop, [&](Graph& graph, Node& node, Id id) {
-    if (node.op != Op::Matmul || node.level == Level::Shared) {
+    if (node.op != Op::Matmul || node.level == Level::Shared || is_term[id]) {
       return Value();
     }
     const Value a(graph, node.operands[0]);

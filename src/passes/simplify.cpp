@@ -24,7 +24,7 @@ Value slice_of_part(Value joined, const Node& node) {
 
 Loop simplify(const Loop& loop) {
   return remove_dead_nodes(rewrite(loop, [](Graph& graph, Node& node, Id) {
-    if (node.op == Op::Detach || node.op == Op::Custom) {
+    if (node.op == Op::Detach || node.op == Op::TangentOf || node.op == Op::Custom) {
       return Value(graph, node.operands[0]);
     }
     if (node.op == Op::LuSolve) {

@@ -16,7 +16,9 @@ class AxisTracer {
         rows_(rows),
         axes_(graph_.size(), kNoRowAxis),
         users_(graph_.size()),
-        twins_(graph_.size()) {
+        twins_(graph_.size()),
+        is_term_(terms_of_totals(loop)),
+        adds_rows_(graph_.size()) {
     for (Id id = 0; id < graph_.size(); ++id) {
       const Node& node = graph_[id];
       if (node.op == Op::Custom) {
@@ -56,16 +58,54 @@ class AxisTracer {
       }
       for (const auto& [user, position] : users_[id]) {
         const Node& result = graph_[user];
-        assign(user, info(result.op).rows->axis_of_result(question(result, position, id)));
+        const int axis = info(result.op).rows->axis_of_result(question(result, position, id));
+        if (axis == kMixesRows && may_add_rows(user)) {
+          add_rows(user, position);
+        } else {
+          assign(user, axis);
+        }
       }
       for (int i = 0; node.op != Op::Custom && i < count_of(node.operands); ++i) {
         assign(node.operands[i], rule.axis_of_operand(question(node, i, id)));
       }
     }
-    return consistent_ ? std::optional(std::move(axes_)) : std::nullopt;
+    return consistent_ && totals_hold() ? std::optional(std::move(axes_)) : std::nullopt;
   }
 
  private:
+  /// A Total adds up the rows anyway, so each may give its own share of a term that sums them.
+  [[nodiscard]] bool may_add_rows(Id id) const {
+    const Node& node = graph_[id];
+    const bool is_sum = node.op == Op::Matmul || node.op == Op::Sum ||
+                        (node.op == Op::Scatter && combine_of(node) == Combine::Add);
+    return is_term_[id] && is_sum;
+  }
+
+  void add_rows(Id id, int position) {
+    const Node& node = graph_[id];
+    adds_rows_[id] = true;
+    if (node.op == Op::Matmul) {
+      assign(node.operands[1 - position], node.rank() - 2 + position);
+    } else if (node.op == Op::Scatter) {
+      assign(node.operands[1 - position], node.axis());
+    }
+  }
+
+  /// Whether no Total counts a term once for each row. One that counts flags may.
+  [[nodiscard]] bool totals_hold() const {
+    for (Id id = 0; id < graph_.size(); ++id) {
+      const auto holds = [&](Id term) {
+        const Node& node = graph_[term];
+        const bool is_flag = node.op == Op::Cast && graph_[node.operands[0]].dtype == DType::Bool;
+        return adds_rows_[term] == (axes_[id] == kNoRowAxis) || (is_flag && node.rank() == 0);
+      };
+      if (graph_[id].op == Op::Total && !std::ranges::all_of(graph_[id].operands, holds)) {
+        return false;
+      }
+    }
+    return true;
+  }
+
   void tie(Id a, Id b) {
     twins_[a].push_back(b);
     twins_[b].push_back(a);
@@ -93,6 +133,8 @@ class AxisTracer {
   std::vector<int> axes_;
   std::vector<std::vector<std::pair<Id, int>>> users_;
   std::vector<std::vector<Id>> twins_;
+  NodeSet is_term_;
+  NodeSet adds_rows_;
   std::vector<Id> pending_;
   bool consistent_ = true;
 };
@@ -128,11 +170,12 @@ bool worth_splitting(const Loop& loop, const std::vector<int>& axes, int64_t row
   constexpr int64_t kNarrowestRow = 2;  // a single number per row would waste every vector
   int64_t widest_row = 0;
   int64_t widest_repeated = 0;
+  const NodeSet is_term = terms_of_totals(loop);
   for (Id id = 0; id < loop.graph.size(); ++id) {
     const Node& node = loop.graph[id];
     if (node.level == Level::Step && axes[id] != kNoRowAxis) {
       widest_row = std::max(widest_row, node.elements() / rows);
-    } else if (node.level == Level::Step) {
+    } else if (node.level == Level::Step && !is_term[id]) {
       if (active[id]) {
         return false;
       }
@@ -140,7 +183,8 @@ bool worth_splitting(const Loop& loop, const std::vector<int>& axes, int64_t row
     }
   }
   const bool repeats_gradient = std::ranges::any_of(loop.outputs, [&](const Port& port) {
-    return axes[port.node] == kNoRowAxis && active[port.node];
+    return axes[port.node] == kNoRowAxis && active[port.node] &&
+           loop.graph[port.node].op != Op::Total;
   });
   return !has_host_calls_per_step(loop) && widest_row >= kNarrowestRow &&
          widest_repeated <= widest_row && !repeats_gradient;
@@ -156,7 +200,8 @@ Loop one_row(Loop loop, const std::vector<int>& axes, int64_t rows) {
   return rewrite(loop, [&](Graph&, Node& node, Id id) {
     if (axes[id] != kNoRowAxis) {
       node.shape[axes[id]] /= rows;
-      node.level = node.op == Op::Input ? std::max(node.level, Level::Row) : node.level;
+      const bool has_own_level = node.op == Op::Input || node.op == Op::Total;
+      node.level = has_own_level ? std::max(node.level, Level::Row) : node.level;
     }
     if (node.op == Op::Constant) {
       node.attributes.clear();

@@ -38,6 +38,13 @@ class StopSignal {
   std::atomic<bool> is_stopped_ = false;
 };
 
+void reverse_time(std::vector<Layout>& layouts, int64_t steps) {
+  for (Layout& layout : layouts) {
+    layout.data = layout.at(steps - 1, 0);
+    layout.step = -layout.step;
+  }
+}
+
 Ports ports_of(const Program& program, const Kernel& kernel, const Buffers& inputs,
                const Buffers& outputs, int64_t steps, const Resizer& resize) {
   const Loop& loop = kernel.schedule().loop;
@@ -47,6 +54,10 @@ Ports ports_of(const Program& program, const Kernel& kernel, const Buffers& inpu
     if (output.step >= output.row) {
       program.backend().will_fill(output.data, output.step * steps);
     }
+  }
+  if (program.prepared().loop.runs_backwards) {
+    reverse_time(ports.inputs, steps);
+    reverse_time(ports.outputs, steps);
   }
   return ports;
 }

@@ -70,12 +70,8 @@ Program::Program(const Backend& backend, const Loop& lowered, const PortSet& wan
       forward_(make_kernel(backend, forward_loop(prepared_))),
       has_checkpoints_(!prepared_.tape.empty() &&
                        (low_memory || (!backend.is_gpu() &&
-                                       prefers_recomputing(prepared_, forward_->footprint())))) {
-  const NodeSet active = influenced_by(prepared_.loop, wanted);
-  for (const Port& port : prepared_.loop.outputs) {
-    differentiable_.push_back(active[port.node]);
-  }
-}
+                                       prefers_recomputing(prepared_, forward_->footprint())))),
+      differentiable_(differentiable_outputs(prepared_.loop, wanted)) {}
 
 const Program::Gradient& Program::gradient(const Given& given) const {
   const std::scoped_lock lock(mutex_);

@@ -330,6 +330,9 @@ class JobLister {
     schedule_.host_calls[call.number] = call;
     job.writes.push_back(give_home(id).slot);
     job.phase = std::min(job.phase, phases_[id]);
+    if (is_new) {
+      wait_for_conditions(job, id);
+    }
   }
 
   /// Constants live in registers, until something other than arithmetic needs their address.
@@ -377,10 +380,16 @@ class JobLister {
                      .work = call,
                      .reads = {product.a.array, product.b.array},
                      .writes = {product.c.array}});
-    // So that it runs after the conditions which may spare it; see skipping.h.
+    if (!packs) {
+      wait_for_conditions(jobs_.back(), id);
+    }
+  }
+
+  /// Has the job of that node run after the conditions which may spare it; see skipping.h.
+  void wait_for_conditions(Job& job, Id id) const {
     for (const auto& [flag, holds] : sides_[id]) {
-      if (!packs && flag < id && phases_[flag] <= phase && accesses_[flag].slot >= 0) {
-        jobs_.back().reads.push_back(accesses_[flag].slot);
+      if (flag < id && phases_[flag] <= job.phase && accesses_[flag].slot >= 0) {
+        job.reads.push_back(accesses_[flag].slot);
       }
     }
   }

@@ -65,6 +65,18 @@ def test_a_long_sequence_inside_an_argument_fuses_at_once(wrap):
         compiled(wrap(randn(40, 3)))
 
 
+@pytest.mark.parametrize(
+    "extra", [torch.device("cpu"), SimpleNamespace(rate=0.5), list(range(40)), object()]
+)
+def test_other_arguments_and_new_sizes_do_not_keep_a_call_from_the_original(extra):
+    def model(xs, extra):
+        return xs + is_rewritten()
+
+    compiled = loopfuse.compile(model)
+    results = [compiled(torch.zeros(600 + call), extra)[0] for call in range(WARM)]
+    assert (results[0], results[-1]) == (1, 0)
+
+
 def test_a_loop_that_an_attribute_has_lengthened_is_found():
     model, xs = Repeats(1), randn(2, 3)
     compiled = loopfuse.compile(model)

@@ -11,6 +11,7 @@ import contextlib
 import dataclasses
 import linecache
 import os
+import random
 import warnings
 from unittest import mock
 
@@ -21,6 +22,7 @@ import loopfuse
 from fuzz_cases import generate
 from fuzz_expressions import SCOPE
 from oracle import assert_same, fallbacks, outcome
+from transforms import TRANSFORMS
 
 # Besides an empty tensor, the only causes for which a case may run in PyTorch.
 KNOWN_LIMITS = ["in place while the state changes its layout"]
@@ -116,6 +118,33 @@ def compiled_outcomes(case, run, args, strict=True):
         return compiled_outcomes(case, run, args, strict=False)
 
 
+def check_transform(case, run, args):
+    """Under one that the seed picks. Not strict, since many steps do not fuse under all of them."""
+    flat, structure = pytree.tree_flatten(args)
+    chosen = [i for i, tensor in enumerate(flat) if tensor.requires_grad and tensor.numel() > 0]
+    transform = random.Random(case.seed).choice(list(TRANSFORMS.values()))
+
+    def transformed(loop):
+        def function(*tensors):
+            leaves = dict(enumerate(flat)) | dict(zip(chosen, tensors, strict=True))
+            _, in_loss = loop(*pytree.tree_unflatten(leaves.values(), structure))
+            return tuple(filter(torch.is_floating_point, pytree.tree_leaves(in_loss)))
+
+        torch.manual_seed(0)
+        return pytree.tree_leaves(transform(function, tuple(flat[i].detach() for i in chosen)))
+
+    try:
+        expected = transformed(run)
+    except Exception:  # eager has no such derivative
+        return
+    with settings_of(case), fallbacks():
+        found = transformed(loopfuse.compile(run, memory=case.memory))
+    if all(tensor.isfinite().all() for tensor in expected):
+        scale = max(1, *map(largest, expected), 0)
+        message = lambda text: f"under {transform.__name__}: {text}"  # noqa: E731
+        torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-9 * scale, msg=message)
+
+
 def failure(case, args):
     """What goes wrong with the case, or None."""
     run, given = define(case), converted(args, case.dtype)
@@ -132,6 +161,8 @@ def failure(case, args):
         else:
             assert_as_accurate(*compared)
         assert_same_bits(first, second)
+        if case.dtype == torch.float64:
+            check_transform(case, run, given)
     except Exception as error:
         return error
     return None

@@ -15,7 +15,8 @@ concept NeedsNoRows = requires {
       .arity = 1,
       .recompute = Recompute::Costly,
       .check = checks::reduction,
-      .vjp = kNoDerivative};
+      .vjp = kNoDerivative,
+      .jvp = Tangent::None};
 };
 
 template <class Row>
@@ -26,7 +27,8 @@ concept NeedsNoCost = requires {
       .arity = 1,
       .rows = rows::kMixesAll,
       .check = checks::reduction,
-      .vjp = kNoDerivative};
+      .vjp = kNoDerivative,
+      .jvp = Tangent::None};
 };
 
 template <class Row>
@@ -37,7 +39,8 @@ concept NeedsNoCheck = requires {
       .arity = 1,
       .rows = rows::kMixesAll,
       .recompute = Recompute::Costly,
-      .vjp = kNoDerivative};
+      .vjp = kNoDerivative,
+      .jvp = Tangent::None};
 };
 
 template <class Row>
@@ -48,7 +51,20 @@ concept NeedsNoDerivative = requires {
       .arity = 1,
       .rows = rows::kMixesAll,
       .recompute = Recompute::Costly,
-      .check = checks::reduction};
+      .check = checks::reduction,
+      .jvp = Tangent::None};
+};
+
+template <class Row>
+concept NeedsNoTangent = requires {
+  Row{.op = Op::Sum,
+      .name = "",
+      .kind = OpKind::Structured,
+      .arity = 1,
+      .rows = rows::kMixesAll,
+      .recompute = Recompute::Costly,
+      .check = checks::reduction,
+      .vjp = kNoDerivative};
 };
 
 template <class Row>
@@ -60,7 +76,8 @@ concept TakesAll = requires {
       .rows = rows::kMixesAll,
       .recompute = Recompute::Costly,
       .check = checks::reduction,
-      .vjp = kNoDerivative};
+      .vjp = kNoDerivative,
+      .jvp = Tangent::None};
 };
 
 TEST_CASE("a row of the op table compiles only if it is complete") {
@@ -69,6 +86,7 @@ TEST_CASE("a row of the op table compiles only if it is complete") {
   CHECK_FALSE(NeedsNoCost<OpInfo>);
   CHECK_FALSE(NeedsNoCheck<OpInfo>);
   CHECK_FALSE(NeedsNoDerivative<OpInfo>);
+  CHECK_FALSE(NeedsNoTangent<OpInfo>);
 }
 
 }  // namespace

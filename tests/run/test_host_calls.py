@@ -5,7 +5,16 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import loopfuse
-from oracle import assert_fuses, assert_same, assert_same_use, fallbacks, fate_when_right, randn
+from oracle import (
+    assert_fuses,
+    assert_same,
+    assert_same_use,
+    fallbacks,
+    fate_when_right,
+    fusing,
+    outcome,
+    randn,
+)
 from step_cases import BATCH, WIDTH, Around, host_calls, sequence
 
 
@@ -144,7 +153,31 @@ def in_inference_mode(model):
     "use", [twice, second_derivative, checkpointed, transformed, in_inference_mode]
 )
 def test_uses(use):
-    assert_same_use(Around(by_singular_values), use)
+    with fallbacks() as messages:
+        assert_same_use(Around(by_singular_values), use)
+    assert len(messages) == (use in (second_derivative, transformed))
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+@pytest.mark.parametrize("by_value", [False, True])
+def test_one_in_a_branch_is_made_only_at_the_steps_that_take_it(by_value, has_gradients):
+    def loop(xs):
+        h = xs[0]
+        for t, x in enumerate(xs):
+            h = torch.tanh(h + x)
+            if x[0, 0] > 5 if by_value else t % 5 == 3:
+                h = h / torch.linalg.svdvals(h)[0]
+        return h
+
+    xs = randn(40, BATCH, WIDTH, grad=False)
+    xs[3::5, 0, 0] = 9
+    compiled = loopfuse.compile(loop, strict=True)
+    with torch.set_grad_enabled(has_gradients):
+        for _ in range(2):
+            assert_same(outcome(compiled, [xs.requires_grad_()]), outcome(loop, [xs]))
+        with fusing(40), torch.profiler.profile() as profiler:
+            outcome(compiled, [xs])
+    assert sum(event.name == "aten::_linalg_svd" for event in profiler.events()) == 8
 
 
 def test_an_error_comes_from_the_users_line():

@@ -99,13 +99,15 @@ def test_a_second_derivative_does_not_draw_again():
         return torch.autograd.grad(slope.square().sum(), h), torch.rand(2)
 
     draw = lambda h, t: h * torch.poisson(positive(h)) + torch.randn_like(h)  # noqa: E731
-    assert_same_use(noisy(draw), use)
+    with pytest.warns(loopfuse.FallbackWarning, match="this derivative runs in PyTorch"):
+        assert_same_use(noisy(draw), use)
 
 
 def test_a_second_derivative_of_a_gamma_sample_raises_as_in_eager():
     xs, h = randn(12, 3, 5), randn(3, 5)
     states = loopfuse.compile(noisy(DRAWS["gamma"]), strict=True)(xs, h)
-    (slope,) = torch.autograd.grad(sum(states).sum(), xs, create_graph=True)
+    with pytest.warns(loopfuse.FallbackWarning, match="this derivative runs in PyTorch"):
+        (slope,) = torch.autograd.grad(sum(states).sum(), xs, create_graph=True)
     with pytest.raises(RuntimeError, match="_standard_gamma_grad"):
         slope.sum().backward()
 
@@ -126,7 +128,8 @@ def test_under_a_transform_and_a_checkpoint():
         last = checkpoint(lambda xs: loop(xs, h)[-1], xs, use_reentrant=False)
         return by_transform, torch.autograd.grad(last.sum(), xs), torch.rand(2)
 
-    assert_same_use(noisy(DRAWS["gamma"]), use)
+    with pytest.warns(loopfuse.FallbackWarning, match="this derivative runs in PyTorch"):
+        assert_same_use(noisy(DRAWS["gamma"]), use)
 
 
 @pytest.mark.parametrize("budget", [20, 130, 10_000])

@@ -423,6 +423,21 @@ def fused_scan(step, carry, xs):
     return loopfuse.scan(step, carry, xs, strict=True)
 
 
+def around(scan, function):
+    """A loop with the case on its recurrence, as a function of a state, inputs and a weight."""
+
+    def loop(initial, xs, w):
+        def step(h, x):
+            results = tuple(function(h + x, w))
+            # Every result feeds the carry, so that none can be left to PyTorch.
+            feedback = sum(y.to(h.dtype).mean() for y in results)
+            return torch.tanh(h + x + torch.atan(feedback)), results
+
+        return scan(step, initial, xs)
+
+    return loop
+
+
 def values_and_gradients(scan, function):
     generator = torch.Generator(torch.get_default_device()).manual_seed(0)
 
@@ -430,15 +445,7 @@ def values_and_gradients(scan, function):
         return torch.randn(shape, dtype=torch.float64, generator=generator)
 
     leaves = draw(BATCH, WIDTH), draw(STEPS, BATCH, WIDTH), draw(WIDTH, WIDTH)
-    initial, xs, w = (leaf.requires_grad_() for leaf in leaves)
-
-    def step(h, x):
-        results = tuple(function(h + x, w))
-        # Every result feeds the carry, so that none can be left to PyTorch.
-        feedback = sum(y.to(h.dtype).mean() for y in results)
-        return torch.tanh(h + x + torch.atan(feedback)), results
-
-    final, ys = scan(step, initial, xs)
+    final, ys = around(scan, function)(*(leaf.requires_grad_() for leaf in leaves))
     loss = sum((y * draw(*y.shape)).sum() for y in (final, *ys) if y.is_floating_point())
     return final, ys, torch.autograd.grad(loss, leaves, materialize_grads=True)
 

@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 
 import loopfuse
 from small_models import line_of
+from transforms import TRANSFORMS
 
 STEPS = 4
 NATIVE, HOST_CALL, REFUSED, WRONG = "native", "host call", "refused", "WRONG"
@@ -101,6 +102,22 @@ def outcome(run, calls):
     return results, torch.autograd.grad(loss, leaves, materialize_grads=True)
 
 
+def transformed_outcome(transform, run, calls):
+    """As `outcome`, with what the transform gives in the place of the gradients."""
+    flat, structure = pytree.tree_flatten(calls)
+    chosen = [i for i, leaf in enumerate(flat) if is_float(leaf) and leaf.requires_grad]
+    scales = torch.linspace(1, 0.98, STEPS, dtype=torch.float64)
+
+    def function(state, *tensors):
+        leaves = dict(enumerate(flat)) | dict(zip(chosen, tensors, strict=True))
+        results = run(pytree.tree_unflatten(leaves.values(), structure), state, scales)
+        return tuple(filter(is_float, pytree.tree_leaves(results)))
+
+    torch.manual_seed(0)
+    xs = torch.zeros((), dtype=torch.float64), *(flat[i].detach() for i in chosen)
+    return [], pytree.tree_leaves(TRANSFORMS[transform](function, xs))
+
+
 def suits_eager(call):
     try:
         results, gradients = outcome(recurrence, [call])
@@ -152,11 +169,21 @@ def difference(got, wanted):
     return ""
 
 
+def difference_for(transform, compiled, calls):
+    if transform is None:
+        return difference(outcome(compiled, calls), outcome(recurrence, calls))
+    try:
+        wanted = transformed_outcome(transform, recurrence, calls)
+    except Exception:  # eager has no such derivative
+        return ""
+    return difference(transformed_outcome(transform, loopfuse.compile(recurrence), calls), wanted)
+
+
 def cause_in(message):
     return message.partition("Cause: ")[2].partition("\n")[0]
 
 
-def judge(calls):
+def judge(calls, transform):
     compiled = loopfuse.compile(recurrence, strict=True)
     start = torch.zeros((), dtype=torch.float64, requires_grad=True)
     scales = torch.ones(STEPS, dtype=torch.float64)
@@ -167,25 +194,25 @@ def judge(calls):
     report = next(each for each in reports if each.line == line_of(recurrence, "in scales:"))
     if not report.fused:
         return REFUSED, cause_in(report.reason)
-    if wrong := difference(outcome(compiled, calls), outcome(recurrence, calls)):
+    if wrong := difference_for(transform, compiled, calls):
         return WRONG, wrong
     tied = [pytree.tree_map(with_ties, call) for call in calls]
     tied = [new if suits_eager(new) else old for new, old in zip(tied, calls, strict=True)]
     # Not strict: rounding may leave a matrix all but singular, which is PyTorch's to judge.
-    if wrong := difference(outcome(loopfuse.compile(recurrence), tied), outcome(recurrence, tied)):
+    if wrong := difference_for(transform, loopfuse.compile(recurrence), tied):
         return WRONG, f"at ties, {wrong}"
     hosted = dict.fromkeys(call.split()[0] for call in report.host_calls)
     return (HOST_CALL if hosted else NATIVE), ", ".join(hosted)
 
 
-def check_op(name, samples=4):
+def check_op(name, samples=4, transform=None):
     """The verdict, and what explains it."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         if not (calls := chosen_calls(differentiable_ops()[name], samples)):
             return REFUSED, "no sample runs on a recurrence in eager"
         try:
-            return judge(calls)
+            return judge(calls, transform)
         except Exception as error:
             return WRONG, f"it raises {error!r}"
 
@@ -194,6 +221,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="of ops; by default, all")
     parser.add_argument("--samples", type=int, default=4, help="for each op, at most")
+    parser.add_argument("--transform", choices=TRANSFORMS, help="in the place of a gradient")
     parser.add_argument("--workers", type=int, default=2)
     options = parser.parse_args()
     if unknown := set(options.names) - differentiable_ops().keys():
@@ -201,7 +229,8 @@ def main():
     names, counts = options.names or list(differentiable_ops()), collections.Counter()
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(options.workers, context, torch.set_num_threads, (1,)) as pool:
-        verdicts = pool.map(functools.partial(check_op, samples=options.samples), names)
+        check = functools.partial(check_op, samples=options.samples, transform=options.transform)
+        verdicts = pool.map(check, names)
         for name, (verdict, why) in zip(names, verdicts, strict=True):
             counts[verdict] += 1
             print(f"{name:45} {verdict:10} {why}".rstrip(), flush=True)

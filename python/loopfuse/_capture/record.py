@@ -18,6 +18,7 @@ from loopfuse._capture.planning.draft import Draft
 from loopfuse._capture.planning.planner import make_plan
 from loopfuse._capture.planning.refused import refused_plan
 from loopfuse._capture.planning.sized_plan import agree, integers_of
+from loopfuse._capture.planning.transformed import require_transformable
 from loopfuse._capture.tracing.axes import differs
 from loopfuse._capture.tracing.function_filter import FunctionFilter
 from loopfuse._capture.tracing.hints import Hints, RecordAgain
@@ -198,6 +199,7 @@ def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
         draft = Draft(interpreter, scope, offer.steps)
         plan = make_plan(draft)
         _require_known_first_step(plan, site.loop)
+        require_transformable(plan, recorder)
         return plan, world
     except (Refusal, Exception) as error:
         refusal = _refusal_for(error, is_step_over=draft is not None)

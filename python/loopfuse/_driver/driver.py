@@ -9,6 +9,7 @@ from loopfuse._capture.record import TOO_DEEP, Offer
 from loopfuse._driver.account import Account
 from loopfuse._driver.history import PutOff, history_of
 from loopfuse._driver.modes import refuse_anomaly_mode
+from loopfuse._driver.payoff import MORE_WORK, payoff_of
 from loopfuse._driver.plans import KnownPlan
 from loopfuse._driver.policy import NEVER, Policy
 from loopfuse._driver.state_probe import MOST_UNLIKE_LAYERS
@@ -130,7 +131,10 @@ class Driver:
         if not self.policy.accepts_host_calls(step):
             return self._give_up(costly_host_calls(step.loop.hosted))
         steps = stretch.steps - plan.needs_last_step
-        if not self.policy.wants_launch(plan, step, steps):
+        payoff = payoff_of(plan, step, stretch)
+        if not self.policy.accepts_work(payoff):
+            return self._give_up(MORE_WORK.copy())
+        if not self.policy.wants_launch(plan, payoff, steps):
             return self._pass_over(plan, steps, has_state=bool(step.loop.carries))
         if self.policy.puts_off_build(known, steps * len(step.loop.calls)):
             current.open_cases += 1
@@ -139,6 +143,8 @@ class Driver:
             is_complete = self._launch(known, step, stretch, frame)
         except (Refusal, _core.BuildError, RuntimeError, IndexError) as error:
             return self._give_up(error)
+        if plan.guesses:
+            self.policy.note_gain(payoff.gain(stretch.steps, stretch.runs))
         if is_complete:
             return self._advance(plan, stretch.steps)
         return self._after_wrong_guess(known, stretch)

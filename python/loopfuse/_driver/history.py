@@ -46,7 +46,7 @@ class History:
     verdicts: dict[Any, Verdict] = field(default_factory=dict)  # by cause and length
 
     flipping: set[Any] = field(default_factory=set)  # branches on tensors, to record both ways
-    unguessed_steps: int = 0  # that PyTorch runs first, since a guess failed that early last time
+    unguessed_steps: int = 0  # that PyTorch runs first, since guessing so early has not paid
     brief_steps: int = 0  # likewise, since the last run of a `while` was too short for a launch
 
     def note_flip(self, known: KnownPlan, branch: Any) -> None:

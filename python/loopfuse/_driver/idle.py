@@ -3,18 +3,23 @@
 Rewritten code looks at every callee for loops. In a small model that takes as long as the tensors.
 """
 
+import itertools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from types import FrameType, GeneratorType
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from loopfuse._driver.back_off import BackOff
 from loopfuse._driver.modes import modes_in_brief
+from loopfuse._plan.scalars import is_array
 from loopfuse._session import StepCounts, current
 
 FEWEST_IDLE_CALLS = 6  # with like arguments, before the original code gets some
+IDLE_CALLS_AFTER_WORK = 256  # likewise, once such a call has fused
 CALLS_PER_LOOK = 31  # a look then adds about 3%; a prime, so that no schedule hides from it
 MOST_CALLS_PER_LOOK = (
     241  # likewise a prime; the first look at a loop costs some hundred microseconds
@@ -22,28 +27,43 @@ MOST_CALLS_PER_LOOK = (
 MOST_KINDS = 256  # of arguments
 MOST_PARTS, MOST_DEPTH = 16, 3  # of a container among the arguments
 _TENSORS = frozenset({Tensor, nn.Parameter})
-_PLAIN = frozenset({type(None), bool, str})
+_PLAIN = frozenset({type(None), bool, str, torch.device, torch.dtype})
 _SMALL_NUMBERS = frozenset(range(-1, 8))
 
 
-class _Opaque(Exception):
-    """An argument may hold anything."""
-
-
 def _kind_of(value: Any, depth: int = 0) -> Any:
-    """What of an argument may decide whether there is a loop, how long it is, and if it fuses."""
-    if type(value) in _TENSORS:
-        return value.shape, value.dtype, value.is_cpu
-    if type(value) in _PLAIN:
+    """What of an argument may decide whether there is a loop, how long it is, and if it fuses.
+
+    Sizes and numbers count by their order of magnitude, since many are new in each call.
+    """
+    kind = type(value)
+    if kind in _TENSORS:
+        return value.dtype, value.is_cpu, *map(int.bit_length, value.shape)
+    if kind in _PLAIN:
         return value
-    if type(value) in (int, float):  # a step count or an annealed rate is new in each call
-        return value if value in _SMALL_NUMBERS else (type(value), math.frexp(value)[1])
+    if kind is int or kind is float:
+        return value if value in _SMALL_NUMBERS else (kind, math.frexp(value)[1])
     if isinstance(value, nn.Module):
         return id(value), *[flag for flag in vars(value).values() if flag is True or flag is False]
-    if not isinstance(value, list | tuple | dict) or len(value) > MOST_PARTS or depth > MOST_DEPTH:
-        raise _Opaque
-    parts = dict.values(value) if isinstance(value, dict) else value
-    return tuple([_kind_of(part, depth + 1) for part in parts])
+    if is_array(value):
+        return kind, *map(int.bit_length, value.shape)
+    parts = _parts_of(value) if depth < MOST_DEPTH else ()
+    first = itertools.islice(parts, MOST_PARTS if len(parts) <= MOST_PARTS else 1)
+    return kind, len(parts).bit_length(), *[_kind_of(part, depth + 1) for part in first]
+
+
+def _parts_of(value: Any) -> Collection[Any]:
+    """Without running any of the user's code."""
+    if type(value) in (list, tuple, range):
+        return value  # type: ignore[no-any-return]
+    if issubclass(type(value), tuple):
+        return [*tuple.__iter__(value)]
+    if issubclass(type(value), dict):
+        return dict.values(value)
+    try:
+        return dict.values(object.__getattribute__(value, "__dict__"))
+    except (AttributeError, TypeError):
+        return ()
 
 
 def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -51,7 +71,7 @@ def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         named = kwargs and (*kwargs, *map(_kind_of, kwargs.values()))
         return modes_in_brief(), *map(_kind_of, args), named or ()
-    except (_Opaque, OverflowError, RuntimeError):  # a nested tensor has no shape
+    except (OverflowError, RuntimeError):  # a nested tensor has no shape
         return None
 
 
@@ -68,8 +88,11 @@ def work_so_far() -> Work:
 @dataclass(slots=True)
 class _Idleness:
     looks: BackOff
-    has_worked: bool = False  # then something else than these arguments decides about its loops
     eager_steps: int = 0  # of each call, in loops that are refused or too short to gain
+
+
+def _looks(patience: int) -> BackOff:
+    return BackOff(patience, CALLS_PER_LOOK - 1, MOST_CALLS_PER_LOOK - 1)
 
 
 class IdleCalls:
@@ -81,7 +104,7 @@ class IdleCalls:
     def skips(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """Whether the original function is to take this call."""
         idleness = self._kinds.get(_key(args, kwargs)) if self._kinds else None
-        if idleness is None or idleness.has_worked or not idleness.looks.skips():
+        if idleness is None or not idleness.looks.skips():
             return False
         StepCounts.eager += idleness.eager_steps
         return True
@@ -94,15 +117,15 @@ class IdleCalls:
         is_lazy = isinstance(result, GeneratorType)  # its loop is yet to run
         if now.fused_steps > before.fused_steps or now.open_cases > before.open_cases or is_lazy:
             if self._kinds and (idleness := self._kinds.get(_key(args, kwargs))) is not None:
-                idleness.has_worked = True
+                # Something else than these arguments decides about its loops.
+                idleness.looks = _looks(IDLE_CALLS_AFTER_WORK)
             return
         if (key := _key(args, kwargs)) is None:
             return
         if len(self._kinds) >= MOST_KINDS:
             self._kinds.clear()
         if (idleness := self._kinds.get(key)) is None:
-            looks = BackOff(FEWEST_IDLE_CALLS, CALLS_PER_LOOK - 1, MOST_CALLS_PER_LOOK - 1)
-            idleness = self._kinds[key] = _Idleness(looks)
+            idleness = self._kinds[key] = _Idleness(_looks(FEWEST_IDLE_CALLS))
         idleness.looks.note_failure()
         idleness.eager_steps = now.eager_steps - before.eager_steps
 

@@ -9,6 +9,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from loopfuse._errors import Refusal
+from loopfuse._plan.transforms import active_transforms
 from loopfuse._reports import ANOMALY_MODE
 
 
@@ -37,14 +38,12 @@ def current_modes() -> tuple[Any, ...]:
         raise Refusal(
             "a tracer or a dispatch mode is active", "call the model outside the tracer or the mode"
         )
-    transforms = _functorch.get_interpreter_stack() or ()
-    if forward_ad._current_level >= 0 or any(
-        t.key() != _functorch.TransformType.Grad for t in transforms
-    ):
-        raise Refusal(
-            "vmap and forward-mode differentiation are not fused",
-            "put the mapped axis into the batch, and use `backward` or torch.func.grad",
-        )
+    for level in _functorch.get_interpreter_stack() or ():
+        if level.key() == _functorch.TransformType.Functionalize:
+            raise Refusal("`functionalize` is not fused", "call the model outside it")
+        is_map = level.key() == _functorch.TransformType.Vmap
+        if is_map and _functorch.CVmapInterpreterPtr(level).batchSize() == 0:
+            raise Refusal("vmap runs over no members", "leave out that call")
     devices = []
     for mode in _get_current_function_mode_stack():
         if not isinstance(mode, DeviceContext):
@@ -57,4 +56,10 @@ def current_modes() -> tuple[Any, ...]:
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         for kind in ("cpu", "cuda")
     ]
-    return torch.is_grad_enabled(), torch.get_default_dtype(), autocast, devices
+    return (
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        autocast,
+        devices,
+        active_transforms(),
+    )

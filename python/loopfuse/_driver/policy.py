@@ -3,10 +3,9 @@
 import sys
 from typing import Any
 
-from torch import is_grad_enabled
-
 from loopfuse._capture.tracing.world import LONGEST_QUEUE, StillFilling
 from loopfuse._driver.history import History
+from loopfuse._driver.payoff import Payoff
 from loopfuse._driver.plans import KnownPlan
 from loopfuse._driver.rebuilds import CALLS_PER_BUILD
 from loopfuse._errors import LoopEnds, NotTimeLoop, Refusal
@@ -36,6 +35,8 @@ class Policy:
         self._strikes = self._short_stretches = self._short_guesses = 0
         self._earlier_recordings = history.recordings
         self._has_fused = False
+        self._gain = 0.0  # of the launches so far; see payoff.py
+        self._unguessed_steps = history.unguessed_steps  # as the run began
         self.guessing_since = 0  # the position of the last wrong guess
         self.wrong_guessers: list[KnownPlan] = []  # plans that have just failed at their first step
         self._only_refuser: KnownPlan | None = None  # of every step so far
@@ -52,7 +53,7 @@ class Policy:
 
     def note_no_exit(self) -> None:
         """The loop has gone on, so a guess that failed early was not about its end."""
-        self._history.unguessed_steps = 0
+        self._history.unguessed_steps = self._unguessed_steps // 2
 
     def after_inner_time_loop(self) -> int:
         """A refused loop around a time loop is left alone, so that the inner one fuses."""
@@ -65,9 +66,17 @@ class Policy:
     def accepts_host_calls(self, step: CompiledStep) -> bool:
         return self._is_strict or step.loop.executable.outweighs_host_calls
 
-    def wants_launch(self, plan: Plan, step: CompiledStep, steps: int) -> bool:
-        runs = 2 if plan.late is not None and plan.needs_last_step else 1  # see `launch`
-        return self._is_strict or step.loop.executable.pays_for(steps // runs, is_grad_enabled())
+    def accepts_work(self, payoff: Payoff) -> bool:
+        return self._is_strict or payoff.fused_step < payoff.eager_step
+
+    def wants_launch(self, plan: Plan, payoff: Payoff, steps: int) -> bool:
+        runs = [steps, steps] if plan.late is not None and plan.needs_last_step else [steps]
+        # One stretch among many also pays for the offers in between, and for joining the results.
+        is_minor = 2 * steps < self._length < NEVER and not plan.guesses
+        return self._is_strict or payoff.gain(steps, runs) >= (2 * payoff.start if is_minor else 0)
+
+    def note_gain(self, gain: float) -> None:
+        self._gain += gain
 
     def puts_off_build(self, known: KnownPlan, calls: int) -> bool:
         """Where builds are frequent, a plan has to earn its own: it may never be used again."""
@@ -95,8 +104,8 @@ class Policy:
     def after_wrong_guess(self, known: KnownPlan, branch: Any, kept: int, position: int) -> int:
         """The launch has `kept` some steps. PyTorch runs the one that goes another way."""
         guessed_right, self.guessing_since = position - self.guessing_since, position
-        if (late := known.plan.late) is not None and position < late.break_even:
-            self._history.unguessed_steps = late.break_even
+        if self._gain < 0:  # if the loop ends here, the next run should not try so early
+            self._history.unguessed_steps = 2 * position + SHORTEST_WAIT
         if guessed_right < SHORT_GUESS:
             self._history.note_flip(known, branch)
             self._short_guesses += 1

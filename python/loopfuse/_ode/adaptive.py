@@ -3,17 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from loopfuse import _core
+from loopfuse._errors import Refusal
 from loopfuse._ode.arguments import Method
 from loopfuse._ode.dense import DenseOutput, first_states
 from loopfuse._ode.grid import Output, solve_over_spans
 from loopfuse._ode.search import Search
 from loopfuse._ode.solver_loop import needs_gradient
 from loopfuse._ode.system import System, padded
+from loopfuse._plan.transforms import is_transformed, unwrapped
 
 
 def accepted_steps(batches: Sequence[DenseOutput]) -> Tensor:
@@ -54,14 +58,39 @@ def _solve_rows(
     return [torch.cat(columns, 1).index_select(1, order) for columns in zip(*parts, strict=True)]
 
 
+def _search_steps(
+    system: System, method: Method, states: Sequence[Tensor], times: Tensor
+) -> tuple[Search, Tensor]:
+    """Steps are chosen by the values alone, apart from any transform around the solve."""
+    if not is_transformed():
+        search = Search(system, method, states, times, Output.NOTHING)
+        return search, accepted_steps(list(search))
+    tensors = [times, *states, *system.parameters]
+    if system.rows or not method.has_uniform_tolerances():
+        raise Refusal(
+            "under a transform, per_sample and tolerances with several entries are not fused",
+            "leave those out",
+        )
+    if any(unwrapped(tensor).dim() > tensor.dim() for tensor in tensors):
+        raise Refusal(
+            "under vmap, each member would choose steps of its own",
+            "use a fixed-step method, or a batch with the option per_sample",
+        )
+    with temporarily_clear_interpreter_stack():
+        times, *values = (unwrapped(tensor).detach() for tensor in tensors)
+        plain = replace(system, parameters=values[len(states) :])
+        search = Search(plain, method, values[: len(states)], times, Output.NOTHING)
+        return search, accepted_steps(list(search))
+
+
 def solve_adaptive(
     system: System, method: Method, states: Sequence[Tensor], times: Tensor
 ) -> tuple[list[Tensor], int]:
     """The solution, and the number of evaluations."""
     times = times.double()
     if needs_gradient(times, *states, *system.parameters):
-        search = Search(system, method, states, times, Output.NOTHING)
-        spans = moving_with(times, accepted_steps(list(search)), method, system.direction)
+        search, spans = _search_steps(system, method, states, times)
+        spans = moving_with(times, spans, method, system.direction)
         solve = _solve_rows if system.rows else solve_over_spans
         solution = solve(system, method, states, spans, times)
     else:

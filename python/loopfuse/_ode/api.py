@@ -15,6 +15,7 @@ from loopfuse._ode.adjoint import solve_with_adjoint
 from loopfuse._ode.events import follow_event
 from loopfuse._ode.fallback import can_solve_unfused, solve_unfused
 from loopfuse._ode.problem import AdjointRequest, Problem, Request
+from loopfuse._plan.transforms import is_transformed
 from loopfuse._reports import ANOMALY_MODE, build_refusal
 from loopfuse._session import Options, current
 from loopfuse._source.origins import user_place
@@ -30,6 +31,11 @@ def _parameters_of(func: nn.Module) -> Iterator[Tensor]:
 
 
 def _solve_fused(request: Request, adjoint: AdjointRequest | None) -> Any:
+    if is_transformed() and (adjoint is not None or request.event_fn is not None):
+        raise Refusal(
+            "under a transform, the adjoint and events are not fused",
+            "call `odeint` without an event, or differentiate with `backward`",
+        )
     problem = Problem(request)
     if adjoint is None:
         event_time, solution = problem.solve()

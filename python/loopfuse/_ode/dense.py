@@ -9,6 +9,7 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._ode.reference import polynomial_at
+from loopfuse._plan.transforms import is_transformed
 from loopfuse._run import gpu
 from loopfuse._run.autograd_node import is_plain_backward
 
@@ -61,7 +62,7 @@ class DenseOutput:
         solution = []
         for polynomials, state in zip(self.polynomials, states, strict=True):
             shape = (times.shape[0], *state.shape)
-            if gpu.is_gpu(state.device):
+            if gpu.is_gpu(state.device) or is_transformed():
                 solution.append(_interpolate(self.spans, polynomials, times).reshape(shape))
             else:
                 solution.append(_Sample.apply(self.spans, polynomials, times, shape))

@@ -79,11 +79,6 @@ class Problem:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.is_tuple = isinstance(request.y0, tuple)
-        if torch._C._are_functorch_transforms_active():
-            raise Refusal(
-                "solves inside torch.func transforms are not fused",
-                "differentiate with `backward` or torch.autograd.grad",
-            )
         self.direction = direction_of(request.t)
         self.states = _fusable_states(check_states(request.y0), request.t)
         self.t = request.t.cpu()  # where steps are planned, whichever device takes them

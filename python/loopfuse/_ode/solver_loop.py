@@ -9,10 +9,12 @@ from loopfuse import _core
 from loopfuse._ode.field import Field
 from loopfuse._ode.system import System
 from loopfuse._plan.recording import CPU, Role
+from loopfuse._plan.transforms import is_transformed
 from loopfuse._run import gpu
-from loopfuse._run.autograd_node import is_plain_backward, run_loop
+from loopfuse._run.autograd_node import is_plain_backward
 from loopfuse._run.core_loop import CoreLoop
 from loopfuse._run.host_calls import HostCalls
+from loopfuse._run.levels import run_loop
 from loopfuse._session import StepCounts, current
 
 
@@ -24,7 +26,8 @@ def require_plain_backward(what: str, *gradients: Tensor | None) -> None:
 
 
 def needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    """Under a transform too, results must come from operations that PyTorch can follow."""
+    return is_transformed() or (torch.is_grad_enabled() and any(t.requires_grad for t in tensors))
 
 
 class SolverLoop(CoreLoop):
@@ -32,18 +35,6 @@ class SolverLoop(CoreLoop):
         place, device = field.recorded.place, field.recorded.device
         super().__init__(_core.Executable(loop, gpu.backend_of(device)), place, device)
         self.field = field
-        self._types = [
-            (getattr(torch, dtype), shape, per_step)
-            for dtype, shape, per_step in _core.ode.output_types(loop)
-        ]
-
-    def empty_results(self, steps: int, rows: int) -> list[Tensor]:
-        results = []
-        for dtype, shape, per_step in self._types:
-            whole = [rows, *shape[1:]] if rows else shape
-            sizes = [steps, *whole] if per_step else whole
-            results.append(torch.empty(sizes, dtype=dtype, device=self.device))
-        return results
 
     def host_calls(self, variant: _core.Variant | None = None) -> HostCalls | None:
         return self.field.recorded.host_calls()  # each stage makes a call, so a step names none

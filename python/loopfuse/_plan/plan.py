@@ -16,7 +16,7 @@ from loopfuse._plan.independence import Independence
 from loopfuse._plan.links import Links
 from loopfuse._plan.recording import Call, Input, Recording
 from loopfuse._plan.scalars import Condition, PythonDraws, Scalar
-from loopfuse._plan.sources import Base, Source
+from loopfuse._plan.sources import Base, Interval, Padded, Source
 
 # Takes the frame's variables and the loop's items. Gives each value read, or None on a mismatch.
 Guard = Callable[[dict[str, Any], list[Any]], list[Any] | None]
@@ -48,7 +48,6 @@ class LateValues(NamedTuple):
     leaves: Sequence[Scalar]
     guesses: Sequence[Condition]  # a launch keeps the steps before the first at which one fails
     scalars: Sequence[Scalar]
-    break_even: int  # steps; a wrong guess before that costs more than the right ones gained
 
 
 class Particulars(NamedTuple):
@@ -114,6 +113,10 @@ class Plan:
     def edits(self) -> Sequence[Effect]:
         """The effects that write into the user's tensors or lists."""
         return [e for e in self.effects if isinstance(e, Overwrite | OverwriteEach | Store)]
+
+    @functools.cached_property
+    def sized_sources(self) -> Sequence[Source]:
+        return [source for _, source in self.inputs if isinstance(source, Interval | Padded)]
 
     @property
     def guesses(self) -> Sequence[Condition]:

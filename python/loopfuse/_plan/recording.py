@@ -228,17 +228,3 @@ def replay(calls: list[Call], values: dict[int, Tensor]) -> dict[int, Tensor]:
                 results = call.run(values)
             values.update(zip(call.results, results, strict=False))
     return values
-
-
-def is_tracked(tensor: Tensor) -> bool:
-    """Whether it requires a gradient, for the innermost transform or for anything around that."""
-    while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor.requires_grad
-
-
-def unwrapped(tensor: Tensor) -> Tensor:
-    """The tensor that ATen sees for one of torch.func's."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor

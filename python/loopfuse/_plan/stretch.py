@@ -14,6 +14,7 @@ from loopfuse._plan.plan import Invariants, Relation
 from loopfuse._plan.recording import replay
 from loopfuse._plan.scalars import Evaluation, Scalar
 from loopfuse._plan.sources import Base, Source
+from loopfuse._plan.transforms import unwrapped
 
 FIRST_HORIZON = 4096  # steps to look ahead at first, so that short runs of a long loop stay cheap
 
@@ -29,6 +30,7 @@ class Stretch:
         self.obstacle: Refusal | None = None  # why it has no steps, if the user should know
         self.failed_branch: Any = None  # the `if` on a tensor that has ended it
         self.has_reported = False  # whether its steps' prints and logs have been made
+        self.runs: list[int] = []  # the steps of each run of the kernel so far
         self._computed: dict[Any, Tensor] = {}
 
     @property
@@ -137,7 +139,18 @@ def steps_in_turn(positions: Sequence[int], slots: int, is_ring: bool) -> int:
     return len(positions)
 
 
+def _number_in(tensor: Tensor) -> Any:
+    """Under vmap, PyTorch's own checks read the numbers of all members."""
+    if (members := unwrapped(tensor)) is tensor:
+        return tensor.item()
+    with torch._C._DisableFuncTorch():
+        first, *others = members.flatten().tolist()
+    if any(other != first for other in others):
+        raise Refusal("the step reads a number that differs under vmap", "keep it as a tensor")
+    return first
+
+
 def _leaf_value(invariants: Invariants, values: list[Any], leaf: Scalar) -> Any:
     if leaf.tensor is not None:
-        return Stretch(invariants, values, 1).invariant(leaf.tensor).item()
+        return _number_in(Stretch(invariants, values, 1).invariant(leaf.tensor))
     return 0 if leaf.read is None else values[leaf.read]

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,9 +19,9 @@ from loopfuse._plan.recording import (
     Recording,
     Role,
     TensorInfo,
-    is_tracked,
     replay,
 )
+from loopfuse._plan.transforms import is_tracked
 from loopfuse._run import gpu
 from loopfuse._run.host_calls import HostCalls
 from loopfuse._run.placement import without_halves
@@ -35,7 +36,7 @@ def _as_tensor(number: float, device: torch.device) -> Tensor:
 
 
 class CoreLoop(abc.ABC):
-    """A subclass describes the results, and how PyTorch gets them."""
+    """A subclass says how PyTorch gets the same results."""
 
     def __init__(self, executable: _core.Executable, place: Place, device: torch.device) -> None:
         self.executable, self.place, self.device = executable, place, device
@@ -48,13 +49,32 @@ class CoreLoop(abc.ABC):
         self.computes_unused = False  # entries of a history or rows, which eager does not visit
         self.histories: dict[int, int] = {}  # among the results, by the position of the input
         self.roles: dict[int, Role] = {}  # by position; an input that is not listed is invariant
+        # What a `Reach` calls the tensors at these positions.
+        self.input_keys: dict[int, int] = {}
+        self.result_keys: dict[int, int] = {}
+        self.can_race = True  # whether the time of `replay` is PyTorch's
+        self.derivable: Any = None  # see derived_loop.py
+
+    @property
+    def can_replay(self) -> bool:
+        return True
 
     def device_of(self, position: int) -> torch.device:
         """Where the kernel wants one of its inputs."""
         return CPU if position in self._sizes else self.device
 
-    @abc.abstractmethod
-    def empty_results(self, steps: int, rows: int) -> list[Tensor]: ...
+    @functools.cached_property
+    def _result_types(self) -> list[tuple[torch.dtype, list[int], bool]]:
+        types = self.executable.loop.output_types
+        return [(getattr(torch, dtype), shape, per_step) for dtype, shape, per_step in types]
+
+    def empty_results(self, steps: int, rows: int) -> list[Tensor]:
+        results = []
+        for dtype, shape, per_step in self._result_types:
+            whole = [rows, *shape[1:]] if rows else shape
+            sizes = [steps, *whole] if per_step else whole
+            results.append(torch.empty(sizes, dtype=dtype, device=self.device))
+        return results
 
     def allocate(
         self, variant: _core.Variant, tensors: Sequence[Tensor], steps: int
@@ -93,9 +113,9 @@ class CoreLoop(abc.ABC):
         """What a run borrows from PyTorch: threads, or a place in a GPU's queue."""
         return torch.get_num_threads() if self.gpu is None else self.gpu.queue()
 
-    @abc.abstractmethod
     def host_calls(self, variant: _core.Variant | None = None) -> HostCalls | None:
         """None if it makes none. With a variant, they may keep what its backward needs."""
+        return None
 
     def _run(self, kernel: Callable[..., None], host: HostCalls | None, *arguments: Any) -> None:
         if (host := host or self.host_calls()) is None:
@@ -154,6 +174,8 @@ class RecordedLoop(CoreLoop):
         self.has_branches = any(call.name == BRANCH for call in self.calls)
         self.roles = {position: item.role for position, item in enumerate(self.inputs)}
         self.carries = [item for item in self.inputs if item.role == Role.CARRY]
+        self.input_keys = {position: item.tensor for position, item in enumerate(self.inputs)}
+        self.result_keys = dict(enumerate(self.outputs, len(self.carries)))
         self._finals = [recording.tensors[carry.tensor] for carry in self.carries]
         self._blocks = [recording.tensors[output] for output in self.outputs]
         positions = {item.tensor: position for position, item in enumerate(self.inputs)}
@@ -214,7 +236,8 @@ class RecordedLoop(CoreLoop):
     def replay_reached(
         self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None], reach: Reach
     ) -> list[Tensor]:
-        given = {item: t.to(self.device) for item, t in zip(self.inputs, tensors, strict=True)}
+        pairs = zip(self.inputs, tensors, strict=True)
+        given = {item: t.to(self.device, self._infos[item.tensor].dtype) for item, t in pairs}
         sequences = [item for item in given if item.role == Role.SEQUENCE]
         columns = {i: watch_steps(reach, i.tensor, given[i].unbind()) for i in sequences}
         history = []

@@ -68,6 +68,8 @@ class Trial(abc.ABC):
 
     def race(self, steps: int) -> tuple[float, float]:
         assert self.loop.gpu is not None
+        if not self.loop.can_race:
+            return 0.0, math.inf
         try:
             with unobserved():
                 inputs = _first_steps(self.loop, self.tensors, steps)

@@ -9,14 +9,15 @@ from loopfuse._errors import StepRaised
 from loopfuse._plan.gradient_flow import Tensors
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.stretch import Stretch
-from loopfuse._run.autograd_node import run_loop
+from loopfuse._plan.transforms import is_transformed
 from loopfuse._run.backward_reads import check_for_backward
 from loopfuse._run.effects import Effects, LoopFrame
 from loopfuse._run.inputs import fetch_inputs, originals_of
 from loopfuse._run.late_values import settle_late_values
+from loopfuse._run.levels import run_loop
 from loopfuse._run.noise import drawn
 from loopfuse._run.outputs import Outputs
-from loopfuse._run.reach import Reach
+from loopfuse._run.reach import Reach, in_any_member
 from loopfuse._run.reports import make_reports
 from loopfuse._run.state_gradients import StateGradients
 from loopfuse._run.step import CompiledStep
@@ -56,6 +57,7 @@ def _run_steps(
     """With `spare`, it only finds out how many steps to keep, and leaves out that many more."""
     options, reach = current.options, Reach(stretch.steps)
     step.loop.executable.rethrow_failure()
+    stretch.runs.append(stretch.steps)
     with drawn(plan, stretch.scalars, reach) as noise:
         known, tensors = step.prepare(fetch_inputs(plan, stretch, noise, reach), reach)
         saves_memory = plan.saves_memory or options.memory == "low"
@@ -97,7 +99,7 @@ def _outputs_of(
         values = blocks[check.tensor]
         if check.mask is not None:
             values = values[torch.tensor([*map(bool, stretch.scalars.taken(check.mask))])]
-        if not torch.all(values == check.expected):
+        if in_any_member(torch.any(values != check.expected)):
             reason = "a check on the values of a tensor fails at some step"
             raise StepRaised(reason, "make that check after the loop", check.line)
     check_reads = check_for_backward(plan.backward_reads, stretch.values, step.place)
@@ -118,7 +120,7 @@ def _tracked_by_step(
 ) -> Sequence[Tensors]:
     """Empty with gradients off, and inside a transform, where `requires_grad` is not all."""
     flow = plan.gradient_flow
-    if flow is None or not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+    if flow is None or not torch.is_grad_enabled() or is_transformed():
         return []
     inputs = frozenset(item.tensor for item in step.inputs if known[item.tensor].requires_grad)
     return flow.by_step(inputs, stretch.scalars) if inputs else []

@@ -12,10 +12,10 @@ from loopfuse._plan import sources
 from loopfuse._plan.effects import Overwrite, OverwriteEach, Store
 from loopfuse._plan.places import MISSING
 from loopfuse._plan.plan import Plan
-from loopfuse._plan.recording import unwrapped
 from loopfuse._plan.scalars import Scalar
 from loopfuse._plan.sources import Source, signature
 from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
+from loopfuse._plan.transforms import unwrapped
 from loopfuse._run.edits import is_lent
 from loopfuse._run.inputs import lagged_position
 from loopfuse._run.known_numbers import KnownNumbers

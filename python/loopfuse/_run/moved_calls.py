@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from loopfuse._plan.recording import BRANCH, Call, operands_of, replay, results_of
+from loopfuse._plan.transforms import is_batched, is_transformed
 from loopfuse._quiet import quietly
-from loopfuse._run.reach import Reach, is_batched, stack_steps, watch_steps
+from loopfuse._run.reach import Reach, stack_steps, watch_steps
 
 
 def _counts_rows(call: Call) -> bool:
@@ -28,7 +29,7 @@ def run_moved(
     tracks = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if not tracks:
         return dict(zip(made, group.run(tensors), strict=True))
-    if torch._C._are_functorch_transforms_active():  # which `_Entry` does not support
+    if is_transformed():  # which `_Entry` does not support
         return dict(zip(made, group.run_step_by_step(tensors), strict=True))
     results = [result.view_as(result) for result in group.run(_Entry.apply(group, *tensors))]
     for tensor, result in zip(made, results, strict=True):

@@ -5,6 +5,7 @@ A block of all steps has zeros there instead, which an infinite derivative would
 whatever takes some steps of a block notes which, and what made the block asks.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,11 +22,7 @@ from loopfuse._run.edits import is_lent
 _MOST_PASSES = 8  # through one graph at once, from several threads
 
 
-def is_batched(tensor: Tensor) -> bool:
-    return bool(_functorch.is_batchedtensor(tensor) or _functorch.is_legacy_batchedtensor(tensor))
-
-
-def _in_any_member(flags: Tensor) -> Tensor:
+def in_any_member(flags: Tensor) -> Tensor:
     """For a batch of gradients under `vmap`, one plain flag for each step."""
     while _functorch.is_functorch_wrapped_tensor(flags):
         axis, flags = _functorch.maybe_get_bdim(flags), _functorch.get_unwrapped(flags)
@@ -44,15 +41,21 @@ class Reach:
         self._passes: dict[int, dict[int, Tensor]] = {}
         # For a backward that runs the steps again; see `guard_second_pass` and the method after it.
         self.on_second_pass: Callable[[], None] = lambda: None
+        self.second_passes: deque[int] = deque(maxlen=_MOST_PASSES)
         self.unsaved_inputs: list[Tensor] = []
         self.draw_log: DrawLog | None = None
 
     def guard_second_pass(self, gradients: Iterable[Tensor | None]) -> None:
         """Call `on_second_pass` when one of these gradients is itself differentiated."""
-        check = self.on_second_pass
+        check, passes = self.on_second_pass, self.second_passes
+
+        def begin(_: Any) -> None:
+            passes.append(torch._C._current_graph_task_id())
+            check()
+
         for gradient in gradients:
             if gradient is not None and gradient.grad_fn is not None:
-                gradient.grad_fn.register_prehook(lambda _: check())
+                gradient.grad_fn.register_prehook(begin)
 
     def require_original_inputs(self, place: Place) -> None:
         """Eager has no more use for these, so the user may refill them, where autograd is blind."""
@@ -88,8 +91,8 @@ class Reach:
         # What takes the whole block notes nothing, but shows in the gradient.
         is_nonzero = (gradient != 0).reshape(self.steps, -1).sum(1) > 0
         if gradient.is_cuda and gpu.is_capturing():  # and so cannot be sent the flags
-            return _in_any_member(is_nonzero)
-        return flags.to(gradient.device) | _in_any_member(is_nonzero)
+            return in_any_member(is_nonzero)
+        return flags.to(gradient.device) | in_any_member(is_nonzero)
 
 
 class OnePassReach(Reach):

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from loopfuse._plan.transforms import is_batched, is_transformed
 from loopfuse._run.edits import has_same_values
 from loopfuse._run.probes import inner_gradients
-from loopfuse._run.reach import Reach, is_batched
+from loopfuse._run.reach import Reach
 from loopfuse._run.step import CompiledStep
 
 Gradients = list[Tensor | None]
@@ -77,7 +78,8 @@ class _Unanswerable(OrderedDict[int, Any]):
     def refuse(self) -> NoReturn:
         raise RuntimeError(
             "loopfuse cannot give the gradient at a state of a fused loop inside a torch.func "
-            "transform. Register a hook inside the loop, which then runs in PyTorch."
+            "transform or forward mode. Register a hook inside the loop, which then runs in "
+            "PyTorch."
         )
 
 
@@ -123,7 +125,7 @@ class StateGradients:
         if not (self._finals or self._blocks):
             return
         _take_questions_of_autograd()
-        if torch._C._are_functorch_transforms_active():
+        if is_transformed():
             return
         self._reach.on_second_pass = functools.partial(_refuse_second_pass, weakref.ref(self))
         results = [*(finals[t] for t in self._finals), *(blocks[t] for t in self._blocks)]
@@ -135,7 +137,7 @@ class StateGradients:
     def watch(self, value: Tensor, tensor: int, step: int, is_view: bool = False) -> None:
         node: Any = value.grad_fn
         if self._exit < 0 or node is None:
-            if node is not None and torch._C._are_functorch_transforms_active():
+            if node is not None and is_transformed():
                 value._backward_hooks = _Unanswerable()
             return
         if (number := node._sequence_nr()) not in self._makers:

@@ -8,9 +8,9 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._errors import Place
 from loopfuse._plan.recording import Call, Input, Recording, Role, operands_of, replay
-from loopfuse._run.autograd_node import run_loop
 from loopfuse._run.core_loop import RecordedLoop
 from loopfuse._run.edits import is_lent
+from loopfuse._run.levels import run_loop
 from loopfuse._run.masked_outputs import Masks, with_masked_outputs
 from loopfuse._run.moved_calls import run_moved
 from loopfuse._run.op_advice import refusal_of

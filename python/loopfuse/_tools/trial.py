@@ -21,8 +21,8 @@ from loopfuse._capture.tracing.snapshot import contents_of, names_in_code, put_b
 from loopfuse._compile import compile, uncompiled
 from loopfuse._plan.generators import is_generator, saved_states
 from loopfuse._plan.places import get_place
-from loopfuse._plan.recording import unwrapped
 from loopfuse._plan.scalars import is_array
+from loopfuse._plan.transforms import unwrapped
 from loopfuse._run.edits import has_same_values
 from loopfuse._source.origins import is_library_class, is_library_code, is_users_module
 

@@ -107,6 +107,13 @@ def apply(interpreter: Interpreter, kind: Any, args: tuple[Any, ...]) -> Any:
     recorder, context = interpreter.recorder, FunctionContext(args)
     if kind is _Dirichlet:  # its host call has the same gradient; see _plan/turns.py
         return torch._sample_dirichlet(*args)
+    if recorder.transforms.has_tangents or (
+        recorder.transforms.maps and not kind.generate_vmap_rule
+    ):
+        raise Refusal(
+            f"the custom Function {kind.__name__} has a rule of its own for this transform",
+            "write that function with PyTorch's operations, and `detach` for a surrogate gradient",
+        )
     if not torch.is_grad_enabled():
         return _forward(interpreter, kind, context, args)
     tracked = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]

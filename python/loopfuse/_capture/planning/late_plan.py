@@ -22,8 +22,6 @@ from loopfuse._plan.scalars import Scalar, is_array, is_late, sources_of, value_
 MOST_PASSING_BYTES = 4 << 20  # writing them takes several times as long as starting a launch
 FEWEST_BOUNDED_STEPS = 16  # so that a large state is not copied in and out at every step
 # The steps after which guessing pays, as measured for GRU cells of widths 32 and 512.
-SMALL_BREAK_EVEN, LARGE_BREAK_EVEN = 12, 64
-ELEMENTS_PER_STEP = 1 << 15  # that a step reads, for each step of the break-even between those
 STEPS_BETWEEN_REPORTS = 1024  # a user who prints wants to see progress
 
 
@@ -123,10 +121,7 @@ def late_values(draft: Draft) -> LateValues | None:
     if not world.late:
         return None
     guesses = [condition for condition in world.conditions if is_late(condition.scalar)]
-    touched = (tensor for call in draft.recording.calls for tensor in call.operands())
-    elements = sum(math.prod(draft.recording.tensors[tensor].shape) for tensor in touched)
-    break_even = min(max(elements // ELEMENTS_PER_STEP, SMALL_BREAK_EVEN), LARGE_BREAK_EVEN)
-    return LateValues(world.late, guesses, list(filter(is_late, world.scalars)), break_even)
+    return LateValues(world.late, guesses, list(filter(is_late, world.scalars)))
 
 
 def most_steps(draft: Draft) -> int:

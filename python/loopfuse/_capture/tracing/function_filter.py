@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from loopfuse._capture.tracing.recorder import Recorder
 from loopfuse._errors import Refusal
+from loopfuse._plan.transforms import first_member
 
 # The interpreter refuses these, but a function without source text is not interpreted.
 _UNRECORDED = {
@@ -65,13 +66,23 @@ def _gradients(recorder: Recorder, outputs: Any, inputs: Any, /, **options: Any)
         return torch.autograd.grad(outputs, targets, **options)
 
 
+def _with_one_member(recorder: Recorder, func: Any, args: Any) -> Any:
+    """Stand-ins are cut from the user's tensors, which a `vmap` around the loop may have mapped."""
+    is_outside = recorder.transforms.maps and not torch._C._are_functorch_transforms_active()
+    if not is_outside or func.__name__ == "__get__":
+        return args
+    return pytree.tree_map_only(Tensor, first_member, args)
+
+
 class FunctionFilter(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         recorder, kwargs = _get_current_dispatch_mode(), kwargs or {}
-        if not isinstance(recorder, Recorder) or recorder.is_paused:
+        if not isinstance(recorder, Recorder):
             return func(*args, **kwargs)
+        if recorder.is_paused:
+            return func(*_with_one_member(recorder, func, args), **kwargs)
         if func in _UNRECORDED:
             raise Refusal(
                 f"`{func.__name__}` uses a tensor in a way that cannot be recorded",

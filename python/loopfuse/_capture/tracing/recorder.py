@@ -28,9 +28,9 @@ from loopfuse._plan.recording import (
     map_nested,
     take_branch,
     tensors_in,
-    unwrapped,
 )
 from loopfuse._plan.sources import Source
+from loopfuse._plan.transforms import active_transforms, first_member, unwrapped
 from loopfuse._plan.turns import take_turn
 
 aten = torch.ops.aten
@@ -97,6 +97,7 @@ class Recorder(TorchDispatchMode):
         self.line = line
         self.function_name = ""  # of the code at that line
         self.tracks_grad = torch.is_grad_enabled()
+        self.transforms = active_transforms()  # around the loop, and so hidden from the step
         self.inputs: set[int] = set()
         self.variables: set[int] = set()  # inputs that were there before the step
         self.constants: dict[int, Tensor] = {}
@@ -174,7 +175,7 @@ class Recorder(TorchDispatchMode):
         """A stand-in for a tensor from outside, with its values but none of its history."""
         real = tensor
         with self.outside_the_step():
-            tensor = unwrapped(tensor)
+            tensor = first_member(tensor)
             if type(tensor) not in (Tensor, torch.nn.Parameter):
                 raise Refusal(
                     f"tensors of the subclass {type(tensor).__name__} are not fused",
@@ -449,7 +450,7 @@ class Recorder(TorchDispatchMode):
         self, name: str, arguments: dict[str, Any], written: str, function: Callable[..., Any]
     ) -> Tensor:
         target: Tensor = arguments[written]
-        owner = self._detached_from(target)
+        owner = None if self.transforms.has_tangents else self._detached_from(target)
         others = [value for key, value in arguments.items() if key != written]
         if owner is not None and self.is_unsaved(owner) and not self.may_have_gradient(others):
             with torch.no_grad():  # then `x.data.clamp_(...)` is no different from this

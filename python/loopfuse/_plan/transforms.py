@@ -1,0 +1,60 @@
+"""The transforms of torch.func and of forward mode that are around a loop, and their tensors."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
+
+
+class Transforms(NamedTuple):
+    """Those that can tell a step from its recording. A `grad` cannot."""
+
+    maps: bool = False
+    has_tangents: bool = False
+
+
+_NONE = Transforms()
+
+
+def has_tangents() -> bool:
+    """Under `torch.func.jvp` too."""
+    return forward_ad._current_level >= 0
+
+
+def is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or has_tangents()
+
+
+def active_transforms() -> Transforms:
+    if not is_transformed():
+        return _NONE
+    kinds = [level.key() for level in _functorch.get_interpreter_stack() or ()]
+    return Transforms(_functorch.TransformType.Vmap in kinds, has_tangents())
+
+
+def is_batched(tensor: Tensor) -> bool:
+    return bool(_functorch.is_batchedtensor(tensor) or _functorch.is_legacy_batchedtensor(tensor))
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether it requires a gradient, for the innermost transform or for anything around that."""
+    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor that ATen sees for one of torch.func's."""
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def first_member(tensor: Tensor) -> Tensor:
+    """As `unwrapped`, but of the shape that the user sees. No transform may be active."""
+    if not _functorch.is_functorch_wrapped_tensor(tensor):
+        return tensor
+    axis, inner = _functorch.maybe_get_bdim(tensor), first_member(_functorch.get_unwrapped(tensor))
+    return inner if axis < 0 else inner.select(axis, 0)

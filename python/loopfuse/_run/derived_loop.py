@@ -1,0 +1,190 @@
+"""Loops that the core derives from another: with tangents, mapped, or a stage of a gradient."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from loopfuse import _core
+from loopfuse._errors import Place
+from loopfuse._plan.recording import CPU, Role
+from loopfuse._run import gpu
+from loopfuse._run.autograd_node import Run, run_node
+from loopfuse._run.core_loop import CoreLoop
+from loopfuse._run.reach import Reach
+
+Flags = tuple[bool, ...]
+Replay = Callable[[Sequence[Tensor], int, Sequence[Tensor | None], Reach], list[Tensor]]
+_MOST_DERIVED = 64  # of one loop: each number of members has its own
+
+
+class Derived(NamedTuple):
+    loop: "DerivedLoop"
+    results: list[bool]  # of the original, that have a tangent or differ between members
+
+
+class Gradient(NamedTuple):
+    """See src/autodiff/stages.h."""
+
+    stages: list[tuple["DerivedLoop", list[int]]]
+    gradients: dict[int, int]
+    flags: dict[int, int]
+
+
+class DerivedLoop(CoreLoop):
+    """Its tensors are real and on its device. Members come right after time, if that is there."""
+
+    def __init__(self, core: _core.Loop, place: Place, device: torch.device) -> None:
+        super().__init__(_core.Executable(core, gpu.backend_of(device)), place, device)
+        self._core = core
+        self.input_axes = [int(per_step) for _, _, per_step in core.input_types]  # after time
+        self.result_axes = [int(per_step) for _, _, per_step in core.output_types]
+        self.roles = {i: Role.SEQUENCE for i, axis in enumerate(self.input_axes) if axis}
+        self.has_users_backward = core.has_users_backward
+        self.in_pytorch: Replay | None = None  # a loop with tangents, or a stage, has none
+        self.can_race = False
+        self._derived: dict[Any, Any] = {}
+
+    @property
+    def can_replay(self) -> bool:
+        return self.in_pytorch is not None
+
+    def replay_reached(
+        self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None], reach: Reach
+    ) -> list[Tensor]:
+        assert self.in_pytorch is not None
+        return self.in_pytorch(tensors, steps, presence, reach)
+
+    def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
+        """A GPU's kernel is checked against the CPU's, since PyTorch has nothing like a tape."""
+        twin, on_cpu = DerivedLoop(self._core, self.place, CPU), [t.cpu() for t in tensors]
+        results = run_node(Run(twin, steps), twin.variant(on_cpu, False), on_cpu, None)
+        return [result.to(self.device) for result in results]
+
+    def _child(self, core: _core.Loop) -> "DerivedLoop":
+        child = DerivedLoop(core, self.place, self.device)
+        child.input_keys, child.result_keys = self.input_keys, self.result_keys
+        child.has_branches = self.has_branches
+        return child
+
+    def _kept(self, derive: Callable[..., Any], *arguments: Any) -> Any:
+        key = derive.__name__, *arguments
+        if (known := self._derived.get(key)) is None:
+            if len(self._derived) >= _MOST_DERIVED:
+                self._derived = {}
+            known = self._derived[key] = derive(*arguments)
+        return known
+
+    def with_tangents(self, inputs: Flags) -> Derived:
+        derived: Derived = self._kept(self._with_tangents, inputs)
+        return derived
+
+    def mapped(self, inputs: Flags, members: int) -> Derived:
+        derived: Derived = self._kept(self._mapped, inputs, members)
+        return derived
+
+    def gradient(self, wanted: Flags, given: Flags, partial: Flags) -> Gradient:
+        gradient: Gradient = self._kept(self._gradient, wanted, given, partial)
+        return gradient
+
+    def differentiable(self, inputs: Flags) -> list[bool]:
+        """Which results depend on these inputs."""
+        flags: list[bool] = self._kept(self._core.differentiable, inputs)
+        return flags
+
+    def _with_tangents(self, inputs: Flags) -> Derived:
+        made = self._core.with_tangents(inputs)
+        return Derived(self._child(made.loop), made.outputs)
+
+    def _mapped(self, inputs: Flags, members: int) -> Derived:
+        made = self._core.mapped(inputs, members)
+        child = self._child(made.loop)
+        if self.in_pytorch is not None:
+            axes = _axes_of(inputs, self.input_axes), _axes_of(made.outputs, self.result_axes)
+            child.in_pytorch = functools.partial(_replay_mapped, self.in_pytorch, *axes)
+        return Derived(child, made.outputs)
+
+    def _gradient(self, wanted: Flags, given: Flags, partial: Flags) -> Gradient:
+        made, stages = self._core.gradient(wanted, given, partial), []
+        position = len(wanted) + len(given) + sum(partial)
+        for stage in made.stages:
+            # Each array's place in the list is its key, so that the stages share one `Reach`.
+            loop = self._child(stage.loop)
+            loop.input_keys = dict(enumerate(stage.sources))
+            loop.result_keys = {i: position + i for i, axis in enumerate(loop.result_axes) if axis}
+            position += len(loop.result_axes)
+            stages.append((loop, stage.sources))
+        return Gradient(stages, made.gradients, made.flags)
+
+
+def _axes_of(are_mapped: Sequence[bool], axes: list[int]) -> list[int | None]:
+    return [axis if is_mapped else None for is_mapped, axis in zip(are_mapped, axes, strict=True)]
+
+
+def _replay_mapped(
+    replay: Replay, inputs: Any, results: Any, tensors: Sequence[Tensor], *others: Any
+) -> list[Tensor]:
+    mapped = torch.vmap(lambda each: replay(each, *others), (inputs,), results)
+    found: list[Tensor] = mapped(list(tensors))
+    return found
+
+
+def _as_real(tensor: Tensor, axis: int) -> Tensor:
+    if not tensor.is_complex():
+        return tensor
+    return torch.view_as_real(tensor.resolve_conj()).movedim(-1, axis)
+
+
+def _as_complex(tensor: Tensor, axis: int) -> Tensor:
+    return torch.complex(tensor.select(axis, 0), tensor.select(axis, 1))
+
+
+class Derivable:
+    """A loop as the start of derived ones, and the way between its tensors and theirs."""
+
+    def __init__(self, origin: CoreLoop, inputs: Sequence[Tensor]) -> None:
+        core = origin.executable.loop_at_own_sizes
+        self._numbers = origin.numbers if core is None else []
+        core = core or origin.executable.loop
+        self.obstacle = core.obstacle
+        self.loop = loop = DerivedLoop(core, origin.place, origin.device)
+        loop.input_keys, loop.result_keys = origin.input_keys, origin.result_keys
+        loop.has_branches = origin.has_branches
+        self._complex_inputs = [tensor.is_complex() for tensor in inputs]
+        self._complex_results = [result.is_complex() for result in origin.empty_results(0, 0)]
+        self._replay = origin.replay_reached
+        loop.in_pytorch = self._in_pytorch
+
+    def inputs_in(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [*map(_as_real, tensors, self.loop.input_axes), *self._numbers]
+
+    def results_in(self, tensors: Sequence[Any]) -> list[Any]:
+        """Or their gradients, of which some may be None."""
+        pairs = zip(tensors, self.loop.result_axes, strict=True)
+        return [None if tensor is None else _as_real(tensor, axis) for tensor, axis in pairs]
+
+    def inputs_out(self, tensors: Sequence[Any]) -> list[Any]:
+        """Likewise."""
+        return _with_complex(tensors, self._complex_inputs, self.loop.input_axes)
+
+    def results_out(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return _with_complex(tensors, self._complex_results, self.loop.result_axes)
+
+    def _in_pytorch(self, tensors: Sequence[Tensor], *others: Any) -> list[Tensor]:
+        return self.results_in(self._replay(self.inputs_out(tensors), *others))
+
+
+def _with_complex(tensors: Sequence[Any], are_complex: list[bool], axes: list[int]) -> list[Any]:
+    return [
+        _as_complex(tensor, axis) if is_complex and tensor is not None else tensor
+        for tensor, is_complex, axis in zip(tensors, are_complex, axes, strict=False)
+    ]
+
+
+def derivable(loop: CoreLoop, inputs: Sequence[Tensor]) -> Derivable:
+    if loop.derivable is None:
+        loop.derivable = Derivable(loop, inputs)
+    found: Derivable = loop.derivable
+    return found

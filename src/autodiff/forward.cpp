@@ -1,0 +1,221 @@
+#include "autodiff/forward.h"
+
+#include <algorithm>
+#include <map>
+
+namespace loopfuse {
+namespace {
+
+using Sums = std::map<Id, Value>;
+
+void add_to(Value& total, Value term) {
+  if (term) {
+    total = total ? total + term : term;
+  }
+}
+
+Values operands_of(Value value) {
+  Values operands;
+  for (const Id operand : value.node().operands) {
+    operands.emplace_back(value.graph(), operand);
+  }
+  return operands;
+}
+
+/// `seeds` has a tangent for each result of a gradient rule, which is linear in `placeholders`.
+/// Going through that rule in reverse gives the tangent that `wanted`, one of them, stands beside.
+Value transposed(Graph& graph, Sums seeds, std::span<const Id> placeholders, Id wanted) {
+  NodeSet is_linear(graph.size());
+  for (Id id = std::ranges::min(placeholders); id < graph.size(); ++id) {
+    const std::vector<Id> operands = differentiable_operands(graph, graph[id]);
+    is_linear[id] = std::ranges::count(placeholders, id) > 0 ||
+                    std::ranges::any_of(operands, [&](Id x) -> bool { return is_linear[x]; });
+  }
+  for (auto entry = seeds.rbegin(); entry != seeds.rend(); ++entry) {
+    const Value result(graph, entry->first);
+    if (!is_linear[result.id()] || !entry->second || result.op() == Op::Cotangent) {
+      continue;
+    }
+    if (result.op() == Op::Custom) {
+      add_to(seeds[result.operand(0).id()], entry->second);
+      continue;
+    }
+    const Grads grads = info(result.op()).vjp({operands_of(result), result, entry->second});
+    for (int i = 0; i < count_of(grads); ++i) {
+      if (const Id operand = result.node().operands[i]; is_linear[operand]) {
+        add_to(seeds[operand], grads[i]);
+      }
+    }
+  }
+  return seeds[wanted];
+}
+
+/// Appends the tangents to a copy of the graph, so that ids keep their meaning.
+class ForwardWalk {
+ public:
+  ForwardWalk(const Loop& primal, const PortSet& inputs)
+      : primal_(primal),
+        loop_(primal),
+        active_(influenced_by(primal, inputs)),
+        outputs_(differentiable_outputs(primal, inputs)),
+        tangents_(primal.graph.size()) {
+    for (int i = 0; i < count_of(inputs); ++i) {
+      if (const Port& port = primal.inputs[i]; inputs[i]) {
+        const Node& node = label(port.node);
+        tangents_[port.node] = loop_.add_input(node.dtype, node.shape, port.level, port.row_axis);
+      }
+    }
+  }
+
+  TangentLoop run() && {
+    TangentLoop result;
+    result.outputs = outputs_;
+    const NodeSet useful = influencing(primal_, result.outputs);
+    for (const Carry& carry : primal_.carries) {
+      const bool is_used = useful[carry.state] || useful[carry.next];
+      const bool is_carried = is_used && active_[carry.state];
+      carries_.push_back(is_carried ? count_of(loop_.carries) : -1);
+      if (is_carried) {
+        label(carry.state);
+        tangents_[carry.state] = loop_.add_carry(loop_.value(carry.initial));
+      }
+    }
+    for (Id id = 0; id < primal_.graph.size(); ++id) {
+      if (active_[id] && useful[id] && !tangents_[id]) {
+        label(id);
+        tangents_[id] = tangent_of(loop_.value(id));
+      }
+    }
+    for (int i = 0; i < count_of(carries_); ++i) {
+      if (carries_[i] >= 0) {
+        loop_.carries[carries_[i]].initial = tangent_or_zero(primal_.carries[i].initial).id();
+        loop_.carries[carries_[i]].next = tangent_or_zero(primal_.carries[i].next).id();
+      }
+    }
+    for (const Port& port : primal_.outputs) {
+      if (active_[port.node]) {
+        loop_.outputs.push_back({tangent_or_zero(port.node).id(), port.level, port.row_axis});
+      }
+    }
+    result.loop = remove_dead_nodes(loop_);
+    return result;
+  }
+
+ private:
+  const Node& label(Id id) {
+    const Node& node = primal_.graph[id];
+    const std::string& name = node.origin.name;
+    loop_.graph.set_origin({name.empty() ? "" : "t_" + name, node.origin.line});
+    return node;
+  }
+
+  Value tangent_or_zero(Id id) {
+    return tangents_[id] ? tangents_[id] : full_like(loop_.value(id), 0);
+  }
+
+  Value tangent_of(Value value) {
+    if (value.op() == Op::Final) {
+      return loop_.final_value(carries_[value.node().attributes[0]]);
+    }
+    if (value.op() == Op::Custom) {
+      return by_own_rule(value);
+    }
+    switch (info(value.op()).jvp) {
+      case Tangent::ByElement:
+        return by_element(value);
+      case Tangent::Linear:
+        return linear(value);
+      case Tangent::OfSecond:
+        return tangents_[value.node().operands[1]];
+      case Tangent::Product:
+        return by_product_rule(value);
+      case Tangent::Transposed:
+        return by_transposing(value);
+      case Tangent::None:
+        break;
+    }
+    return {};
+  }
+
+  Value by_element(Value value) {
+    Value total;
+    for (int i = 0; i < count_of(value.node().operands); ++i) {
+      if (const Value tangent = tangents_[value.node().operands[i]]) {
+        add_to(total, info(value.op()).vjp({operands_of(value), value, tangent}).at(i));
+      }
+    }
+    return total;
+  }
+
+  Value linear(Value value) {
+    Node node = value.node();
+    node.origin = {};
+    if (node.op == Op::Total) {
+      std::erase_if(node.operands, [&](Id term) { return !tangents_[term]; });
+    }
+    for (Id& operand : node.operands) {
+      operand = is_float(primal_.graph[operand].dtype) ? tangent_or_zero(operand).id() : operand;
+    }
+    return node.operands.empty() ? Value() : build(loop_.graph, std::move(node));
+  }
+
+  Value by_product_rule(Value value) {
+    Value total;
+    for (int i = 0; i < count_of(value.node().operands); ++i) {
+      if (const Value tangent = tangents_[value.node().operands[i]]) {
+        Node node = value.node();
+        node.origin = {};
+        node.operands[i] = tangent.id();
+        add_to(total, build(loop_.graph, std::move(node)));
+      }
+    }
+    return total;
+  }
+
+  Value by_transposing(Value value) {
+    const Id placeholder = loop_.graph.add({.op = Op::Cotangent,
+                                            .dtype = value.dtype(),
+                                            .shape = value.shape(),
+                                            .attributes = {kOfOwnRule, loop_.graph.size()},
+                                            .level = value.level()});
+    const Grads grads = info(value.op()).vjp({operands_of(value), value, loop_.value(placeholder)});
+    Sums seeds;
+    for (int i = 0; i < count_of(grads); ++i) {
+      if (grads[i]) {
+        add_to(seeds[grads[i].id()], tangents_[value.node().operands[i]]);
+      }
+    }
+    return transposed(loop_.graph, std::move(seeds), {&placeholder, 1}, placeholder);
+  }
+
+  Value by_own_rule(Value value) {
+    const CustomParts parts(value.node());
+    Sums seeds;
+    for (size_t i = 0; i < parts.inputs.size(); ++i) {
+      add_to(seeds[parts.gradients[i]], tangents_[parts.inputs[i]]);
+    }
+    const Value tangent = transposed(loop_.graph, std::move(seeds), parts.cotangents,
+                                     parts.cotangents[value.node().attributes[2]]);
+    Substitution finish(loop_.graph);
+    finish.replace(value.node().operands[0], value);  // a result that the rule reads keeps it
+    for (const Id cotangent : parts.cotangents) {
+      finish.replace(cotangent, full_like(loop_.value(cotangent), 1));  // a rule may test it for 0
+    }
+    return tangent ? finish(tangent.id()) : tangent;
+  }
+
+  const Loop& primal_;
+  Loop loop_;
+  NodeSet active_;
+  PortSet outputs_;
+  Values tangents_;           // by node of the original
+  std::vector<int> carries_;  // for each of the original's: that of its tangent, or -1
+};
+
+}  // namespace
+
+TangentLoop with_tangents(const Loop& loop, const PortSet& inputs) {
+  return ForwardWalk(loop, inputs).run();
+}
+
+}  // namespace loopfuse

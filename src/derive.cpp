@@ -1,0 +1,88 @@
+#include "derive.h"
+
+#include <algorithm>
+
+#include "passes/spread_terms.h"
+#include "pipeline.h"
+
+namespace loopfuse {
+namespace {
+
+bool is_users_cotangent(const Node& node) {
+  return node.op == Op::Cotangent && node.attributes[0] != kOfOwnRule;
+}
+
+}  // namespace
+
+std::string obstacle_to_transforms(const Loop& loop) {
+  const NodeSet live = live_nodes(loop);
+  for (Id id = 0; id < loop.graph.size(); ++id) {
+    const Node& node = loop.graph[id];
+    if (live[id] && node.op == Op::Host) {
+      return "an operation that has no kernel";
+    }
+    if (live[id] && node.op == Op::Update) {
+      return "a history that later steps read";
+    }
+    if (live[id] && node.op == Op::Scatter && combine_of(node) == Combine::Multiply) {
+      return "a scatter that multiplies";
+    }
+    if (live[id] && node.op == Op::PowerOfTwo) {
+      return "a cast to half precision";  // whose gradient is rounded too
+    }
+  }
+  return loop.graph.extents().empty() ? "" : "an axis whose length changes";
+}
+
+bool has_users_backward(const Loop& loop) {
+  const NodeSet live = live_nodes(loop);
+  for (Id id = 0; id < loop.graph.size(); ++id) {
+    if (live[id] && is_users_cotangent(loop.graph[id])) {
+      return true;
+    }
+  }
+  return false;
+}
+
+bool has_nonlinear_backward(const Loop& loop) {
+  const Graph& graph = loop.graph;
+  const NodeSet live = live_nodes(loop);
+  NodeSet is_gradient(graph.size());
+  const auto carries_gradient = [&](Id id) -> bool { return is_gradient[id]; };
+  for (Id id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    const auto count = std::ranges::count_if(value_operands(node), carries_gradient);
+    is_gradient[id] = count > 0 || is_users_cotangent(node);
+    const bool is_scaled = node.op == Op::Mul || node.op == Op::Matmul ||
+                           (node.op == Op::Div && is_gradient[node.operands[0]]);
+    const bool is_sum = node.op == Op::Add || node.op == Op::Sub || node.op == Op::Neg;
+    const bool is_linear = is_sum || node.op == Op::Detach || (is_scaled && count == 1) ||
+                           info(node.op).jvp == Tangent::Linear;
+    if (live[id] && count > 0 && !is_linear) {
+      return true;
+    }
+  }
+  return false;
+}
+
+TangentLoop derive_tangents(const Loop& loop, const PortSet& inputs) {
+  TangentLoop result = with_tangents(remove_dead_nodes(loop), inputs);
+  result.loop = after("with_tangents", spread_terms(result.loop));
+  return result;
+}
+
+MappedLoop derive_mapped(const Loop& loop, const PortSet& inputs, int64_t members) {
+  MappedLoop result = map_members(remove_dead_nodes(loop), inputs, members);
+  result.loop = after("map_members", std::move(result.loop));
+  return result;
+}
+
+GradientStages derive_gradient(const Loop& loop, const PortSet& wanted, const Given& given) {
+  GradientStages result = gradient_stages(remove_dead_nodes(loop), wanted, given);
+  for (Stage& stage : result.stages) {
+    stage.loop = after("gradient_stages", spread_terms(stage.loop));
+  }
+  return result;
+}
+
+}  // namespace loopfuse

@@ -1,0 +1,225 @@
+"""Forward mode, vmap and higher derivatives of fused loops, against eager in float64."""
+
+import pytest
+import torch
+from torch import func
+
+import field_workloads as fields
+import loopfuse
+import workloads
+from oracle import fallbacks, randn
+from transforms import TRANSFORMS, as_function, assert_close, assert_transform_fuses
+
+MAIN = ["jvp", "jacrev", "penalty", "jvp_of_grad", "backward_of_vmap", "per_sample_gradients"]
+
+
+def check_model(name, model, xs, eager_steps=0):
+    eager, tensors = as_function(model.double(), xs)
+    compiled, _ = as_function(loopfuse.compile(model, strict=True), xs)
+    assert_transform_fuses(name, eager, compiled, tensors, eager_steps)
+
+
+def check_function(name, loop, *xs, eager_steps=0):
+    tensors = tuple(x.detach() for x in xs)
+    assert_transform_fuses(name, loop, loopfuse.compile(loop, strict=True), tensors, eager_steps)
+
+
+def warnings_when_right(name, loop, *xs):
+    tensors = tuple(x.detach() for x in xs)
+    with fallbacks() as messages:
+        assert_close(*(TRANSFORMS[name](f, tensors) for f in (loopfuse.compile(loop), loop)))
+    return messages
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_a_gated_cell(name):
+    check_model(name, workloads.LSTM(8), randn(7, 3, 8))
+
+
+MODELS = {
+    "one_row": (lambda: workloads.RateNetwork(9), (8, 1, 9)),
+    "lanes": (lambda: fields.Kalman(3, 2), (6, 11, 2)),
+    "complex": (lambda: fields.LinearRecurrentUnit(5), (8, 3, 5)),
+    "convolution": (lambda: workloads.ConvLSTM(2), (2, 5, 2, 4, 5)),
+    "scatter": (lambda: fields.SparseCircuit(12, 3), (8, 3, 12)),
+    "attention": (lambda: fields.AttentionDecoder(6), (7, 3, 6)),
+    "matrix_state": (lambda: fields.DeltaRule(8, 2), (7, 3, 8)),
+    "normalised": (lambda: workloads.LayerNormLSTM(6), (7, 3, 6)),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        pytest.param(kind, name, marks=() if (i + j) % len(MAIN) == 0 else pytest.mark.large)
+        for i, kind in enumerate(MODELS)
+        for j, name in enumerate(MAIN)
+    ],
+)
+def test_other_fields(kind, name):
+    torch.manual_seed(0)
+    make, shape = MODELS[kind]
+    check_model(name, make(), randn(*shape))
+
+
+@pytest.mark.parametrize("name", ["penalty", "per_sample_gradients"])
+def test_threads_add_up_their_shares(name):
+    def loop(xs, w, bias):
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(h @ (w / 8).tanh() + bias + x)
+        return (h,)
+
+    check_function(name, loop, randn(30, 37, 48), randn(48, 48), randn(48))
+
+
+@pytest.mark.parametrize("name", ["jvp", "vhp", "per_sample_gradients"])
+def test_an_untaken_side_and_an_unused_step_give_no_nan(name):
+    def loop(xs, w):
+        h, ys = xs[0], []
+        for t, x in enumerate(xs):
+            h = torch.tanh(h @ w + x)
+            if t % 2:
+                h = (h + 4 * (t % 2) - 2).sqrt()
+            ys.append(h)
+        return (ys[5],)
+
+    check_function(name, loop, randn(12, 2, 3), randn(3, 3))
+
+
+def test_a_second_derivative_skips_padding():
+    def loop(xs, w):
+        h, ys = xs[0], []
+        for x in xs:
+            h = torch.tanh(h @ w + x)
+            ys.append(h)
+        return (ys[5],)
+
+    xs = randn(12, 2, 3, grad=False)
+    xs[8:] = torch.nan
+    found = TRANSFORMS["vhp"](loopfuse.compile(loop, strict=True), (xs, torch.eye(3).double()))
+    assert all(part.isfinite().all() for part in found[1])
+    check_function("vhp", loop, xs, randn(3, 3))
+
+
+def test_a_state_without_a_tangent_may_start_at_a_singular_point():
+    def loop(w):
+        h = torch.zeros_like(w)
+        for _ in range(60):
+            h = h.sqrt() + w.exp()
+        return (h,)
+
+    (message,) = warnings_when_right("jvp", loop, randn(3))
+    assert "met NaN" in message
+
+
+def test_tangents_pass_through_no_grad():
+    def loop(xs):
+        h = xs[0]
+        for x in xs:
+            with torch.no_grad():
+                gate = h.sigmoid()
+            h = gate * h + x
+        return (h,)
+
+    (message,) = warnings_when_right("jvp", loop, randn(40, 3))
+    assert "gradients off" in message
+    with torch.no_grad():
+        check_function("jvp", loop, randn(40, 3), eager_steps=1)
+
+
+class Clipped(torch.autograd.Function):
+    """No two of its rules agree."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x):
+        return x.tanh()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return (gradient * ctx.saved_tensors[0].cos()).clamp(-0.3, 0.3)
+
+    @staticmethod
+    def jvp(ctx, tangent):
+        return tangent / 3
+
+
+def with_function(xs, w, kind=Clipped):
+    h = xs[0]
+    for x in xs:
+        h = kind.apply(h @ w + x)
+    return (h,)
+
+
+@pytest.mark.parametrize("name", ["grad", "jacrev", "backward_of_vmap", "per_sample_gradients"])
+def test_a_custom_backward_is_fused_once(name):
+    check_function(name, with_function, randn(20, 2, 3), randn(3, 3))
+
+
+class Surrogate(Clipped):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+@pytest.mark.parametrize("name", ["jvp", "vhp", "grad_of_grad", "jvp_of_grad"])
+def test_a_custom_function_keeps_its_other_rules(name):
+    def loop(xs, w):
+        return with_function(xs, w, Surrogate)
+
+    (message,) = warnings_when_right(name, loop, randn(20, 2, 3), randn(3, 3))
+    assert "custom" in message
+
+
+@pytest.mark.parametrize("name", ["vhp", "grad_of_grad"])
+def test_a_backward_that_is_not_linear_cannot_take_its_gradient_in_two_parts(name):
+    xs = randn(20, 2, 3, grad=False), randn(3, 3, grad=False)
+    with fallbacks(), pytest.raises(RuntimeError, match="is not linear"):
+        TRANSFORMS[name](loopfuse.compile(with_function), xs)
+
+
+@pytest.mark.parametrize("name", ["jvp", "vmap_of_the_first", "penalty"])
+def test_a_history_stays_in_pytorch(name):
+    model, xs = fields.HistoryAttention(4).double(), randn(30, 2, 4)
+    (message,) = warnings_when_right(name, lambda xs: (model(xs),), xs)
+    assert "history" in message or "length changes" in message
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_draws_under_vmap_are_eagers(randomness):
+    def loop(xs):
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(h + x + torch.randn_like(h))
+        return h
+
+    def seeded(f):
+        torch.manual_seed(0)
+        return func.vmap(f, randomness=randomness)(xs)
+
+    xs = randn(3, 40, 2)
+    with pytest.warns(loopfuse.FallbackWarning, match="draws random numbers"):
+        assert_close(seeded(loopfuse.compile(loop)), seeded(loop))
+
+
+def test_sizes_and_floats_that_have_become_inputs():
+    def loop(xs, source, rate):
+        h = xs[0]
+        for x in xs:
+            h = rate * torch.tanh(x + (h @ source.T).softmax(1) @ source)
+        return (h,)
+
+    compiled, xs = loopfuse.compile(loop, strict=True), randn(9, 2, 3, grad=False)
+    for length, rate in [(5, 0.5), (5, 0.6), (5, 0.7), (7, 0.8), (10, 0.9)]:
+        assert_transform_fuses(
+            "penalty" if length > 5 else "jvp",
+            lambda *args: loop(*args, rate),  # noqa: B023
+            lambda *args: compiled(*args, rate),  # noqa: B023
+            (xs, randn(length, 3, grad=False)),
+        )
