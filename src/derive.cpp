@@ -77,6 +77,10 @@ MappedLoop derive_mapped(const Loop& loop, const PortSet& inputs, int64_t member
   return result;
 }
 
+Loop derive_taped(const Loop& loop, const PortSet& wanted) {
+  return after("with_tape", with_tape(remove_dead_nodes(loop), wanted));
+}
+
 GradientStages derive_gradient(const Loop& loop, const PortSet& wanted, const Given& given) {
   GradientStages result = gradient_stages(remove_dead_nodes(loop), wanted, given);
   for (Stage& stage : result.stages) {

@@ -20,6 +20,7 @@ bool has_nonlinear_backward(const Loop& loop);
 
 TangentLoop derive_tangents(const Loop& loop, const PortSet& inputs);
 MappedLoop derive_mapped(const Loop& loop, const PortSet& inputs, int64_t members);
+Loop derive_taped(const Loop& loop, const PortSet& wanted);
 GradientStages derive_gradient(const Loop& loop, const PortSet& wanted, const Given& given);
 
 }  // namespace loopfuse

@@ -21,6 +21,7 @@ class Loop:
     has_nonlinear_backward: bool
     def differentiable(self, inputs: Sequence[bool], /) -> list[bool]: ...
     def with_tangents(self, inputs: Sequence[bool], /) -> TangentLoop: ...
+    def with_tape(self, wanted: Sequence[bool], /) -> Loop: ...
     def mapped(self, inputs: Sequence[bool], members: int, /) -> MappedLoop: ...
     def gradient(
         self, wanted: Sequence[bool], given: Sequence[bool], partial: Sequence[bool], /
@@ -40,6 +41,7 @@ class Stage:
 
 class GradientStages:
     stages: list[Stage]
+    taped: list[int]
     gradients: dict[int, int]
     flags: dict[int, int]
 

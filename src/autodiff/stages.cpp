@@ -153,6 +153,13 @@ std::vector<int> add_in_two(StageLister& lister, const Loop& backward, std::vect
 
 }  // namespace
 
+Loop with_tape(Loop loop, const PortSet& wanted) {
+  for (const Id id : choose_tape(loop, wanted, Depth::Again)) {
+    loop.outputs.push_back({.node = id, .level = Level::Step});
+  }
+  return loop;
+}
+
 GradientStages gradient_stages(const Loop& loop, const PortSet& wanted, const Given& given) {
   const std::vector<Id> tape = choose_tape(loop, wanted, Depth::Again);
   const Backward backward = differentiate(loop, wanted, given, tape, Depth::Again);
@@ -163,19 +170,21 @@ GradientStages gradient_stages(const Loop& loop, const PortSet& wanted, const Gi
   std::vector<int> sources(back.inputs.size());
   std::iota(sources.begin(), sources.end(), 0);
   const NodeSet is_read = needed_by_outputs(back);
+  GradientStages result;
   Loop filler = loop;
   filler.outputs.clear();
   for (int i = 0; i < count_of(tape); ++i) {
     sources[first_taped + i] = first_taped + count_of(filler.outputs);
     if (is_read[back.inputs[first_taped + i].node]) {
       filler.outputs.push_back({.node = tape[i], .level = Level::Step});
+      result.taped.push_back(i);
     }
   }
 
   StageLister lister(first_taped);
   lister.add(filler, sources);
   const std::vector<int> positions = add_in_two(lister, back, sources);
-  GradientStages result{.stages = std::move(lister).take(), .gradients = {}, .flags = {}};
+  result.stages = std::move(lister).take();
   auto position = positions.begin();
   for (const int input : backward.differentiated) {
     result.gradients[input] = *position++;

@@ -16,9 +16,13 @@ struct Stage {
 /// The list starts with the inputs of a `Backward`, but for the tape.
 struct GradientStages {
   std::vector<Stage> stages;
+  std::vector<int> taped;  // what the first stage gives, as positions on the tape; none if left out
   std::map<int, int> gradients;  // where each ends up in the list, by the position of its input
   std::map<int, int> flags;      // likewise; see `Backward`
 };
+
+/// The loop with the whole tape as further outputs, which spares a backward its first stage.
+Loop with_tape(Loop loop, const PortSet& wanted);
 
 /// The loop must not yet be split into rows.
 GradientStages gradient_stages(const Loop& loop, const PortSet& wanted, const Given& given);

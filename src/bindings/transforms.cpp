@@ -35,6 +35,7 @@ void bind_transforms(nb::module_& module) {
       .def_prop_ro("has_nonlinear_backward", has_nonlinear_backward)
       .def("differentiable", differentiable_outputs)
       .def("with_tangents", derive_tangents)
+      .def("with_tape", derive_taped)
       .def("mapped", derive_mapped)
       .def("gradient",
            [](const Loop& self, const PortSet& wanted, const PortSet& given,
@@ -50,6 +51,7 @@ void bind_transforms(nb::module_& module) {
       .def_ro("sources", &Stage::sources);
   nb::class_<GradientStages>(module, "GradientStages")
       .def_ro("stages", &GradientStages::stages)
+      .def_ro("taped", &GradientStages::taped)
       .def_ro("gradients", &GradientStages::gradients)
       .def_ro("flags", &GradientStages::flags);
 }

@@ -160,8 +160,9 @@ void declare_product(Writer& out, const Schedule& schedule, const ProductCall& c
            kModes[static_cast<int>(p.mode)], p.element_bytes);
   out.line("    .batch = {}, .m = {}, .n = {}, .k = {},", spell_size(schedule, p.batch),
            spell_size(schedule, p.m), spell_size(schedule, p.n), spell_size(schedule, p.k));
-  out.line("    .a = {}, .b = {}, .c = {}};", initializer(schedule, p.a, call.sized_offsets[0]),
-           initializer(schedule, p.b, call.sized_offsets[1]), initializer(schedule, p.c, {}));
+  out.line("    .a = {}, .b = {}, .c = {}{}};", initializer(schedule, p.a, call.sized_offsets[0]),
+           initializer(schedule, p.b, call.sized_offsets[1]), initializer(schedule, p.c, {}),
+           p.by_row ? ", .by_row = true" : "");
 }
 
 }  // namespace loopfuse

@@ -51,6 +51,7 @@ struct Product {
   int element_bytes;
   Index batch, m, n, k;
   Matrices a, b, c;
+  bool by_row = false;  // on a CPU: what the mode says of all rows holds for each row alone
 };
 
 enum class Fault : unsigned char { None, IndexOutOfRange, DivisionByZero, SingularMatrix };

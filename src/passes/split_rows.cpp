@@ -162,6 +162,15 @@ Loop separate_constants(const Loop& loop) {
   return result;
 }
 
+/// Roughly, in elements of arithmetic.
+int64_t work_of(const Graph& graph, const Node& node) {
+  constexpr int64_t kTermsPerElement = 4;  // of a product, which runs from registers
+  if (node.op == Op::Matmul) {
+    return node.elements() * graph[node.operands[0]].shape.back() / kTermsPerElement;
+  }
+  return node.kind() == OpKind::Leaf || node.kind() == OpKind::View ? 0 : node.elements();
+}
+
 /// Per-step values without a row axis are repeated in every row. That must be cheap, and they
 /// must need no gradient, which would be a sum over rows at every step. Nor may they come from a
 /// host call, which only the calling thread can make.
@@ -170,17 +179,26 @@ bool worth_splitting(const Loop& loop, const std::vector<int>& axes, int64_t row
   constexpr int64_t kNarrowestRow = 2;  // a single number per row would waste every vector
   int64_t widest_row = 0;
   int64_t widest_repeated = 0;
+  int64_t work_of_row = 0;
+  int64_t repeated_work = 0;
   const NodeSet is_term = terms_of_totals(loop);
   for (Id id = 0; id < loop.graph.size(); ++id) {
     const Node& node = loop.graph[id];
     if (node.level == Level::Step && axes[id] != kNoRowAxis) {
       widest_row = std::max(widest_row, node.elements() / rows);
+      work_of_row += work_of(loop.graph, node) / rows;
     } else if (node.level == Level::Step && !is_term[id]) {
       if (active[id]) {
         return false;
       }
       widest_repeated = std::max(widest_repeated, node.elements());
+      repeated_work += work_of(loop.graph, node);
     }
+  }
+  // As in a Jacobian, whose directions would each compute the values again.
+  constexpr int64_t kSlightWork = 64;
+  if (repeated_work > std::max(2 * work_of_row / 3, kSlightWork * kVectorElements)) {
+    return false;
   }
   const bool repeats_gradient = std::ranges::any_of(loop.outputs, [&](const Port& port) {
     return axes[port.node] == kNoRowAxis && active[port.node] &&

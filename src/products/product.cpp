@@ -23,8 +23,14 @@ class Multiplier {
   using K = Tiles<T>;
 
   Multiplier(const Frame& frame, const Product& product, Steps steps, const Share& share,
-             Index matrix)
-      : frame_(frame), p_(product), steps_(steps), share_(share), matrix_(matrix) {}
+             Index matrix, Index first_row)
+      : frame_(frame),
+        p_(product),
+        steps_(steps),
+        share_(share),
+        matrix_(matrix),
+        first_row_(first_row),
+        rows_(product.by_row ? 1 : frame.rows) {}
 
   void run() {
     if (p_.mode == ProductMode::Pack) {
@@ -35,7 +41,7 @@ class Multiplier {
       multiply(steps_.first, 0, stacked_rows() * p_.k);
     } else {
       for (Index t = steps_.first; t < steps_.last; ++t) {
-        for (Index row = 0; row < frame_.rows; ++row) {
+        for (Index row = 0; row < rows_; ++row) {
           multiply(t, row, p_.k);
         }
       }
@@ -57,7 +63,7 @@ class Multiplier {
     Index j = 0, columns = 0;
   };
 
-  [[nodiscard]] Index stacked_rows() const { return (steps_.last - steps_.first) * frame_.rows; }
+  [[nodiscard]] Index stacked_rows() const { return (steps_.last - steps_.first) * rows_; }
 
   /// Members take whole panels where there are enough, so that each keeps its own weights in cache.
   [[nodiscard]] Portion my_portion(Index rows) const {
@@ -81,8 +87,8 @@ class Multiplier {
 
   [[nodiscard]] T* origin(const Matrices& of, Index t, Index row) const {
     const Array& array = frame_.arrays[of.array];
-    return reinterpret_cast<T*>(array.data + t * array.step + row * array.row) + of.offset +
-           matrix_ * of.batch;
+    return reinterpret_cast<T*>(array.data + t * array.step + (first_row_ + row) * array.row) +
+           of.offset + matrix_ * of.batch;
   }
 
   /// Walks `count` lines of this row's matrix, then on through the later rows and steps.
@@ -90,8 +96,7 @@ class Multiplier {
                                 Index stride) const {
     const Array& array = frame_.arrays[of.array];
     constexpr Index kSize = sizeof(T);
-    return {
-        origin(of, t, row), {count, stride}, {frame_.rows, array.row / kSize}, array.step / kSize};
+    return {origin(of, t, row), {count, stride}, {rows_, array.row / kSize}, array.step / kSize};
   }
 
   void pack_weights() {
@@ -213,6 +218,8 @@ class Multiplier {
   Steps steps_;
   const Share& share_;
   Index matrix_;
+  Index first_row_;
+  Index rows_;
   // The parts of the scratch memory, each with a vector to spare.
   T* panels_ = reinterpret_cast<T*>(share_.scratch);
   T* band_ = panels_ + kBlock * kDepth + K::kWidth;
@@ -223,11 +230,13 @@ class Multiplier {
 
 void LOOPFUSE_PRODUCT_KERNELS(const Frame& frame, const Product& product, Steps steps,
                               const Share& share) {
-  for (Index matrix = 0; matrix < product.batch; ++matrix) {
-    if (product.element_bytes == 4) {
-      Multiplier<float>(frame, product, steps, share, matrix).run();
-    } else {
-      Multiplier<double>(frame, product, steps, share, matrix).run();
+  for (Index row = 0; row < (product.by_row ? frame.rows : 1); ++row) {
+    for (Index matrix = 0; matrix < product.batch; ++matrix) {
+      if (product.element_bytes == 4) {
+        Multiplier<float>(frame, product, steps, share, matrix, row).run();
+      } else {
+        Multiplier<double>(frame, product, steps, share, matrix, row).run();
+      }
     }
   }
 }

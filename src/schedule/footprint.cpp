@@ -28,7 +28,7 @@ Footprint footprint_of(const Schedule& schedule, const Resizer& resize) {
       footprint.has_products = true;
       footprint.skips_products |= !std::get<ProductCall>(task).premise.empty();
       footprint.operations += resize(p.batch * p.m * p.n * p.k);
-      if (phase == Phase::Step && p.mode == lf::ProductMode::Packed) {
+      if (phase == Phase::Step && p.mode == lf::ProductMode::Packed && !p.by_row) {
         weights[p.b.array] = p.batch * p.n * p.k * p.element_bytes;
       } else if (phase != Phase::Step) {
         const int64_t rows = resize(p.mode == lf::ProductMode::Sum ? p.k : p.m);

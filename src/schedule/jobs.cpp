@@ -394,11 +394,19 @@ class JobLister {
     }
   }
 
+  /// Whether a row's own weight can be packed, or its own total summed over many steps at once.
+  [[nodiscard]] bool may_stack_by_row(Id product) const {
+    const Node& node = graph_[product];
+    const bool is_folded = folded_.contains(node.operands[0]) || folded_.contains(node.operands[1]);
+    return folds_ && node.level == Level::Step && !is_folded;
+  }
+
   void visit_product(Id id) {
     const Node& node = graph_[id];
     lf::Product product = describe(node, lf::ProductMode::Plain, matrices(give_home(id)));
     const Id weight = node.operands[1];
-    if (has_weight(graph_, node)) {
+    product.by_row = graph_[weight].level == Level::Row && may_stack_by_row(id);
+    if (has_weight(graph_, node) || product.by_row) {
       if (!packed_.contains(weight)) {
         const int64_t elements =
             product.k * round_up(product.n, lf::kPackedRowBytes / product.element_bytes);
@@ -406,8 +414,9 @@ class JobLister {
         lf::Product pack = product;
         pack.mode = lf::ProductMode::Pack;
         pack.a = pack.b;
-        pack.c = packed_[weight] = {add_slot(Storage::Shared, layout), 0, elements, 0, 0};
-        add_product(Phase::Setup, pack, id);
+        pack.c = packed_[weight] = {
+            add_slot(product.by_row ? Storage::Row : Storage::Shared, layout), 0, elements, 0, 0};
+        add_product(product.by_row ? Phase::Begin : Phase::Setup, pack, id);
       }
       product.mode = lf::ProductMode::Packed;
       product.b = packed_[weight];
@@ -482,9 +491,12 @@ class JobLister {
       } else if (dialect_ == Dialect::Cuda && is_shared) {
         add_stacked_product(phase, term, target, from);
       } else {
-        const lf::Product product = describe(
-            added, is_shared ? lf::ProductMode::Sum : lf::ProductMode::Add, matrices(target));
-        const bool stacks = is_shared && from == Level::Step && product.k < kEnoughProductRows;
+        const bool by_row = !is_shared && may_stack_by_row(term);
+        const bool sums = is_shared || by_row;
+        lf::Product product =
+            describe(added, sums ? lf::ProductMode::Sum : lf::ProductMode::Add, matrices(target));
+        product.by_row = by_row;
+        const bool stacks = sums && from == Level::Step && product.k < kEnoughProductRows;
         add_product(stacks ? Phase::Behind : phase, product, term);
       }
     }

@@ -27,7 +27,8 @@ bool gains_from_stacking(const Graph& graph, const Node& node, Dialect dialect) 
     };
     return is_heavy && has_fixed_size(node) && has_fixed_size(graph[node.operands[0]]);
   }
-  return node.op == Op::Matmul && graph[node.operands[1]].level == Level::Shared &&
+  const Level latest_weight = graph.extents().empty() ? Level::Row : Level::Shared;
+  return node.op == Op::Matmul && graph[node.operands[1]].level <= latest_weight &&
          node.shape[node.rank() - 2] < kEnoughProductRows;
 }
 

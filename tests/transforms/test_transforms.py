@@ -223,3 +223,20 @@ def test_sizes_and_floats_that_have_become_inputs():
             lambda *args: compiled(*args, rate),  # noqa: B023
             (xs, randn(length, 3, grad=False)),
         )
+
+
+@pytest.mark.parametrize("form", ["list", "stack"])
+@pytest.mark.parametrize(
+    "name",
+    ["backward_of_vmap", "grad_of_vmap", "per_sample_gradients", "hessian", "backward_of_jvp"],
+)
+def test_padding_that_the_loss_leaves_out_gives_no_nan(name, form):
+    def loop(xs, w):
+        h, ys = xs[0], []
+        for x in xs + padding:
+            h = torch.tanh(h @ w + x)
+            ys.append(h)
+        return (ys[5] if form == "list" else torch.stack(ys[:6]),)
+
+    padding = torch.tensor([0.0] * 8 + [torch.nan] * 4).double()[:, None, None]
+    check_function(name, loop, randn(12, 2, 3), randn(3, 3))

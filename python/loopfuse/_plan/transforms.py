@@ -1,6 +1,6 @@
 """The transforms of torch.func and of forward mode that are around a loop, and their tensors."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -50,6 +50,14 @@ def unwrapped(tensor: Tensor) -> Tensor:
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor
+
+
+def edges_of(tensor: Tensor) -> list[tuple[Any, int]]:
+    """Its `grad_fn` and its number among that node's results, on each level that has one."""
+    levels = [tensor]
+    while _functorch.is_functorch_wrapped_tensor(levels[-1]):
+        levels.append(_functorch.get_unwrapped(levels[-1]))
+    return [(each.grad_fn, each.output_nr) for each in levels if each.grad_fn is not None]
 
 
 def first_member(tensor: Tensor) -> Tensor:

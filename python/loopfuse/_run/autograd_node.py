@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from loopfuse import _core
 from loopfuse._errors import Refusal
@@ -116,7 +117,10 @@ def has_memory(tensor: Tensor | None) -> bool:
 
 def is_plain_backward(*tensors: Tensor | None) -> bool:
     """Whether native code can take the gradients: autograd and vmap cannot see into it."""
-    return not torch.is_grad_enabled() and not has_tangents() and all(map(has_memory, tensors))
+    if torch.is_grad_enabled() or not all(map(has_memory, tensors)):
+        return False
+    given = (tensor for tensor in tensors if tensor is not None and has_tangents())
+    return all(forward_ad.unpack_dual(tensor).tangent is None for tensor in given)
 
 
 class FusedLoop(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """Loops that the core derives from another: with tangents, mapped, or a stage of a gradient."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +30,7 @@ class Gradient(NamedTuple):
     """See src/autodiff/stages.h."""
 
     stages: list[tuple["DerivedLoop", list[int]]]
+    taped: list[int]
     gradients: dict[int, int]
     flags: dict[int, int]
 
@@ -36,14 +38,18 @@ class Gradient(NamedTuple):
 class DerivedLoop(CoreLoop):
     """Its tensors are real and on its device. Members come right after time, if that is there."""
 
-    def __init__(self, core: _core.Loop, place: Place, device: torch.device) -> None:
-        super().__init__(_core.Executable(core, gpu.backend_of(device)), place, device)
+    def __init__(self, core: _core.Loop, place: Place, device: torch.device | None) -> None:
+        """Without a device, it is the CPU's twin of a GPU's loop."""
+        backend = _core.cpu_backend() if device is None else gpu.backend_of(device)
+        super().__init__(_core.Executable(core, backend), place, device or CPU)
+        self.gpu = None if device is None else self.gpu
         self._core = core
         self.input_axes = [int(per_step) for _, _, per_step in core.input_types]  # after time
         self.result_axes = [int(per_step) for _, _, per_step in core.output_types]
         self.roles = {i: Role.SEQUENCE for i, axis in enumerate(self.input_axes) if axis}
         self.has_users_backward = core.has_users_backward
         self.in_pytorch: Replay | None = None  # a loop with tangents, or a stage, has none
+        self.is_stage = False  # or derived from one
         self.can_race = False
         self._derived: dict[Any, Any] = {}
 
@@ -59,14 +65,14 @@ class DerivedLoop(CoreLoop):
 
     def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
         """A GPU's kernel is checked against the CPU's, since PyTorch has nothing like a tape."""
-        twin, on_cpu = DerivedLoop(self._core, self.place, CPU), [t.cpu() for t in tensors]
+        twin, on_cpu = DerivedLoop(self._core, self.place, None), [t.cpu() for t in tensors]
         results = run_node(Run(twin, steps), twin.variant(on_cpu, False), on_cpu, None)
         return [result.to(self.device) for result in results]
 
     def _child(self, core: _core.Loop) -> "DerivedLoop":
         child = DerivedLoop(core, self.place, self.device)
         child.input_keys, child.result_keys = self.input_keys, self.result_keys
-        child.has_branches = self.has_branches
+        child.has_branches, child.is_stage = self.has_branches, self.is_stage
         return child
 
     def _kept(self, derive: Callable[..., Any], *arguments: Any) -> Any:
@@ -85,6 +91,10 @@ class DerivedLoop(CoreLoop):
         derived: Derived = self._kept(self._mapped, inputs, members)
         return derived
 
+    def with_tape(self, wanted: Flags) -> "DerivedLoop":
+        taped: DerivedLoop = self._kept(self._with_tape, wanted)
+        return taped
+
     def gradient(self, wanted: Flags, given: Flags, partial: Flags) -> Gradient:
         gradient: Gradient = self._kept(self._gradient, wanted, given, partial)
         return gradient
@@ -96,7 +106,11 @@ class DerivedLoop(CoreLoop):
 
     def _with_tangents(self, inputs: Flags) -> Derived:
         made = self._core.with_tangents(inputs)
-        return Derived(self._child(made.loop), made.outputs)
+        child, count = self._child(made.loop), len(made.outputs)
+        sources = enumerate(itertools.compress(range(count), made.outputs), count)
+        keys = self.result_keys  # a tangent is reached where its value is
+        child.result_keys = keys | {i: keys[source] for i, source in sources if source in keys}
+        return Derived(child, made.outputs)
 
     def _mapped(self, inputs: Flags, members: int) -> Derived:
         made = self._core.mapped(inputs, members)
@@ -106,17 +120,28 @@ class DerivedLoop(CoreLoop):
             child.in_pytorch = functools.partial(_replay_mapped, self.in_pytorch, *axes)
         return Derived(child, made.outputs)
 
+    def _with_tape(self, wanted: Flags) -> "DerivedLoop":
+        child, first = self._child(self._core.with_tape(wanted)), len(self.result_axes)
+        entries = range(len(child.result_axes) - first)
+        child.result_keys = self.result_keys | {first + i: _tape_key(i) for i in entries}
+        return child
+
     def _gradient(self, wanted: Flags, given: Flags, partial: Flags) -> Gradient:
-        made, stages = self._core.gradient(wanted, given, partial), []
-        position = len(wanted) + len(given) + sum(partial)
-        for stage in made.stages:
-            # Each array's place in the list is its key, so that the stages share one `Reach`.
-            loop = self._child(stage.loop)
-            loop.input_keys = dict(enumerate(stage.sources))
-            loop.result_keys = {i: position + i for i, axis in enumerate(loop.result_axes) if axis}
-            position += len(loop.result_axes)
-            stages.append((loop, stage.sources))
-        return Gradient(stages, made.gradients, made.flags)
+        made = self._core.gradient(wanted, given, partial)
+        stages = [(self._child(stage.loop), stage.sources) for stage in made.stages]
+        # A second derivative tells the tape's maker at which steps it has reached each entry.
+        keys = [*map(_tape_key, made.taped)]
+        by_place = dict(enumerate(keys, len(wanted) + len(given) + sum(partial)))
+        for loop, sources in stages:
+            loop.is_stage = True
+            loop.input_keys = {i: by_place[at] for i, at in enumerate(sources) if at in by_place}
+            loop.result_keys = dict(enumerate(keys)) if loop is stages[0][0] else {}
+        return Gradient(stages, made.taped, made.gradients, made.flags)
+
+
+def _tape_key(position: int) -> int:
+    """Apart from the tensors of a recording."""
+    return -1 - position
 
 
 def _axes_of(are_mapped: Sequence[bool], axes: list[int]) -> list[int | None]:

@@ -6,8 +6,9 @@ level of `grad` adds a node, whose backward is more loops that come the same way
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,12 +20,12 @@ from torch.autograd.function import _SingleLevelFunction
 
 from loopfuse import _core
 from loopfuse._errors import Refusal
-from loopfuse._plan.transforms import active_transforms, has_tangents, is_transformed, unwrapped
+from loopfuse._plan.transforms import active_transforms, has_tangents, is_transformed
 from loopfuse._run import gpu, other_backward
 from loopfuse._run.autograd_node import MET_NAN, Run, run_node
 from loopfuse._run.core_loop import CoreLoop
 from loopfuse._run.derived_loop import DerivedLoop, derivable
-from loopfuse._run.reach import Reach
+from loopfuse._run.reach import Reach, in_any_member
 
 Tensors = Sequence[Tensor]
 _MOST_LEGACY_LEVELS = 64  # PyTorch's own limit
@@ -139,23 +140,19 @@ def _run_with_tangents(
         return [(result, None) for result in below(run, tensors)]
     derived = _derived(run).with_tangents(tuple(tangent is not None for tangent in tangents))
     results = below(run._replace(loop=derived.loop), [*primals, *given])
-    found = results[len(derived.results) :]
-    # Where PyTorch has no tangent, a kernel has zeros, which may have met an infinite derivative.
-    if may_refuse and not gpu.is_capturing() and any(map(_has_nan, found)):
+    found = iter(results[len(derived.results) :])
+    each = [next(found) if has_one else None for has_one in derived.results]
+    duals = [*zip(results, each, strict=False)]
+    if may_refuse and not gpu.is_capturing() and any(itertools.starmap(_has_own_nan, duals)):
         raise MET_NAN.copy()
-    in_turn = iter(found)
-    each = [next(in_turn) if has_one else None for has_one in derived.results]
-    return [*zip(results, each, strict=False)]
+    return duals
 
 
-def _has_nan(tensor: Tensor) -> bool:
-    with torch._C._DisableFuncTorch():
-        values = unwrapped(tensor)
-        for number in itertools.count(1):
-            if not _functorch.is_legacy_batchedtensor(values):
-                break
-            values = torch._remove_batch_dim(values, number, 1, 0)
-        return bool(values.detach().sum().isnan())
+def _has_own_nan(value: Tensor, tangent: Tensor | None) -> bool:
+    """Where PyTorch has no tangent, a kernel has zeros, which may meet an infinite derivative."""
+    if tangent is None or not in_any_member(tangent.sum().isnan()):
+        return False
+    return bool(in_any_member((tangent.isnan() & ~value.isnan()).sum() > 0))
 
 
 def _as_duals(pairs: list[tuple[Tensor, Tensor | None]]) -> Tensors:
@@ -178,7 +175,14 @@ def _through_jvp(level: Any, run: Run, tensors: Tensors, may_refuse: bool) -> Te
 
 def _through_grad(level: Any, run: Run, tensors: Tensors, may_refuse: bool) -> Tensors:
     tensors = [*map(level._cptr.lift, tensors)]
-    return _attached(run, tensors, _run_below(level, may_refuse, run, tensors))
+    loop, wanted = _derived(run), tuple(tensor.requires_grad for tensor in tensors)
+    # torch.func keeps the stages of a gradient differentiable, though few are differentiated.
+    expects_backward = any(wanted) and torch.is_grad_enabled() and not loop.is_stage
+    if not expects_backward or loop.has_users_backward:
+        return _attached(_Known(run, _run_below(level, may_refuse, run, tensors)), tensors)
+    taped = run._replace(loop=loop.with_tape(wanted))
+    known = _Known(taped, _run_below(level, may_refuse, taped, tensors), without_tape=run)
+    return _attached(known, tensors)[: len(loop.result_axes)]
 
 
 def _through_duals(run: Run, tensors: Tensors, may_refuse: bool) -> Tensors:
@@ -186,7 +190,7 @@ def _through_duals(run: Run, tensors: Tensors, may_refuse: bool) -> Tensors:
     below = functools.partial(descend, may_refuse=may_refuse)
     results, tangents = zip(*_run_with_tangents(run, tensors, below, may_refuse), strict=True)
     primals = [forward_ad.unpack_dual(tensor).primal for tensor in tensors]
-    attached = _attached(run, primals, [result.detach() for result in results], tensors)
+    attached = _attached(_Known(run, [result.detach() for result in results], tensors), primals)
     return _as_duals([*zip(attached, tangents, strict=True)])
 
 
@@ -197,31 +201,44 @@ _BY_TRANSFORM = {
 }
 
 
-def _attached(run: Run, inputs: Tensors, results: Tensors, duals: Tensors = ()) -> Tensors:
+class _Known(NamedTuple):
+    """The results of a run, which have no history on the current level."""
+
+    run: Run
+    results: Tensors
+    duals: Tensors = ()  # the inputs with their tangents, if those are on the same level
+    without_tape: Run | None = None  # if the last results are a tape, the run that they are for
+
+
+def _attached(known: _Known, inputs: Tensors) -> Tensors:
     if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in inputs):
-        return results
+        return known.results
     with enable_single_level_autograd_function():
-        attached: Tensors = _Attach.apply((run, results, duals), *inputs)  # type: ignore[attr-defined]
+        attached: Tensors = _Attach.apply(known, *inputs)  # type: ignore[attr-defined]
     return attached
 
 
 class _Attach(_SingleLevelFunction):
-    """Gives results that are known already a backward, on the current level alone."""
+    """Gives them a backward, on that level alone."""
 
     @staticmethod
-    def forward(ctx: Any, settings: tuple[Run, Tensors, Tensors], *inputs: Tensor) -> Any:
-        ctx.run, results, ctx.duals = settings
+    def forward(ctx: Any, known: _Known, *inputs: Tensor) -> Any:
+        ctx.run, results, ctx.duals, ctx.without_tape = known
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs)
+        own = len(_derived(known.without_tape or known.run).result_axes)
+        ctx.save_for_backward(*inputs, *results[own:])
         flows = ctx.run.loop.differentiable(tuple(tensor.requires_grad for tensor in inputs))
-        ctx.mark_non_differentiable(
-            *(t for t, does in zip(results, flows, strict=True) if not does)
-        )
+        ctx.mark_non_differentiable(*itertools.compress(results, map(operator.not_, flows)))
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.run.require_whole_gradient()
-        saved = ctx.saved_tensors  # which raises if one has been edited
-        inputs, needs = list(ctx.duals or saved), ctx.needs_input_grad[1:]
-        return None, *_other_backward(ctx.run, inputs, needs, list(given), None)
+        needs, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
+        inputs, tape = list(ctx.duals or saved[: len(needs)]), saved[len(needs) :]
+        own = len(given) - len(tape)
+        if ctx.without_tape and all(gradient is None for gradient in given[own:]):
+            return None, *_other_backward(
+                ctx.without_tape, inputs, needs, [*given[:own]], None, tape
+            )
+        return None, *_other_backward(ctx.run, inputs, needs, [*given], None)

@@ -37,8 +37,10 @@ def backward(
     needs: Sequence[bool],
     given: Gradients,
     failure: Refusal | None,
+    tape: Sequence[Tensor] = (),
 ) -> Gradients:
-    job = _Job(descend, run, needs, run.presence(given))
+    """`tape` is that of `DerivedLoop.with_tape`, if forward has made it."""
+    job = _Job(descend, run, needs, run.presence(given), tape)
     if failure is not None:
         found = job.in_pytorch(inputs, given, failure)
     elif isinstance(run.loop, DerivedLoop):
@@ -63,6 +65,7 @@ class _Job:
     run: Run
     needs: Sequence[bool]
     presence: Gradients
+    tape: Sequence[Tensor]
     found: list[int] = field(default_factory=list)  # the inputs that `_FirstOrder` has results for
 
     def in_pytorch(self, inputs: Sequence[Tensor], given: Gradients, why: Refusal) -> Gradients:
@@ -98,8 +101,11 @@ class _Job:
         is_partial = tuple(flags is not None for flags in self.presence)
         plan = run.loop.gradient(tuple(self.needs), is_given, is_partial)
         arrays: list[Any] = [*inputs, *given, *(f for f in self.presence if f is not None)]
-        between = Reach(run.steps)
-        for loop, sources in plan.stages:
+        stages, between = plan.stages, (run.reach if self.tape else Reach(run.steps))
+        if self.tape and plan.taped:
+            arrays += [self.tape[position] for position in plan.taped]
+            stages = stages[1:]
+        for loop, sources in stages:
             tensors = [arrays[source] for source in sources]
             arrays += self.descend(Run(loop, run.steps, between), tensors, run.loop.can_replay)
         gradients = {position: arrays[place] for position, place in plan.gradients.items()}

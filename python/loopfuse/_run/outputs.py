@@ -5,7 +5,6 @@ memory. In eager, one tensor may be in two lists and a variable, or be a view of
 object is known by the tensor of the step that made it, and by that step, and is made only once.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ from loopfuse._plan.recording import replay
 from loopfuse._run.corners import cut_corners
 from loopfuse._run.edits import EditMark
 from loopfuse._run.inputs import Originals
-from loopfuse._run.reach import Reach, watch_steps
+from loopfuse._run.reach import Reach, watch_parts, watch_steps
 from loopfuse._run.state_gradients import StateGradients
 
 Key = tuple[int, int]  # a tensor of the recording, and a step
@@ -186,10 +185,7 @@ class Outputs:
         values = self.blocks[tensor][steps]
         if values.requires_grad and self._untracked(tensor, steps).issuperset(steps):
             return values.detach()
-        if values.grad_fn is not None:
-            values.grad_fn.register_prehook(
-                functools.partial(_note_part, self._reach, tensor, steps)
-            )
+        watch_parts(self._reach, tensor, [(values, steps)])
         return values
 
     def block(
@@ -215,10 +211,6 @@ class Outputs:
         self._joined |= self.links.aliases_of(tensor, through_views=True)
         for key in [key for key in self._unwatched if key[0] in self._joined]:
             self._gradients.watch(self._unwatched.pop(key), *key)
-
-
-def _note_part(reach: Reach, tensor: int, steps: list[int], gradients: Sequence[Any]) -> None:
-    reach.note_steps(tensor, [] if gradients[0] is None else steps)
 
 
 @dataclass

@@ -5,16 +5,19 @@ A block of all steps has zeros there instead, which an infinite derivative would
 whatever takes some steps of a block notes which, and what made the block asks.
 """
 
-from collections import deque
+import functools
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
+from torch.autograd import forward_ad
 
 from loopfuse._errors import Place
 from loopfuse._plan.recording import CPU
+from loopfuse._plan.transforms import edges_of, has_tangents, is_transformed
 from loopfuse._plan.turns import DrawLog
 from loopfuse._run import gpu
 from loopfuse._run.edits import is_lent
@@ -54,8 +57,8 @@ class Reach:
             check()
 
         for gradient in gradients:
-            if gradient is not None and gradient.grad_fn is not None:
-                gradient.grad_fn.register_prehook(begin)
+            for node, _ in [] if gradient is None else edges_of(gradient):
+                node.register_prehook(begin)
 
     def require_original_inputs(self, place: Place) -> None:
         """Eager has no more use for these, so the user may refill them, where autograd is blind."""
@@ -143,6 +146,25 @@ def watch_steps(
         pairs = zip(steps or range(len(gradients)), gradients, strict=True)
         reach.note_steps(tensor, [step for step, gradient in pairs if gradient is not None])
 
-    if (node := elements[0].grad_fn) is not None:
+    if is_transformed():
+        numbers = steps or range(len(elements))
+        watch_parts(reach, tensor, [(e, [step]) for e, step in zip(elements, numbers, strict=True)])
+    elif (node := elements[0].grad_fn) is not None:
         node.register_prehook(note)
     return elements
+
+
+def watch_parts(reach: Reach, tensor: int, parts: Sequence[tuple[Tensor, list[int]]]) -> None:
+    """Likewise for parts of a block, each with its steps, on every level of the transforms."""
+    by_node: dict[Any, list[tuple[int, list[int]]]] = defaultdict(list)
+    for part, steps in parts:
+        tangent = forward_ad.unpack_dual(part).tangent if has_tangents() else None
+        for node, output in [*edges_of(part), *([] if tangent is None else edges_of(tangent))]:
+            by_node[node].append((output, steps))
+
+    def note(outputs: list[tuple[int, list[int]]], gradients: Sequence[Any]) -> None:
+        reached = (steps for output, steps in outputs if gradients[output] is not None)
+        reach.note_steps(tensor, [step for steps in reached for step in steps])
+
+    for node, outputs in by_node.items():
+        node.register_prehook(functools.partial(note, outputs))
