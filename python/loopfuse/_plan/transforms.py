@@ -52,12 +52,17 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def edges_of(tensor: Tensor) -> list[tuple[Any, int]]:
-    """Its `grad_fn` and its number among that node's results, on each level that has one."""
+def levels_of(tensor: Tensor) -> list[Tensor]:
+    """The tensor, and all that it wraps."""
     levels = [tensor]
     while _functorch.is_functorch_wrapped_tensor(levels[-1]):
         levels.append(_functorch.get_unwrapped(levels[-1]))
-    return [(each.grad_fn, each.output_nr) for each in levels if each.grad_fn is not None]
+    return levels
+
+
+def edges_of(tensor: Tensor) -> list[tuple[Any, int]]:
+    """Its `grad_fn` and its number among that node's results, on each level that has one."""
+    return [(t.grad_fn, t.output_nr) for t in levels_of(tensor) if t.grad_fn is not None]
 
 
 def first_member(tensor: Tensor) -> Tensor:

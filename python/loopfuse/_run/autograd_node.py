@@ -43,10 +43,13 @@ class Run(NamedTuple):
             for i, g in enumerate(given)
         ]
 
-    def require_whole_gradient(self) -> None:
-        """In a second derivative, eager adds this gradient to another before it goes back."""
-        passes = self.reach.second_passes if self.reach else ()
-        is_second = torch._C._current_graph_task_id() in passes
+    def begin_backward(self) -> None:
+        """Raises where the backward would give other numbers than eager's."""
+        if self.reach is None:
+            return
+        self.reach.require_no_retained_state()
+        # In a second derivative, eager adds this gradient to another before it goes back.
+        is_second = torch._C._current_graph_task_id() in self.reach.second_passes
         if is_second and self.loop.executable.loop.has_nonlinear_backward:
             raise RuntimeError(
                 f"loopfuse cannot give this second derivative of {self.loop.place.function}, since "
@@ -155,7 +158,7 @@ class FusedLoop(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.run.require_whole_gradient()
+        ctx.run.begin_backward()
         tape, *saved = ctx.saved_tensors
         given = [None if g is None else g.resolve_conj() for g in gradients[:-1]]
         inputs = [ctx.spares[i][0] if tensor is None else tensor for i, tensor in enumerate(saved)]

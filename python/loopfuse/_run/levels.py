@@ -233,7 +233,7 @@ class _Attach(_SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.run.require_whole_gradient()
+        ctx.run.begin_backward()
         needs, saved = ctx.needs_input_grad[1:], ctx.saved_tensors
         inputs, tape = list(ctx.duals or saved[: len(needs)]), saved[len(needs) :]
         own = len(given) - len(tape)

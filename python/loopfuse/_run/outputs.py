@@ -15,6 +15,7 @@ from torch import Tensor
 from loopfuse._plan.gradient_flow import Tensors
 from loopfuse._plan.links import Links
 from loopfuse._plan.recording import replay
+from loopfuse._plan.transforms import is_tracked
 from loopfuse._run.corners import cut_corners
 from loopfuse._run.edits import EditMark
 from loopfuse._run.inputs import Originals
@@ -74,7 +75,7 @@ class Outputs:
 
     def _keep(self, key: Key, value: Tensor, is_view: bool = False) -> Tensor:
         self._objects[key] = value
-        if value.requires_grad and (key[0] in self.links.hidden_uses or key[0] in self._joined):
+        if is_tracked(value) and (key[0] in self.links.hidden_uses or key[0] in self._joined):
             self._gradients.watch(value, *key, is_view=is_view)
         return value
 
@@ -107,9 +108,9 @@ class Outputs:
         if key[1] != last:
             return self._keep(key, self.finals[tensor])
         value = self._objects[key] = self.finals[tensor]
-        if value.requires_grad and key[0] in self.links.hidden_uses_at_end:
+        if is_tracked(value) and key[0] in self.links.hidden_uses_at_end:
             self._gradients.watch(value, *key)
-        elif value.requires_grad:
+        elif is_tracked(value):
             self._unwatched[key] = value
         return value
 

@@ -8,7 +8,7 @@ whatever takes some steps of a block notes which, and what made the block asks.
 import functools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -38,6 +38,13 @@ def in_any_member(flags: Tensor) -> Tensor:
     return flags
 
 
+def refuse_gradient_at_state() -> NoReturn:
+    raise RuntimeError(
+        "loopfuse cannot give the gradient at a state of a fused loop inside a torch.func "
+        "transform or forward mode. Register a hook inside the loop, which then runs in PyTorch."
+    )
+
+
 class Reach:
     def __init__(self, steps: int) -> None:
         self.steps = steps
@@ -46,6 +53,7 @@ class Reach:
         self.on_second_pass: Callable[[], None] = lambda: None
         self.second_passes: deque[int] = deque(maxlen=_MOST_PASSES)
         self.unsaved_inputs: list[Tensor] = []
+        self.unanswerable: list[Callable[[], Tensor | None]] = []  # see state_gradients.py
         self.draw_log: DrawLog | None = None
 
     def guard_second_pass(self, gradients: Iterable[Tensor | None]) -> None:
@@ -59,6 +67,11 @@ class Reach:
         for gradient in gradients:
             for node, _ in [] if gradient is None else edges_of(gradient):
                 node.register_prehook(begin)
+
+    def require_no_retained_state(self) -> None:
+        for state in (reference() for reference in self.unanswerable):
+            if state is not None and state.retains_grad:
+                refuse_gradient_at_state()
 
     def require_original_inputs(self, place: Place) -> None:
         """Eager has no more use for these, so the user may refill them, where autograd is blind."""

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from loopfuse._plan.transforms import is_batched, is_transformed
+from loopfuse._plan.transforms import is_batched, is_tracked, is_transformed, levels_of
 from loopfuse._run.edits import has_same_values
 from loopfuse._run.probes import inner_gradients
-from loopfuse._run.reach import Reach
+from loopfuse._run.reach import Reach, refuse_gradient_at_state
 from loopfuse._run.step import CompiledStep
 
 Gradients = list[Tensor | None]
@@ -73,14 +73,7 @@ class _Unanswerable(OrderedDict[int, Any]):
     """Stands as the hooks of a state inside a torch.func transform."""
 
     def __setitem__(self, key: int, hook: Any) -> NoReturn:
-        self.refuse()
-
-    def refuse(self) -> NoReturn:
-        raise RuntimeError(
-            "loopfuse cannot give the gradient at a state of a fused loop inside a torch.func "
-            "transform or forward mode. Register a hook inside the loop, which then runs in "
-            "PyTorch."
-        )
+        refuse_gradient_at_state()
 
 
 class _Exit(torch.autograd.Function):
@@ -108,6 +101,7 @@ class StateGradients:
         self._blocks: list[int] = []
         self._states: list[_State] = []
         self._makers: dict[int, _Maker] = {}
+        self._is_transformed = False  # then there is no such node
         self._exit = -1  # the number of that node
         self.lock = threading.RLock()  # held while `autograd.grad` has questions
         self.questions: dict[tuple[int, int], Tensor | None] = {}  # of `autograd.grad`, by state
@@ -120,12 +114,13 @@ class StateGradients:
         self, inputs: list[Tensor], finals: dict[int, Tensor], blocks: dict[int, Tensor]
     ) -> None:
         """Replace the results by ones that pass through the node."""
-        self._finals = [tensor for tensor, final in finals.items() if final.requires_grad]
-        self._blocks = [tensor for tensor, block in blocks.items() if block.requires_grad]
+        self._finals = [tensor for tensor, final in finals.items() if is_tracked(final)]
+        self._blocks = [tensor for tensor, block in blocks.items() if is_tracked(block)]
         if not (self._finals or self._blocks):
             return
         _take_questions_of_autograd()
         if is_transformed():
+            self._is_transformed = True
             return
         self._reach.on_second_pass = functools.partial(_refuse_second_pass, weakref.ref(self))
         results = [*(finals[t] for t in self._finals), *(blocks[t] for t in self._blocks)]
@@ -136,9 +131,11 @@ class StateGradients:
 
     def watch(self, value: Tensor, tensor: int, step: int, is_view: bool = False) -> None:
         node: Any = value.grad_fn
+        for level in levels_of(value) if self._is_transformed else ():
+            if level.grad_fn is not None:
+                level._backward_hooks = _Unanswerable()
+                self._reach.unanswerable.append(weakref.ref(level))
         if self._exit < 0 or node is None:
-            if node is not None and is_transformed():
-                value._backward_hooks = _Unanswerable()
             return
         if (number := node._sequence_nr()) not in self._makers:
             self._makers[number] = _Maker(number)
@@ -298,7 +295,7 @@ def _state_of(value: Any) -> _State | None:
         return None if owner is None else owner.state_at(value)
     hooks = getattr(value, "_backward_hooks", None)
     if isinstance(hooks, _Unanswerable):
-        hooks.refuse()
+        refuse_gradient_at_state()
     is_state = isinstance(hooks, _State) and hooks.unedited() is not None
     return hooks if is_state else None
 

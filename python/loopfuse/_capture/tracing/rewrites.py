@@ -32,6 +32,9 @@ def rewrite_of(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Callab
         return functools.partial(sparse.multiply, recorder, name, arguments)
     if name == "aten::_linalg_check_errors":
         return functools.partial(_check_status, recorder, op, arguments)
+    if name == "aten::_to_copy" and not isinstance(arguments["self"], Tensor):  # from a `jvp` rule
+        options = {key: arguments[key] for key in ("dtype", "device")}
+        return functools.partial(torch.full, (), arguments["self"], **options)
     if (rounding := halves.rewrite_of(recorder, op, arguments)) is not None:
         return rounding
     if recorder.tracks_grad and name in _FOR_BACKWARD and not arguments[_FOR_BACKWARD[name]]:
