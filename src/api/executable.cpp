@@ -5,6 +5,7 @@
 
 #include "api/fingerprint.h"
 #include "api/relatives.h"
+#include "derive.h"
 #include "ir/error.h"
 #include "ir/text.h"
 #include "lower/arguments.h"
@@ -231,6 +232,27 @@ const Variant& Executable::variant(VariantKey key) const {
   const std::scoped_lock lock(kernels_->mutex);
   return kernels_->variants.try_emplace(key, backend_, loop(), key, kernels_->failure)
       .first->second;
+}
+
+const StagedGradient* Executable::staged_gradient(Flags wanted, const Flags& given) const {
+  if (!obstacle_to_transforms(loop()).empty() || has_users_backward(loop())) {
+    return nullptr;
+  }
+  wanted.resize(loop().inputs.size());
+  const std::scoped_lock lock(kernels_->mutex);
+  if (const auto known = staged_.find({wanted, given}); known != staged_.end()) {
+    return &known->second;
+  }
+  GradientStages made = derive_gradient(loop(), wanted, given);
+  StagedGradient gradient{.parts = {}, .gradients = std::move(made.gradients)};
+  for (const auto& [stage, sources] : made.stages) {
+    gradient.parts.push_back({std::make_shared<Executable>(stage, backend_), sources, {}});
+    for (const Port& port : stage.outputs) {
+      const Node& node = stage.graph[port.node];
+      gradient.parts.back().results.push_back({node.dtype, node.shape, port.level == Level::Step});
+    }
+  }
+  return &staged_.try_emplace({wanted, given}, std::move(gradient)).first->second;
 }
 
 }  // namespace loopfuse

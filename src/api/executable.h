@@ -100,6 +100,26 @@ class Variant {
   mutable std::map<Flags, std::unique_ptr<State>> states_;  // by `given`, which forward has empty
 };
 
+class Executable;
+
+/// A gradient as loops that can themselves be differentiated; see autodiff/stages.h.
+struct StagedGradient {
+  struct Result {
+    DType dtype;
+    Shape shape;
+    bool is_per_step;
+  };
+
+  struct Part {
+    std::shared_ptr<const Executable> executable;
+    std::vector<int> sources;
+    std::vector<Result> results;
+  };
+
+  std::vector<Part> parts;
+  std::map<int, int> gradients;
+};
+
 /// A step, compiled for one back end.
 class Executable {
  public:
@@ -129,6 +149,8 @@ class Executable {
 
   /// The key need not mention the numbers.
   const Variant& variant(VariantKey key) const;
+  /// Null if something in the step stands in the way. `wanted` need not mention the numbers.
+  const StagedGradient* staged_gradient(Flags wanted, const Flags& given) const;
 
  private:
   const Backend& backend_;
@@ -138,6 +160,7 @@ class Executable {
   Numbers numbers_;
   LaunchCosts costs_;
   bool outweighs_host_calls_ = true;
+  mutable std::map<std::pair<Flags, Flags>, StagedGradient> staged_;  // under the kernels' lock
 };
 
 }  // namespace loopfuse

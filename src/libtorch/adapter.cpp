@@ -20,4 +20,5 @@
 #include "libtorch/rebuilds.cpp"
 #include "libtorch/recorder.cpp"
 #include "libtorch/scan.cpp"
+#include "libtorch/staged_backward.cpp"
 #include "libtorch/trace.cpp"

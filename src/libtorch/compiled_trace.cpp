@@ -24,8 +24,7 @@ Resources resources_for(const CompiledTrace& compiled, Tensors& memory) {
     return open_host_call(*compiled.trace, compiled.device, request);
   };
   if (!compiled.device.is_cuda()) {
-    return {.threads = {torch_parallel_for, at::in_parallel_region() ? 1 : at::get_num_threads()},
-            .open_host_call = open};
+    return {.threads = torch_threads(), .open_host_call = open};
   }
   GpuQueue queue = torch_gpu_queue(compiled.device.index());
   queue.allocate = [&compiled, &memory](int64_t bytes) {
@@ -40,26 +39,25 @@ at::Tensor converted(const at::Tensor& tensor, at::Device device, at::ScalarType
   return is_so ? tensor : tensor.to(device, dtype);
 }
 
-/// A step on a GPU may also use tensors on the CPU.
-Tensors for_kernel(Tensors tensors, const CompiledTrace& compiled) {
+}  // namespace
+
+Tensors CompiledTrace::for_kernel(Tensors tensors) const {
   for (at::Tensor& tensor : tensors) {
-    tensor = resolved(converted(tensor, compiled.device, kernel_dtype(tensor.scalar_type())));
+    tensor = resolved(converted(tensor, device, kernel_dtype(tensor.scalar_type())));
   }
-  const std::set<int> sizes = compiled.executable->size_inputs();
-  for (const Number& number : compiled.executable->numbers()) {
-    const at::Device device = sizes.contains(std::ssize(tensors)) ? at::kCPU : compiled.device;
+  const std::set<int> sizes = executable->size_inputs();
+  for (const Number& number : executable->numbers()) {
+    const at::Device place = sizes.contains(std::ssize(tensors)) ? at::kCPU : device;
     const auto as_tensor = [&]<class T>(T value) {
-      return at::scalar_tensor(value, at::TensorOptions(device).dtype<T>());
+      return at::scalar_tensor(value, at::TensorOptions(place).dtype<T>());
     };
     tensors.push_back(std::visit(as_tensor, number));
   }
   return tensors;
 }
 
-}  // namespace
-
 at::Tensor CompiledTrace::allocate_tape(const Tensors& inputs) const {
-  const Tensors sources = executable->numbers().empty() ? Tensors() : for_kernel(inputs, *this);
+  const Tensors sources = executable->numbers().empty() ? Tensors() : for_kernel(inputs);
   const int64_t bytes = variant->tape_bytes(steps, buffers_of(sources));
   return at::empty({bytes}, at::TensorOptions(device).dtype(at::kByte));
 }
@@ -81,7 +79,7 @@ Tensors CompiledTrace::forward(const Tensors& inputs, const at::Tensor& tape) co
   for (const int output : recording.outputs) {
     add_result(recording.tensors[output], {steps});
   }
-  const Tensors sources = for_kernel(inputs, *this);
+  const Tensors sources = for_kernel(inputs);
   Tensors memory;
   try {
     variant->forward(buffers_of(sources), buffers_of(results), tape.data_ptr(), steps,
@@ -103,7 +101,7 @@ Tensors CompiledTrace::backward(const Tensors& inputs, const at::Tensor& tape,
   const c10::DeviceGuard on_device(device);
   const std::vector<int> differentiated =
       variant->prepare_backward(which_are_defined(given), {}, steps, {}).inputs;
-  const Tensors sources = for_kernel(inputs, *this);
+  const Tensors sources = for_kernel(inputs);
   Tensors targets;
   for (const int input : differentiated) {
     targets.push_back(at::empty_like(sources[input]));
@@ -162,6 +160,10 @@ Tensors CompiledTrace::backward_by_replay(Tensors inputs, const Tensors& given) 
     }
   }
   return gradients;
+}
+
+Threads torch_threads() {
+  return {torch_parallel_for, at::in_parallel_region() ? 1 : at::get_num_threads()};
 }
 
 std::vector<bool> which_are_defined(const Tensors& tensors) {

@@ -14,6 +14,8 @@ struct CompiledTrace {
   at::Device device;
   int64_t steps = 0;
 
+  /// On its device, in its dtypes, and followed by its numbers.
+  [[nodiscard]] Tensors for_kernel(Tensors tensors) const;
   [[nodiscard]] at::Tensor allocate_tape(const Tensors& inputs) const;
 
   /// In the kernel. These throw BuildError if it cannot be built or launched.
@@ -25,6 +27,8 @@ struct CompiledTrace {
   [[nodiscard]] Tensors replay(const Tensors& inputs) const;
   [[nodiscard]] Tensors backward_by_replay(Tensors inputs, const Tensors& given) const;
 };
+
+Threads torch_threads();
 
 std::vector<bool> which_are_defined(const Tensors& tensors);
 

@@ -7,6 +7,7 @@
 #include "ir/error.h"
 #include "libtorch/first_run.h"
 #include "libtorch/plain_loop.h"
+#include "libtorch/staged_backward.h"
 
 namespace loopfuse::detail {
 namespace {
@@ -50,10 +51,16 @@ Tensors gradients_of(const Kept& kept, Tensors inputs, const at::Tensor& tape,
   const auto suits_kernel = [](const at::Tensor& gradient) {
     return !gradient.defined() || is_plain_memory(gradient);
   };
-  if (!c10::GradMode::is_enabled() && std::ranges::all_of(given, suits_kernel)) {
+  if (std::ranges::all_of(given, suits_kernel)) {
     try {
-      prepare_backward(kept.compiled, inputs, which_are_defined(given));
-      return kept.compiled.backward(inputs, tape, given);
+      if (!c10::GradMode::is_enabled()) {
+        prepare_backward(kept.compiled, inputs, which_are_defined(given));
+        return kept.compiled.backward(inputs, tape, given);
+      }
+      kept.require_unedited_spares();
+      if (std::optional<Tensors> gradients = backward_in_stages(kept.compiled, inputs, given)) {
+        return *gradients;
+      }
     } catch (const BuildError& error) {
       TORCH_WARN_ONCE("the backward of loopfuse::scan was not fused: ", error.what());
     }

@@ -243,6 +243,15 @@ TEST_CASE("second derivatives") {
   };
   check_close(second(scan(rnn.step, rnn.init, rnn.xs, {.strict = true})),
               second(by_hand(rnn.step, rnn.init, rnn.xs)));
+
+  const Result fused = scan(rnn.step, rnn.init, rnn.xs, {.strict = true});
+  const Tensors first = gradients(flat(fused), {rnn.xs[0]}, true);
+  CHECK(mentions(first[0].grad_fn()->name(), "StageNode"));  // and so no replay
+  const auto third = [&](const Tensors& slopes) {
+    return gradients(gradients(slopes, {rnn.w}, true), {rnn.w, rnn.xs[0]});
+  };
+  check_close(third(first),
+              third(gradients(flat(by_hand(rnn.step, rnn.init, rnn.xs)), {rnn.xs[0]}, true)));
 }
 
 TEST_CASE("editing a weight before backward is an error") {
