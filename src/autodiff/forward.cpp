@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "autodiff/reach.h"
+
 namespace loopfuse {
 namespace {
 
@@ -51,6 +53,9 @@ Value transposed(Graph& graph, Sums seeds, std::span<const Id> placeholders, Id 
 }
 
 /// Appends the tangents to a copy of the graph, so that ids keep their meaning.
+///
+/// A state may start without a tangent, and zero is no substitute where a derivative is infinite.
+/// So until a node has one, its tangent may hold anything, and is cleared where it joins another.
 class ForwardWalk {
  public:
   ForwardWalk(const Loop& primal, const PortSet& inputs)
@@ -58,7 +63,9 @@ class ForwardWalk {
         loop_(primal),
         active_(influenced_by(primal, inputs)),
         outputs_(differentiable_outputs(primal, inputs)),
-        tangents_(primal.graph.size()) {
+        is_term_(terms_of_totals(primal)),
+        tangents_(primal.graph.size()),
+        present_(primal.graph.size(), Condition::always()) {
     for (int i = 0; i < count_of(inputs); ++i) {
       if (const Port& port = primal.inputs[i]; inputs[i]) {
         const Node& node = label(port.node);
@@ -71,6 +78,7 @@ class ForwardWalk {
     TangentLoop result;
     result.outputs = outputs_;
     const NodeSet useful = influencing(primal_, result.outputs);
+    std::vector<std::pair<Id, int>> flags;  // a next value, and the carry that says if it has one
     for (const Carry& carry : primal_.carries) {
       const bool is_used = useful[carry.state] || useful[carry.next];
       const bool is_carried = is_used && active_[carry.state];
@@ -79,12 +87,21 @@ class ForwardWalk {
         label(carry.state);
         tangents_[carry.state] = loop_.add_carry(loop_.value(carry.initial));
       }
+      if (is_carried && !active_[carry.initial]) {
+        flags.emplace_back(carry.next, count_of(loop_.carries));
+        present_[carry.state] =
+            Condition::of(loop_.add_carry(constant(loop_.graph, 0, DType::Bool)));
+      }
     }
     for (Id id = 0; id < primal_.graph.size(); ++id) {
       if (active_[id] && useful[id] && !tangents_[id]) {
         label(id);
+        present_[id] = presence_of(id);
         tangents_[id] = tangent_of(loop_.value(id));
       }
+    }
+    for (const auto& [next, flag] : flags) {
+      loop_.carries[flag].next = present_[next].evaluate(loop_.graph).id();
     }
     for (int i = 0; i < count_of(carries_); ++i) {
       if (carries_[i] >= 0) {
@@ -109,8 +126,30 @@ class ForwardWalk {
     return node;
   }
 
-  Value tangent_or_zero(Id id) {
-    return tangents_[id] ? tangents_[id] : full_like(loop_.value(id), 0);
+  /// A term of a Total always has one, so that no clearing stands between the two.
+  [[nodiscard]] Condition presence_of(Id id) const {
+    Condition any;
+    for (const Id operand : differentiable_operands(primal_.graph, primal_.graph[id])) {
+      any |= tangents_[operand] ? present_[operand] : Condition();
+    }
+    const bool is_total = is_term_[id] || primal_.graph[id].op == Op::Total;
+    return is_total || any.size() == 0 ? Condition::always() : any;
+  }
+
+  /// `term` comes from the tangent of `source`, and is wanted whenever `wider` holds.
+  Value gated(Value term, Id source, const Condition& wider) {
+    if (!term || present_[source] == wider || present_[source].is_always()) {
+      return term;
+    }
+    return elementwise(Op::Branch, {present_[source].evaluate(loop_.graph), term, 0});
+  }
+
+  Value tangent_for(Value user, Id operand) {
+    return gated(tangents_[operand], operand, present_[user.id()]);
+  }
+
+  Value tangent_or_zero(Id id, const Condition& wider = Condition::always()) {
+    return tangents_[id] ? gated(tangents_[id], id, wider) : full_like(loop_.value(id), 0);
   }
 
   Value tangent_of(Value value) {
@@ -126,7 +165,7 @@ class ForwardWalk {
       case Tangent::Linear:
         return linear(value);
       case Tangent::OfSecond:
-        return tangents_[value.node().operands[1]];
+        return tangent_for(value, value.node().operands[1]);
       case Tangent::Product:
         return by_product_rule(value);
       case Tangent::Transposed:
@@ -140,8 +179,9 @@ class ForwardWalk {
   Value by_element(Value value) {
     Value total;
     for (int i = 0; i < count_of(value.node().operands); ++i) {
-      if (const Value tangent = tangents_[value.node().operands[i]]) {
-        add_to(total, info(value.op()).vjp({operands_of(value), value, tangent}).at(i));
+      if (const Id operand = value.node().operands[i]; tangents_[operand]) {
+        const Grads terms = info(value.op()).vjp({operands_of(value), value, tangents_[operand]});
+        add_to(total, gated(terms.at(i), operand, present_[value.id()]));
       }
     }
     return total;
@@ -154,7 +194,9 @@ class ForwardWalk {
       std::erase_if(node.operands, [&](Id term) { return !tangents_[term]; });
     }
     for (Id& operand : node.operands) {
-      operand = is_float(primal_.graph[operand].dtype) ? tangent_or_zero(operand).id() : operand;
+      if (is_float(primal_.graph[operand].dtype)) {
+        operand = tangent_or_zero(operand, present_[value.id()]).id();
+      }
     }
     return node.operands.empty() ? Value() : build(loop_.graph, std::move(node));
   }
@@ -162,7 +204,7 @@ class ForwardWalk {
   Value by_product_rule(Value value) {
     Value total;
     for (int i = 0; i < count_of(value.node().operands); ++i) {
-      if (const Value tangent = tangents_[value.node().operands[i]]) {
+      if (const Value tangent = tangent_for(value, value.node().operands[i])) {
         Node node = value.node();
         node.origin = {};
         node.operands[i] = tangent.id();
@@ -182,7 +224,7 @@ class ForwardWalk {
     Sums seeds;
     for (int i = 0; i < count_of(grads); ++i) {
       if (grads[i]) {
-        add_to(seeds[grads[i].id()], tangents_[value.node().operands[i]]);
+        add_to(seeds[grads[i].id()], tangent_for(value, value.node().operands[i]));
       }
     }
     return transposed(loop_.graph, std::move(seeds), {&placeholder, 1}, placeholder);
@@ -192,7 +234,7 @@ class ForwardWalk {
     const CustomParts parts(value.node());
     Sums seeds;
     for (size_t i = 0; i < parts.inputs.size(); ++i) {
-      add_to(seeds[parts.gradients[i]], tangents_[parts.inputs[i]]);
+      add_to(seeds[parts.gradients[i]], tangent_for(value, parts.inputs[i]));
     }
     const Value tangent = transposed(loop_.graph, std::move(seeds), parts.cotangents,
                                      parts.cotangents[value.node().attributes[2]]);
@@ -208,8 +250,10 @@ class ForwardWalk {
   Loop loop_;
   NodeSet active_;
   PortSet outputs_;
-  Values tangents_;           // by node of the original
-  std::vector<int> carries_;  // for each of the original's: that of its tangent, or -1
+  NodeSet is_term_;
+  Values tangents_;                 // by node of the original
+  std::vector<Condition> present_;  // likewise: when it has a tangent
+  std::vector<int> carries_;        // for each of the original's: that of its tangent, or -1
 };
 
 }  // namespace

@@ -5,8 +5,7 @@
 namespace loopfuse {
 
 /// A loop that computes tangents beside its values. Its inputs are the original's, then a tangent
-/// for each that has one; its outputs likewise. A state that starts without a tangent has zeros,
-/// which an infinite derivative turns into NaN.
+/// for each that has one; its outputs likewise.
 struct TangentLoop {
   Loop loop;
   PortSet outputs;  // of the original, that have a tangent

@@ -137,7 +137,9 @@ Value solve_factored(Value lower, Value sides) {
 
 /// PyTorch gives a gradient to the whole factor, though it reads only one triangle.
 Value solve_with_cholesky(Value lower, Value sides, bool is_in_gradient = false) {
-  const Value solution = solve_factored(lower, sides);
+  // No view, which the rule's own views would fold into: a second derivative must find it there.
+  const Value solved = solve_factored(lower, sides);
+  const Value solution = with_tangent_of(solved, solved);
   return with_gradient(solution, {lower, sides}, [&](Value gradient) {
     const Value of_sides = is_in_gradient ? solve_factored(lower, gradient)
                                           : solve_with_cholesky(lower, gradient, true);

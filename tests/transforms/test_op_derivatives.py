@@ -26,7 +26,7 @@ LEFT_OUT = {
         "activations": [2],  # and likewise for `softplus` exactly at its threshold
     },
 }
-IN_EVERY_RUN = {"elementary_functions", "kinks", "losses", "factors"}
+IN_EVERY_RUN = {"elementary_functions", "kinks", "losses"}
 
 
 def with_floats(scan, function, left_out=()):

@@ -9,7 +9,7 @@ from torch import func
 import field_workloads as fields
 import loopfuse
 import workloads
-from oracle import fallbacks, randn
+from oracle import fallbacks, fusing, randn
 from transforms import TRANSFORMS, as_function, assert_close, assert_transform_fuses
 
 MAIN = ["jvp", "jacrev", "penalty", "jvp_of_grad", "backward_of_vmap", "per_sample_gradients"]
@@ -104,15 +104,69 @@ def test_a_second_derivative_skips_padding():
     check_function("vhp", loop, xs, randn(3, 3))
 
 
-def test_a_state_without_a_tangent_may_start_at_a_singular_point():
+@pytest.mark.parametrize("name", ["jvp", "jacfwd", "jvp_of_jvp", "backward_of_jvp"])
+def test_a_state_without_a_tangent_may_start_at_a_singular_point(name):
     def loop(w):
-        h = torch.zeros_like(w)
-        for _ in range(60):
-            h = h.sqrt() + w.exp()
+        now = before = torch.zeros_like(w)
+        for _ in range(12):
+            now, before = now.sqrt() + before.sqrt() / 2 + w.exp(), now
+        return (now,)
+
+    check_function(name, loop, randn(3))
+
+
+def test_a_gradient_of_a_tangent_at_a_singular_start():
+    def loop(w, h):
+        for _ in range(12):
+            h = torch.sigmoid(w + h**1.5)
+        return h
+
+    def mixed(f):
+        return func.jacrev(func.jacfwd(f, 0), 1)(w, torch.zeros_like(w))
+
+    w = randn(3, grad=False)
+    assert_close(mixed(loopfuse.compile(loop, strict=True)), mixed(loop))
+
+
+def test_a_tangent_that_only_a_kernel_finds_undefined_is_left_to_pytorch():
+    def loop(xs):
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(h + x) + torch.linalg.det(torch.stack([h, h]))
         return (h,)
 
-    (message,) = warnings_when_right("jvp", loop, randn(3))
+    (message,) = warnings_when_right("jvp", loop, randn(30, 2))
     assert "met NaN" in message
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_members_with_indices_of_their_own(mode):
+    def loop(table, ids):
+        h, states = table[0], []
+        for t in range(len(ids)):
+            h = torch.tanh(h + table[ids[t]])
+            states.append(h)
+        return torch.stack(states), h
+
+    compiled, table, ids = (
+        loopfuse.compile(loop, strict=True),
+        randn(3, 4, 2),
+        torch.randint(4, (3, 9)),
+    )
+    for axes, given in [((0, None), ids[0]), ((0, 0), ids)]:
+        with mode(), fusing(9):
+            assert_close(*(func.vmap(f, axes)(table, given) for f in (compiled, loop)))
+
+
+def test_an_input_may_be_edited_after_the_loop():
+    def residual(xs, w):
+        drives, h = 2 * xs, xs[0]
+        for drive in drives:
+            h = torch.tanh(h @ w + drive)
+        drives += h
+        return (drives,)
+
+    check_function("grad", residual, randn(9, 2, 3), randn(3, 3))
 
 
 def test_tangents_pass_through_no_grad():

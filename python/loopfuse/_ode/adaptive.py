@@ -17,7 +17,7 @@ from loopfuse._ode.grid import Output, solve_over_spans
 from loopfuse._ode.search import Search
 from loopfuse._ode.solver_loop import needs_gradient
 from loopfuse._ode.system import System, padded
-from loopfuse._plan.transforms import is_transformed, unwrapped
+from loopfuse._plan.transforms import is_mapped, is_transformed, unwrapped
 
 
 def accepted_steps(batches: Sequence[DenseOutput]) -> Tensor:
@@ -71,7 +71,7 @@ def _search_steps(
             "under a transform, per_sample and tolerances with several entries are not fused",
             "leave those out",
         )
-    if any(unwrapped(tensor).dim() > tensor.dim() for tensor in tensors):
+    if any(map(is_mapped, tensors)):
         raise Refusal(
             "under vmap, each member would choose steps of its own",
             "use a fixed-step method, or a batch with the option per_sample",

@@ -38,6 +38,24 @@ def is_batched(tensor: Tensor) -> bool:
     return bool(_functorch.is_batchedtensor(tensor) or _functorch.is_legacy_batchedtensor(tensor))
 
 
+def in_any_member(flags: Tensor) -> Tensor:
+    """For a batch of gradients under `vmap`, one plain flag for each step."""
+    while _functorch.is_functorch_wrapped_tensor(flags):
+        axis, flags = _functorch.maybe_get_bdim(flags), _functorch.get_unwrapped(flags)
+        with torch._C._DisableFuncTorch():
+            flags = flags.any(axis) if axis >= 0 else flags
+    level = 0
+    while _functorch.is_legacy_batchedtensor(flags):
+        level += 1
+        flags = torch._remove_batch_dim(flags, level, 1, 0).sum(0) > 0
+    return flags
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    """On any level."""
+    return unwrapped(tensor).dim() > tensor.dim()
+
+
 def is_tracked(tensor: Tensor) -> bool:
     """Whether it requires a gradient, for the innermost transform or for anything around that."""
     while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):

@@ -190,7 +190,7 @@ def _require_original_inputs(ctx: Any) -> None:
     if any(not t.is_inference() and t._version != version for t, version in ctx.spares.values()):
         raise RuntimeError(
             f"an input of the loop in {place.function} was modified by an inplace "
-            "operation, but differentiating its gradient needs the original"
+            "operation, but a batched or second derivative needs the original"
         )
     if ctx.run.reach is not None:
         ctx.run.reach.require_original_inputs(place)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from loopfuse._plan.scalars import is_array
+from loopfuse._plan.transforms import in_any_member
 
 
 def is_lent(value: Any) -> bool:
@@ -17,7 +18,7 @@ def is_lent(value: Any) -> bool:
 
 def has_same_values(a: Tensor, b: Tensor) -> bool:
     """NaN counts as equal to itself."""
-    return a.shape == b.shape and bool(torch.all((a == b) | (a.isnan() & b.isnan())))
+    return a.shape == b.shape and not in_any_member(torch.any((a != b) & ~(a.isnan() & b.isnan())))
 
 
 class EditMark:

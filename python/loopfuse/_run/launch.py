@@ -9,7 +9,7 @@ from loopfuse._errors import StepRaised
 from loopfuse._plan.gradient_flow import Tensors
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.stretch import Stretch
-from loopfuse._plan.transforms import is_transformed
+from loopfuse._plan.transforms import in_any_member, is_transformed
 from loopfuse._run.backward_reads import check_for_backward
 from loopfuse._run.effects import Effects, LoopFrame
 from loopfuse._run.inputs import fetch_inputs, originals_of
@@ -17,7 +17,7 @@ from loopfuse._run.late_values import settle_late_values
 from loopfuse._run.levels import run_loop
 from loopfuse._run.noise import drawn
 from loopfuse._run.outputs import Outputs
-from loopfuse._run.reach import Reach, in_any_member
+from loopfuse._run.reach import Reach
 from loopfuse._run.reports import make_reports
 from loopfuse._run.state_gradients import StateGradients
 from loopfuse._run.step import CompiledStep

@@ -20,12 +20,12 @@ from torch.autograd.function import _SingleLevelFunction
 
 from loopfuse import _core
 from loopfuse._errors import Refusal
-from loopfuse._plan.transforms import active_transforms, has_tangents, is_transformed
+from loopfuse._plan.transforms import active_transforms, has_tangents, in_any_member, is_transformed
 from loopfuse._run import gpu, other_backward
 from loopfuse._run.autograd_node import MET_NAN, Run, run_node
 from loopfuse._run.core_loop import CoreLoop
 from loopfuse._run.derived_loop import DerivedLoop, derivable
-from loopfuse._run.reach import Reach, in_any_member
+from loopfuse._run.reach import Reach
 
 Tensors = Sequence[Tensor]
 _MOST_LEGACY_LEVELS = 64  # PyTorch's own limit
@@ -149,7 +149,7 @@ def _run_with_tangents(
 
 
 def _has_own_nan(value: Tensor, tangent: Tensor | None) -> bool:
-    """Where PyTorch has no tangent, a kernel has zeros, which may meet an infinite derivative."""
+    """At a singular point, PyTorch's forward rule may be finite where a kernel's is not."""
     if tangent is None or not in_any_member(tangent.sum().isnan()):
         return False
     return bool(in_any_member((tangent.isnan() & ~value.isnan()).sum() > 0))

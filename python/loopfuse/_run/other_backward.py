@@ -10,11 +10,11 @@ from torch._C import _functorch
 
 from loopfuse import _core
 from loopfuse._errors import Refusal
-from loopfuse._plan.transforms import has_tangents, is_tracked
+from loopfuse._plan.transforms import has_tangents, in_any_member, is_tracked
 from loopfuse._reports import backward_refusal, report
-from loopfuse._run.autograd_node import MET_NAN, Gradients, Run
+from loopfuse._run.autograd_node import Gradients, Run
 from loopfuse._run.derived_loop import Derivable, DerivedLoop, derivable
-from loopfuse._run.reach import Reach, in_any_member
+from loopfuse._run.reach import Reach
 from loopfuse._run.replayed_backward import backward_by_replay
 
 Descend = Callable[[Run, Sequence[Tensor], bool], Sequence[Tensor]]  # see levels.py
@@ -72,8 +72,7 @@ class _Job:
         if not self.run.loop.can_replay:
             place = self.run.loop.place
             raise RuntimeError(f"loopfuse cannot differentiate {place.function}: {why.reason}")
-        if why.reason != MET_NAN.reason:  # then the loop does fuse, while its numbers are finite
-            report(self.run.loop.place, why)
+        report(self.run.loop.place, why)
         return backward_by_replay(self.run, inputs, self.needs, given, self.presence)
 
     def in_any_way(self, inputs: list[Tensor], given: Gradients) -> Gradients:

@@ -12,30 +12,16 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _functorch
 from torch.autograd import forward_ad
 
 from loopfuse._errors import Place
 from loopfuse._plan.recording import CPU
-from loopfuse._plan.transforms import edges_of, has_tangents, is_transformed
+from loopfuse._plan.transforms import edges_of, has_tangents, in_any_member, is_transformed
 from loopfuse._plan.turns import DrawLog
 from loopfuse._run import gpu
 from loopfuse._run.edits import is_lent
 
 _MOST_PASSES = 8  # through one graph at once, from several threads
-
-
-def in_any_member(flags: Tensor) -> Tensor:
-    """For a batch of gradients under `vmap`, one plain flag for each step."""
-    while _functorch.is_functorch_wrapped_tensor(flags):
-        axis, flags = _functorch.maybe_get_bdim(flags), _functorch.get_unwrapped(flags)
-        with torch._C._DisableFuncTorch():
-            flags = flags.any(axis) if axis >= 0 else flags
-    level = 0
-    while _functorch.is_legacy_batchedtensor(flags):
-        level += 1
-        flags = torch._remove_batch_dim(flags, level, 1, 0).sum(0) > 0
-    return flags
 
 
 def refuse_gradient_at_state() -> NoReturn:

@@ -8,6 +8,7 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._errors import Place
 from loopfuse._plan.recording import Call, Input, Recording, Role, operands_of, replay
+from loopfuse._plan.transforms import is_transformed
 from loopfuse._run.core_loop import RecordedLoop
 from loopfuse._run.edits import is_lent
 from loopfuse._run.levels import run_loop
@@ -116,10 +117,10 @@ class CompiledStep:
         wanted = tuple(itertools.compress([item.tensor for item in inputs], variant.wanted))
         if wanted not in self._saved:
             self._saved[wanted] = saved_by_eager(self._recording, self.loop.calls, inputs, wanted)
-        protected = list(tensors)
+        protected, saves_all = list(tensors), is_transformed()
         for position, (item, tensor) in enumerate(zip(inputs, tensors, strict=True)):
             is_large = saves_memory and item.role is Role.SEQUENCE
-            is_exposed = (needed[position] and not is_large) or is_lent(tensor)
+            is_exposed = (needed[position] and not is_large) or is_lent(tensor) or saves_all
             is_unsaved = item.is_users and item.tensor not in self._saved[wanted]
             is_at_risk = item.role is Role.CARRY or (is_exposed and is_unsaved)
             if is_at_risk and tensor is values[item.tensor]:

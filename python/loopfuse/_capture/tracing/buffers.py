@@ -224,7 +224,7 @@ class Buffers:
         """The value, for every step, of a 0-d element of a tensor or list from outside."""
         for buffer in self.all.values() if tensor.dim() == 0 else []:
             read = self.world.outside.get(id(buffer.base))
-            if read is None or not _holds_numbers(buffer, tensor):
+            if read is None or not _holds_numbers(buffer, tensor) or self.world.may_be_mapped(read):
                 continue
             for entry in buffer.entries.values():
                 if entry.found is tensor:

@@ -105,7 +105,8 @@ class Mirrors:
     def _is_table(self, read: Read) -> bool:
         is_short = read.real.is_cpu and read.real.numel() <= _LONGEST_TABLE
         is_fixed = not read.is_picked and read.path not in self._world.hints.unmirrored
-        return is_short and is_fixed and read.real.dtype in (torch.int32, torch.int64)
+        is_table = is_short and is_fixed and read.real.dtype in (torch.int32, torch.int64)
+        return is_table and not self._world.may_be_mapped(read)
 
     def close(self, nexts: dict[int, int]) -> None:
         """Tell each state's mirror what the following step sees. `nexts` are the carries."""

@@ -50,6 +50,7 @@ from loopfuse._plan.scalars import (
     value_of,
     varies,
 )
+from loopfuse._plan.transforms import is_mapped
 
 LONGEST_QUEUE = 64  # each element is a carry, which the kernel copies at every step
 LONGEST_WAIT = 32  # steps in PyTorch while a deque fills, rather than a kernel for those
@@ -327,6 +328,13 @@ class World:
         self.recorder.freeze(state)
         self.shrinking[id(state)] = whole, dim, length
         return state
+
+    def may_be_mapped(self, read: Read) -> bool:
+        """Then Python cannot have its numbers, since they differ between the members of a vmap."""
+        if not self.recorder.transforms.maps or not isinstance(read.real, Tensor):
+            return self.recorder.transforms.maps
+        self.tests.append((read, is_mapped, is_mapped(read.real)))
+        return is_mapped(read.real)
 
     def _visible_part(self, read: Read) -> Any:
         """Of a tensor that grows, the step needs only the end; see planning/growing.py."""
