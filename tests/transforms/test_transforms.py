@@ -9,7 +9,7 @@ from torch import func
 import field_workloads as fields
 import loopfuse
 import workloads
-from oracle import fallbacks, fusing, randn
+from oracle import assert_fuses, fallbacks, fusing, randn
 from transforms import TRANSFORMS, as_function, assert_close, assert_transform_fuses
 
 MAIN = ["jvp", "jacrev", "penalty", "jvp_of_grad", "backward_of_vmap", "per_sample_gradients"]
@@ -275,8 +275,8 @@ def test_sizes_and_floats_that_have_become_inputs():
     for length, rate in [(5, 0.5), (5, 0.6), (5, 0.7), (7, 0.8), (10, 0.9)]:
         assert_transform_fuses(
             "penalty" if length > 5 else "jvp",
-            lambda *args: loop(*args, rate),  # noqa: B023
-            lambda *args: compiled(*args, rate),  # noqa: B023
+            lambda *args: loop(*args, rate),
+            lambda *args: compiled(*args, rate),
             (xs, randn(length, 3, grad=False)),
         )
 
@@ -316,3 +316,25 @@ def test_the_gradient_at_a_state_is_refused_and_not_given_in_part(around, how):
                 torch.autograd.grad(loss, states[4])
             states[4].retain_grad() if how == "retain_grad" else states[4].register_hook(print)
             loss.backward()
+
+
+def test_another_number_of_members_needs_no_build():
+    compiled = func.vmap(loopfuse.compile(workloads.GRU(40).double(), strict=True))
+    with torch.no_grad():
+        compiled(randn(2, 6, 3, 40))
+        before = loopfuse.stats()
+        compiled(randn(5, 6, 3, 40))
+    assert loopfuse.stats().compiles == before.compiles
+
+
+def test_a_jvp_inside_the_step_of_a_formula_with_integers():
+    def stretch(state, direction):
+        for _ in range(12):
+            state, direction = func.jvp(
+                lambda y: y + torch.stack([10 * (y[1] - y[0]), 28 - y[0] * y[1]]) / 100,
+                (state,),
+                (direction,),
+            )
+        return direction
+
+    assert_fuses(stretch, randn(2), randn(2))

@@ -55,7 +55,7 @@ def _kind_of(value: Any, depth: int = 0) -> Any:
 def _parts_of(value: Any) -> Collection[Any]:
     """Without running any of the user's code."""
     if type(value) in (list, tuple, range):
-        return value  # type: ignore[no-any-return]
+        return value
     if issubclass(type(value), tuple):
         return [*tuple.__iter__(value)]
     if issubclass(type(value), dict):
