@@ -159,7 +159,8 @@ class ForwardWalk {
     if (value.op() == Op::Custom) {
       return by_own_rule(value);
     }
-    switch (info(value.op()).jvp) {
+    const Tangent rule = info(value.op()).jvp;
+    switch (rule) {
       case Tangent::ByElement:
         return by_element(value);
       case Tangent::Linear:

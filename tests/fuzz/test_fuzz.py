@@ -5,7 +5,7 @@ from fuzz_cases import generate
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.large) for n in range(10, 20))]
+    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.large) for n in range(6, 20))]
 )
 def test_random_cell(seed):
     try:

@@ -14,7 +14,7 @@ def always_lanes(monkeypatch):
 
 def assert_has_lanes(loop, *args, **options):
     assert_fuses(loop, *args, calls=1, **options)
-    report = loopfuse.explain(loop, *args).loops[0]
+    report = loopfuse.explain(loopfuse.compile(loop, strict=True), *args).loops[0]
     assert "frame.lanes" in report.backward_source.partition("// The loop.")[2]
 
 

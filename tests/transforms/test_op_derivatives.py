@@ -26,7 +26,7 @@ LEFT_OUT = {
         "activations": [2],  # and likewise for `softplus` exactly at its threshold
     },
 }
-IN_EVERY_RUN = {"elementary_functions", "kinks", "losses"}
+IN_EVERY_RUN = {("jvp", "kinks"), ("jvp", "factors"), ("vhp", "losses")}
 
 
 def with_floats(scan, function, left_out=()):
@@ -49,7 +49,7 @@ def combinations():
     for name, without in WITHOUT.items():
         for function in CASES:
             left_out = LEFT_OUT[name].get(function.__name__, ())
-            is_quick = function.__name__ in IN_EVERY_RUN and name != "vmap_of_the_first"
+            is_quick = (name, function.__name__) in IN_EVERY_RUN
             if function.__name__ not in without and left_out is not None:
                 marks = () if is_quick else pytest.mark.large
                 yield pytest.param(name, function, left_out, marks=marks)

@@ -33,7 +33,12 @@ def warnings_when_right(name, loop, *xs):
     return messages
 
 
-@pytest.mark.parametrize("name", TRANSFORMS)
+RARER = {"hvp", "vmap_of_vmap", "jvp_of_jvp", "vectorized_hessian", "grad_of_vmap"}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.large if n in RARER else ()) for n in TRANSFORMS]
+)
 def test_a_gated_cell(name):
     check_model(name, workloads.LSTM(8), randn(7, 3, 8))
 
@@ -48,14 +53,15 @@ MODELS = {
     "matrix_state": (lambda: fields.DeltaRule(8, 2), (7, 3, 8)),
     "normalised": (lambda: workloads.LayerNormLSTM(6), (7, 3, 6)),
 }
+QUICK = {("one_row", "jvp"), ("lanes", "jvp"), ("complex", "penalty"), ("scatter", "jacrev")}
 
 
 @pytest.mark.parametrize(
     ("kind", "name"),
     [
-        pytest.param(kind, name, marks=() if (i + j) % len(MAIN) == 0 else pytest.mark.large)
-        for i, kind in enumerate(MODELS)
-        for j, name in enumerate(MAIN)
+        pytest.param(kind, name, marks=() if (kind, name) in QUICK else pytest.mark.large)
+        for kind in MODELS
+        for name in MAIN
     ],
 )
 def test_other_fields(kind, name):
@@ -281,7 +287,7 @@ def test_sizes_and_floats_that_have_become_inputs():
         )
 
 
-@pytest.mark.parametrize("form", ["list", "stack"])
+@pytest.mark.parametrize("form", ["list", pytest.param("stack", marks=pytest.mark.large)])
 @pytest.mark.parametrize(
     "name",
     ["backward_of_vmap", "grad_of_vmap", "per_sample_gradients", "hessian", "backward_of_jvp"],

@@ -80,9 +80,10 @@ class Account:
 
     def note_short(self, has_state: bool) -> None:
         """The whole loop stays in PyTorch by choice. Only a tool is told."""
-        self.is_time_loop, self.refusal = has_state or self.site.is_function, None
-        if not self.is_time_loop:
-            return
+        self.refusal = None
+        if not (has_state or self.site.is_function):
+            return  # later steps may yet have one
+        self.is_time_loop = True
         current.time_loops += 1
         if current.observer is not None:
             reason = "it is so short that PyTorch is faster"

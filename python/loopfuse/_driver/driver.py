@@ -134,7 +134,7 @@ class Driver:
         payoff = payoff_of(plan, step, stretch)
         if not self.policy.accepts_work(payoff):
             return self._give_up(MORE_WORK.copy())
-        if not self.policy.wants_launch(plan, payoff, steps):
+        if not self.policy.wants_launch(plan, payoff, steps, self.position):
             return self._pass_over(plan, steps, has_state=bool(step.loop.carries))
         if self.policy.puts_off_build(known, steps * len(step.loop.calls)):
             current.open_cases += 1

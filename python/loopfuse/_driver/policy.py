@@ -69,10 +69,11 @@ class Policy:
     def accepts_work(self, payoff: Payoff) -> bool:
         return self._is_strict or payoff.fused_step < payoff.eager_step
 
-    def wants_launch(self, plan: Plan, payoff: Payoff, steps: int) -> bool:
+    def wants_launch(self, plan: Plan, payoff: Payoff, steps: int, position: int) -> bool:
         runs = [steps, steps] if plan.late is not None and plan.needs_last_step else [steps]
         # One stretch among many also pays for the offers in between, and for joining the results.
-        is_minor = 2 * steps < self._length < NEVER and not plan.guesses
+        has_others = self._short_stretches > 0 or position + steps + FEWEST_STEPS <= self._length
+        is_minor = has_others and 2 * steps < self._length < NEVER and not plan.guesses
         return self._is_strict or payoff.gain(steps, runs) >= (2 * payoff.start if is_minor else 0)
 
     def note_gain(self, gain: float) -> None:
