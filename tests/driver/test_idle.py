@@ -205,3 +205,12 @@ def test_a_loop_that_a_mode_held_back_fuses_as_soon_as_it_ends():
             compiled(xs)
     with fusing():
         compiled(xs)
+
+
+def test_a_traced_call_among_idle_ones():
+    compiled, xs = loopfuse.compile(Repeats(1)), randn(2, 3)
+    for _ in range(WARM):
+        compiled(xs)
+    with fallbacks():
+        traced = torch.jit.trace(lambda xs: compiled(xs), xs, check_trace=False)
+    assert_same(traced(xs), compiled(xs))

@@ -21,9 +21,7 @@ from loopfuse._session import StepCounts, current
 FEWEST_IDLE_CALLS = 6  # with like arguments, before the original code gets some
 IDLE_CALLS_AFTER_WORK = 256  # likewise, once such a call has fused
 CALLS_PER_LOOK = 31  # a look then adds about 3%; a prime, so that no schedule hides from it
-MOST_CALLS_PER_LOOK = (
-    241  # likewise a prime; the first look at a loop costs some hundred microseconds
-)
+MOST_CALLS_PER_LOOK = 241  # in the end; likewise a prime
 MOST_KINDS = 256  # of arguments
 MOST_PARTS, MOST_DEPTH = 16, 3  # of a container among the arguments
 _TENSORS = frozenset({Tensor, nn.Parameter})
@@ -71,7 +69,7 @@ def _key(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     try:
         named = kwargs and (*kwargs, *map(_kind_of, kwargs.values()))
         return modes_in_brief(), *map(_kind_of, args), named or ()
-    except (OverflowError, RuntimeError):  # a nested tensor has no shape
+    except (OverflowError, RuntimeError, TypeError):  # nested or traced tensors have no plain shape
         return None
 
 
