@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import loopfuse
+from loop_cases import shrinking
 from oracle import assert_same, fallbacks, fate_when_right, fusing, randn
 
 
@@ -25,14 +26,6 @@ def with_table(table, slots, xs):
 def test_a_few_writes_into_a_large_table(rows, fuses):
     args = randn(rows, 8), torch.arange(40)[:, None], randn(40, 1, 8)
     assert fate_when_right(with_table, *args) == {"fuses": fuses, "warns": not fuses}
-
-
-def shrinking(xs, w, sizes):
-    h, states = xs[0], []
-    for x, size in zip(xs, sizes, strict=True):
-        h = torch.tanh(h[:size] @ w + x[:size])
-        states.append(h)
-    return torch.cat(states)
 
 
 def test_a_batch_that_is_nearly_all_ended_fuses_only_without_gradients():

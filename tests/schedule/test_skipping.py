@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import loopfuse
-from loop_cases import cases
+from loop_cases import cases, shrinking
 from oracle import assert_fuses, randn
 
 
@@ -71,18 +71,11 @@ def test_it_is_right_and_skips(loop):
 @pytest.mark.parametrize("memory", ["auto", "low"])
 @pytest.mark.parametrize(("threads", "rows"), [(2, 11), (3, 100), (2, 101)])
 def test_threads_take_the_rows_of_a_shrinking_batch_in_turn(threads, rows, memory):
-    def shrinks(xs, w, sizes):
-        h, states = xs[0], []
-        for x, size in zip(xs, sizes, strict=True):
-            h = torch.tanh(h[:size] @ w + x[:size])
-            states.append(h)
-        return torch.cat(states)
-
     w = (randn(48, 48) / 8).detach().requires_grad_()
     xs = randn(rows, 90, 48).transpose(0, 1).detach().requires_grad_()
     sizes, before = torch.linspace(rows, 2, 90).long().tolist(), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        assert_fuses(shrinks, xs, w, sizes, eager_steps=12, memory=memory)
+        assert_fuses(shrinking, xs, w, sizes, eager_steps=12, memory=memory)
     finally:
         torch.set_num_threads(before)

@@ -15,6 +15,14 @@ def cell(x, h, w):
     return torch.tanh(x + h @ w)
 
 
+def shrinking(xs, w, sizes):
+    h, states = xs[0], []
+    for x, size in zip(xs, sizes, strict=True):
+        h = torch.tanh(h[:size] @ w + x[:size])
+        states.append(h)
+    return torch.cat(states)
+
+
 def cases(namespace, prefix):
     return [pytest.param(f, id=name) for name, f in namespace.items() if name.startswith(prefix)]
 

@@ -52,7 +52,7 @@ class Policy:
         return 0 if self._is_strict or is_explained else self._history.unguessed_steps
 
     def note_no_exit(self) -> None:
-        """The loop has gone on, so a guess that failed early was not about its end."""
+        """The loop has gone on, so the next run waits only half as long before it guesses."""
         self._history.unguessed_steps = self._unguessed_steps // 2
 
     def after_inner_time_loop(self) -> int:

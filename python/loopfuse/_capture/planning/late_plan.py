@@ -21,7 +21,6 @@ from loopfuse._plan.scalars import Scalar, is_array, is_late, sources_of, value_
 
 MOST_PASSING_BYTES = 4 << 20  # writing them takes several times as long as starting a launch
 FEWEST_BOUNDED_STEPS = 16  # so that a large state is not copied in and out at every step
-# The steps after which guessing pays, as measured for GRU cells of widths 32 and 512.
 STEPS_BETWEEN_REPORTS = 1024  # a user who prints wants to see progress
 
 
