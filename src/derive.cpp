@@ -8,8 +8,8 @@
 namespace loopfuse {
 namespace {
 
-bool is_users_cotangent(const Node& node) {
-  return node.op == Op::Cotangent && node.attributes[0] != kOfOwnRule;
+bool has_validity(const Node& node, Validity validity) {
+  return node.op == Op::Custom && CustomParts(node).validity == validity;
 }
 
 }  // namespace
@@ -21,8 +21,8 @@ std::string obstacle_to_transforms(const Loop& loop) {
     if (live[id] && node.op == Op::Host) {
       return "an operation that has no kernel";
     }
-    if (live[id] && node.op == Op::Update) {
-      return "a history that later steps read";
+    if (live[id] && has_validity(node, Validity::PlainBackward)) {
+      return "a `det` (though not `slogdet` or `logdet`)";
     }
     if (live[id] && node.op == Op::Scatter && combine_of(node) == Combine::Multiply) {
       return "a scatter that multiplies";
@@ -31,28 +31,37 @@ std::string obstacle_to_transforms(const Loop& loop) {
       return "a cast to half precision";  // whose gradient is rounded too
     }
   }
-  return loop.graph.extents().empty() ? "" : "an axis whose length changes";
+  const bool has_moving_size =
+      std::ranges::count(loop.graph.extents(), Level::Step, &Extent::level) > 0;
+  return has_moving_size ? "an axis whose length changes from step to step" : "";
 }
 
-bool has_users_backward(const Loop& loop) {
+bool has_opaque_backward(const Loop& loop) {
   const NodeSet live = live_nodes(loop);
   for (Id id = 0; id < loop.graph.size(); ++id) {
-    if (live[id] && is_users_cotangent(loop.graph[id])) {
+    if (live[id] && has_validity(loop.graph[id], Validity::FirstOrder)) {
       return true;
     }
   }
-  return false;
+  return has_nonlinear_backward(loop);
 }
 
 bool has_nonlinear_backward(const Loop& loop) {
   const Graph& graph = loop.graph;
   const NodeSet live = live_nodes(loop);
   NodeSet is_gradient(graph.size());
+  for (Id id = 0; id < graph.size(); ++id) {
+    if (live[id] && graph[id].op == Op::Custom) {
+      for (const Id cotangent : CustomParts(graph[id]).cotangents) {
+        is_gradient[cotangent] = graph[cotangent].attributes[0] != kOfOwnRule;
+      }
+    }
+  }
   const auto carries_gradient = [&](Id id) -> bool { return is_gradient[id]; };
   for (Id id = 0; id < graph.size(); ++id) {
     const Node& node = graph[id];
     const auto count = std::ranges::count_if(value_operands(node), carries_gradient);
-    is_gradient[id] = count > 0 || is_users_cotangent(node);
+    is_gradient[id] = is_gradient[id] || count > 0;
     const bool is_scaled = node.op == Op::Mul || node.op == Op::Matmul ||
                            (node.op == Op::Div && is_gradient[node.operands[0]]);
     const bool is_sum = node.op == Op::Add || node.op == Op::Sub || node.op == Op::Neg;

@@ -11,11 +11,10 @@ namespace loopfuse {
 /// What in the loop keeps all of these from applying, or nothing.
 std::string obstacle_to_transforms(const Loop& loop);
 
-/// Whether the user has written a backward for part of it. That gives a first derivative in
-/// reverse mode, and says nothing of any other.
-bool has_users_backward(const Loop& loop);
+/// Whether the user has written a backward for part of it that gives only a first derivative.
+bool has_opaque_backward(const Loop& loop);
 
-/// Whether such a backward, given two gradients in turn, may give other than for their sum.
+/// Whether a user's backward, given two gradients in turn, may give other than for their sum.
 bool has_nonlinear_backward(const Loop& loop);
 
 TangentLoop derive_tangents(const Loop& loop, const PortSet& inputs);

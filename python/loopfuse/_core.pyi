@@ -17,8 +17,12 @@ class Loop:
     input_types: list[tuple[str, list[int], bool]]
     output_types: list[tuple[str, list[int], bool]]
     obstacle: str
-    has_users_backward: bool
+    histories: dict[int, int]
+    has_opaque_backward: bool
     has_nonlinear_backward: bool
+    def output_types_for(
+        self, inputs: Sequence[Tensor], steps: int, /
+    ) -> list[tuple[str, list[int], bool]]: ...
     def differentiable(self, inputs: Sequence[bool], /) -> list[bool]: ...
     def with_tangents(self, inputs: Sequence[bool], /) -> TangentLoop: ...
     def with_tape(self, wanted: Sequence[bool], /) -> Loop: ...

@@ -235,7 +235,7 @@ const Variant& Executable::variant(VariantKey key) const {
 }
 
 const StagedGradient* Executable::staged_gradient(Flags wanted, const Flags& given) const {
-  if (!obstacle_to_transforms(loop()).empty() || has_users_backward(loop())) {
+  if (!obstacle_to_transforms(loop()).empty() || has_opaque_backward(loop())) {
     return nullptr;
   }
   wanted.resize(loop().inputs.size());

@@ -16,13 +16,6 @@ namespace {
 // A broadcast's gradient is summed once, after the steps, if the unsummed total stays in cache.
 constexpr int64_t kLargestRepeatedTotal = 16 << 10;
 
-Value add(Value a, Value b) {
-  if (!a || !b) {
-    return a ? a : b;
-  }
-  return a + b;
-}
-
 /// Whether it can be added into an array without an array of its own.
 bool adds_in_place(Value term) {
   return term.op() == Op::Matmul || term.op() == Op::Scatter || term.op() == Op::Unprefix;
@@ -58,7 +51,7 @@ Value join_pieces(const std::vector<Piece>& pieces, int axis, Value whole) {
     Value part;
     for (const auto& [along, start, gradient] : pieces) {
       if (along == axis && start <= begin && end <= start + gradient.size(axis)) {
-        part = add(part, slice(gradient, axis, begin - start, end - begin));
+        part = plus(part, slice(gradient, axis, begin - start, end - begin));
       }
     }
     parts.push_back(part ? part : slice(full_like(whole, 0), axis, begin, end - begin));
@@ -161,7 +154,7 @@ class ReverseWalk {
       const Node& node = forward_.graph[port.node];
       loop_.graph.set_origin(gradient_origin(port.node));
       if (given.outputs[i] && node.op == Op::Final) {
-        at_end[node.attributes[0]] = add(at_end[node.attributes[0]], gradients[i]);
+        at_end[node.attributes[0]] = plus(at_end[node.attributes[0]], gradients[i]);
       } else if (given.outputs[i] && node.op == Op::Total) {
         for (const Id term : node.operands) {
           send(term, gradients[i], Level::Step, Condition::always());
@@ -343,15 +336,15 @@ class ReverseWalk {
     Value gradient;
     for (const auto& [from, terms] : inbox_[id].whole) {
       if (from > whole.level()) {
-        gradient = add(gradient, total(terms, from, whole.level()));
+        gradient = plus(gradient, total(terms, from, whole.level()));
         continue;
       }
       for (const Value& term : terms) {
-        gradient = add(gradient, term);
+        gradient = plus(gradient, term);
       }
     }
     for (int axis = 0; axis < whole.rank(); ++axis) {
-      gradient = add(gradient, join_pieces(inbox_[id].pieces, axis, whole));
+      gradient = plus(gradient, join_pieces(inbox_[id].pieces, axis, whole));
     }
     return gradient;
   }
@@ -367,7 +360,7 @@ class ReverseWalk {
       if (adds_in_place(term)) {
         node.operands.push_back(term.id());
       } else {
-        plain = add(plain, term);
+        plain = plus(plain, term);
       }
     }
     if (plain) {
@@ -395,6 +388,21 @@ class ReverseWalk {
   std::map<Id, Substitution> rules_;      // likewise: its backward, with real gradients
 };
 
+/// For each version of a history that backward is given whole: the input that holds it.
+std::map<Id, Id> given_histories(const Loop& forward, Depth depth) {
+  std::map<Id, Id> inputs;
+  if (depth == Depth::Again) {
+    return inputs;  // a stage gets nothing from forward but a tape
+  }
+  for (const auto& [input, output] : returned_histories(forward)) {
+    const Node& last = forward.graph[forward.outputs[output].node];
+    for (const Id version : versions_of(forward.graph, forward.carries[last.attributes[0]])) {
+      inputs[version] = forward.inputs[input].node;
+    }
+  }
+  return inputs;
+}
+
 }  // namespace
 
 std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted, Depth depth) {
@@ -417,6 +425,7 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted, Depth de
   std::ranges::for_each(joint.carries, need, &Carry::next);
 
   const NodeSet histories = history_nodes(forward);
+  const std::map<Id, Id> given_whole = given_histories(forward, depth);
   // To tape one side of a branch, forward would have to compute it at every step.
   const std::vector<Premise> sides = sides_of(forward);
   NodeSet awaits_gradient(boundary);  // in a rule that another rule applies
@@ -426,7 +435,11 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted, Depth de
     // The odd byte breaks a tie in favour of the array behind a view.
     problem.cost[id] = node.bytes() + (node.kind() == OpKind::View ? 1 : 0);
     if (histories[id]) {
-      continue;  // backward is given the whole
+      if (!given_whole.contains(id)) {
+        problem.cost[id] = kProhibitiveBytes;  // so what is read from it is taped
+        problem.sources.push_back(id);
+      }
+      continue;
     }
     const auto is_in_rule = [&](Id operand) -> bool { return awaits_gradient[operand]; };
     awaits_gradient[id] =
@@ -460,10 +473,8 @@ Backward differentiate(const Loop& forward, const PortSet& wanted, const Given& 
     loop.graph.set_origin(saved.origin);
     readers[id] = loop.add_input(saved.dtype, saved.shape, Level::Step).node();
   }
-  for (const Carry& carry : forward.carries) {
-    for (const Id version : versions_of(forward.graph, carry)) {
-      readers[version] = forward.graph[carry.initial];
-    }
+  for (const auto& [version, input] : given_histories(forward, depth)) {
+    readers[version] = forward.graph[input];
   }
   loop = remove_dead_nodes(rewrite(loop, [&](Graph& graph, Node& node, Id id) {
     if (readers.contains(id)) {

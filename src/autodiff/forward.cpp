@@ -10,11 +10,7 @@ namespace {
 
 using Sums = std::map<Id, Value>;
 
-void add_to(Value& total, Value term) {
-  if (term) {
-    total = total ? total + term : term;
-  }
-}
+void add_to(Value& total, Value term) { total = plus(total, term); }
 
 Values operands_of(Value value) {
   Values operands;
@@ -52,6 +48,22 @@ Value transposed(Graph& graph, Sums seeds, std::span<const Id> placeholders, Id 
   return seeds[wanted];
 }
 
+/// The terms of Totals, histories and what is stored in those. All are worked on in place, so no
+/// clearing may stand between them.
+NodeSet kept_in_place(const Loop& loop) {
+  NodeSet found = terms_of_totals(loop);
+  const NodeSet histories = history_nodes(loop);
+  for (Id id = 0; id < loop.graph.size(); ++id) {
+    const Node& node = loop.graph[id];
+    found[id] = found[id] || histories[id] || node.op == Op::Total;
+    for (const Id stored :
+         node.op == Op::Update ? stored_by(loop.graph, node) : std::vector<Id>{}) {
+      found[stored] = true;
+    }
+  }
+  return found;
+}
+
 /// Appends the tangents to a copy of the graph, so that ids keep their meaning.
 ///
 /// A state may start without a tangent, and zero is no substitute where a derivative is infinite.
@@ -63,7 +75,7 @@ class ForwardWalk {
         loop_(primal),
         active_(influenced_by(primal, inputs)),
         outputs_(differentiable_outputs(primal, inputs)),
-        is_term_(terms_of_totals(primal)),
+        is_in_place_(kept_in_place(primal)),
         tangents_(primal.graph.size()),
         present_(primal.graph.size(), Condition::always()) {
     for (int i = 0; i < count_of(inputs); ++i) {
@@ -87,7 +99,7 @@ class ForwardWalk {
         label(carry.state);
         tangents_[carry.state] = loop_.add_carry(loop_.value(carry.initial));
       }
-      if (is_carried && !active_[carry.initial]) {
+      if (is_carried && !active_[carry.initial] && !is_in_place_[carry.state]) {
         flags.emplace_back(carry.next, count_of(loop_.carries));
         present_[carry.state] =
             Condition::of(loop_.add_carry(constant(loop_.graph, 0, DType::Bool)));
@@ -126,14 +138,12 @@ class ForwardWalk {
     return node;
   }
 
-  /// A term of a Total always has one, so that no clearing stands between the two.
   [[nodiscard]] Condition presence_of(Id id) const {
     Condition any;
     for (const Id operand : differentiable_operands(primal_.graph, primal_.graph[id])) {
       any |= tangents_[operand] ? present_[operand] : Condition();
     }
-    const bool is_total = is_term_[id] || primal_.graph[id].op == Op::Total;
-    return is_total || any.size() == 0 ? Condition::always() : any;
+    return is_in_place_[id] || any.size() == 0 ? Condition::always() : any;
   }
 
   /// `term` comes from the tangent of `source`, and is wanted whenever `wider` holds.
@@ -157,7 +167,10 @@ class ForwardWalk {
       return loop_.final_value(carries_[value.node().attributes[0]]);
     }
     if (value.op() == Op::Custom) {
-      return by_own_rule(value);
+      return CustomParts(value.node()).tangent >= 0 ? by_forward_rule(value) : by_backward(value);
+    }
+    if (value.op() == Op::Update && !tangents_[value.node().operands[1]]) {
+      return tangents_[value.node().operands[0]];
     }
     const Tangent rule = info(value.op()).jvp;
     switch (rule) {
@@ -231,7 +244,17 @@ class ForwardWalk {
     return transposed(loop_.graph, std::move(seeds), {&placeholder, 1}, placeholder);
   }
 
-  Value by_own_rule(Value value) {
+  Value by_forward_rule(Value value) {
+    const CustomParts parts(value.node());
+    Substitution rule(loop_.graph);
+    rule.replace(value.node().operands[0], value);  // a result that the rule reads keeps it
+    for (size_t i = 0; i < parts.inputs.size(); ++i) {
+      rule.replace(parts.input_tangents[i], tangent_or_zero(parts.inputs[i], present_[value.id()]));
+    }
+    return rule(parts.tangent);
+  }
+
+  Value by_backward(Value value) {
     const CustomParts parts(value.node());
     Sums seeds;
     for (size_t i = 0; i < parts.inputs.size(); ++i) {
@@ -251,7 +274,7 @@ class ForwardWalk {
   Loop loop_;
   NodeSet active_;
   PortSet outputs_;
-  NodeSet is_term_;
+  NodeSet is_in_place_;
   Values tangents_;                 // by node of the original
   std::vector<Condition> present_;  // likewise: when it has a tangent
   std::vector<int> carries_;        // for each of the original's: that of its tangent, or -1

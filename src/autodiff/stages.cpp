@@ -11,6 +11,9 @@ NodeSet needed_by_outputs(const Loop& loop) {
   NodeSet needed(loop.graph.size());
   std::vector<Id> pending;
   std::ranges::transform(loop.outputs, std::back_inserter(pending), &Port::node);
+  for (const Extent& extent : loop.graph.extents()) {
+    pending.push_back(loop.inputs[extent.input].node);
+  }
   while (!pending.empty()) {
     const Id id = pending.back();
     pending.pop_back();
@@ -55,6 +58,11 @@ Stage pruned(Loop loop, const std::vector<int>& sources) {
     }
     return Value();
   });
+  Extents extents = loop.graph.extents();
+  for (Extent& extent : extents) {
+    extent.input = static_cast<int>(inputs.at(extent.input));
+  }
+  stage.loop.graph.set_extents(std::move(extents));
   return stage;
 }
 
@@ -67,7 +75,7 @@ Loop without_row_level(const Loop& loop) {
     Value sum;
     if (node.op == Op::Total && static_cast<Level>(node.attributes[0]) == Level::Row) {
       for (const Id term : node.operands) {
-        sum = sum ? sum + Value(graph, term) : Value(graph, term);
+        sum = plus(sum, {graph, term});
       }
     }
     return sum;

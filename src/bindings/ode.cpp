@@ -51,7 +51,6 @@ nb::bytearray accepted_bytes(nb::handle launches) {
   return nb::bytearray(table.data(), table.size() * sizeof(Span));
 }
 
-/// The dtype and shape of each output, and whether it has a time axis.
 std::vector<int> parameter_row_axes(const Field& field) {
   std::vector<int> axes;
   for (const Port& port : field.parameter_ports()) {

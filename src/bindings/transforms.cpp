@@ -6,7 +6,9 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings/convert.h"
 #include "derive.h"
+#include "runtime/layout.h"
 
 namespace nb = nanobind;
 
@@ -14,11 +16,11 @@ namespace loopfuse {
 namespace {
 
 /// The dtype and shape of each port, and whether it has a time axis.
-auto types_of(const Loop& loop, const std::vector<Port>& ports) {
+auto types_of(const Loop& loop, const std::vector<Port>& ports, const Resizer& resize = {}) {
   std::vector<std::tuple<std::string_view, Shape, bool>> types;
   for (const Port& port : ports) {
     const Node& node = loop.graph[port.node];
-    types.emplace_back(name_of(node.dtype), node.shape, port.level == Level::Step);
+    types.emplace_back(name_of(node.dtype), resize(node.shape), port.level == Level::Step);
   }
   return types;
 }
@@ -30,8 +32,13 @@ void bind_transforms(nb::module_& module) {
       .def("__str__", [](const Loop& loop) { return print(loop); })
       .def_prop_ro("input_types", [](const Loop& self) { return types_of(self, self.inputs); })
       .def_prop_ro("output_types", [](const Loop& self) { return types_of(self, self.outputs); })
+      .def("output_types_for",
+           [](const Loop& self, nb::handle inputs, int64_t steps) {
+             return types_of(self, self.outputs, sizes_of_run(self, to_buffers(inputs), steps));
+           })
       .def_prop_ro("obstacle", obstacle_to_transforms)
-      .def_prop_ro("has_users_backward", has_users_backward)
+      .def_prop_ro("has_opaque_backward", has_opaque_backward)
+      .def_prop_ro("histories", returned_histories)
       .def_prop_ro("has_nonlinear_backward", has_nonlinear_backward)
       .def("differentiable", differentiable_outputs)
       .def("with_tangents", derive_tangents)

@@ -150,7 +150,9 @@ inline bool host(const Graph& /*graph*/, const Node& node) {
 inline bool custom(const Graph& graph, const Node& node) {
   const int64_t inputs = node.attributes[0];
   const int64_t outputs = node.attributes[1];
-  return count_of(node.operands) == 1 + 2 * inputs + outputs && same_type(first(graph, node), node);
+  const int64_t of_forward_rule = count_of(node.operands) - (1 + 2 * inputs + outputs);
+  return (of_forward_rule == 0 || of_forward_rule == inputs + 1) &&
+         same_type(first(graph, node), node);
 }
 
 }  // namespace loopfuse::checks

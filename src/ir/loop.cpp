@@ -35,9 +35,16 @@ Value Loop::final_value(int carry) {
 }
 
 CustomParts::CustomParts(const Node& node)
-    : inputs(std::span(node.operands).subspan(1, node.attributes[0])),
+    : validity(static_cast<Validity>(node.attributes[3])),
+      inputs(std::span(node.operands).subspan(1, node.attributes[0])),
       cotangents(std::span(node.operands).subspan(1 + inputs.size(), node.attributes[1])),
-      gradients(std::span(node.operands).last(inputs.size())) {}
+      gradients(cotangents.end(), inputs.size()) {
+  if (const std::span<const Id> rest(gradients.end(), std::span(node.operands).end());
+      !rest.empty()) {
+    input_tangents = rest.first(inputs.size());
+    tangent = rest.back();
+  }
+}
 
 HostParts::HostParts(const Node& node)
     : call(static_cast<int>(node.attributes[0])),
@@ -93,6 +100,34 @@ NodeSet history_nodes(const Loop& loop) {
     }
   }
   return histories;
+}
+
+std::vector<Id> stored_by(const Graph& graph, const Node& update) {
+  std::vector<Id> chain{update.operands[1]};
+  while (graph[chain.back()].op == Op::Reshape || graph[chain.back()].op == Op::Permute) {
+    chain.push_back(graph[chain.back()].operands[0]);
+  }
+  return chain;
+}
+
+std::map<int, int> returned_histories(const Loop& loop) {
+  std::map<int, int> outputs;
+  for (int i = 0; i < count_of(loop.outputs); ++i) {
+    const Node& result = loop.graph[loop.outputs[i].node];
+    if (result.op != Op::Final) {
+      continue;
+    }
+    const Carry& carry = loop.carries.at(result.attributes[0]);
+    const Node& start = loop.graph[carry.initial];
+    const Node& next = loop.graph[carry.next];
+    // One that is added to, as the gradient of a history is, has no lasting entries.
+    const bool is_assigned =
+        next.op == Op::Update && static_cast<Combine>(next.attributes[0]) == Combine::Assign;
+    if (start.op == Op::Input && is_assigned) {
+      outputs[static_cast<int>(start.attributes[0])] = i;
+    }
+  }
+  return outputs;
 }
 
 Users users_of(const Loop& loop, const NodeSet& live) {

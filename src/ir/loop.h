@@ -41,12 +41,23 @@ struct Loop {
 /// In the place of a Cotangent's call: the backward is one of our rules, and not the user's.
 inline constexpr int64_t kOfOwnRule = -2;
 
-/// The parts of a Custom node's operands.
+/// For which derivatives the backward of a Custom node agrees with PyTorch's.
+enum class Validity : uint8_t {
+  AnyOrder,
+  FirstOrder,     // it cannot itself be differentiated
+  PlainBackward,  // under any transform, PyTorch turns to another formula
+};
+
+/// The parts of a Custom node.
 struct CustomParts {
   explicit CustomParts(const Node& node);
+
+  Validity validity;
   std::span<const Id> inputs;
   std::span<const Id> cotangents;
   std::span<const Id> gradients;
+  std::span<const Id> input_tangents;  // placeholders; none without a forward rule
+  Id tangent = -1;
 };
 
 /// The operands that computing the node's value reads.
@@ -76,12 +87,18 @@ NodeSet live_nodes(const Loop& loop);
 bool has_host_calls_per_step(const Loop& loop);
 
 /// A *history* is a carry that steps update in place, and whose entries never change once they can
-/// be read. So backward is given its last version, in the place of the input that it starts from.
-/// This lists the versions that one step has of it, and none for any other carry.
+/// be read. This lists the versions that one step has of it, and none for any other carry.
 std::vector<Id> versions_of(const Graph& graph, const Carry& carry);
 
 /// Every version of every history.
 NodeSet history_nodes(const Loop& loop);
+
+/// What an Update stores, then the nodes that this only reorders. The last one places the entries.
+std::vector<Id> stored_by(const Graph& graph, const Node& update);
+
+/// The histories that start from an input and end in an output: that output's position, by the
+/// input's. Backward is given their last versions in the place of those inputs, and tapes no read.
+std::map<int, int> returned_histories(const Loop& loop);
 
 /// Each use of each node by a live one. -1 stands for a use by a port or a carry.
 using Users = std::vector<std::vector<Id>>;

@@ -13,7 +13,7 @@ enum class Op : uint8_t {
   Input,      // position among the loop's inputs
   State,      // carry: its value as a step begins
   Final,      // carry: its value after the last step
-  Cotangent,  // call, output: stands for a gradient inside a custom backward
+  Cotangent,  // call, output: stands for a gradient or a tangent inside a custom rule
   Constant,
   Iota,
   InUse,  // which lanes have a row of their own; see passes/across_rows.h
@@ -93,8 +93,9 @@ enum class Op : uint8_t {
   /// A result of a call that the front end runs, or of that call's backward. See HostParts.
   Host,
 
-  /// A value with a backward of its own: inputs, outputs, position among the outputs.
+  /// A value with a backward of its own: inputs, outputs, position among the outputs, Validity.
   /// Operands are the value, the inputs, one Cotangent per output, and one gradient per input.
+  /// A forward rule of its own may follow: one Cotangent per input, and the value's tangent.
   Custom,
 };
 

@@ -101,6 +101,8 @@ inline Value detach(Value x) { return elementwise(Op::Detach, {x}); }
 inline Value with_tangent_of(Value x, Value equal) {
   return elementwise(Op::TangentOf, {x, equal});
 }
+/// Either may be absent.
+inline Value plus(Value a, Value b) { return a && b ? a + b : (a ? a : b); }
 inline Value is_nan(Value x) { return ~equal(x, x); }
 inline Value sign(Value x) { return cast(x > 0, x.dtype()) - cast(x < 0, x.dtype()); }
 inline Value trunc(Value x) { return where(x < 0, -floor(-x), floor(x)); }

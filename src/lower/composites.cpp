@@ -72,7 +72,6 @@ Value logaddexp(Value a, Value b) {
   return where(is_infinite, maximum(a, b), smooth) + log1p(exp(gap));
 }
 
-Value plus(Value x, Value bias) { return bias ? x + bias : x; }
 Value times(Value x, Value weight) { return weight ? x * weight : x; }
 
 Value squeeze(Value x, int axis) {

@@ -24,8 +24,6 @@ Value log_sigmoid(Value x);
 Value norm_root(Value x);
 Value hypot(Value a, Value b);
 Value logaddexp(Value a, Value b);
-/// `x + bias`, unless the bias is empty.
-Value plus(Value x, Value bias);
 /// `x * weight`, unless the weight is empty.
 Value times(Value x, Value weight);
 

@@ -186,6 +186,9 @@ Rules function_rules() {
       {"trunc fix", rounded<trunc>},
       {"round", round},
       {"loopfuse::through_half", through_half},
+      // A node that nothing else is equal to, so that a second derivative can find it in a rule.
+      {"loopfuse::output",
+       [](const Arguments& c) { return with_tangent_of(c.tensor("self"), c.tensor("self")); }},
       {"frac", [](C c) { return c["self"] - trunc(c["self"]); }},
       {"heaviside", heaviside},
 

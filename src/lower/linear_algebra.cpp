@@ -173,17 +173,19 @@ struct Determinant {
   Value parity;  // of the order of rows: 1 or -1
 };
 
-/// Like PyTorch, it gives a singular matrix a gradient of zero.
+/// Like PyTorch's plain backward, it gives a singular matrix a gradient of zero. Any other of
+/// PyTorch's takes the adjugate from an SVD.
 Value determinant(const Arguments& c) {
   const Determinant parts(c);
   if (parts.matrices.size(1) == 1) {
     return reshape(parts.matrices, c.result_shape());
   }
   const Value value = parts.parity * prod(parts.pivots, {2});
-  const auto rule = [&](Value gradient) {
-    return Values{where(equal(value, 0), 0, gradient * value * parts.inverse_transpose())};
+  const auto rule = [&](const Values& given) {
+    return Values{where(equal(value, 0), 0, given[0] * value * parts.inverse_transpose())};
   };
-  return reshape(with_gradient(value, {parts.matrices}, rule), c.result_shape());
+  return reshape(with_gradients({value}, {parts.matrices}, rule, Validity::PlainBackward)[0],
+                 c.result_shape());
 }
 
 Values sign_and_log(const Arguments& c) {

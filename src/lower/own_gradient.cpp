@@ -2,12 +2,9 @@
 
 #include <algorithm>
 
-#include "ir/loop.h"
-
 namespace loopfuse {
 
-Values with_backward(Values outputs, const Values& cotangents, const Values& inputs,
-                     const Values& gradients) {
+Values with_rules(Values outputs, const CustomRules& rules) {
   for (int i = 0; i < count_of(outputs); ++i) {
     Value& output = outputs[i];
     if (!is_float(output.dtype())) {
@@ -17,17 +14,20 @@ Values with_backward(Values outputs, const Values& cotangents, const Values& inp
               .operands = {output.id()},
               .dtype = output.dtype(),
               .shape = output.shape(),
-              .attributes = {count_of(inputs), count_of(cotangents), i}};
-    for (const Values& part : {inputs, cotangents, gradients}) {
+              .attributes = {count_of(rules.inputs), count_of(rules.cotangents), i,
+                             static_cast<int64_t>(rules.validity)}};
+    const Values tangent = rules.tangents.empty() ? Values() : Values{rules.tangents[i]};
+    for (const Values& part :
+         {rules.inputs, rules.cotangents, rules.gradients, rules.input_tangents, tangent}) {
       std::ranges::transform(part, std::back_inserter(node.operands), &Value::id);
     }
-    output = inputs.empty() ? detach(output) : build(output.graph(), std::move(node));
+    output = rules.inputs.empty() ? detach(output) : build(output.graph(), std::move(node));
   }
   return outputs;
 }
 
 Values with_gradients(const Values& outputs, const Values& inputs,
-                      const std::function<Values(const Values&)>& rule) {
+                      const std::function<Values(const Values&)>& rule, Validity validity) {
   Values cotangents;
   for (const Value& output : outputs) {
     Graph& graph = output.graph();
@@ -38,7 +38,7 @@ Values with_gradients(const Values& outputs, const Values& inputs,
                                        .attributes = {kOfOwnRule, graph.size()},
                                        .level = output.level()}));
   }
-  return with_backward(outputs, cotangents, inputs, rule(cotangents));
+  return with_rules(outputs, {inputs, cotangents, rule(cotangents), validity});
 }
 
 Value with_gradient(Value output, const Values& inputs, const std::function<Values(Value)>& rule) {

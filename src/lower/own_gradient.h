@@ -2,19 +2,27 @@
 
 #include <functional>
 
-#include "ir/value.h"
+#include "ir/loop.h"
 
 // Gives values a backward that replaces the derivative of how they are computed.
 namespace loopfuse {
 
-/// `gradients`, one for each of `inputs`, are written in terms of `cotangents`, one for each of
-/// `outputs`.
-Values with_backward(Values outputs, const Values& cotangents, const Values& inputs,
-                     const Values& gradients);
+struct CustomRules {
+  Values inputs;
+  Values cotangents;  // placeholders, one for each output
+  Values gradients;   // one for each input, in terms of those
+  Validity validity = Validity::AnyOrder;
+  // Likewise for forward mode. Without these, it takes the transpose of the backward.
+  Values input_tangents = {};
+  Values tangents = {};
+};
+
+Values with_rules(Values outputs, const CustomRules& rules);
 
 /// `rule` takes the gradients of `outputs`, and gives those of `inputs`. It must be linear.
 Values with_gradients(const Values& outputs, const Values& inputs,
-                      const std::function<Values(const Values&)>& rule);
+                      const std::function<Values(const Values&)>& rule,
+                      Validity validity = Validity::AnyOrder);
 
 /// The same, for one output.
 Value with_gradient(Value output, const Values& inputs, const std::function<Values(Value)>& rule);

@@ -46,7 +46,10 @@ struct RecordedTensor {
 /// A custom autograd.Function is the calls of its forward; `loopfuse::cotangents`, whose results
 /// stand for the gradients of its outputs; the calls of its backward; and `loopfuse::custom`, with
 /// the tensor lists `outputs`, `cotangents`, `inputs` and `gradients` (one per input), whose
-/// results are the outputs as the rest of the step sees them.
+/// results are the outputs as the rest of the step sees them. Under forward mode it also has
+/// `input_tangents`, which are more such placeholders, and `tangents` (one per output). With the
+/// flag `is_differentiable`, those rules were recorded with gradients on, and read any output
+/// through `loopfuse::output`.
 struct Call {
   std::string op;  // without overload, such as "aten::addmm"
   std::vector<std::pair<std::string, Argument>> arguments;

@@ -41,8 +41,7 @@ Value RungeKuttaStep::increment(const Weights& weights, int state) const {
   Value total;
   for (size_t stage = 0; stage < weights.size(); ++stage) {
     if (weights[stage] != 0) {
-      const Value term = stages_[stage][state] * weights[stage];
-      total = total ? total + term : term;
+      total = plus(total, stages_[stage][state] * weights[stage]);
     }
   }
   // Adaptive methods take steps of no width to get a slope, whose derivative may be infinite.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ir/error.h"
+
 namespace loopfuse {
 namespace {
 
@@ -20,9 +22,12 @@ NodeSet find_mapped(const Loop& loop, const PortSet& inputs) {
         const Carry& carry = loop.carries.at(node.attributes[0]);
         leaves[id] = mapped[carry.initial] || mapped[carry.next];
       } else if (node.op == Op::Custom && mapped[id]) {
-        for (const Id cotangent : CustomParts(node).cotangents) {
-          leaves[cotangent] = true;
+        const CustomParts parts(node);
+        for (const auto placeholders : {parts.cotangents, parts.input_tangents}) {
+          std::ranges::for_each(placeholders, [&](Id each) { leaves[each] = true; });
         }
+      } else if (node.op == Op::Update && mapped[id]) {
+        leaves[stored_by(graph, node).back()] = true;  // a broadcast of it could not store in place
       }
     }
     if (leaves == before) {
@@ -130,6 +135,8 @@ class Mapper {
         node.attributes.insert(node.attributes.begin(), 0);
         break;
       case Op::Slice:
+      case Op::Prefix:
+      case Op::Unprefix:
       case Op::Window:
       case Op::Concat:
       case Op::Unwindow:
@@ -151,6 +158,9 @@ class Mapper {
 }  // namespace
 
 MappedLoop map_members(const Loop& loop, const PortSet& inputs, int64_t members) {
+  if (is_sized(loop.graph.extents(), members)) {
+    throw Unsupported("this number of members cannot be told from the length of a history");
+  }
   return Mapper(loop, inputs, members).run();
 }
 

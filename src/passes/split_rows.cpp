@@ -28,6 +28,12 @@ class AxisTracer {
         for (size_t i = 0; i < parts.inputs.size(); ++i) {
           tie(parts.inputs[i], parts.gradients[i]);
         }
+        for (size_t i = 0; i < parts.input_tangents.size(); ++i) {
+          tie(parts.inputs[i], parts.input_tangents[i]);
+        }
+        if (parts.tangent >= 0) {
+          tie(id, parts.tangent);
+        }
       } else if (node.op == Op::State || node.op == Op::Final) {
         const Carry& carry = loop.carries[node.attributes[0]];
         tie(id, carry.initial);

@@ -1,6 +1,7 @@
 """Forward mode, vmap and higher derivatives of fused loops, against eager in float64."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -134,15 +135,27 @@ def test_a_gradient_of_a_tangent_at_a_singular_start():
     assert_close(mixed(loopfuse.compile(loop, strict=True)), mixed(loop))
 
 
-def test_a_tangent_that_only_a_kernel_finds_undefined_is_left_to_pytorch():
+def test_a_tangent_that_a_kernel_finds_undefined_is_left_to_pytorch():
     def loop(xs):
         h = xs[0]
         for x in xs:
-            h = torch.tanh(h + x) + torch.linalg.det(torch.stack([h, h]))
+            h = torch.tanh(h + x) + torch.xlogy(h - h, h - h)
         return (h,)
 
     (message,) = warnings_when_right("jvp", loop, randn(30, 2))
     assert "met NaN" in message
+
+
+@pytest.mark.parametrize("name", ["jvp", "grad", "vhp"])
+def test_the_determinant_of_a_singular_matrix(name):
+    def loop(xs):
+        h = xs[0]
+        for x in xs:
+            h = torch.tanh(h + x) + torch.linalg.det(torch.stack([h, h - h.detach()]))
+        return (h,)
+
+    (message,) = warnings_when_right(name, loop, randn(30, 2))
+    assert "`det`" in message
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
@@ -201,7 +214,8 @@ class Clipped(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx, inputs, output):
-        ctx.save_for_backward(output)
+        ctx.save_for_backward(output, *inputs)
+        ctx.save_for_forward(output, *inputs)
 
     @staticmethod
     def backward(ctx, gradient):
@@ -209,7 +223,8 @@ class Clipped(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx, tangent):
-        return tangent / 3
+        y, x = ctx.saved_tensors
+        return tangent / 3 * (x * y).cos()
 
 
 def with_function(xs, w, kind=Clipped):
@@ -230,13 +245,62 @@ class Surrogate(Clipped):
         return gradient * ctx.saved_tensors[0].cos()
 
 
-@pytest.mark.parametrize("name", ["jvp", "vhp", "grad_of_grad", "jvp_of_grad"])
+@pytest.mark.parametrize("name", ["jvp", "vhp", "jvp_of_grad", "backward_of_jvp"])
 def test_a_custom_function_keeps_its_other_rules(name):
     def loop(xs, w):
         return with_function(xs, w, Surrogate)
 
-    (message,) = warnings_when_right(name, loop, randn(20, 2, 3), randn(3, 3))
-    assert "custom" in message
+    check_function(name, loop, randn(20, 2, 3), randn(3, 3))
+
+
+def test_pytorch_hides_a_custom_jvp_from_a_second_one():
+    (message,) = warnings_when_right("jvp_of_jvp", with_function, randn(20, 2, 3), randn(3, 3))
+    assert "custom Function" in message
+
+
+class SavesItsWork(torch.autograd.Function):
+    """Of what it saves, only the input has a history."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x, y := x.tanh())
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, y = ctx.saved_tensors
+        gradient = gradient.clone()
+        gradient[x.abs() > 2] = 0
+        return gradient * (x + y).cos()
+
+
+class TurnsGradientsOff(SavesItsWork):
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.no_grad():
+            slope = ctx.saved_tensors[0].cos()
+        return gradient * slope
+
+
+class AppliesAnother(SavesItsWork):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * SavesItsWork.apply(ctx.saved_tensors[0])
+
+
+class AsksForTheMode(SavesItsWork):
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos() / (2 if torch.is_grad_enabled() else 1)
+
+
+@pytest.mark.parametrize("kind", [SavesItsWork, TurnsGradientsOff, AppliesAnother, AsksForTheMode])
+def test_a_second_derivative_follows_what_a_custom_backward_saved(kind):
+    def loop(xs, w):
+        return with_function(xs, w, kind)
+
+    messages = warnings_when_right("penalty", loop, randn(20, 2, 3), randn(3, 3))
+    assert len(messages) == (kind is not SavesItsWork)
 
 
 @pytest.mark.parametrize("name", ["vhp", "grad_of_grad"])
@@ -247,10 +311,45 @@ def test_a_backward_that_is_not_linear_cannot_take_its_gradient_in_two_parts(nam
 
 
 @pytest.mark.parametrize("name", ["jvp", "vmap_of_the_first", "penalty"])
-def test_a_history_stays_in_pytorch(name):
+def test_a_growing_axis_stays_in_pytorch(name):
     model, xs = fields.HistoryAttention(4).double(), randn(30, 2, 4)
     (message,) = warnings_when_right(name, lambda xs: (model(xs),), xs)
-    assert "history" in message or "length changes" in message
+    assert "length changes" in message
+
+
+def with_long_lag(xs, w):
+    states = [xs[0] * k for k in torch.linspace(0, 1, 80).tolist()]
+    for x in xs:
+        states.append(torch.tanh(states[-1] @ w + states[-75] + x))
+    return (torch.stack(states),)
+
+
+def with_delay_line(xs, w):
+    line, delays, h = (xs[0] @ w).repeat(70, 1, 1), torch.tensor([3, 20, 64]), xs[0]
+    for t, x in enumerate(xs):
+        h = torch.tanh(h @ w + line[(t - delays) % 70].mean(0) + x)
+        line[t % 70] = h
+    return (h,)
+
+
+QUICK_HISTORIES = {
+    (with_long_lag, "jvp_of_the_last"),
+    (with_delay_line, "backward_of_vmap"),
+    (with_delay_line, "penalty"),
+}
+
+
+@pytest.mark.parametrize(
+    ("loop", "name"),
+    [
+        pytest.param(*case, marks=() if case in QUICK_HISTORIES else pytest.mark.large)
+        for case in itertools.product([with_long_lag, with_delay_line], TRANSFORMS)
+    ],
+)
+def test_a_history(name, loop):
+    xs, w = randn(90, 2, 3), randn(3, 3) / 2
+    check_function(name, loop, xs, w)
+    assert len(loopfuse.explain(loop, xs, w).loops[0].carried) <= 2  # and not one for each lag
 
 
 @pytest.mark.parametrize("randomness", ["same", "different"])

@@ -13,6 +13,7 @@ class Transforms(NamedTuple):
 
     maps: bool = False
     has_tangents: bool = False
+    nests_tangents: bool = False
 
 
 _NONE = Transforms()
@@ -31,7 +32,8 @@ def active_transforms() -> Transforms:
     if not is_transformed():
         return _NONE
     kinds = [level.key() for level in _functorch.get_interpreter_stack() or ()]
-    return Transforms(_functorch.TransformType.Vmap in kinds, has_tangents())
+    nests_tangents = kinds.count(_functorch.TransformType.Jvp) > 1
+    return Transforms(_functorch.TransformType.Vmap in kinds, has_tangents(), nests_tangents)
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from loopfuse import _core
 from loopfuse._errors import Refusal
 from loopfuse._plan.recording import Role
-from loopfuse._plan.transforms import has_tangents
+from loopfuse._plan.transforms import has_tangents, in_any_member
 from loopfuse._reports import backward_refusal
 from loopfuse._run import gpu
 from loopfuse._run.core_loop import CoreLoop
@@ -167,7 +167,7 @@ class FusedLoop(torch.autograd.Function):
             try:
                 found = _backward_by_kernel(ctx, inputs, given, tape)
                 # A zero gradient for an unused entry may have met an infinite derivative.
-                if not ctx.run.loop.computes_unused or not any(map(_has_nan, found)):
+                if not ctx.run.loop.computes_unused or not has_nan(found):
                     return None, *found
                 failure = MET_NAN
             except _core.BuildError as error:
@@ -181,8 +181,8 @@ class FusedLoop(torch.autograd.Function):
 vars(FusedLoop.forward)["__signature__"] = inspect.signature(FusedLoop.forward)
 
 
-def _has_nan(gradient: Tensor | None) -> bool:
-    return gradient is not None and bool(gradient.sum().isnan())
+def has_nan(gradients: Gradients) -> bool:
+    return any(in_any_member(g.sum().isnan()) for g in gradients if g is not None)
 
 
 def _require_original_inputs(ctx: Any) -> None:

@@ -18,7 +18,6 @@ from loopfuse._plan.recording import (
     Input,
     Recording,
     Role,
-    TensorInfo,
     replay,
 )
 from loopfuse._plan.transforms import is_tracked
@@ -35,6 +34,10 @@ def _as_tensor(number: float, device: torch.device) -> Tensor:
         return torch.full((), number, dtype=dtype, device=device)
 
 
+def _with_dtypes(types: list[tuple[str, list[int], bool]]) -> list[Any]:
+    return [(getattr(torch, dtype), shape, per_step) for dtype, shape, per_step in types]
+
+
 class CoreLoop(abc.ABC):
     """A subclass says how PyTorch gets the same results."""
 
@@ -47,7 +50,7 @@ class CoreLoop(abc.ABC):
         self.numbers = [_as_tensor(number, self.device_of(i)) for i, number in numbers]
         self.has_branches = False
         self.computes_unused = False  # entries of a history or rows, which eager does not visit
-        self.histories: dict[int, int] = {}  # among the results, by the position of the input
+        self.histories = executable.loop.histories  # among the results, by the input's position
         self.roles: dict[int, Role] = {}  # by position; an input that is not listed is invariant
         # What a `Reach` calls the tensors at these positions.
         self.input_keys: dict[int, int] = {}
@@ -65,12 +68,14 @@ class CoreLoop(abc.ABC):
 
     @functools.cached_property
     def _result_types(self) -> list[tuple[torch.dtype, list[int], bool]]:
-        types = self.executable.loop.output_types
-        return [(getattr(torch, dtype), shape, per_step) for dtype, shape, per_step in types]
+        return _with_dtypes(self.executable.loop.output_types)
 
-    def empty_results(self, steps: int, rows: int) -> list[Tensor]:
-        results = []
-        for dtype, shape, per_step in self._result_types:
+    def empty_results(self, steps: int, rows: int, tensors: Sequence[Tensor] = ()) -> list[Tensor]:
+        """`tensors`, the inputs, give any sizes that only a run knows."""
+        results, types = [], self._result_types
+        if tensors:
+            types = _with_dtypes(self.executable.loop.output_types_for(tensors, steps))
+        for dtype, shape, per_step in types:
             whole = [rows, *shape[1:]] if rows else shape
             sizes = [steps, *whole] if per_step else whole
             results.append(torch.empty(sizes, dtype=dtype, device=self.device))
@@ -80,9 +85,10 @@ class CoreLoop(abc.ABC):
         self, variant: _core.Variant, tensors: Sequence[Tensor], steps: int
     ) -> list[Tensor]:
         """The results, then the tape."""
-        size = variant.tape_bytes(steps, tensors if self.numbers else ())
+        tensors = tensors if self._sizes else ()
+        size = variant.tape_bytes(steps, tensors)
         tape = torch.empty(size, dtype=torch.uint8, device=self.device)
-        return [*self.empty_results(steps, variant.rows), tape]
+        return [*self.empty_results(steps, variant.rows, tensors), tape]
 
     @abc.abstractmethod
     def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
@@ -182,12 +188,6 @@ class RecordedLoop(CoreLoop):
         extents = Recording(self._infos, self.calls).extents()
         self.computes_unused = bool(extents)
         self._counts = {e.witness: positions[e.tensor] for e in extents if not e.is_selection}
-        stored = {call.results[0] for call in self.calls if call.name == "loopfuse::store"}
-        self.histories = {
-            positions[carry.tensor]: result
-            for result, carry in enumerate(self.carries)
-            if carry.next in stored
-        }
         self.time_axes: dict[int, int] = {}  # where `stack` wanted time in an output, last call
 
     def host_calls(self, variant: _core.Variant | None = None) -> HostCalls | None:
@@ -196,27 +196,14 @@ class RecordedLoop(CoreLoop):
         differentiated = {} if variant is None else variant.host_gradients
         return HostCalls(self.calls, self._infos, self.device, differentiated)
 
-    def allocate(
-        self, variant: _core.Variant, tensors: Sequence[Tensor], steps: int
-    ) -> list[Tensor]:
-        if not self._counts:
-            return super().allocate(variant, tensors, steps)
-        sizes = {witness: int(tensors[i].max()) for witness, i in self._counts.items()}
-        finals, blocks = (
-            [dataclasses.replace(info, shape=resized(info.shape, sizes)) for info in infos]
-            for infos in (self._finals, self._blocks)
-        )
-        tape = torch.empty(
-            variant.tape_bytes(steps, tensors), dtype=torch.uint8, device=self.device
-        )
-        return [*self._empty(finals, blocks, steps), tape]
-
-    def empty_results(self, steps: int, rows: int) -> list[Tensor]:
-        return self._empty(self._finals, self._blocks, steps)
-
-    def _empty(
-        self, finals: list[TensorInfo], blocks: list[TensorInfo], steps: int
-    ) -> list[Tensor]:
+    def empty_results(self, steps: int, rows: int, tensors: Sequence[Tensor] = ()) -> list[Tensor]:
+        finals, blocks = self._finals, self._blocks
+        if tensors and self._counts:
+            sizes = {witness: int(tensors[i].max()) for witness, i in self._counts.items()}
+            finals, blocks = (
+                [dataclasses.replace(info, shape=resized(info.shape, sizes)) for info in infos]
+                for infos in (finals, blocks)
+            )
         device = self.device
         results = [torch.empty(i.shape, dtype=i.kernel_dtype, device=device) for i in finals]
         for output, info in zip(self.outputs, blocks, strict=True):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._errors import Place
+from loopfuse._errors import Place, Refusal
 from loopfuse._plan.recording import CPU, Role
 from loopfuse._run import gpu
 from loopfuse._run.autograd_node import Run, run_node
@@ -47,8 +47,8 @@ class DerivedLoop(CoreLoop):
         self.input_axes = [int(per_step) for _, _, per_step in core.input_types]  # after time
         self.result_axes = [int(per_step) for _, _, per_step in core.output_types]
         self.roles = {i: Role.SEQUENCE for i, axis in enumerate(self.input_axes) if axis}
-        self.has_users_backward = core.has_users_backward
-        self.in_pytorch: Replay | None = None  # a loop with tangents, or a stage, has none
+        self.has_opaque_backward = core.has_opaque_backward
+        self.in_pytorch: Replay | None = None  # a stage has none
         self.is_stage = False  # or derived from one
         self.can_race = False
         self._derived: dict[Any, Any] = {}
@@ -73,6 +73,7 @@ class DerivedLoop(CoreLoop):
         child = DerivedLoop(core, self.place, self.device)
         child.input_keys, child.result_keys = self.input_keys, self.result_keys
         child.has_branches, child.is_stage = self.has_branches, self.is_stage
+        child.computes_unused = self.computes_unused
         return child
 
     def _kept(self, derive: Callable[..., Any], *arguments: Any) -> Any:
@@ -110,10 +111,16 @@ class DerivedLoop(CoreLoop):
         sources = enumerate(itertools.compress(range(count), made.outputs), count)
         keys = self.result_keys  # a tangent is reached where its value is
         child.result_keys = keys | {i: keys[source] for i, source in sources if source in keys}
+        if self.in_pytorch is not None:
+            flags = inputs, made.outputs
+            child.in_pytorch = functools.partial(_replay_with_tangents, self.in_pytorch, *flags)
         return Derived(child, made.outputs)
 
     def _mapped(self, inputs: Flags, members: int) -> Derived:
-        made = self._core.mapped(inputs, members)
+        try:
+            made = self._core.mapped(inputs, members)
+        except _core.Unsupported as error:
+            raise Refusal(error.args[0], "map over one member more or fewer") from None
         child = self._child(made.loop)
         if self.in_pytorch is not None:
             axes = _axes_of(inputs, self.input_axes), _axes_of(made.outputs, self.result_axes)
@@ -156,6 +163,29 @@ def _replay_mapped(
     return found
 
 
+def _replay_with_tangents(
+    replay: Replay,
+    inputs: Flags,
+    results: list[bool],
+    tensors: Sequence[Tensor],
+    steps: int,
+    presence: Sequence[Tensor | None],
+    reach: Reach,
+) -> list[Tensor]:
+    values, tangents = tensors[: len(inputs)], tensors[len(inputs) :]
+
+    def run(*moving: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        chosen = iter(moving)
+        given = [next(chosen) if moves else t for t, moves in zip(values, inputs, strict=True)]
+        found = replay(given, steps, presence[: len(results)], reach)
+        return [*itertools.compress(found, results)], found
+
+    moving = tuple(itertools.compress(values, inputs))
+    pushed: Any = torch.func.jvp(run, moving, tuple(tangents), has_aux=True)
+    _, result_tangents, found = pushed
+    return [*found, *result_tangents]
+
+
 def _as_real(tensor: Tensor, axis: int) -> Tensor:
     if not tensor.is_complex():
         return tensor
@@ -176,7 +206,7 @@ class Derivable:
         self.obstacle = core.obstacle
         self.loop = loop = DerivedLoop(core, origin.place, origin.device)
         loop.input_keys, loop.result_keys = origin.input_keys, origin.result_keys
-        loop.has_branches = origin.has_branches
+        loop.has_branches, loop.computes_unused = origin.has_branches, origin.computes_unused
         self._complex_inputs = [tensor.is_complex() for tensor in inputs]
         self._complex_results = [result.is_complex() for result in origin.empty_results(0, 0)]
         self._replay = origin.replay_reached

@@ -38,7 +38,10 @@ def run_loop(
     run = Run(loop, steps, reach, variant.low_memory, variant.rows)
     if is_transformed():
         start = derivable(loop, tensors)
-        if not (obstacle := other_backward.obstacle_in(run, start)):
+        obstacle = other_backward.obstacle_in(run, start)
+        if has_tangents() and any(variant.wanted) and start.loop.has_opaque_backward:
+            obstacle = "a custom Function whose rules cannot be differentiated in a kernel"
+        if not obstacle:
             results = descend(run._replace(loop=start.loop), start.inputs_in(tensors), True)
             return start.results_out(results)
         if any(active_transforms()):
@@ -178,7 +181,7 @@ def _through_grad(level: Any, run: Run, tensors: Tensors, may_refuse: bool) -> T
     loop, wanted = _derived(run), tuple(tensor.requires_grad for tensor in tensors)
     # torch.func keeps the stages of a gradient differentiable, though few are differentiated.
     expects_backward = any(wanted) and torch.is_grad_enabled() and not loop.is_stage
-    if not expects_backward or loop.has_users_backward:
+    if not expects_backward or loop.has_opaque_backward:
         return _attached(_Known(run, _run_below(level, may_refuse, run, tensors)), tensors)
     taped = run._replace(loop=loop.with_tape(wanted))
     known = _Known(taped, _run_below(level, may_refuse, taped, tensors), without_tape=run)

@@ -12,7 +12,7 @@ from loopfuse import _core
 from loopfuse._errors import Refusal
 from loopfuse._plan.transforms import has_tangents, in_any_member, is_tracked
 from loopfuse._reports import backward_refusal, report
-from loopfuse._run.autograd_node import Gradients, Run
+from loopfuse._run.autograd_node import MET_NAN, Gradients, Run, has_nan
 from loopfuse._run.derived_loop import Derivable, DerivedLoop, derivable
 from loopfuse._run.reach import Reach
 from loopfuse._run.replayed_backward import backward_by_replay
@@ -20,7 +20,8 @@ from loopfuse._run.replayed_backward import backward_by_replay
 Descend = Callable[[Run, Sequence[Tensor], bool], Sequence[Tensor]]  # see levels.py
 
 _USERS_BACKWARD = Refusal(
-    "its second derivative runs in PyTorch, since the step calls a custom autograd.Function",
+    "its second derivative runs in PyTorch, since the backward of a custom autograd.Function "
+    "is not linear in its gradient, or cannot be differentiated in a kernel",
     "write that function with PyTorch's operations, and `detach` for a surrogate gradient",
     only_warns=True,
 )
@@ -80,7 +81,7 @@ class _Job:
         alive = [_functorch.unwrap_if_dead(t) for t in (*inputs, *given) if t is not None]
         may_go_on = torch.is_grad_enabled() and any(map(is_tracked, alive))
         try:
-            if not loop.has_users_backward or not (may_go_on or has_tangents()):
+            if not loop.has_opaque_backward or not (may_go_on or has_tangents()):
                 return self.in_stages(inputs, given)
             if has_tangents() or not torch._C._are_functorch_transforms_active():
                 return self.in_pytorch(inputs, given, _USERS_BACKWARD)
@@ -108,6 +109,8 @@ class _Job:
             tensors = [arrays[source] for source in sources]
             arrays += self.descend(Run(loop, run.steps, between), tensors, run.loop.can_replay)
         gradients = {position: arrays[place] for position, place in plan.gradients.items()}
+        if run.loop.computes_unused and has_nan([*gradients.values()]):
+            raise MET_NAN.copy()
         if run.reads_flags(is_partial):
             reached = {position: in_any_member(arrays[at]) for position, at in plan.flags.items()}
             run.drop_unreached(gradients, reached)

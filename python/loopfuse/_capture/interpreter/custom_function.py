@@ -1,4 +1,4 @@
-"""Records a custom autograd.Function: its forward, and its own backward for any gradient."""
+"""Records a custom autograd.Function: its forward, and its own rules for derivatives."""
 
 import contextlib
 import functools
@@ -11,12 +11,13 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.distributions.dirichlet import _Dirichlet
 
-from loopfuse._capture.interpreter import objects
+from loopfuse._capture.interpreter import custom_rules, objects
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import iterate, plain
 from loopfuse._capture.interpreter.values import Bound
 from loopfuse._errors import Refusal
 from loopfuse._plan.places import CONTAINERS
+from loopfuse._plan.transforms import Transforms
 
 
 class FunctionContext:
@@ -25,6 +26,7 @@ class FunctionContext:
     def __init__(self, args: tuple[Any, ...]) -> None:
         self.needs_input_grad = tuple(isinstance(a, Tensor) and a.is_floating_point() for a in args)
         self.saved_tensors = self.saved_variables = ()
+        self.saved_for_forward: tuple[Any, ...] = ()
         self.constant_outputs: tuple[Any, ...] = ()
 
     def answer(self, name: str) -> Any:
@@ -51,7 +53,7 @@ class FunctionContext:
         self.saved_tensors = self.saved_variables = tensors
 
     def save_for_forward(self, *tensors: Any) -> None:
-        pass
+        self.saved_for_forward = tensors
 
     def mark_non_differentiable(self, *tensors: Any) -> None:
         self.constant_outputs = tensors
@@ -103,18 +105,28 @@ def _require_grad(result: Tensor, tracked: list[Tensor], kind: Any) -> None:
         node.register_prehook(functools.partial(_refuse_derivative, kind))
 
 
+def _require_rules(transforms: Transforms, kind: Any) -> None:
+    """For the transforms around the loop. Where one is missing, PyTorch says so."""
+    lacks_jvp = transforms.has_tangents and kind.jvp is _SingleLevelFunction.jvp
+    has_own_vmap = transforms.maps and not kind.generate_vmap_rule
+    # PyTorch hides a `jvp` from any forward mode around it, and a kernel would not.
+    if lacks_jvp or has_own_vmap or transforms.nests_tangents:
+        raise Refusal(
+            f"the custom Function {kind.__name__} has no rule that a kernel can use for this "
+            "transform",
+            "write that function with PyTorch's operations, and `detach` for a surrogate gradient",
+        )
+
+
 def apply(interpreter: Interpreter, kind: Any, args: tuple[Any, ...]) -> Any:
     recorder, context = interpreter.recorder, FunctionContext(args)
     if kind is _Dirichlet:  # its host call has the same gradient; see _plan/turns.py
         return torch._sample_dirichlet(*args)
-    if recorder.transforms.has_tangents or (
-        recorder.transforms.maps and not kind.generate_vmap_rule
-    ):
-        raise Refusal(
-            f"the custom Function {kind.__name__} has a rule of its own for this transform",
-            "write that function with PyTorch's operations, and `detach` for a surrogate gradient",
-        )
-    if not torch.is_grad_enabled():
+    _require_rules(recorder.transforms, kind)
+    if interpreter.world.is_in_backward:
+        custom_rules.make_opaque(recorder)
+    is_in_forward_mode = recorder.transforms.has_tangents and recorder.replayable
+    if not (torch.is_grad_enabled() or is_in_forward_mode):
         return _forward(interpreter, kind, context, args)
     tracked = [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
     if recorder.differentiates and tracked and torch._C._are_functorch_transforms_active():
@@ -133,18 +145,17 @@ def apply(interpreter: Interpreter, kind: Any, args: tuple[Any, ...]) -> Any:
     draws = len(recorder.draws)
     with torch.no_grad(), recorder.setting(replayable=False):
         result = _forward(interpreter, kind, context, args)
-        outputs = [part.clone() for part in _tensors(interpreter, result)]
-        cotangents, *pairs = _backward(interpreter, kind, context, args, outputs)
+        outputs = custom_rules.as_outputs(recorder, _tensors(interpreter, result), args)
+        rules = custom_rules.Rules(interpreter, kind, context, args, outputs)
+        arguments = rules.backward() | (rules.forward_mode() if is_in_forward_mode else {})
     with recorder.paused():
         results = [torch.empty_like(output).copy_(output) for output in outputs]
         if recorder.differentiates and tracked:
             for made in results:
                 _require_grad(made, tracked, kind)
-    arguments = {
+    arguments |= {
         "outputs": outputs,
-        "cotangents": cotangents,
-        "inputs": [argument for argument, _ in pairs],
-        "gradients": [gradient for _, gradient in pairs],
+        "is_differentiable": custom_rules.are_differentiable(recorder),
         "arguments": [arg for arg in args if isinstance(arg, Tensor)],
     }
     described = {name: recorder.refs(value) for name, value in arguments.items()}
@@ -171,51 +182,6 @@ def _tensors(interpreter: Interpreter, result: Any) -> list[Tensor]:
             "return only tensors from its forward",
         )
     return parts
-
-
-def _backward(
-    interpreter: Interpreter,
-    kind: Any,
-    context: FunctionContext,
-    args: tuple[Any, ...],
-    outputs: list[Tensor],
-) -> list[Any]:
-    """The placeholders for the outputs' gradients, then each input with its gradient."""
-    recorder = interpreter.recorder
-    with recorder.paused():
-        cotangents = [torch.ones_like(output) for output in outputs]
-    recorder.add_call("loopfuse::cotangents", {}, [recorder.register(t) for t in cotangents], list)
-
-    def effects() -> tuple[int, ...]:
-        elements = sum(len(buffer.entries) for buffer in interpreter.buffers.all.values())
-        return *interpreter.effects(), elements, len(recorder.value_reads)
-
-    before, draws = effects(), len(recorder.draws)
-    backward = objects.attribute(interpreter, kind, "backward")
-    was_in_backward, interpreter.world.is_in_backward = interpreter.world.is_in_backward, True
-    gradients = interpreter.call(backward, context, *(t.clone() for t in cotangents))
-    interpreter.world.is_in_backward = was_in_backward
-    if len(recorder.draws) > draws:
-        reason = f"the backward of {kind.__name__} draws random numbers"
-        raise Refusal(reason, "draw them in its forward, and save them", only_warns=True)
-    if effects() != before:
-        raise Refusal(
-            f"the backward of {kind.__name__} has side effects, or branches on a tensor",
-            "compute only gradients there, and choose with torch.where",
-        )
-    gradients = (
-        list(iterate(interpreter, gradients)) if isinstance(gradients, tuple) else [gradients]
-    )
-    if len(gradients) < len(args):
-        raise Refusal(
-            f"the backward of {kind.__name__} returns too few gradients",
-            "return a gradient, or None, for each argument",
-        )
-    pairs = zip(args, gradients, context.needs_input_grad, strict=False)
-    return [
-        cotangents,
-        *((arg, gradient) for arg, gradient, needs in pairs if needs and gradient is not None),
-    ]
 
 
 class _Interception(threading.local):

@@ -24,6 +24,7 @@ from loopfuse._capture.interpreter import (
     checkpoints,
     containers,
     copies,
+    custom_rules,
     numpy_calls,
     objects,
     operators,
@@ -62,7 +63,7 @@ from loopfuse._plan.scalars import Scalar
 Handler = Callable[..., Any]
 
 _PURE_FUNCTIONS = (
-    torch.get_default_dtype, torch.is_grad_enabled, torch.jit.is_scripting, torch.jit.is_tracing,
+    torch.get_default_dtype, torch.jit.is_scripting, torch.jit.is_tracing,
     torch._C._is_tracing,
     torch.compiler.is_compiling, torch.cuda.is_available, torch._C._get_tracing_state,
     torch.backends.mha.get_fastpath_enabled, torch.is_autocast_enabled,
@@ -338,6 +339,7 @@ def _handlers() -> dict[Any, Handler]:
         max: _extreme(max, operator.gt),
         sorted: _sorted,
         checkpoint: checkpoints.call,
+        torch.is_grad_enabled: custom_rules.is_grad_enabled,
         sum: _sum,
         bool: operators.condition,
         any: lambda interpreter, values: any(map(interpreter.truth, iterate(interpreter, values))),

@@ -16,7 +16,8 @@ def require_transformable(plan: Plan, recorder: Recorder) -> None:
     if recorder.differentiates:
         raise Refusal("the step takes a derivative of its own under forward mode", "use `backward`")
     # Tangents pass through `no_grad`, which a kernel cannot tell from `detach`.
-    untracked = next((call for call in plan.recording.calls if not call.grad_enabled), None)
+    calls = (call for call in plan.recording.calls if call.is_replayed)
+    untracked = next((call for call in calls if not call.grad_enabled), None)
     edits_unseen = any(
         isinstance(edit, OverwriteEach) or (isinstance(edit, Overwrite) and edit.is_statistic)
         for edit in plan.edits

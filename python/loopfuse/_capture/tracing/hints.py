@@ -38,6 +38,7 @@ class Hints:
     witnesses: list[int] = field(default_factory=list)  # of the recording to compare with
     saves_memory: bool = False  # whether the step asks for that, by `checkpoint`
     differentiates: bool = False  # whether the step takes derivatives
+    has_opaque_rules: bool = False  # see custom_rules.py
 
 
 class RecordAgain(BaseException):
