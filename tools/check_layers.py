@@ -12,7 +12,7 @@ LAYERS = [
     ["lower", "autodiff", "toolchain"],
     ["passes"],
     ["pipeline", "schedule", "ode"],
-    ["emit", "runtime", "derive"],
+    ["emit", "runtime", "derive", "sde"],
     ["cpu", "cuda", "events"],
     ["api"],
     ["bindings", "libtorch"],

@@ -3,9 +3,11 @@
 from loopfuse import events
 from loopfuse._compile import compile
 from loopfuse._errors import CaptureError, FallbackWarning
-from loopfuse._ode.api import odeint, odeint_adjoint, odeint_event
+from loopfuse._interpolate import interpolate
+from loopfuse._ode.api import odeint, odeint_adjoint, odeint_dense, odeint_event
 from loopfuse._run.threads import lend_torch_threads
 from loopfuse._scan import scan
+from loopfuse._sde.api import sdeint, sdeint_adjoint
 from loopfuse._session import stats
 from loopfuse._tools.explain import explain
 from loopfuse._tools.profile import profile
@@ -19,11 +21,15 @@ __all__ = [
     "compile",
     "events",
     "explain",
+    "interpolate",
     "odeint",
     "odeint_adjoint",
+    "odeint_dense",
     "odeint_event",
     "profile",
     "scan",
+    "sdeint",
+    "sdeint_adjoint",
     "stats",
     "verify",
 ]

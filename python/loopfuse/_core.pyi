@@ -165,6 +165,7 @@ class ode:
         solution: list[float]
         midpoint: list[float]
         is_adaptive: bool
+        is_explicit: bool
         evaluations: int
 
     class Field:
@@ -175,7 +176,12 @@ class ode:
     def tableaus() -> list[ode.Tableau]: ...
     @staticmethod
     def make_field(
-        step: Loop, arguments: list[int], results: list[int], per_row: bool, /
+        step: Loop,
+        arguments: list[int],
+        results: list[int],
+        per_row: bool,
+        part_axes: Sequence[int],
+        /,
     ) -> ode.Field: ...
     @staticmethod
     def grid_loop(field: ode.Field, tableau: ode.Tableau, /, *options: Any) -> Loop: ...
@@ -206,6 +212,37 @@ class ode:
         gradients: Sequence[Tensor | None],
         /,
     ) -> None: ...
+
+class sde:  # a submodule
+    class Noise(Enum):
+        DIAGONAL = 0
+        SCALAR = 1
+        ADDITIVE = 2
+        GENERAL = 3
+
+    class Method(Enum):
+        EULER = 0
+        MILSTEIN = 1
+        MILSTEIN_WITHOUT_GRADIENTS = 2
+        SRK = 3
+        MIDPOINT = 4
+        HEUN = 5
+        EULER_HEUN = 6
+        REVERSIBLE_HEUN = 7
+
+    class Equation:
+        def __init__(self, field: ode.Field, noise: sde.Noise, is_ito: bool, /) -> None: ...
+
+    @staticmethod
+    def solver_loop(
+        equation: sde.Equation, method: sde.Method, noises: int, is_standard: bool, /
+    ) -> Loop: ...
+    @staticmethod
+    def adjoint_loop(
+        equation: sde.Equation, method: sde.Method, noises: int, wanted: Sequence[bool], /
+    ) -> Loop: ...
+    @staticmethod
+    def knots_between(start: float, end: float, dt: float, single: bool, /) -> bytearray: ...
 
 class CompiledNeuron:
     states: int

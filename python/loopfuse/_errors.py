@@ -22,6 +22,11 @@ class Line(NamedTuple):
 class Place(NamedTuple):
     line: Line
     function: str
+    solved: str = ""  # at a call of a solver, the name of the user's equation
+
+    def describe(self) -> str:
+        subject = f"the solve of {self.solved}" if self.solved else "the loop"
+        return f"{subject} in {self.function} ({self.line.file}:{self.line.number})"
 
 
 class Refusal(BaseException):

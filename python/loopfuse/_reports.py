@@ -65,7 +65,7 @@ def describe(place: Place, refusal: Refusal) -> str:
     """Where, why, and what to do."""
     line = place.line
     cause = line if refusal.line is None or is_library_file(refusal.line.file) else refusal.line
-    lines = [f"the loop in {place.function} ({line.file}:{line.number}) was not fused."]
+    lines = [f"{place.describe()} was not fused."]
     if cause != line:
         lines.append(f"At {cause.file}:{cause.number}:")
     if text := linecache.getline(*cause).strip():
@@ -93,23 +93,23 @@ def report(place: Place, refusal: Refusal) -> None:
 
 def report_rebuilds(place: Place, cause: str, advice: str) -> None:
     """Even with `strict=True` this is a warning, since the loop does fuse."""
-    line, function = visible_place(place)
+    place = visible_place(place)
     message = (
-        f"the loop in {function} ({line.file}:{line.number}) needs new kernels again and again.\n"
+        f"{place.describe()} needs new kernels again and again.\n"
         f"Cause: {cause}.\n"
         f"To avoid the builds, {advice}."
     )
-    warnings.warn_explicit(message, FallbackWarning, *line)
+    warnings.warn_explicit(message, FallbackWarning, *place.line)
 
 
 def report_slowness(place: Place, times: str) -> None:
     """Once for each loop. Even with `strict=True` this is a warning, since the loop does fuse."""
-    line, function = place = visible_place(place)
+    place = visible_place(place)
     if (place, "slow") not in _warned:
         _warned.add((place, "slow"))
         message = (
-            f"the loop in {function} ({line.file}:{line.number}) is slower fused on this GPU.\n"
+            f"{place.describe()} is slower fused on this GPU.\n"
             f"{times}.\n"
             "It stays fused. To have PyTorch run it, leave it uncompiled."
         )
-        warnings.warn_explicit(message, FallbackWarning, *line)
+        warnings.warn_explicit(message, FallbackWarning, *place.line)

@@ -179,7 +179,7 @@ class ForwardWalk {
       case Tangent::Linear:
         return linear(value);
       case Tangent::OfSecond:
-        return tangent_for(value, value.node().operands[1]);
+        return of_second(value);
       case Tangent::Product:
         return by_product_rule(value);
       case Tangent::Transposed:
@@ -199,6 +199,12 @@ class ForwardWalk {
       }
     }
     return total;
+  }
+
+  /// The tangent of a detached value is detached too.
+  Value of_second(Value value) {
+    const Value tangent = tangent_for(value, value.node().operands[1]);
+    return tangent && value.operand(0).op() == Op::Detach ? detach(tangent) : tangent;
   }
 
   Value linear(Value value) {

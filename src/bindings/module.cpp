@@ -7,6 +7,7 @@
 #include "bindings/events.h"
 #include "bindings/executable.h"
 #include "bindings/ode.h"
+#include "bindings/sde.h"
 #include "bindings/transforms.h"
 #include "ir/error.h"
 #include "lower/lower.h"
@@ -49,6 +50,7 @@ NB_MODULE(_core, module) {
   module.def("lower", [](nb::handle description) { return lower(to_recording(description)); });
   bind_executable(module);
   bind_ode(module);
+  bind_sde(module);
   bind_events(module);
 
   module.def("set_parallel_for", set_parallel_for);

@@ -79,6 +79,7 @@ void bind_types(nb::module_& module) {
       .def_ro("solution", &Tableau::solution)
       .def_ro("midpoint", &Tableau::midpoint)
       .def_prop_ro("is_adaptive", &Tableau::is_adaptive)
+      .def_prop_ro("is_explicit", &Tableau::is_explicit)
       .def_prop_ro("evaluations", &Tableau::evaluations);
   nb::class_<Field>(module, "Field")
       .def("adjoint", adjoint_field)

@@ -84,4 +84,10 @@ int count_of(const Range& range) {
   return static_cast<int>(range.size());
 }
 
+template <class T = int64_t>
+std::vector<T> joined(std::vector<T> front, const std::vector<T>& back) {
+  front.insert(front.end(), back.begin(), back.end());
+  return front;
+}
+
 }  // namespace loopfuse

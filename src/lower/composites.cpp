@@ -24,11 +24,6 @@ Shape extents(const Shape& shape, int first, int last) {
   return {shape.begin() + first, shape.begin() + last};
 }
 
-Shape joined(Shape front, const Shape& back) {
-  front.insert(front.end(), back.begin(), back.end());
-  return front;
-}
-
 Ints axis_range(int first, int last) {
   Ints axes(last - first);
   std::iota(axes.begin(), axes.end(), first);

@@ -13,7 +13,6 @@ inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 bool is_number(Value x, double number);
 /// The shape's extents from `first` up to, but not including, `last`.
 Shape extents(const Shape& shape, int first, int last);
-Shape joined(Shape front, const Shape& back);
 Ints axis_range(int first, int last);
 
 Value relu(Value x);

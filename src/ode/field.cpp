@@ -3,45 +3,12 @@
 #include <algorithm>
 #include <map>
 
-#include "autodiff/backward.h"
 #include "ir/error.h"
 #include "passes/simplify.h"
 #include "passes/split_rows.h"
 
 namespace loopfuse::ode {
 namespace {
-
-/// Copies the live nodes of `source` into `graph`, except those that `copies` already maps.
-void copy_nodes(const Loop& source, Graph& graph, std::map<Id, Value>& copies) {
-  const NodeSet live = live_nodes(source);
-  const int64_t serial = graph.size();
-  for (Id id = 0; id < source.graph.size(); ++id) {
-    if (!live[id] || copies.contains(id)) {
-      continue;
-    }
-    Node node = source.graph[id];
-    for (Id& operand : node.operands) {
-      operand = copies.at(operand).id();
-    }
-    if (node.op == Op::Cotangent) {
-      node.attributes.push_back(serial);  // each stage has a custom backward of its own
-    }
-    copies[id] = build(graph, std::move(node));
-  }
-}
-
-Values call(const Loop& body, const Values& arguments) {
-  std::map<Id, Value> copies;
-  for (size_t i = 0; i < body.inputs.size(); ++i) {
-    copies[body.inputs[i].node] = arguments.at(i);
-  }
-  copy_nodes(body, arguments[0].graph(), copies);
-  Values results;
-  for (const Port& port : body.outputs) {
-    results.push_back(copies.at(port.node));
-  }
-  return results;
-}
 
 Value add_like(Loop& loop, const Loop& source, const Port& port, Level level) {
   const Node& node = source.graph[port.node];
@@ -51,46 +18,39 @@ Value add_like(Loop& loop, const Loop& source, const Port& port, Level level) {
   return input;
 }
 
-void add_results(Loop& loop, const Values& results) {
-  for (const Value& result : results) {
-    loop.outputs.push_back({.node = result.id(), .level = Level::Step});
-  }
-}
-
 const Carry& carry_from(const Loop& step, int input) {
   const auto found = std::ranges::find(step.carries, step.inputs.at(input).node, &Carry::initial);
   expect(found != step.carries.end(), "an argument of a field is not carried");
   return *found;
 }
 
-/// Maps the inputs, then one gradient per result, to the gradients of the `wanted` inputs.
-Backward pullback(const Loop& body, const PortSet& wanted) {
-  // With every input read per step, no gradient is summed over steps.
-  Loop pointwise;
-  Values inputs;
-  for (const Port& port : body.inputs) {
-    inputs.push_back(add_like(pointwise, body, port, Level::Step));
-  }
-  add_results(pointwise, call(body, inputs));
-  Backward backward = differentiate(pointwise, wanted, PortSet(body.outputs.size(), true), {});
-  backward.loop = simplify(backward.loop);
-  return backward;
-}
-
 }  // namespace
 
+Values Field::add_parameters(Loop& loop) const {
+  Values parameters;
+  for (const Port& port : parameter_ports()) {
+    parameters.push_back(add_like(loop, body, port, port.level));
+  }
+  return parameters;
+}
+
 Field make_field(const Loop& step, const std::vector<int>& arguments,
-                 const std::vector<int>& results, bool per_row) {
+                 const std::vector<int>& results, bool per_row, std::vector<int> part_axes) {
   std::vector<int> batched(arguments.begin() + 1, arguments.end());
   Loop source = per_row ? split_first_axis(step, batched) : step;
   source.outputs.clear();
 
-  Field field{.states = count_of(batched), .per_row = per_row};
+  Field field{.states = count_of(batched), .per_row = per_row, .part_axes = std::move(part_axes)};
   std::map<Id, Value> copies;
   for (const int input : arguments) {
     const Carry& carry = carry_from(source, input);
     copies[carry.state] = add_like(field.body, source, source.inputs[input], Level::Step);
     copies[carry.initial] = copies[carry.state];
+  }
+  for (const int input : results) {
+    const Carry& carry = carry_from(source, input);
+    copies.try_emplace(carry.state);  // unless it is an argument too, nothing reads it
+    copies.try_emplace(carry.initial);
   }
   for (const Port& port : source.inputs) {
     if (!copies.contains(port.node)) {
@@ -107,7 +67,7 @@ Field make_field(const Loop& step, const std::vector<int>& arguments,
 Field adjoint_field(const Field& field, const PortSet& wanted) {
   const Loop& body = field.body;
   const int count = field.states;
-  Field adjoint;
+  Field adjoint{.part_axes = joined(field.part_axes, field.part_axes)};
   Values arguments;  // of the field
   Values cotangents;
   for (const Port& port : std::span(body.inputs).first(1 + count)) {
@@ -116,56 +76,36 @@ Field adjoint_field(const Field& field, const PortSet& wanted) {
   for (const Port& port : field.state_ports()) {
     cotangents.push_back(-add_like(adjoint.body, body, port, Level::Step));
   }
-
-  // The input that each further state is the gradient of.
-  std::vector<int> sources(count);
-  std::iota(sources.begin(), sources.end(), 1);
-  sources.push_back(0);
-  PortSet differentiated(1 + count, true);
-  for (const bool is_wanted : wanted) {
-    if (is_wanted) {
-      sources.push_back(count_of(differentiated));
+  adjoint.body.add_input(field.dtype(), {}, Level::Step);
+  for (size_t i = 0; i < wanted.size(); ++i) {
+    if (wanted[i]) {
+      const Shape& shape = body.graph[field.parameter_ports()[i].node].shape;
+      adjoint.body.add_input(field.dtype(), shape, Level::Step);
     }
-    differentiated.push_back(is_wanted);
-  }
-  for (const int source : std::span(sources).subspan(count)) {
-    adjoint.body.add_input(field.dtype(), body.graph[body.inputs.at(source).node].shape,
-                           Level::Step);
   }
   adjoint.states = count_of(adjoint.body.inputs) - 1;
-  for (const Port& port : field.parameter_ports()) {
-    arguments.push_back(add_like(adjoint.body, body, port, port.level));
-  }
+  arguments = joined(arguments, field.add_parameters(adjoint.body));
 
-  add_results(adjoint.body, call(simplify(body), arguments));
-  const Backward backward = pullback(body, differentiated);
-  arguments.insert(arguments.end(), cotangents.begin(), cotangents.end());
-  const Values found = call(backward.loop, arguments);
-  Values gradients;
-  for (const Value& argument : arguments) {
-    gradients.push_back(full_like(argument, 0));
+  // With every argument moving, no gradient is summed over steps.
+  const Loop pointwise = trace(std::bind_front(call, body), arguments, count_of(arguments));
+  Values gradients =
+      pull_back(pointwise, arguments, joined(PortSet(1 + count, true), wanted), cotangents);
+  std::rotate(gradients.begin(), gradients.begin() + 1, gradients.begin() + 1 + count);
+  for (Value& gradient : gradients) {
+    gradient = cast(gradient, field.dtype());
   }
-  for (size_t i = 0; i < found.size(); ++i) {
-    gradients[backward.differentiated[i]] = found[i];
-  }
-  for (const int source : sources) {
-    add_results(adjoint.body, {cast(gradients[source], field.dtype())});
-  }
+  add_results(adjoint.body, joined(call(body, arguments), gradients));
+  adjoint.body = simplify(adjoint.body);
   return adjoint;
 }
 
 BoundField::BoundField(const Field& field, Loop& loop, Value direction)
-    : field_(field), direction_(cast(direction, field.dtype())) {
-  for (const Port& port : field.parameter_ports()) {
-    parameters_.push_back(add_like(loop, field.body, port, port.level));
-  }
-}
+    : field_(field),
+      direction_(cast(direction, field.dtype())),
+      parameters_(field.add_parameters(loop)) {}
 
-Values BoundField::operator()(Value time, const Values& states) const {
-  Values arguments{cast(time, field_.dtype()) * direction_};
-  arguments.insert(arguments.end(), states.begin(), states.end());
-  arguments.insert(arguments.end(), parameters_.begin(), parameters_.end());
-  return call(field_.body, arguments);
+Values BoundField::arguments(Value time, const Values& states) const {
+  return joined(joined({cast(time, field_.dtype()) * direction_}, states), parameters_);
 }
 
 }  // namespace loopfuse::ode

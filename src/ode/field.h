@@ -1,6 +1,6 @@
 #pragma once
 
-#include "autodiff/activity.h"
+#include "ode/function.h"
 
 namespace loopfuse::ode {
 
@@ -11,21 +11,28 @@ struct Field {
   int states = 0;
   /// Whether `body` describes one batch row, which then takes steps of its own.
   bool per_row = false;
+  /// For each of the first states, if they stand for complex ones: the axis of their two parts.
+  std::vector<int> part_axes = {};
 
-  [[nodiscard]] DType dtype() const { return body.graph[body.inputs[0].node].dtype; }
+  /// That of the states.
+  [[nodiscard]] DType dtype() const { return body.graph[body.inputs[1].node].dtype; }
+  [[nodiscard]] DType time_dtype() const { return body.graph[body.inputs[0].node].dtype; }
   [[nodiscard]] std::span<const Port> state_ports() const {
     return std::span(body.inputs).subspan(1, states);
   }
   [[nodiscard]] std::span<const Port> parameter_ports() const {
     return std::span(body.inputs).subspan(1 + states);
   }
+
+  /// Adds inputs like its parameters to a solver's loop.
+  Values add_parameters(Loop& loop) const;
 };
 
-/// From a step that carries the time and the states, as the inputs `arguments`. Its other inputs
-/// become the parameters, and the next values of the `results`, which are among the arguments,
-/// become the field's. With `per_row`, throws Unsupported unless rows are independent.
+/// From a step that carries the time and the states, as the inputs `arguments`. The next values of
+/// the carries `results` become the field's, and all other inputs its parameters.
+/// With `per_row`, throws Unsupported unless rows are independent.
 Field make_field(const Loop& step, const std::vector<int>& arguments,
-                 const std::vector<int>& results, bool per_row);
+                 const std::vector<int>& results, bool per_row, std::vector<int> part_axes);
 
 /// The field of the adjoint method. Its states are the field's, their adjoints, the time's
 /// gradient, then the gradients of the `wanted` parameters.
@@ -39,7 +46,12 @@ class BoundField {
   BoundField(const Field& field, Loop& loop, Value direction);
 
   [[nodiscard]] Value direction() const { return direction_; }
-  Values operator()(Value time, const Values& states) const;
+  [[nodiscard]] const Loop& body() const { return field_.body; }
+  /// The inputs of `body`.
+  [[nodiscard]] Values arguments(Value time, const Values& states) const;
+  Values operator()(Value time, const Values& states) const {
+    return call(body(), arguments(time, states));
+  }
 
  private:
   const Field& field_;

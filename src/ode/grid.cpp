@@ -12,27 +12,22 @@ Loop grid_loop(const Field& field, const Tableau& tableau, const GridOptions& op
   const Values states = ports.carry(ports.like_states());
   const BoundField slope(field, loop, direction);
 
-  const double inwards = options.perturb ? 1 : 0;
-  Values slopes;
-  if (is_adaptive) {
-    for (const Value& state : states) {
-      slopes.push_back(loop.add_carry(full_like(state, 0)));
-    }
-  } else {
-    slopes = slope(nudge(cast(span[0], field.dtype()), inwards), states);
-  }
+  const double inwards = options.perturb || is_adaptive ? 1 : 0;
   const Operand end_side = is_adaptive ? Operand(detach(span[2])) : Operand(-inwards);
-  const RungeKuttaStep step(slope, tableau, span[0], span[1], states, slopes, end_side);
-  ports.set_next(states, step.next_states());
-  if (is_adaptive) {
-    ports.set_next(slopes, step.last_slopes());
+  Values slopes;
+  for (const Value& state : tableau.carries_slopes() ? states : Values()) {
+    slopes.push_back(loop.add_carry(full_like(state, 0)));
   }
+  const Step step = take_step(slope, tableau, {span[0], span[1], inwards, end_side}, states, slopes,
+                              options.cubic);
+  ports.set_next(states, step.states);
+  ports.set_next(slopes, step.slopes);
 
   ports.write(ports.finals(states), Level::Row);
   if (options.output == Output::States) {
-    ports.write(step.next_states(), Level::Step);
+    ports.write(step.states, Level::Step);
   } else if (options.output == Output::Polynomials) {
-    ports.write_polynomials(step.interpolants(options.cubic));
+    ports.write_polynomials(step.interpolants);
   }
   return loop;
 }

@@ -3,6 +3,8 @@
 #include <limits>
 #include <optional>
 
+#include "passes/simplify.h"
+
 namespace loopfuse::ode {
 namespace {
 
@@ -51,6 +53,7 @@ class SearchBuilder {
                 const SearchOptions& options)
       : tableau_(tableau),
         options_(options),
+        part_axes_(field.part_axes),
         ports_(loop_, field),
         settings_(loop_),
         marks_(loop_.add_input(kTime, {3, options.marks}, Level::Shared)),
@@ -77,7 +80,7 @@ class SearchBuilder {
     ports_.write(ports_.finals(states_), Level::Row);
     ports_.write(ports_.finals(slopes_), Level::Row);
     attempt();
-    return std::move(loop_);
+    return simplify(loop_);  // a custom backward would tie the first slopes to the steps
   }
 
  private:
@@ -93,6 +96,11 @@ class SearchBuilder {
     return -reshape(max(where(times > now_.time, -times, -kInfinity), {1}), {});
   }
 
+  [[nodiscard]] Value magnitude(const Values& states, int state) const {
+    const Value x = states[state];
+    return state < count_of(part_axes_) ? sqrt(sum(x * x, {part_axes_[state]})) : abs(x);
+  }
+
   /// The largest root mean square among the measured states.
   template <class Scaled>
   [[nodiscard]] Value norm(Scaled scaled) const {
@@ -103,7 +111,9 @@ class SearchBuilder {
       const int64_t rows = x.rank() > 1 ? x.size(0) : 1;
       const Value squares = reshape(x * x, {rows, x.elements() / rows});
       const Value total = cast(reshape(sum(sum(squares, {0}), {1}), {}), kTime);
-      const Value mean = total / static_cast<double>(x.elements());
+      const int64_t parts = state < count_of(part_axes_) ? 2 : 1;
+      const int64_t count = x.elements() / parts;
+      const Value mean = total / static_cast<double>(count);
       largest = largest ? maximum(largest, mean) : mean;
     }
     return sqrt(largest);
@@ -111,7 +121,7 @@ class SearchBuilder {
 
   /// Hairer, Nørsett and Wanner, Solving Ordinary Differential Equations I, section II.4.
   [[nodiscard]] Value first_width(const Values& slopes, Value is_wanted) const {
-    const auto scale = [&](int i) { return atol_[i] + abs(states_[i]) * rtol_[i]; };
+    const auto scale = [&](int i) { return atol_[i] + magnitude(states_, i) * rtol_[i]; };
     const Value size = norm([&](int i) { return states_[i] / scale(i); });
     const Value speed = norm([&](int i) { return slopes[i] / scale(i); });
     const Value guess = where((size < 1e-5) | (speed < 1e-5), 1e-6, 0.01 * size / speed);
@@ -142,15 +152,15 @@ class SearchBuilder {
   }
 
   /// The error over the tolerance. NaN if the new states are not finite.
-  [[nodiscard]] Value error_ratio(const RungeKuttaStep& step) const {
-    const Values next = step.next_states();
+  [[nodiscard]] Value error_ratio(const Step& step) const {
+    const Values& next = step.states;
     return norm([&](int i) {
       const Value poison = next[i] * 0;
       if (!tableau_.is_adaptive()) {
         return poison;
       }
-      return step.error(i) / (atol_[i] + rtol_[i] * maximum(abs(states_[i]), abs(next[i]))) +
-             poison;
+      const Value size = maximum(magnitude(states_, i), magnitude(next, i));
+      return step.errors[i] / (atol_[i] + rtol_[i] * size) + poison;
     });
   }
 
@@ -159,16 +169,15 @@ class SearchBuilder {
     const Value least = where(ratio < 1, 1, settings_.shrinkage);
     const Value factor = minimum(settings_.growth, maximum(ideal, least));
     // A step that left the field's domain may succeed when it is shorter.
-    return width * where(is_nan(ratio), minimum(settings_.shrinkage, 0.5), factor);
+    const Value retreat = where(settings_.shrinkage > 0, minimum(settings_.shrinkage, 0.5), 0.2);
+    return width * where(is_nan(ratio), retreat, factor);
   }
 
-  [[nodiscard]] RungeKuttaStep take_step(Value end, Value side) const {
-    if (tableau_.is_adaptive()) {
-      return {field_, tableau_, now_.time, end, states_, slopes_, side};
-    }
-    const double inwards = options_.perturb ? 1 : 0;
-    const Values slopes = field_(nudge(cast(now_.time, states_[0].dtype()), inwards), states_);
-    return {field_, tableau_, now_.time, end, states_, slopes, -inwards};
+  [[nodiscard]] Step step_to(Value end, Value side) const {
+    const double inwards = options_.perturb || tableau_.is_adaptive() ? 1 : 0;
+    const Operand end_side = tableau_.is_adaptive() ? Operand(side) : Operand(-inwards);
+    return take_step(field_, tableau_, {now_.time, end, inwards, end_side}, states_, slopes_,
+                     options_.cubic);
   }
 
   [[nodiscard]] Value clamped(Value width) const {
@@ -184,7 +193,7 @@ class SearchBuilder {
     const Value end = where(running, target, now_.time);
     const Value width = minimum(proposed, end - now_.time);
     const Value side = where(jumped, 1, full_like(end, -1));
-    const RungeKuttaStep step = take_step(end, side);
+    const Step step = step_to(end, side);
 
     const Value ratio = error_ratio(step);
     const Value is_valid = ~is_nan(ratio);
@@ -219,14 +228,14 @@ class SearchBuilder {
     set(running & ~moves, Status::Underflow);
     set(running & ~is_finite(end), Status::NotFinite);
     set(arrives, Status::Finished);
-    Values states = step.next_states();
+    Values states = step.states;
     if (event_) {
       const Value margin = (*event_)(end, states)[0];
       set(accepted & (margin <= 0), Status::Finished);
       set(accepted & is_nan(margin), Status::NotFinite);
     }
 
-    const std::vector<Polynomial> polynomials = step.interpolants(options_.cubic);
+    const std::vector<Polynomial>& polynomials = step.interpolants;
     if (options_.output == Output::States) {
       const Value fraction = (settings_.end - now_.time) / (end - now_.time);
       for (size_t i = 0; i < states.size(); ++i) {
@@ -235,7 +244,9 @@ class SearchBuilder {
     }
     ports_.set_next(now_.values(), next.values());
     ports_.set_next(states_, choose(accepted, states, states_));
-    ports_.set_next(slopes_, choose(accepted | jumped, step.last_slopes(), slopes_));
+    if (tableau_.carries_slopes()) {
+      ports_.set_next(slopes_, choose(accepted | jumped, step.slopes, slopes_));
+    }
     ports_.write_numbers({now_.time, next.time, where(accepted | jumped, side, 0)}, Level::Step);
     if (options_.output == Output::Polynomials) {
       ports_.write_polynomials(polynomials);
@@ -244,6 +255,7 @@ class SearchBuilder {
 
   const Tableau& tableau_;
   const SearchOptions& options_;
+  const std::vector<int>& part_axes_;
   Loop loop_;
   // From here on, members are in the order of the loop's inputs.
   SolverPorts ports_;

@@ -2,7 +2,77 @@
 
 #include <limits>
 
+#include "ode/rosenbrock.h"
+
 namespace loopfuse::ode {
+namespace {
+
+class ExplicitStep {
+ public:
+  ExplicitStep(const BoundField& field, const Tableau& tableau, const Interval& interval,
+               Values states, const Values& slopes)
+      : field_(field), tableau_(tableau), end_(interval.end), states_(std::move(states)) {
+    const DType dtype = states_[0].dtype();
+    width_ = cast(interval.end - interval.start, dtype) * field.direction();
+    stages_ = {tableau.carries_slopes() ? slopes : field(time_at(interval, 0, dtype), states_)};
+    for (size_t stage = 0; stage < tableau.rows.size(); ++stage) {
+      const Value time = time_at(interval, tableau.nodes[stage], dtype);
+      stages_.push_back(field(time, advanced(tableau.rows[stage])));
+    }
+  }
+
+  [[nodiscard]] Step finish(bool cubic) const {
+    Step step{advanced(tableau_.solution), stages_.back(), {}, {}};
+    const Values end_slopes = cubic ? field_(end_, step.states) : step.slopes;
+    for (int state = 0; state < count_of(states_); ++state) {
+      step.interpolants.push_back(interpolant(state, end_slopes[state], cubic));
+      if (tableau_.is_adaptive()) {
+        step.errors.push_back(increment(tableau_.error, state));
+      }
+    }
+    return step;
+  }
+
+ private:
+  [[nodiscard]] Value increment(const Weights& weights, int state) const {
+    const Value change = combine(weights, stages_, state) * width_;
+    // Adaptive methods take steps of no width to get a slope, whose derivative may be infinite.
+    return tableau_.is_adaptive() ? where(equal(width_, 0), 0, change) : change;
+  }
+
+  [[nodiscard]] Values advanced(const Weights& weights) const {
+    Values result;
+    for (int state = 0; state < count_of(states_); ++state) {
+      result.push_back(states_[state] + increment(weights, state));
+    }
+    return result;
+  }
+
+  /// In terms of increments, so that a large state does not cancel.
+  [[nodiscard]] Polynomial interpolant(int state, Value end_slope, bool cubic) const {
+    const Value whole = increment(tableau_.solution, state);
+    const Value first = stages_[0][state] * width_;
+    const Value last = end_slope * width_;
+    if (tableau_.is_adaptive()) {
+      const Value half = 16 * increment(tableau_.midpoint, state);
+      return {states_[state], first, last - 4 * first - 5 * whole + half,
+              5 * first - 3 * last + 14 * whole - 2 * half, 2 * (last - first) - 8 * whole + half};
+    }
+    if (cubic) {
+      return {states_[state], first, 3 * whole - 2 * first - last, first + last - 2 * whole};
+    }
+    return {states_[state], whole};
+  }
+
+  const BoundField& field_;
+  const Tableau& tableau_;
+  Value end_;
+  Value width_;  // negative for a solve back in time
+  Values states_;
+  std::vector<Values> stages_;
+};
+
+}  // namespace
 
 Value evaluate(const Polynomial& polynomial, Value fraction) {
   Value result = polynomial.back();
@@ -25,59 +95,30 @@ Value nudge(Value time, Operand side) {
   return time + distance * (side.value ? cast(side.value, time.dtype()) : side);
 }
 
-RungeKuttaStep::RungeKuttaStep(const BoundField& field, const Tableau& tableau, Value start,
-                               Value end, Values states, const Values& slopes, Operand end_side)
-    : field_(field), tableau_(tableau), end_(end), states_(std::move(states)), stages_{slopes} {
-  const DType dtype = states_[0].dtype();
-  width_ = cast(end - start, dtype) * field.direction();
-  for (size_t stage = 0; stage < tableau.rows.size(); ++stage) {
-    const double node = tableau.nodes[stage];
-    const Value time = node == 1 ? nudge(cast(end, dtype), end_side) : start + (end - start) * node;
-    stages_.push_back(field(time, advanced(tableau.rows[stage])));
+Value time_at(const Interval& interval, double node, DType dtype) {
+  if (node == 0 || node == 1) {
+    return node == 0 ? nudge(cast(interval.start, dtype), interval.start_side)
+                     : nudge(cast(interval.end, dtype), interval.end_side);
   }
+  return interval.start + (interval.end - interval.start) * node;
 }
 
-Value RungeKuttaStep::increment(const Weights& weights, int state) const {
+Value combine(const Weights& weights, const std::vector<Values>& stages, int state) {
   Value total;
   for (size_t stage = 0; stage < weights.size(); ++stage) {
     if (weights[stage] != 0) {
-      total = plus(total, stages_[stage][state] * weights[stage]);
+      total = plus(total, stages[stage][state] * weights[stage]);
     }
   }
-  // Adaptive methods take steps of no width to get a slope, whose derivative may be infinite.
-  return tableau_.is_adaptive() ? where(equal(width_, 0), 0, total * width_) : total * width_;
+  return total;
 }
 
-Values RungeKuttaStep::advanced(const Weights& weights) const {
-  Values result;
-  for (int state = 0; state < count_of(states_); ++state) {
-    result.push_back(states_[state] + increment(weights, state));
+Step take_step(const BoundField& field, const Tableau& tableau, const Interval& interval,
+               const Values& states, const Values& slopes, bool cubic) {
+  if (!tableau.is_explicit()) {
+    return rosenbrock_step(field, tableau, interval, states);
   }
-  return result;
-}
-
-std::vector<Polynomial> RungeKuttaStep::interpolants(bool cubic) const {
-  const bool evaluates = cubic && !tableau_.is_adaptive();
-  const Values end_slopes = evaluates ? field_(end_, next_states()) : last_slopes();
-  std::vector<Polynomial> result;
-  for (int state = 0; state < count_of(states_); ++state) {
-    // In terms of increments, so that a large state does not cancel.
-    const Value whole = increment(tableau_.solution, state);
-    const Value first = stages_[0][state] * width_;
-    const Value last = end_slopes[state] * width_;
-    if (tableau_.is_adaptive()) {
-      const Value half = 16 * increment(tableau_.midpoint, state);
-      result.push_back({states_[state], first, last - 4 * first - 5 * whole + half,
-                        5 * first - 3 * last + 14 * whole - 2 * half,
-                        2 * (last - first) - 8 * whole + half});
-    } else if (cubic) {
-      result.push_back(
-          {states_[state], first, 3 * whole - 2 * first - last, first + last - 2 * whole});
-    } else {
-      result.push_back({states_[state], whole});
-    }
-  }
-  return result;
+  return ExplicitStep(field, tableau, interval, states, slopes).finish(cubic);
 }
 
 }  // namespace loopfuse::ode

@@ -14,31 +14,34 @@ Value evaluate(const Polynomial& polynomial, Value fraction);
 /// field that jumps at the edge of a step is thereby read inside the step.
 Value nudge(Value time, Operand side);
 
-/// One Runge-Kutta step, added to the graph of its arguments.
-class RungeKuttaStep {
- public:
-  /// `slopes` is the first stage. Stages at the end of the step are nudged to `end_side`.
-  RungeKuttaStep(const BoundField& field, const Tableau& tableau, Value start, Value end,
-                 Values states, const Values& slopes, Operand end_side);
-
-  [[nodiscard]] Values next_states() const { return advanced(tableau_.solution); }
-  [[nodiscard]] const Values& last_slopes() const { return stages_.back(); }
-  [[nodiscard]] Value error(int state) const { return increment(tableau_.error, state); }
-
-  /// The dense output of each state: a quartic for an adaptive method, and otherwise a line or,
-  /// if `cubic`, a Hermite cubic, which costs one more evaluation.
-  [[nodiscard]] std::vector<Polynomial> interpolants(bool cubic) const;
-
- private:
-  [[nodiscard]] Value increment(const Weights& weights, int state) const;
-  [[nodiscard]] Values advanced(const Weights& weights) const;
-
-  const BoundField& field_;
-  const Tableau& tableau_;
-  Value end_;
-  Value width_;  // negative for a solve back in time
-  Values states_;
-  std::vector<Values> stages_;
+/// Where a step begins and ends.
+struct Interval {
+  Value start;
+  Value end;
+  Operand start_side = 0;  // to which stages at those times are nudged
+  Operand end_side = 0;
 };
+
+/// One step of a method, with an entry for each state.
+struct Step {
+  Values states;
+  Values slopes;  // for the next step, if the method carries them
+  Values errors;  // if the method is adaptive
+  std::vector<Polynomial> interpolants;
+};
+
+/// The time of a stage that lies at `node` in the step.
+Value time_at(const Interval& interval, double node, DType dtype);
+
+/// The weighted sum of one state's stages. Empty if all weights are zero.
+Value combine(const Weights& weights, const std::vector<Values>& stages, int state);
+
+/// Adds a step to the graph of its arguments. `slopes` is its first stage, if the method carries
+/// it.
+///
+/// An explicit adaptive method is interpolated by a quartic. One with fixed steps has a line or, if
+/// `cubic`, a Hermite cubic, which costs one more evaluation.
+Step take_step(const BoundField& field, const Tableau& tableau, const Interval& interval,
+               const Values& states, const Values& slopes, bool cubic);
 
 }  // namespace loopfuse::ode

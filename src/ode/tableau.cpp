@@ -2,6 +2,7 @@
 
 #include "ode/tableau.h"
 
+#include "ir/type.h"
 #include "kernels/dormand_prince.h"
 
 namespace loopfuse::ode {
@@ -105,6 +106,36 @@ Tableau dopri8() {
                    -0.013838404349047373}};
 }
 
+/// Hairer and Wanner's RODAS. It and its embedded method are both L-stable and stiffly accurate.
+Tableau rodas4() {
+  const Weights fifth{1.221224509226641, 6.019134481288629, 12.53708332932087, -0.6878860361058950};
+  const Weights sixth = joined(fifth, {1});
+  const Rosenbrock rest{
+      .gamma = 0.25,
+      .couplings = {{-5.6688},
+                    {-2.430093356833875, -0.2063599157091915},
+                    {-0.1073529058151375, -9.594562251023355, -20.47028614809616},
+                    {7.496443313967647, -10.24680431464352, -33.99990352819905, 11.70890893206160},
+                    {8.083246795921522, -7.981132988064893, -31.52159432874371, 16.31930543123136,
+                     -6.058818238834054}},
+      .time_weights = {0.25, -0.1043, 0.1035, -0.0362, 0, 0},
+      .bulges = {{10.12623508344586, -7.487995877610167, -34.80091861555747, -7.992771707568823,
+                  1.025137723295662},
+                 {-0.6762803392801253, 6.087714651680015, 16.43084320892478, 24.76722511418386,
+                  -6.594389125716872}}};
+  return {.name = "rodas4",
+          .order = 4,
+          .nodes = {0.386, 0.21, 0.63, 1, 1},
+          .rows = {{1.544},
+                   {0.9466785280815826, 0.2557011698983284},
+                   {3.314825187068521, 2.896124015972201, 0.9986419139977817},
+                   fifth,
+                   sixth},
+          .solution = joined(sixth, {1}),
+          .error = {0, 0, 0, 0, 0, 1},
+          .rosenbrock = rest};
+}
+
 }  // namespace
 
 const std::vector<Tableau>& tableaus() {
@@ -147,6 +178,7 @@ const std::vector<Tableau>& tableaus() {
       dopri5(),
       tsit5(),
       dopri8(),
+      rodas4(),
   };
   return all;
 }

@@ -244,6 +244,15 @@ Id choose_seed(const Loop& loop) {
   return std::ranges::max(candidates, {}, [&](Id id) { return loop.graph[id].elements(); });
 }
 
+std::vector<Id> nodes_of(const Loop& loop, const std::vector<int>& inputs) {
+  std::vector<Id> nodes;
+  nodes.reserve(inputs.size());
+  for (const int input : inputs) {
+    nodes.push_back(loop.inputs.at(input).node);
+  }
+  return nodes;
+}
+
 }  // namespace
 
 RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
@@ -287,13 +296,19 @@ RowSplit split_rows(const Loop& loop, const PortSet& wanted) {
   return {loop, 1};
 }
 
+bool keeps_apart(const Loop& function, const std::vector<int>& inputs, int axis) {
+  const Loop separate = separate_constants(function);
+  const std::vector<Id> seeds = nodes_of(separate, inputs);
+  const int64_t rows = separate.graph[seeds.at(0)].shape.at(axis);
+  const auto axes = AxisTracer(separate, rows).trace(seeds, axis);
+  return axes && std::ranges::all_of(separate.outputs, [&](const Port& port) {
+           return (*axes)[port.node] == axis || (*axes)[port.node] == kNoRowAxis;
+         });
+}
+
 Loop split_first_axis(const Loop& loop, const std::vector<int>& inputs) {
   const Loop separate = separate_constants(loop);
-  std::vector<Id> seeds;
-  seeds.reserve(inputs.size());
-  for (const int input : inputs) {
-    seeds.push_back(separate.inputs.at(input).node);
-  }
+  const std::vector<Id> seeds = nodes_of(separate, inputs);
   const int64_t rows = separate.graph[seeds.at(0)].shape.at(0);
   const auto axes = AxisTracer(separate, rows).trace(seeds, 0);
   if (has_host_calls_per_step(loop)) {

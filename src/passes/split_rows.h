@@ -15,6 +15,10 @@ struct RowSplit {
 /// is a single row.
 RowSplit split_rows(const Loop& loop, const PortSet& wanted);
 
+/// Whether each entry of a function's results, along that axis, depends on just the same entry of
+/// these inputs.
+bool keeps_apart(const Loop& function, const std::vector<int>& inputs, int axis);
+
 /// One row of a loop whose `inputs` have rows along their first axis, whether or not that pays.
 /// Throws Unsupported if the rows interact.
 Loop split_first_axis(const Loop& loop, const std::vector<int>& inputs);

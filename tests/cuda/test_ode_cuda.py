@@ -9,7 +9,8 @@ from loopfuse._ode import dense
 from loopfuse._ode.grid import GridLoop
 from loopfuse._ode.search import SearchLoop
 from ode_problems import assert_like_torchdiffeq, double, network_problem, outcome
-from oracle import assert_same
+from oracle import assert_same, mostly_large
+from sde_problems import Network, assert_like_torchsde
 
 pytest_plugins = ["cuda_fixtures"]
 
@@ -95,3 +96,16 @@ def test_a_backward_that_fails_runs_in_pytorch(emulator, monkeypatch, solver, ar
     with pytest.warns(loopfuse.FallbackWarning, match="backward.*could not launch"):
         gradients = torch.autograd.grad(actual, leaves)
     assert_same(gradients, torch.autograd.grad(expected, leaves))
+
+
+@pytest.mark.large
+def test_a_stiff_method(device):
+    arguments = {"rtol": 1e-8, "atol": 1e-9}
+    actual = outcome(loopfuse.odeint, *network_problem(), method="rodas4", **arguments)
+    expected = outcome(torchdiffeq.odeint, *network_problem(), **arguments)
+    torch.testing.assert_close(actual[:2], expected[:2], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("solver", mostly_large(["sdeint", "sdeint_adjoint"], ["sdeint"]))
+def test_a_stochastic_solve(device, solver):
+    assert_like_torchsde(Network(), solver, method="euler")

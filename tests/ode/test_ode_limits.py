@@ -205,11 +205,10 @@ def test_a_function_that_takes_a_derivative(name, start_learns):
     for package in (torchdiffeq, loopfuse):
         _, y0, t = network_problem()
         flow, y0 = Flow(), y0.detach().requires_grad_(start_learns)
-        with fallbacks() as messages:
-            ys = getattr(package, name)(flow, y0, t.detach(), method="rk4")
+        options = {"strict": True} if package is loopfuse else {}
+        ys = getattr(package, name)(flow, y0, t.detach(), method="rk4", options=options)
         results.append((ys, torch.autograd.grad(ys.sin().sum(), list(flow.parameters()))))
     torch.testing.assert_close(results[1], results[0], rtol=1e-10, atol=1e-10)
-    assert bool(messages) != start_learns  # else its first call differs from the rest
 
 
 WITHOUT_SOURCE = """

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import warnings
 
+import pytest
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
@@ -97,3 +98,16 @@ def assert_same_use(model, use, **options):
     torch.manual_seed(0)
     with fusing():
         assert_same(use(loopfuse.compile(model, strict=True, **options)), expected)
+
+
+def mostly_large(cases, quick):
+    """For `parametrize`: all but the `quick` cases are left to `make test-large`."""
+    cases = list(cases)
+    assert all(case in cases for case in quick)
+    return [
+        pytest.param(
+            *(case if isinstance(case, tuple) else [case]),
+            marks=() if case in quick else pytest.mark.large,
+        )
+        for case in cases
+    ]

@@ -232,7 +232,7 @@ def alternating_branches(plan: Plan, values: list[Any], steps: int) -> set[Any]:
 
 
 def _settle(offer: Offer, hints: Hints) -> tuple[Plan, World]:
-    first_hints = replace(Hints(), masked=set(hints.masked))
+    first_hints = Hints(masked=set(hints.masked), is_evaluation=hints.is_evaluation)
     plan, world = _follow_hints(offer, hints)
     if not world.axes.all:
         return plan, world
@@ -269,13 +269,14 @@ def _follow_hints(offer: Offer, hints: Hints) -> tuple[Plan, World]:
 
 def record(offer: Offer, flipping: Set[Any] = frozenset()) -> Plan:
     """`flipping` are the branches on tensors that earlier launches have guessed wrongly."""
-    hints = Hints()
+    hints = Hints(is_evaluation=offer.site.is_evaluation)
     plan, world = _settle(offer, hints)
     # A step that computes nothing may be one at which an alternating branch is not taken.
     while plan.refusal is None or type(plan.refusal) is NotTimeLoop:
-        guessed = {guess.branch for guess in plan.guesses}
+        guessed = {guess.branch for guess in plan.guesses} - {None, *hints.masked}
         values = [read.real for read in world.reads]
-        alternating = alternating_branches(plan, values, offer.steps) | (guessed & flipping)
+        alternating = alternating_branches(plan, values, offer.steps)
+        alternating |= guessed if hints.is_evaluation else guessed & flipping
         if not alternating:
             break
         hints = replace(hints, masked=hints.masked | alternating)

@@ -13,7 +13,7 @@ from loopfuse import _core
 from loopfuse._errors import Refusal
 from loopfuse._ode.arguments import Method
 from loopfuse._ode.dense import DenseOutput, first_states
-from loopfuse._ode.grid import Output, solve_over_spans
+from loopfuse._ode.grid import Output, dense_over_spans, solve_over_spans
 from loopfuse._ode.search import Search
 from loopfuse._ode.solver_loop import needs_gradient
 from loopfuse._ode.system import System, padded
@@ -99,3 +99,12 @@ def solve_adaptive(
         for attempts in search:
             attempts.fill(times, solution)
     return solution, search.evaluations
+
+
+def dense_solution(
+    system: System, method: Method, states: Sequence[Tensor], times: Tensor
+) -> tuple[DenseOutput, int]:
+    """All the accepted steps, and the number of evaluations."""
+    search, spans = _search_steps(system, method, states, times)
+    spans = moving_with(times, spans, method, system.direction)
+    return dense_over_spans(system, method, states, spans), search.evaluations

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._errors import Refusal
-from loopfuse._ode.arguments import Tolerance, has_entries, read_method, smallest
+from loopfuse._ode.arguments import Tolerance, has_entries, smallest
 from loopfuse._ode.fallback import solve_adjoint_unfused
 from loopfuse._ode.field import AdjointField
 from loopfuse._ode.grid import Output, even_grid, run_grid, spans_between
+from loopfuse._ode.parameters import Routes
 from loopfuse._ode.problem import AdjointRequest, Problem, refuse_callbacks
 from loopfuse._ode.search import Search
 from loopfuse._ode.solver_loop import needs_gradient, require_plain_backward
@@ -40,30 +41,16 @@ class Adjoint:
         ):
             if given is not own and has_entries(given):
                 raise Refusal("adjoint tolerances for each tensor are not fused", "give numbers")
-        method = read_method(
-            request.method,
-            request.rtol,
-            request.atol,
-            options,
-            problem.states,
-            problem.is_tuple,
-            self.line,
-        )
-
-        # The function may read a tensor that was computed from the parameters before the solve.
-        positions = {id(param): i for i, param in enumerate(request.params)}
-        tensors = self.captured.parameters
-        self.wanted = tuple(id(t) in positions or t.grad_fn is not None for t in tensors)
-        self.targets = [
-            positions.get(id(t)) for t, wanted in zip(tensors, self.wanted, strict=True) if wanted
-        ]
+        method = problem.read_method(request.method, request.rtol, request.atol, options)
+        self.routes = Routes(self.captured.parameters, request.params)
+        self.wanted = self.routes.wanted
         self.request = replace(request, rtol=smallest(method.rtol), atol=smallest(method.atol))
         self.method = replace(
             method, rtol=self._extended(method.rtol), atol=self._extended(method.atol)
         )
 
     def _extended(self, tolerances: list[Tolerance]) -> list[Tolerance]:
-        return [*tolerances, *tolerances, *[smallest(tolerances)] * (1 + len(self.targets))]
+        return [*tolerances, *tolerances, *[smallest(tolerances)] * (1 + sum(self.wanted))]
 
     def _solve_back(
         self, system: System, states: list[Tensor], span: Tensor, goal: list[Tensor]
@@ -131,7 +118,7 @@ class Adjoint:
         clock = (t * system.direction).flip(0)
         adjoints = [gradient[-1] for gradient in given]
         by_start = like.new_zeros(())
-        totals = [like.new_zeros(x.shape) for x, w in zip(tensors, self.wanted, strict=True) if w]
+        totals = self.routes.zeros(tensors, like)
         by_time = torch.zeros_like(t)
         for done, i in enumerate(range(len(t) - 1, 0, -1)):
             states = [values[i] for values in solution]
@@ -148,26 +135,6 @@ class Adjoint:
         by_time[0] = by_start
         return by_time if wants_time else None, adjoints, totals
 
-    def gradients_of(
-        self, params: Sequence[Tensor], tensors: Sequence[Tensor], totals: Sequence[Tensor]
-    ) -> list[Tensor]:
-        """Pass the gradients of what the function read on to the parameters."""
-        gradients = [torch.zeros_like(param) for param in params]
-        read = [tensor for tensor, wanted in zip(tensors, self.wanted, strict=True) if wanted]
-        derived = []
-        for tensor, target, total in zip(read, self.targets, totals, strict=True):
-            if target is None:
-                derived.append((tensor, total.to(tensor.dtype)))
-            else:
-                gradients[target] += total
-        if derived and params:
-            outputs, cotangents = zip(*derived, strict=True)
-            found = torch.autograd.grad(
-                outputs, params, cotangents, retain_graph=True, materialize_grads=True
-            )
-            gradients = [own + more for own, more in zip(gradients, found, strict=True)]
-        return gradients
-
 
 class _Solve(torch.autograd.Function):
     @staticmethod
@@ -177,7 +144,6 @@ class _Solve(torch.autograd.Function):
         event_time, solution = problem.solve()
         ctx.adjoint, ctx.has_event = adjoint, event_time is not None
         if event_time is not None:
-            ctx.mark_non_differentiable(event_time)
             t = torch.stack([t[0], event_time])
         ctx.save_for_backward(t, *solution, *inputs[adjoint.count :], *problem.system.parameters)
         return event_time, *solution
@@ -194,7 +160,8 @@ class _Solve(torch.autograd.Function):
         )
         if by_time is not None and ctx.has_event:
             by_time[1] = 0  # that time only gave the direction
-        return None, None, by_time, *by_state, *adjoint.gradients_of(params, saved[split:], totals)
+        by_param = adjoint.routes.gradients_of(params, saved[split:], totals)
+        return None, None, by_time, *by_state, *by_param
 
 
 def solve_with_adjoint(
@@ -204,5 +171,12 @@ def solve_with_adjoint(
     if not needs_gradient(*inputs):
         with torch.no_grad():
             return problem.solve()
-    event_time, *solution = _Solve.apply(problem, Adjoint(problem, request), *inputs)
+    adjoint = Adjoint(problem, request)
+    if not (problem.method.tableau.is_explicit and adjoint.method.tableau.is_explicit):
+        # Backwards in time, a stiff equation blows up. So this differentiates its steps instead.
+        pairs = zip(problem.system.parameters, adjoint.wanted, strict=True)
+        parameters = [tensor if is_wanted else tensor.detach() for tensor, is_wanted in pairs]
+        problem.system = replace(problem.system, parameters=parameters, saves_memory=True)
+        return problem.solve()
+    event_time, *solution = _Solve.apply(problem, adjoint, *inputs)
     return event_time, solution

@@ -1,33 +1,27 @@
-"""`odeint`, `odeint_adjoint` and `odeint_event`."""
+"""`odeint`, `odeint_adjoint`, `odeint_dense` and `odeint_event`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from loopfuse import _core
-from loopfuse._driver.entry import is_disabled, run_compiled
-from loopfuse._driver.unseen import untraced
 from loopfuse._errors import Refusal
+from loopfuse._ode import inline
 from loopfuse._ode.adjoint import solve_with_adjoint
+from loopfuse._ode.entry import Solve
 from loopfuse._ode.events import follow_event
-from loopfuse._ode.fallback import can_solve_unfused, solve_unfused
+from loopfuse._ode.fallback import missing_feature, solve_unfused
+from loopfuse._ode.parameters import adjoint_parameters
 from loopfuse._ode.problem import AdjointRequest, Problem, Request
+from loopfuse._ode.short import solve_if_short
 from loopfuse._plan.transforms import is_transformed
-from loopfuse._reports import ANOMALY_MODE, build_refusal
-from loopfuse._session import Options, current
-from loopfuse._source.origins import user_place
+from loopfuse._source.origins import solver_place
 
 State = Tensor | tuple[Tensor, ...]
 
-
-def _parameters_of(func: nn.Module) -> Iterator[Tensor]:
-    for module in func.modules():
-        yield from module.parameters(recurse=False)
-        if getattr(module, "_is_replica", False):  # DataParallel's keep them as plain attributes
-            yield from (value for value in vars(module).values() if isinstance(value, Tensor))
+inline.teach_the_recorder()
 
 
 def _solve_fused(request: Request, adjoint: AdjointRequest | None) -> Any:
@@ -37,6 +31,8 @@ def _solve_fused(request: Request, adjoint: AdjointRequest | None) -> Any:
             "call `odeint` without an event, or differentiate with `backward`",
         )
     problem = Problem(request)
+    if request.is_dense:
+        return problem.solve_densely()
     if adjoint is None:
         event_time, solution = problem.solve()
     else:
@@ -45,31 +41,14 @@ def _solve_fused(request: Request, adjoint: AdjointRequest | None) -> Any:
     return packed if event_time is None else (event_time.to(problem.device), packed)
 
 
-def _solve(request: Request, adjoint: AdjointRequest | None) -> Any:
-    observer = current.observer
-    if observer is not None:
-        lifetime = replace(request)  # a profile times the solve for as long as this lives
-        observer.entered(request.caller, lifetime)
-    if is_disabled() or (observer is not None and observer.forbids_fusion):
-        return solve_unfused(request, adjoint, None)
-    current.time_loops += 1
-    if torch.is_anomaly_enabled() and can_solve_unfused(request, adjoint):
-        return solve_unfused(request, adjoint, ANOMALY_MODE)
-    try:
-        return _solve_fused(request, adjoint)
-    except Refusal as error:
-        refusal = error.copy()
-    except _core.BuildError as error:
-        refusal = build_refusal(error)
-    return solve_unfused(request, adjoint, refusal)
-
-
 def _run(request: Request, adjoint: AdjointRequest | None = None) -> Any:
     if not callable(request.func):
         raise TypeError(f"func must be callable, not a {type(request.func).__name__}")
-    # Inside a compiled model, its options apply.
-    strict = bool(request.options.get("strict", current.options.strict))
-    return run_compiled(Options(strict, current.options.memory), untraced, _solve, request, adjoint)
+    fused, unfused, lacks = (
+        functools.partial(function, request, adjoint)
+        for function in (_solve_fused, solve_unfused, missing_feature)
+    )
+    return Solve(request.caller, fused, "torchdiffeq", unfused, lacks).run(request.options)
 
 
 def odeint(
@@ -93,8 +72,8 @@ def odeint(
         rtol: Relative tolerance of adaptive methods: a number, a tensor that broadcasts to the
             state, or for a tuple state one of those per tensor.
         atol: Absolute tolerance, likewise.
-        method: dopri5 (the default), tsit5, dopri8, bosh3, fehlberg2 or adaptive_heun; or with
-            fixed steps euler, midpoint, heun2, heun3 or rk4.
+        method: dopri5 (the default), tsit5, dopri8, bosh3, fehlberg2 or adaptive_heun; rodas4
+            for a stiff equation; or with fixed steps euler, midpoint, heun2, heun3 or rk4.
         options: torchdiffeq's, and two more. `per_sample` gives each batch row its own steps.
             `strict` raises CaptureError instead of falling back to torchdiffeq.
         event_fn: If given, solve from `t[0]` towards and beyond `t[1]`, until an element of
@@ -110,9 +89,10 @@ def odeint(
         RuntimeError: An adaptive solve underflowed, met NaN or took too many steps.
         ImportError: The solve cannot be fused, and torchdiffeq is not installed.
     """
-    return _run(
-        Request(user_place(), func, y0, t, rtol, atol, method, dict(options or {}), event_fn)
-    )
+    options = dict(options or {})
+    if event_fn is None and (solution := solve_if_short(func, y0, t, method, options)) is not None:
+        return solution
+    return _run(Request(solver_place(func), func, y0, t, rtol, atol, method, options, event_fn))
 
 
 def odeint_adjoint(
@@ -141,13 +121,9 @@ def odeint_adjoint(
         ValueError: `func` is no module and `adjoint_params` is missing; or the two methods differ,
             and there are `options` but no `adjoint_options`.
     """
-    if adjoint_params is None:
-        if not isinstance(func, nn.Module):
-            raise ValueError(
-                "func is no nn.Module, so give its parameters as adjoint_params, or () for none"
-            )
-        adjoint_params = _parameters_of(func)
-    request = Request(user_place(), func, y0, t, rtol, atol, method, dict(options or {}), event_fn)
+    params = adjoint_parameters("func", func, adjoint_params)
+    caller, options = solver_place(func), dict(options or {})
+    request = Request(caller, func, y0, t, rtol, atol, method, options, event_fn)
     if adjoint_options is None:
         if adjoint_method not in (None, method) and request.options.keys() - {"strict"}:
             raise ValueError("adjoint_method differs from method, so give adjoint_options as well")
@@ -157,9 +133,35 @@ def odeint_adjoint(
         atol if adjoint_atol is None else adjoint_atol,
         method if adjoint_method is None else adjoint_method,
         adjoint_options,
-        tuple({id(param): param for param in adjoint_params if param.requires_grad}.values()),
+        params,
     )
     return _run(request, adjoint)
+
+
+def odeint_dense(
+    func: Callable[..., Any],
+    y0: State,
+    t0: Tensor | float,
+    t1: Tensor | float,
+    *,
+    rtol: Any = 1e-7,
+    atol: Any = 1e-9,
+    method: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[[Any], Any]:
+    """Solve from `t0` to `t1` with an adaptive method. The other arguments are those of `odeint`.
+
+    Returns:
+        The solution, as a differentiable function of a time or a tensor of times. Their axes come
+        first in its result. It raises ValueError for a time outside the interval.
+    """
+    dtype = t0.dtype if isinstance(t0, Tensor) and t0.is_floating_point() else torch.float64
+    t = torch.stack([torch.as_tensor(time, dtype=dtype).cpu().reshape(()) for time in (t0, t1)])
+    caller, options = solver_place(func), dict(options or {})
+    solution: Callable[[Any], Any] = _run(
+        Request(caller, func, y0, t, rtol, atol, method, options, None, is_dense=True)
+    )
+    return solution
 
 
 def odeint_event(

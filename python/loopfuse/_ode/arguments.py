@@ -1,5 +1,6 @@
 """Checks the arguments of a solve, and puts them in one form."""
 
+import importlib.util
 import math
 import operator
 import warnings
@@ -66,7 +67,7 @@ def check_states(y0: Any) -> list[Tensor]:
     return states
 
 
-def direction_of(t: Any) -> float:
+def direction_of(t: Any, may_be_endless: bool = False) -> float:
     """1 if the times increase, -1 if they decrease."""
     if not isinstance(t, Tensor) or not t.is_floating_point():
         kind = t.dtype if isinstance(t, Tensor) else type(t).__name__
@@ -82,7 +83,7 @@ def direction_of(t: Any) -> float:
             f"t must be strictly increasing or decreasing, but t[{last}] = {times[last]:g} is "
             f"followed by {times[last + 1]:g}"
         )
-    if not (math.isfinite(times[0]) and math.isfinite(times[-1])):
+    if not (math.isfinite(times[0]) and (may_be_endless or math.isfinite(times[-1]))):
         raise ValueError(f"t must be finite, but runs from {times[0]:g} to {times[-1]:g}")
     return direction
 
@@ -153,9 +154,11 @@ def _read_adaptive_options(method: Method, options: Mapping[str, Any]) -> None:
     if options.get("dtype", torch.float64) != torch.float64:
         raise Refusal("fused solvers keep time in float64", "leave out the option dtype")
     for name in _CONTROL.keys() & options.keys():
-        method.control[name] = _number(name, options[name], may_be_zero=name == "min_step")
+        method.control[name] = _number(
+            name, options[name], may_be_zero=name in ("min_step", "dfactor")
+        )
     if options.get("first_step") is not None:
-        method.first_step = _number("first_step", options["first_step"])
+        method.first_step = _number("first_step", options["first_step"], may_be_zero=True)
     for name in ("step_t", "jump_t"):
         if (times := options.get(name)) is not None:
             if isinstance(times, Tensor) and times.requires_grad and torch.is_grad_enabled():
@@ -164,6 +167,12 @@ def _read_adaptive_options(method: Method, options: Mapping[str, Any]) -> None:
     if not set(method.step_t).isdisjoint(method.jump_t):
         raise ValueError("step_t and jump_t must have no time in common")
     method.per_sample = bool(options.get("per_sample"))
+
+
+def torchdiffeq_knows(method: str) -> bool:
+    if importlib.util.find_spec("torchdiffeq") is None:
+        return False
+    return method in importlib.import_module("torchdiffeq._impl.odeint").SOLVERS
 
 
 def read_method(
@@ -176,7 +185,7 @@ def read_method(
     line: Line,
 ) -> Method:
     name = "dopri5" if name is None else name
-    if name in UNFUSED_METHODS:
+    if name not in TABLEAUS and (name in UNFUSED_METHODS or torchdiffeq_knows(name)):
         raise Refusal(f"the method {name} is not fused", f"use one of {', '.join(TABLEAUS)}")
     if name not in TABLEAUS:
         known = ", ".join([*TABLEAUS, *UNFUSED_METHODS])

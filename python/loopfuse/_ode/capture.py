@@ -1,4 +1,4 @@
-"""Records one evaluation of a right-hand side or an event function, as the step of a loop.
+"""Records one evaluation of a solver's function, as the step of a loop.
 
 The time and the states are that loop's carries, so the recorder treats them as changing.
 """
@@ -6,10 +6,12 @@ The time and the states are that loop's carries, so the recorder treats them as 
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from loopfuse import _core
 from loopfuse._capture.record import Offer
@@ -22,10 +24,11 @@ from loopfuse._plan import effects
 from loopfuse._plan.places import get_place, set_place
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.recording import Recording, Role
-from loopfuse._plan.scalars import Scalar, varies
+from loopfuse._plan.scalars import Scalar, is_late, varies
 from loopfuse._plan.site import Site, Variables
 from loopfuse._plan.sources import Variable
 from loopfuse._plan.stretch import Stretch
+from loopfuse._plan.transforms import first_member, is_transformed
 from loopfuse._run.core_loop import RecordedLoop
 from loopfuse._run.effects import Action, plain_value
 from loopfuse._run.inputs import fetch_inputs
@@ -36,40 +39,39 @@ _KEEPS_STATE = "the function changes something outside itself, other than a coun
 _STATE_ADVICE = "make that value part of the state, or compute it after the solve"
 
 
-def _record_call(
-    names: list[str],
-    is_tuple: bool,
-    is_event: bool,
-    call: Callable[..., Any],
-    variables: Variables,
-    _: None,
-) -> None:
-    function, time, *states = map(variables.load, ["func", "t", *names])
-    result = call(function, time, tuple(states) if is_tuple else states[0])
-    if is_event:
-        time = call(operator.mul, result, variables.load("signs")).min().to(time.dtype)
-    else:
-        slopes = call(tuple, result) if is_tuple else [result]
-        for name, slope in zip(names, slopes, strict=True):
-            variables.store(f"d{name}", slope)
-        fit = Tensor.reshape if is_tuple else Tensor.expand
-        states = [
-            call(fit, dy, call(getattr, y, "shape")) for dy, y in zip(slopes, states, strict=True)
-        ]
-    # Clones make every argument a carry, even where the function returns it unchanged.
-    for name, value in zip(["t", *names], [time, *states], strict=True):
-        variables.store(name, value.clone())
+class Recipe(Hashable, Protocol):
+    """The step to record. It must load and then store all the variables below."""
+
+    @property
+    def arguments(self) -> Sequence[str]:
+        """The time, then the states."""
+
+    @property
+    def results(self) -> Sequence[str]:
+        """These may be among the arguments."""
+
+    @property
+    def part_axes(self) -> Sequence[int]:
+        """See src/ode/field.h."""
+
+    def __call__(self, call: Callable[..., Any], variables: Variables, item: None, /) -> None: ...
 
 
 @functools.lru_cache(maxsize=1024)
-def _site(caller: Place, count: int, is_tuple: bool, is_event: bool) -> Site:
-    names = [f"y{i}" for i in range(count)]
-    live = frozenset({"func", "signs", "t", *names})
-    step = functools.partial(_record_call, names, is_tuple, is_event)
-    site = Site(caller, step, live.union(f"d{name}" for name in names), live)
+def _site(caller: Place, recipe: Recipe, names: frozenset[str]) -> Site:
+    site = Site(caller, recipe, names, names, is_evaluation=True)
     # A solver lays its states out by their sizes.
     history_of(site).relatives = _core.Relatives(follows_sizes=False)
     return site
+
+
+def _as_argument(tensor: Tensor, requires_grad: bool) -> Tensor:
+    """A function that looks must see what it would at any later step."""
+    if is_transformed():
+        with temporarily_clear_interpreter_stack():
+            return first_member(tensor).detach().requires_grad_(requires_grad)
+    fresh = tensor.clone() if tensor.is_inference() else tensor.detach()
+    return fresh.requires_grad_(requires_grad)
 
 
 def _find_plan(site: Site, variables: dict[str, Any]) -> tuple[KnownPlan, Stretch]:
@@ -84,17 +86,22 @@ def _find_plan(site: Site, variables: dict[str, Any]) -> tuple[KnownPlan, Stretc
     return known, stretch
 
 
-def _require_pure(plan: Plan, arguments: int) -> None:
+def _require_pure(plan: Plan, carries: int) -> None:
     """A solver calls the function at trial points and out of order."""
     roles = [item.role for item, _ in plan.inputs]
     if plan.draws or plan.python_draws:
         raise Refusal("the function draws random numbers", "draw them before the solve")
     if plan.reports:
         raise Refusal("the function prints or logs", "do that with the solution, after the solve")
-    if plan.late is not None:
-        raise DependsOnValues(
-            "the function branches on, or takes a Python number from, a tensor that changes",
-            "express the choice with torch.where, or keep the number as a tensor",
+    # That an integer fits into a tensor is the one guess that needs no check.
+    if any(guess.scalar.function is not operator.contains for guess in plan.guesses):
+        raise (
+            plan.short_runs.copy()
+            if plan.short_runs
+            else DependsOnValues(
+                "the function takes a path of its own for each value of a tensor that changes",
+                "express the choice with torch.where, or keep the number as a tensor",
+            )
         )
     if Role.SEQUENCE in roles or any(varies(condition.scalar) for condition in plan.conditions):
         raise Refusal(
@@ -109,7 +116,8 @@ def _require_pure(plan: Plan, arguments: int) -> None:
         )
     if plan.recording.edited_roots().intersection(item.tensor for item, _ in plan.inputs):
         raise Refusal("the function edits one of its inputs in place", "edit a clone")
-    if roles.count(Role.CARRY) != arguments or plan.uses or plan.needs_last_step:
+    numbers = {leaf.tensor for leaf in plan.late.leaves} if plan.late else set()
+    if roles.count(Role.CARRY) != carries or set(plan.uses) - numbers or plan.needs_last_step:
         raise Refusal(_KEEPS_STATE, _STATE_ADVICE)
 
 
@@ -127,17 +135,18 @@ def _is_count(result: Scalar) -> bool:
 class _Fields:
     """What is compiled from a recorded function."""
 
-    def __init__(self, loop: RecordedLoop, arguments: list[int], is_event: bool) -> None:
-        self._loop, self._arguments = loop, arguments
-        self._results = arguments[:1] if is_event else arguments[1:]
+    def __init__(self, loop: RecordedLoop, positions: dict[str, int], recipe: Recipe) -> None:
+        arguments, results = (
+            [positions[name] for name in names] for names in (recipe.arguments, recipe.results)
+        )
+        self._make = functools.partial(RecordedField, loop, arguments, results, recipe.part_axes)
         self._fields: dict[bool, Field] = {}
-        self.parameters = [i for i in range(len(loop.inputs)) if i not in arguments]
+        self.parameters = [i for i in range(len(loop.inputs)) if i not in positions.values()]
         self.numbers = loop.numbers
 
     def get(self, per_row: bool) -> Field:
         if per_row not in self._fields:
-            field = RecordedField(self._loop, self._arguments, self._results, per_row)
-            self._fields[per_row] = field
+            self._fields[per_row] = self._make(per_row)
         return self._fields[per_row]
 
 
@@ -146,12 +155,12 @@ _by_text: dict[Any, _Fields] = {}  # for functions without source text, which ge
 
 
 def _analyse(
-    known: KnownPlan, stretch: Stretch, arguments: Sequence[Tensor], is_event: bool
+    known: KnownPlan, stretch: Stretch, recipe: Recipe, tensors: dict[str, Tensor]
 ) -> _Fields:
     plan = known.plan
-    _require_pure(plan, len(arguments))
+    _require_pure(plan, len(tensors))
     loop = known.compiled().loop
-    if loop.device != arguments[0].device:
+    if loop.device != tensors[recipe.arguments[1]].device:
         raise Refusal(
             "the function computes on another device than that of y0",
             "move y0 and the function's tensors to one device",
@@ -162,36 +171,34 @@ def _analyse(
         for item, source in plan.inputs
         if item.role == Role.CARRY and isinstance(source, Variable)
     }
-    positions = [carried[id(argument)] for argument in arguments]
-    fields = _Fields(loop, positions, is_event)
+    positions = {name: carried[id(tensor)] for name, tensor in tensors.items()}
+    fields = _Fields(loop, positions, recipe)
     # A custom function's Python is not in the text, though a replay calls it.
     if plan.is_reusable or any(call.name == "loopfuse::custom" for call in loop.calls):
         return fields
-    text = repr(Recording(plan.recording.tensors, loop.calls).for_core(loop.inputs, positions))
+    recording = Recording(plan.recording.tensors, loop.calls)
+    text = repr(recording.for_core(loop.inputs, [*positions.values()]))
     if len(_by_text) > RECENT_PLANS:
         _by_text.clear()
-    return _by_text.setdefault((text, loop.place, loop.device, is_event, repr(known.modes)), fields)
+    return _by_text.setdefault((text, loop.place, loop.device, recipe, repr(known.modes)), fields)
 
 
 class Captured:
     """A user's function as a field, with the tensors that it reads now."""
 
     def __init__(
-        self,
-        caller: Place,
-        function: Callable[..., Any],
-        time: Tensor,
-        states: Sequence[Tensor],
-        is_tuple: bool,
-        signs: Tensor | None = None,
+        self, caller: Place, recipe: Recipe, tensors: dict[str, Tensor], others: dict[str, Any]
     ) -> None:
-        """With `signs`, the field is the least of the function's results times their signs."""
-        arguments = {"t": time} | {f"y{i}": state for i, state in enumerate(states)}
-        is_event = signs is not None
-        variables = {"func": function, "signs": signs} | arguments
-        known, stretch = _find_plan(_site(caller, len(states), is_tuple, is_event), variables)
+        """`tensors` has samples of the recipe's arguments and results, and `others` the rest."""
+        time, tracks = recipe.arguments[0], torch.is_grad_enabled()
+        tensors = {
+            name: _as_argument(tensor, tracks and (name != time or tensor.requires_grad))
+            for name, tensor in tensors.items()
+        }
+        variables = others | tensors
+        known, stretch = _find_plan(_site(caller, recipe, frozenset(variables)), variables)
         if (fields := _by_plan.get(known)) is None:
-            fields = _by_plan[known] = _analyse(known, stretch, [time, *states], is_event)
+            fields = _by_plan[known] = _analyse(known, stretch, recipe, tensors)
         plan, reach = known.plan, Reach(1)
         self.origin = known.compiled()
         self._fields = fields
@@ -199,8 +206,8 @@ class Captured:
         self._assignments: list[Action] = []
         for effect in plan.effects:
             self._sort_effect(effect, stretch, variables)
-        tensors = self.origin.prepare(fetch_inputs(plan, stretch, {}, reach), reach)[1]
-        self.parameters = [tensors[i] for i in fields.parameters] + fields.numbers
+        inputs = self.origin.prepare(fetch_inputs(plan, stretch, {}, reach), reach)[1]
+        self.parameters = [inputs[i] for i in fields.parameters] + fields.numbers
 
     def _sort_effect(
         self, effect: effects.Effect, stretch: Stretch, variables: dict[str, Any]
@@ -210,6 +217,8 @@ class Captured:
         holder, value = stretch.values[effect.holder], effect.value
         if holder is variables:
             return
+        if isinstance(value, effects.Computed) and is_late(value.scalar):
+            raise Refusal(_KEEPS_STATE, _STATE_ADVICE)
         if isinstance(value, effects.Computed) and varies(value.scalar):
             before, after = get_place(holder, effect.key), stretch.scalars.of(value.scalar)[0]
             if type(after) is not int or type(before) is not int or not _is_count(value.scalar):

@@ -57,6 +57,13 @@ class DenseOutput:
             part = values[first:last]
             part.copy_(_interpolate(self.spans, polynomials, times[first:last]).reshape_as(part))
 
+    def at(self, times: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        """As `sample`, for times of any shape and in any order."""
+        return [
+            _interpolate(self.spans, polynomials, times.flatten()).reshape(times.shape + y.shape)
+            for polynomials, y in zip(self.polynomials, states, strict=True)
+        ]
+
     def sample(self, times: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         """The whole solution, differentiable. The steps must cover the times."""
         solution = []

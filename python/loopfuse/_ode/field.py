@@ -10,6 +10,7 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._errors import Refusal
 from loopfuse._plan.recording import replay
+from loopfuse._run.complex_parts import as_real
 from loopfuse._run.core_loop import RecordedLoop
 
 _Built = TypeVar("_Built")
@@ -27,7 +28,10 @@ class Field(abc.ABC):
         """`kind(self, *options)`, made once."""
         built: _Built | None = self._built.get((kind, options))
         if built is None:
-            built = self._built[kind, options] = kind(self, *options)
+            try:
+                built = self._built[kind, options] = kind(self, *options)
+            except _core.Unsupported as error:
+                raise Refusal(error.args[0], "use another method") from None
         return built
 
     @abc.abstractmethod
@@ -39,11 +43,17 @@ class Field(abc.ABC):
 
 class RecordedField(Field):
     def __init__(
-        self, recorded: RecordedLoop, arguments: list[int], results: list[int], per_row: bool
+        self,
+        recorded: RecordedLoop,
+        arguments: list[int],
+        results: list[int],
+        part_axes: Sequence[int],
+        per_row: bool,
     ) -> None:
         """`arguments` and `results` are positions among the recorded inputs, with time first."""
+        step = recorded.executable.loop
         try:
-            core = _core.ode.make_field(recorded.executable.loop, arguments, results, per_row)
+            core = _core.ode.make_field(step, arguments, results, per_row, part_axes)
         except _core.Unsupported as error:
             raise Refusal(error.args[0], "leave out the option per_sample") from None
         super().__init__(core, recorded, len(arguments) - 1)
@@ -92,4 +102,4 @@ class AdjointField(Field):
         gradients = [torch.zeros_like(leaf) for leaf in leaves]
         if power.requires_grad:
             gradients = list(torch.autograd.grad(power, leaves, materialize_grads=True))
-        return [result.detach().to(time.dtype) for result in (*slopes, *gradients)]
+        return [as_real(result.detach(), 0).to(time.dtype) for result in (*slopes, *gradients)]

@@ -33,8 +33,11 @@ class GridLoop(SolverLoop):
         super().__init__(loop, field)
         self.roles = {1: Role.SEQUENCE} | dict.fromkeys(range(2, 2 + field.states), Role.CARRY)
         self._scheme, self._output = scheme, output
+        self.can_race = self.can_replay = scheme.tableau.is_explicit
 
     def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
+        if not self.can_replay:
+            return super().replay(tensors, steps)
         direction, spans, *others = tensors
         count = self.field.states
         stepper = Stepper(self.field, self._scheme, direction, others[:count], others[count:])
@@ -85,12 +88,18 @@ def solve_at_knots(
     return [torch.cat([state[None], block]) for state, block in zip(states, blocks, strict=True)]
 
 
+def dense_over_spans(
+    system: System, method: Method, states: Sequence[Tensor], spans: Tensor
+) -> DenseOutput:
+    polynomials = run_grid(system, method, states, spans, Output.POLYNOMIALS)[1]
+    return DenseOutput(spans, polynomials, list(range(spans.shape[1])))
+
+
 def solve_over_spans(
     system: System, method: Method, states: Sequence[Tensor], spans: Tensor, times: Tensor
 ) -> list[Tensor]:
     """Differentiable. The steps must cover the times."""
-    polynomials = run_grid(system, method, states, spans, Output.POLYNOMIALS)[1]
-    return DenseOutput(spans, polynomials, list(range(spans.shape[1]))).sample(times, states)
+    return dense_over_spans(system, method, states, spans).sample(times, states)
 
 
 def solve_between_knots(

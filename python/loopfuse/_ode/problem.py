@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from loopfuse._errors import Place, Refusal
-from loopfuse._ode.adaptive import solve_adaptive
-from loopfuse._ode.arguments import check_states, direction_of, read_method
+from loopfuse._ode.adaptive import dense_solution, solve_adaptive
+from loopfuse._ode.arguments import Method, check_states, direction_of, read_method
 from loopfuse._ode.capture import Captured
 from loopfuse._ode.events import solve_until_event
 from loopfuse._ode.grid import even_grid, solve_at_knots, solve_between_knots
+from loopfuse._ode.recipe import OdeRecipe
 from loopfuse._run import gpu
+from loopfuse._run.complex_parts import as_complex, as_real
 
 CALLBACKS = ("callback_step", "callback_accept_step", "callback_reject_step")
 
@@ -32,6 +34,7 @@ class Request:
     method: str | None
     options: Mapping[str, Any]
     event_fn: Callable[..., Any] | None
+    is_dense: bool = False  # whether the result is a function of time
 
 
 @dataclass
@@ -42,7 +45,7 @@ class AdjointRequest:
     atol: Any
     method: str | None
     options: Mapping[str, Any]
-    params: tuple[Tensor, ...]
+    params: Sequence[Tensor]
 
 
 def refuse_callbacks(func: Any, suffix: str = "") -> None:
@@ -54,11 +57,11 @@ def refuse_callbacks(func: Any, suffix: str = "") -> None:
             )
 
 
-def _fusable_states(states: list[Tensor], t: Tensor) -> list[Tensor]:
+def fusable_states(states: list[Tensor], t: Tensor) -> list[Tensor]:
     """In one dtype, as in torchdiffeq, and each a tensor object of its own."""
     dtype = functools.reduce(torch.promote_types, (state.dtype for state in states))
     for kind in (dtype, t.dtype):
-        if kind not in (torch.float32, torch.float64):
+        if kind not in (torch.float32, torch.float64, torch.complex64, torch.complex128):
             raise Refusal(f"{kind} is not fused", "use float32 or float64")
     if not all(tensor.is_cpu or tensor.is_cuda for tensor in (t, *states)):
         raise Refusal(
@@ -79,26 +82,34 @@ class Problem:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.is_tuple = isinstance(request.y0, tuple)
-        self.direction = direction_of(request.t)
-        self.states = _fusable_states(check_states(request.y0), request.t)
+        self.direction = direction_of(request.t, may_be_endless=request.event_fn is not None)
+        self.states = self._given = fusable_states(check_states(request.y0), request.t)
         self.t = request.t.cpu()  # where steps are planned, whichever device takes them
         self.device = self.states[0].device
-        self.method = read_method(
-            request.method,
-            request.rtol,
-            request.atol,
-            request.options,
-            self.states,
-            self.is_tuple,
-            request.caller.line,
-        )
+        self.part_axes: tuple[int, ...] = ()
+        if self.states[0].is_complex():
+            # After the batch, which must stay first, and before an axis for vectors to run along.
+            has_rows = request.options.get("per_sample")
+            self.part_axes = tuple(int(y.dim() > (0 if has_rows else 1)) for y in self._given)
+            self.states = [*map(as_real, self._given, self.part_axes)]
+        self.method = self.read_method(request.method, request.rtol, request.atol, request.options)
         refuse_callbacks(request.func)
         if request.event_fn is not None:
             self._check_event()
         rows = self._count_rows() if self.method.per_sample else 0
-        self._start = self.t.detach()[0].to(self.states[0])
+        self._start = self.t[0].to(self.states[0])
         self.captured = self._capture(request.func)
         self.system = self.captured.system(self.direction, rows)
+
+    def read_method(self, name: str | None, rtol: Any, atol: Any, options: Any) -> Method:
+        """Its tolerances fit `states`."""
+        line = self.request.caller.line
+        method = read_method(name, rtol, atol, options, self._given, self.is_tuple, line)
+        for tolerances in (method.rtol, method.atol):
+            for i, axis in enumerate(self.part_axes):
+                if isinstance(tolerance := tolerances[i], Tensor):
+                    tolerances[i] = tolerance.unsqueeze(axis)
+        return method
 
     def _check_event(self) -> None:
         if len(self.t) != 2:
@@ -109,9 +120,9 @@ class Problem:
             raise ValueError("with event_fn, a fixed-step method needs the option step_size")
 
     def _count_rows(self) -> int:
-        sizes = {state.shape[:1] for state in self.states}
+        sizes = {state.shape[:1] for state in self._given}
         if len(sizes) > 1 or () in sizes:
-            shapes = [tuple(state.shape) for state in self.states]
+            shapes = [tuple(state.shape) for state in self._given]
             raise ValueError(
                 f"per_sample needs the batch as the first axis of y0, but got {shapes}"
             )
@@ -121,11 +132,14 @@ class Problem:
         return rows if rows > 1 else 0
 
     def _capture(self, function: Callable[..., Any], signs: Tensor | None = None) -> Captured:
-        caller = self.request.caller
-        return Captured(caller, function, self._start, self.states, self.is_tuple, signs)
+        recipe = OdeRecipe(len(self.states), self.is_tuple, self.part_axes, signs is not None)
+        tensors = dict(zip(recipe.arguments, [self._start, *self.states], strict=True))
+        return Captured(self.request.caller, recipe, tensors, {"func": function, "signs": signs})
 
-    def packed(self, tensors: Sequence[Tensor]) -> Any:
+    def packed(self, tensors: Sequence[Tensor], time_axes: int = 1) -> Any:
         """In the form of `y0`."""
+        axes = [time_axes + axis for axis in self.part_axes]
+        tensors = [*map(as_complex, tensors, axes)] or tensors
         return tuple(tensors) if self.is_tuple else tensors[0]
 
     def solve(self) -> tuple[Tensor | None, list[Tensor]]:
@@ -141,6 +155,23 @@ class Problem:
             solution, evaluations = self._solve_fixed(times)
         self.captured.count(evaluations)
         return None, solution
+
+    def solve_densely(self) -> Callable[[Any], Any]:
+        if not self.method.tableau.is_adaptive:
+            raise ValueError(f"odeint_dense needs an adaptive method, not {self.request.method}")
+        times = self.t.double() * self.direction
+        dense, evaluations = dense_solution(self.system, self.method, self.states, times)
+        self.captured.count(evaluations)
+        first, last = sorted(self.t.tolist())
+
+        def solution(t: Any) -> Any:
+            t = torch.as_tensor(t, dtype=torch.float64).cpu()
+            if not ((first <= t.to(self.t.dtype)) & (t.to(self.t.dtype) <= last)).all():
+                raise ValueError(f"the solution is known from t = {first:g} to {last:g} only")
+            clock = (t * self.direction).clamp(*times.tolist())
+            return self.packed(dense.at(clock, self.states), t.dim())
+
+        return solution
 
     def _solve_fixed(self, times: Tensor) -> tuple[list[Tensor], int]:
         system, method = self.system, self.method
@@ -169,7 +200,7 @@ class Problem:
         self, event_fn: Callable[..., Any], start: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
         with torch.no_grad():
-            first = event_fn(self.t[0].to(self.device), self.packed(self.states))
+            first = event_fn(self.t[0].to(self.device), self.packed(self.states, 0))
         if not isinstance(first, Tensor):
             raise TypeError(f"event_fn must return a tensor, not a {type(first).__name__}")
         if first.isnan().any():

@@ -1,11 +1,12 @@
 """Runge-Kutta steps in PyTorch, as src/ode/step.cpp builds them.
 
-They give second derivatives, and are what a GPU kernel is checked against.
+A GPU kernel is checked against them. They also serve where a kernel cannot, or would not pay.
 """
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +27,33 @@ def polynomial_at(coefficients: Sequence[Tensor], fraction: Tensor) -> Tensor:
     for coefficient in reversed(coefficients[:-1]):
         value = value * fraction.to(value.dtype) + coefficient
     return value
+
+
+def _increment(slopes: Sequence[Tensor], weights: Sequence[float], width: Tensor) -> Tensor | None:
+    terms = [k if w == 1 else k * w for k, w in zip(slopes, weights, strict=False) if w != 0]
+    return width * functools.reduce(torch.add, terms) if terms else None
+
+
+class Stages:
+    """Of one step from `states`. `slopes_at` takes a place in the step, from 0 to 1, and states."""
+
+    def __init__(
+        self,
+        slopes_at: Callable[[float, Sequence[Tensor]], Sequence[Tensor]],
+        tableau: "_core.ode.Tableau",
+        states: Sequence[Tensor],
+        first: Sequence[Tensor],
+        width: Tensor,
+    ) -> None:
+        self._states, self._width, self.slopes = states, width, [first]
+        for node, row in zip(tableau.nodes, tableau.rows, strict=True):
+            self.slopes.append(slopes_at(node, self.advanced(row)))
+
+    def increments(self, weights: Sequence[float]) -> list[Any]:
+        return [_increment(own, weights, self._width) for own in zip(*self.slopes, strict=True)]
+
+    def advanced(self, weights: Sequence[float]) -> list[Tensor]:
+        return [*map(torch.add, self._states, self.increments(weights))]
 
 
 class Scheme(NamedTuple):
@@ -64,28 +92,22 @@ class Stepper:
         if not tableau.is_adaptive:
             side = -1 if self._scheme.perturb else 0
             self._slopes = self._evaluate(start, before, -side)
-        stages = [self._slopes]
+        is_still = tableau.is_adaptive and bool(start == end)  # see src/ode/step.cpp
 
-        def increments(weights: Sequence[float]) -> list[Tensor]:
-            changes = [
-                width * sum(k * w for k, w in zip(slopes, weights, strict=False) if w != 0)
-                for slopes in zip(*stages, strict=True)
-            ]
-            is_still = tableau.is_adaptive and bool(start == end)  # see src/ode/step.cpp
-            return [change.detach() for change in changes] if is_still else changes
-
-        def advanced(weights: Sequence[float]) -> list[Tensor]:
-            return [y + change for y, change in zip(before, increments(weights), strict=True)]
-
-        for node, row in zip(tableau.nodes, tableau.rows, strict=True):
+        def slopes_at(node: float, states: Sequence[Tensor]) -> list[Tensor]:
             time = end if node == 1 else start + (end - start) * node
-            stages.append(self._evaluate(time, advanced(row), side if node == 1 else 0))
-        self.states, self._slopes = advanced(tableau.solution), stages[-1]
+            return self._evaluate(time, before if is_still else states, side if node == 1 else 0)
+
+        stages = Stages(slopes_at, tableau, before, self._slopes, width)
+        self.states = before if is_still else stages.advanced(tableau.solution)
+        first, self._slopes = self._slopes, [*stages.slopes[-1]]
         if self._scheme.cubic:
             self._slopes = self._evaluate(end, self.states)
-        wholes, halves = increments(tableau.solution), increments(tableau.midpoint)
+        wholes, halves = stages.increments(tableau.solution), stages.increments(tableau.midpoint)
+        if is_still:
+            wholes = halves = [*map(torch.zeros_like, before)]
         return [
-            self._polynomial(y, wholes[i], halves[i], stages[0][i] * width, self._slopes[i] * width)
+            self._polynomial(y, wholes[i], halves[i], first[i] * width, self._slopes[i] * width)
             for i, y in enumerate(before)
         ]
 

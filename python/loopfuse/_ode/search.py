@@ -12,7 +12,8 @@ from loopfuse import _core
 from loopfuse._ode.arguments import Method, smallest
 from loopfuse._ode.dense import LONGEST_BATCH, DenseOutput, batch_limit
 from loopfuse._ode.field import Field
-from loopfuse._ode.reference import Scheme, Stepper, polynomial_at
+from loopfuse._ode.grid import GridLoop
+from loopfuse._ode.reference import Scheme, polynomial_at
 from loopfuse._ode.solver_loop import SolverLoop
 from loopfuse._ode.system import System, float64, padded
 
@@ -21,13 +22,10 @@ Output, Status = _core.ode.Output, _core.ode.Status
 FIRST_BATCH = 8  # attempts in a first launch: few are wasted on a short solve
 SHORTEST_TABLE = 4  # lengths quadruple from here, so that few of them need a kernel
 
-_FRESH, _FINISHED = Status.FRESH.value, Status.FINISHED.value
+_FRESH, _FINISHED, _NOT_FINITE = Status.FRESH.value, Status.FINISHED.value, Status.NOT_FINITE.value
 _FAILURES = {
-    Status.UNDERFLOW.value: (
-        "the step size underflowed. The solution may blow up there, or the equation may be too "
-        "stiff for this method and tolerance"
-    ),
-    Status.NOT_FINITE.value: "the next step is not finite (NaN or infinity)",
+    Status.UNDERFLOW.value: "the step size underflowed. The solution may blow up there",
+    _NOT_FINITE: "the next step is not finite (NaN or infinity)",
     Status.TOO_MANY_STEPS.value: "it took more than max_num_steps = {max_num_steps:.0f} steps",
 }
 
@@ -66,9 +64,7 @@ class SearchLoop(SolverLoop):
         super().__init__(loop, field)
         self.usual_steps = 0  # that the last search took
         self._scheme, self._options = scheme, options
-
-    def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
-        raise NotImplementedError("a search is never differentiated")
+        self.can_race = scheme.tableau.is_explicit
 
     def beside_pytorch(
         self, tensors: Sequence[Tensor], results: Sequence[Tensor], steps: int
@@ -78,24 +74,23 @@ class SearchLoop(SolverLoop):
         (direction, last_time), states = tensors[0][:2], tensors[3 : 3 + count]
         first = 3 + count * (4 if self._options.per_element else 2)
         parameters = tensors[first : first + len(self.field.row_axes)]
-        stepper = Stepper(self.field, self._scheme, direction, states, parameters)
         spans, *blocks = results[1 + 2 * count :]
-        stepper.step(spans[0, 0, 0], spans[0, 0, 0])
-        ours, theirs = [], []
-        for attempt, (start, end, side) in enumerate(spans[:, 0]):
-            if side == 0:
-                continue
-            polynomials = stepper.step(start, end, side.item())
-            if output is Output.POLYNOMIALS:
-                ours += [block[attempt] for block in blocks]
-                theirs += polynomials
-            elif output is Output.STATES and end >= last_time:
-                fraction = (last_time - start) / (end - start)
-                stepper.states = [
-                    polynomial_at(polynomial.unbind(1), fraction).view(state.shape)
-                    for polynomial, state in zip(polynomials, states, strict=True)
-                ]
-        return [*ours, *results[1 : 1 + count]], theirs + stepper.states
+        is_accepted = spans[:, 0, 2] != 0
+        standstill = spans[:1, :, :1] * spans.new_tensor([1, 1, 0])
+        taken = torch.cat([standstill, spans[is_accepted]])
+        columns = 3 if self._scheme.tableau.is_adaptive else 2
+        grid = self.field.cached(GridLoop, self._scheme, Output.POLYNOMIALS, False)
+        found = grid.replay([direction, taken[:, :, :columns], *states, *parameters], len(taken))
+        ends, polynomials = found[:count], found[count:]
+        start, end, _ = taken[-1, 0]
+        if output is Output.STATES and end >= last_time:
+            fraction = (last_time - start) / (end - start)
+            ends = [
+                polynomial_at(polynomial[-1].unbind(1), fraction).view(state.shape)
+                for polynomial, state in zip(polynomials, states, strict=True)
+            ]
+        ours = [*results[1 : 1 + count], *(block[is_accepted] for block in blocks)]
+        return ours, [*ends, *(polynomial[1:] for polynomial in polynomials)][: len(ours)]
 
 
 class Search:
@@ -180,8 +175,11 @@ class Search:
             if status in _FAILURES:
                 row = f" in row {self._lanes[position]}" if self.system.rows else ""
                 cause = _FAILURES[status].format(**self.method.control)
+                tableau = self.method.tableau
+                if status != _NOT_FINITE and tableau.is_explicit and tableau.is_adaptive:
+                    cause += '. If the equation is stiff, use method="rodas4"'
                 raise RuntimeError(
-                    f"{self.method.tableau.name} stopped at "
+                    f"{tableau.name} stopped at "
                     f"t = {time * self.system.direction + 0.0:.9g}{row}: {cause}"
                 )
             if status != _FINISHED:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
+from loopfuse._errors import Refusal
 from loopfuse._ode.field import Field
 from loopfuse._ode.system import System
 from loopfuse._plan.recording import CPU, Role
@@ -13,6 +14,7 @@ from loopfuse._plan.transforms import is_transformed
 from loopfuse._run import gpu
 from loopfuse._run.autograd_node import is_plain_backward
 from loopfuse._run.core_loop import CoreLoop
+from loopfuse._run.derived_loop import run_on_cpu
 from loopfuse._run.host_calls import HostCalls
 from loopfuse._run.levels import run_loop
 from loopfuse._session import StepCounts, current
@@ -36,6 +38,10 @@ class SolverLoop(CoreLoop):
         super().__init__(_core.Executable(loop, gpu.backend_of(device)), place, device)
         self.field = field
 
+    def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
+        """Where PyTorch has no such steps, a GPU's kernel is checked against the CPU's."""
+        return run_on_cpu(self, tensors, steps)
+
     def host_calls(self, variant: _core.Variant | None = None) -> HostCalls | None:
         return self.field.recorded.host_calls()  # each stage makes a call, so a step names none
 
@@ -43,14 +49,21 @@ class SolverLoop(CoreLoop):
         """Times and settings may be on the CPU, and are sent over."""
         if self.device != CPU:
             tensors = [tensor.to(self.device) for tensor in tensors]
-        variant = self.variant(tensors, current.options.memory == "low", system.rows)
+        saves_memory = system.saves_memory or current.options.memory == "low"
+        variant = self.variant(tensors, saves_memory, system.rows)
         if variant.needed:  # a user may edit a first state afterwards, but a replay would need it
             roles = map(self.roles.get, range(len(tensors)))
             tensors = [
                 t.clone() if role is Role.CARRY else t
                 for t, role in zip(tensors, roles, strict=True)
             ]
-        results = run_loop(self, variant, tensors, steps)
+        try:
+            results = run_loop(self, variant, tensors, steps)
+        except IndexError as error:
+            if not self.field.recorded.has_branches:
+                raise
+            reason = f"a branch may not be able to run at the times that skip it: {error}"
+            raise Refusal(reason, "keep its indices valid at all times") from None
         if current.observer is not None:
             current.observer.launched(system.origin.describe(), variant, steps)
         StepCounts.fused += steps

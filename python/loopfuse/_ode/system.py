@@ -20,6 +20,7 @@ class System:
     parameters: list[Tensor]
     direction: float
     rows: int = 0  # how many take steps of their own; 0 if the batch shares its steps
+    saves_memory: bool = False
 
     def select(self, rows: Tensor) -> "System":
         """The same for just those rows."""

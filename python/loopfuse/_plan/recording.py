@@ -16,6 +16,7 @@ CPU = torch.device("cpu")
 HALVES = (torch.float16, torch.bfloat16)
 BRANCH = "loopfuse::branch"  # the call that picks between the results of two alternating branches
 THROUGH_HALF = "loopfuse::through_half"  # a cast that rounds even where halves are widened
+CURVATURES = "loopfuse::curvatures"  # of a spline, which has no kernel
 SPLITS_TIES = torch.__version__ >= "2.14.0.dev0"  # see src/lower/recording.h
 
 
@@ -97,7 +98,7 @@ class Call:
 
     def is_movable(self) -> bool:
         """Whether PyTorch can run it apart from the rest of the step, under `vmap`."""
-        is_plain = self.name.startswith("aten::") or self.name in (BRANCH, THROUGH_HALF)
+        is_plain = self.name.startswith("aten::") or self.name in (BRANCH, THROUGH_HALF, CURVATURES)
         return self.is_replayed and is_plain and not self.extents
 
     def can_be_hosted(self) -> bool:

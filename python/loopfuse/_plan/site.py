@@ -1,4 +1,4 @@
-"""A loop in the user's source, or a call of `scan` or `odeint`."""
+"""A loop in the user's source, or a call of `scan` or of a solver."""
 
 import ast
 from collections.abc import Callable
@@ -13,7 +13,7 @@ class Variables(Protocol):
     def store(self, name: str, value: Any) -> None: ...
 
 
-# The step of `scan` or `odeint`. It takes a way to make calls, the variables and an item.
+# The step of `scan` or a solver. It takes a way to make calls, the variables and an item.
 StepFunction = Callable[[Callable[..., Any], Variables, Any], None]
 
 
@@ -26,6 +26,8 @@ class Site:
     lists: frozenset[str] = frozenset()  # locals whose fused elements may stay one block
     only_appended: frozenset[str] = frozenset()  # those of them that this loop never reads
     only_warns: bool = False  # even with `strict=True`, since the first release left it alone
+    # A solver's function, which is not run step after step. So no branch in it can be guessed.
+    is_evaluation: bool = False
 
     @property
     def is_function(self) -> bool:

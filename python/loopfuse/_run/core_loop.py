@@ -56,11 +56,8 @@ class CoreLoop(abc.ABC):
         self.input_keys: dict[int, int] = {}
         self.result_keys: dict[int, int] = {}
         self.can_race = True  # whether the time of `replay` is PyTorch's
+        self.can_replay = True  # whether `replay_reached` is
         self.derivable: Any = None  # see derived_loop.py
-
-    @property
-    def can_replay(self) -> bool:
-        return True
 
     def device_of(self, position: int) -> torch.device:
         """Where the kernel wants one of its inputs."""

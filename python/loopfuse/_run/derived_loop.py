@@ -13,6 +13,7 @@ from loopfuse._errors import Place, Refusal
 from loopfuse._plan.recording import CPU, Role
 from loopfuse._run import gpu
 from loopfuse._run.autograd_node import Run, run_node
+from loopfuse._run.complex_parts import as_complex, as_real
 from loopfuse._run.core_loop import CoreLoop
 from loopfuse._run.reach import Reach
 
@@ -50,12 +51,11 @@ class DerivedLoop(CoreLoop):
         self.has_opaque_backward = core.has_opaque_backward
         self.in_pytorch: Replay | None = None  # a stage has none
         self.is_stage = False  # or derived from one
-        self.can_race = False
+        self.can_race = self.can_replay = False
         self._derived: dict[Any, Any] = {}
 
-    @property
-    def can_replay(self) -> bool:
-        return self.in_pytorch is not None
+    def replay_by(self, replay: Replay) -> None:
+        self.in_pytorch, self.can_replay = replay, True
 
     def replay_reached(
         self, tensors: Sequence[Tensor], steps: int, presence: Sequence[Tensor | None], reach: Reach
@@ -65,9 +65,7 @@ class DerivedLoop(CoreLoop):
 
     def replay(self, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
         """A GPU's kernel is checked against the CPU's, since PyTorch has nothing like a tape."""
-        twin, on_cpu = DerivedLoop(self._core, self.place, None), [t.cpu() for t in tensors]
-        results = run_node(Run(twin, steps), twin.variant(on_cpu, False), on_cpu, None)
-        return [result.to(self.device) for result in results]
+        return run_on_cpu(self, tensors, steps)
 
     def _child(self, core: _core.Loop) -> "DerivedLoop":
         child = DerivedLoop(core, self.place, self.device)
@@ -113,7 +111,7 @@ class DerivedLoop(CoreLoop):
         child.result_keys = keys | {i: keys[source] for i, source in sources if source in keys}
         if self.in_pytorch is not None:
             flags = inputs, made.outputs
-            child.in_pytorch = functools.partial(_replay_with_tangents, self.in_pytorch, *flags)
+            child.replay_by(functools.partial(_replay_with_tangents, self.in_pytorch, *flags))
         return Derived(child, made.outputs)
 
     def _mapped(self, inputs: Flags, members: int) -> Derived:
@@ -124,7 +122,7 @@ class DerivedLoop(CoreLoop):
         child = self._child(made.loop)
         if self.in_pytorch is not None:
             axes = _axes_of(inputs, self.input_axes), _axes_of(made.outputs, self.result_axes)
-            child.in_pytorch = functools.partial(_replay_mapped, self.in_pytorch, *axes)
+            child.replay_by(functools.partial(_replay_mapped, self.in_pytorch, *axes))
         return Derived(child, made.outputs)
 
     def _with_tape(self, wanted: Flags) -> "DerivedLoop":
@@ -144,6 +142,13 @@ class DerivedLoop(CoreLoop):
             loop.input_keys = {i: by_place[at] for i, at in enumerate(sources) if at in by_place}
             loop.result_keys = dict(enumerate(keys)) if loop is stages[0][0] else {}
         return Gradient(stages, made.taped, made.gradients, made.flags)
+
+
+def run_on_cpu(loop: CoreLoop, tensors: Sequence[Tensor], steps: int) -> list[Tensor]:
+    """By the CPU's kernel for the same loop, which must make no host call."""
+    twin, on_cpu = DerivedLoop(loop.executable.loop, loop.place, None), [t.cpu() for t in tensors]
+    results = run_node(Run(twin, steps), twin.variant(on_cpu, False), on_cpu, None)
+    return [result.to(loop.device) for result in results]
 
 
 def _tape_key(position: int) -> int:
@@ -186,16 +191,6 @@ def _replay_with_tangents(
     return [*found, *result_tangents]
 
 
-def _as_real(tensor: Tensor, axis: int) -> Tensor:
-    if not tensor.is_complex():
-        return tensor
-    return torch.view_as_real(tensor.resolve_conj()).movedim(-1, axis)
-
-
-def _as_complex(tensor: Tensor, axis: int) -> Tensor:
-    return torch.complex(tensor.select(axis, 0), tensor.select(axis, 1))
-
-
 class Derivable:
     """A loop as the start of derived ones, and the way between its tensors and theirs."""
 
@@ -210,15 +205,16 @@ class Derivable:
         self._complex_inputs = [tensor.is_complex() for tensor in inputs]
         self._complex_results = [result.is_complex() for result in origin.empty_results(0, 0)]
         self._replay = origin.replay_reached
-        loop.in_pytorch = self._in_pytorch
+        if origin.can_replay:
+            loop.replay_by(self._in_pytorch)
 
     def inputs_in(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [*map(_as_real, tensors, self.loop.input_axes), *self._numbers]
+        return [*map(as_real, tensors, self.loop.input_axes), *self._numbers]
 
     def results_in(self, tensors: Sequence[Any]) -> list[Any]:
         """Or their gradients, of which some may be None."""
         pairs = zip(tensors, self.loop.result_axes, strict=True)
-        return [None if tensor is None else _as_real(tensor, axis) for tensor, axis in pairs]
+        return [None if tensor is None else as_real(tensor, axis) for tensor, axis in pairs]
 
     def inputs_out(self, tensors: Sequence[Any]) -> list[Any]:
         """Likewise."""
@@ -233,7 +229,7 @@ class Derivable:
 
 def _with_complex(tensors: Sequence[Any], are_complex: list[bool], axes: list[int]) -> list[Any]:
     return [
-        _as_complex(tensor, axis) if is_complex and tensor is not None else tensor
+        as_complex(tensor, axis) if is_complex and tensor is not None else tensor
         for tensor, is_complex, axis in zip(tensors, are_complex, axes, strict=False)
     ]
 

@@ -250,8 +250,7 @@ class StateGradients:
         return inner_gradients(self._step, inputs, self._reach, tensors, at_finals, at_blocks)
 
     def describe(self) -> str:
-        line, function = self._step.place
-        return f"the loop in {function} ({line.file}:{line.number})"
+        return self._step.place.describe()
 
     def _refuse_change(self) -> NoReturn:
         raise RuntimeError(

@@ -101,3 +101,9 @@ def has_outer_hooks(module: nn.Module) -> bool:
         or torch_module._global_backward_hooks
         or torch_module._global_backward_pre_hooks
     )
+
+
+def solver_place(equation: Any) -> Place:
+    """Where the user has called a solver on this function or object."""
+    name = getattr(equation, "__qualname__", None) or type(equation).__qualname__
+    return user_place()._replace(solved=str(name).rpartition("<locals>.")[2])

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loopfuse._capture.interpreter import operators
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.scalar_tensors import as_tensor
 from loopfuse._capture.tracing.compounds import form_of, parts_of, places_of
@@ -118,6 +119,23 @@ def either(interpreter: Interpreter, condition: Any, yes: Any, no: Any) -> Any:
     if varies(condition) and are_tensors and (yes.shape, yes.dtype) == (no.shape, no.dtype):
         return _Branch(interpreter, condition).merge(yes, no)
     return yes if interpreter.truth(condition) else no
+
+
+def short_circuit(
+    interpreter: Interpreter,
+    node: Any,
+    scope: Scope,
+    value: Any,
+    stops_on: bool,
+    go_on: Callable[[], Any],
+) -> Any:
+    """`value or go_on()` if it `stops_on` true, and otherwise `value and go_on()`."""
+    world, condition = interpreter.world, operators.condition(interpreter, value)
+    if not (varies(condition) and node in world.hints.masked):
+        branch = node if world.hints.is_evaluation else None
+        return value if interpreter.truth(condition, branch) == stops_on else go_on()
+    sides = (lambda: value, go_on)
+    return run_both(interpreter, condition, scope, *(sides if stops_on else sides[::-1]))
 
 
 def run_both(

@@ -82,10 +82,20 @@ def _as_index(interpreter: Interpreter, key: Any) -> list[Any]:
     entries = iterate(interpreter, key) if _has_entries(key) else [key]
     positions = [_as_position(interpreter, entry) for entry in entries]
     # Only the kernel knows a number from `.item()`, so there it has to be a tensor again.
-    return [
+    index = [
         as_tensor(interpreter, at, torch.int64) if is_late(at) and is_integer(at.value) else at
         for at in positions
     ]
+    return [_valid_when_skipped(interpreter, entry) for entry in index]
+
+
+def _valid_when_skipped(interpreter: Interpreter, entry: Any) -> Any:
+    """A kernel may compute a side that is not taken, and a solver cannot redo a step that fails."""
+    recorder = interpreter.recorder
+    is_position = isinstance(entry, Tensor) and entry.dtype is torch.int64
+    if not (is_position and recorder.sides and recorder.hints.is_evaluation):
+        return entry
+    return recorder.where_taken(recorder.sides, entry, torch.zeros_like(entry))
 
 
 def _moving_list(interpreter: Interpreter, entry: Any) -> list[Any] | None:

@@ -452,7 +452,15 @@ def _assert(interpreter: Interpreter, holds: Any) -> None:
             raise AssertionError
 
 
+# Of functions in higher layers or in optional packages, by their modules and names.
+NAMED_HANDLERS: dict[tuple[str, str], Handler] = {}
+
+
 def handler_for(function: Any) -> Handler | None:
+    if isinstance(function, FunctionType) and (
+        named := NAMED_HANDLERS.get((function.__globals__.get("__name__", ""), function.__name__))
+    ):
+        return named
     if numpy_calls.is_pure_function(function):
         return lambda interpreter, *args, **kwargs: numpy_calls.compute(
             interpreter, function, args, kwargs

@@ -36,6 +36,7 @@ _INTERPRETED = (
     "torch.utils._pytree",
     "collections",
     "dataclasses",
+    "loopfuse._interpolate",
     "loopfuse._scan",
     "loopfuse._twin",
 )

@@ -3,6 +3,7 @@
 import ast
 import collections.abc
 import contextlib
+import functools
 import importlib.util
 import operator
 import sys
@@ -527,41 +528,46 @@ class SyntaxWalker(Interpreter):
         return tensors.call_native(self, function, (operand,), {})
 
     def _BoolOp(self, node: ast.BoolOp, scope: Scope) -> Any:
+        return self._combine(node, self.evaluate(node.values[0], scope), node.values[1:], scope)
+
+    def _combine(self, node: ast.BoolOp, value: Any, rest: list[ast.expr], scope: Scope) -> Any:
+        if not rest:
+            return value
         stops_on = isinstance(node.op, ast.Or)
-        value = self.evaluate(node.values[0], scope)
-        for following in node.values[1:]:
-            if varies(value) and operators.is_index_arithmetic(following):
-                combine = operators.either if stops_on else operators.both
-                before = self.effects()
-                other = require_number(self.evaluate(following, scope))
-                if self.effects() != before:
-                    raise Refusal(
-                        "a condition with side effects is tested at some steps only",
-                        "evaluate each part into a variable before the `if`",
-                    )
-                value = self.world.compute(combine, value, other)
-            elif self.truth(value) == stops_on:
-                break
-            else:
-                value = self.evaluate(following, scope)
-        return value
+        if varies(value) and operators.is_index_arithmetic(rest[0]):
+            combine = operators.either if stops_on else operators.both
+            before = self.effects()
+            other = require_number(self.evaluate(rest[0], scope))
+            if self.effects() != before:
+                raise Refusal(
+                    "a condition with side effects is tested at some steps only",
+                    "evaluate each part into a variable before the `if`",
+                )
+            return self._combine(node, self.world.compute(combine, value, other), rest[1:], scope)
+
+        def go_on() -> Any:
+            return self._combine(node, self.evaluate(rest[0], scope), rest[1:], scope)
+
+        return branches.short_circuit(self, node, scope, value, stops_on, go_on)
 
     def _Compare(self, node: ast.Compare, scope: Scope) -> Any:
-        left, result = self.evaluate(node.left, scope), True
-        for kind, comparator in zip(node.ops, node.comparators, strict=True):
-            if not self.truth(result):
-                break
-            right = self.evaluate(comparator, scope)
-            if isinstance(kind, ast.Is | ast.IsNot):
-                result = operators.identical(self, left, right) == isinstance(kind, ast.Is)
-            elif isinstance(kind, ast.In | ast.NotIn):
-                result = containers.contains(self, right, left)
-                if isinstance(kind, ast.NotIn):
-                    result = self.world.compute(operator.not_, result)
-            else:
-                result = operators.compare(self, _COMPARISONS[type(kind)], left, right)
-            left = right
-        return result
+        return self._compare_from(0, self.evaluate(node.left, scope), node, scope)
+
+    def _compare_from(self, position: int, left: Any, node: ast.Compare, scope: Scope) -> Any:
+        kind, right = node.ops[position], self.evaluate(node.comparators[position], scope)
+        result: Any
+        if isinstance(kind, ast.Is | ast.IsNot):
+            result = operators.identical(self, left, right) == isinstance(kind, ast.Is)
+        elif isinstance(kind, ast.In | ast.NotIn):
+            result = containers.contains(self, right, left)
+            if isinstance(kind, ast.NotIn):
+                result = self.world.compute(operator.not_, result)
+        else:
+            result = operators.compare(self, _COMPARISONS[type(kind)], left, right)
+        if position + 1 == len(node.ops):
+            return result
+        go_on = functools.partial(self._compare_from, position + 1, right, node, scope)
+        return branches.short_circuit(self, node, scope, result, False, go_on)
 
     def _IfExp(self, node: ast.IfExp, scope: Scope) -> Any:
         condition = operators.condition(self, self.evaluate(node.test, scope))

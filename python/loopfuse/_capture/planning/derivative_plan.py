@@ -20,6 +20,13 @@ def plan_derivatives(draft: Draft) -> list[Independence]:
     for read in draft.world.reads:
         if isinstance(read.real, Tensor):
             draft.world.tests.append((read, _REQUIRES_GRAD, read.real.requires_grad))
+    if not draft.world.hints.is_evaluation:
+        _plan_flags_between_steps(draft)
+    return [each for asked in derivatives.of_inputs for each in _independence(draft, asked)]
+
+
+def _plan_flags_between_steps(draft: Draft) -> None:
+    recorder, derivatives = draft.recorder, draft.recorder.derivatives
     results = [recorder.sample(tensor) for tensor in (*draft.nexts.values(), *draft.uses)]
     made = [result for result in results if recorder.input_index(result) is None]
     if not recorder.tracks_grad and any(result.grad_fn is not None for result in made):
@@ -31,7 +38,6 @@ def plan_derivatives(draft: Draft) -> list[Independence]:
     draft.needs_last_step |= any(result.is_leaf and result.requires_grad for result in made)
     if derivatives.reads_flags or derivatives.of_inputs:
         _require_steady_flags(draft)
-    return [each for asked in derivatives.of_inputs for each in _independence(draft, asked)]
 
 
 def _require_steady_flags(draft: Draft) -> None:

@@ -39,6 +39,7 @@ class Hints:
     saves_memory: bool = False  # whether the step asks for that, by `checkpoint`
     differentiates: bool = False  # whether the step takes derivatives
     has_opaque_rules: bool = False  # see custom_rules.py
+    is_evaluation: bool = False  # as in `Site`
 
 
 class RecordAgain(BaseException):

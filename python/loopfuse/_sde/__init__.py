@@ -1,0 +1,1 @@
+"""The arguments, noise and autograd of `sdeint`."""
