@@ -210,7 +210,7 @@ class CompiledNeuron:
         recorded: Loop,
         states: int,
         conditions: int,
-        neurons: int,
+        is_complex: list[bool],
         is_refractory: bool,
         held: list[int] | None,
     ) -> None: ...

@@ -34,14 +34,20 @@ int64_t extent_of(nb::handle tensor, int axis) {
   return nb::cast<int64_t>(tensor.attr("size")(axis));
 }
 
-/// A table has a row per neuron, or one row for all.
-int64_t stride_of(nb::handle table) { return extent_of(table, 0) == 1 ? 0 : extent_of(table, 1); }
+/// `tensor` has the shape (1 or trials, 1 or neurons, columns).
+events::Table table_of(nb::handle tensor) {
+  const int64_t neurons = extent_of(tensor, 1);
+  const int64_t columns = extent_of(tensor, 2);
+  return {.values = copy_of(tensor),
+          .trial_stride = extent_of(tensor, 0) == 1 ? 0 : neurons * columns,
+          .neuron_stride = neurons == 1 ? 0 : columns};
+}
 
 struct CompiledNeuron {
-  CompiledNeuron(const Loop& recorded, int own_states, int conditions, int64_t neurons,
+  CompiledNeuron(const Loop& recorded, int own_states, int conditions, std::vector<bool> is_complex,
                  bool is_refractory, std::optional<std::vector<int>> held) {
     events::Model model = events::build_model(
-        recorded, {own_states, conditions, neurons, is_refractory, std::move(held)});
+        recorded, {own_states, conditions, std::move(is_complex), is_refractory, std::move(held)});
     states = count_of(model.states);
     const std::string source = events::emit_neuron(std::move(model));
     kernel = static_cast<const lf::NeuronKernel*>(load_symbol(source, lf::kNeuronSymbol));
@@ -58,16 +64,15 @@ void simulate(events::Simulation* self, nb::handle job, nb::handle arrays, nb::h
   const Threads lent = python_threads(threads);
   const events::Connections connections{.inputs = nb::cast<int64_t>(job.attr("inputs")),
                                         .neurons = nb::cast<int64_t>(job.attr("neurons")),
+                                        .numbers = extent_of(arrays.attr("weights"), 1),
                                         .weights = elements_of<double>(arrays.attr("weights")),
                                         .delays = elements_of<double>(arrays.attr("delays")),
                                         .positions = elements_of<int64_t>(job.attr("positions"))};
   events::Setup setup{.kernel = neuron.kernel,
                       .network = {connections, lent},
                       .states = neuron.states,
-                      .parameters = copy_of(arrays.attr("parameters")),
-                      .parameter_stride = stride_of(arrays.attr("parameters")),
-                      .initial = copy_of(arrays.attr("initial")),
-                      .initial_stride = stride_of(arrays.attr("initial")),
+                      .parameters = table_of(arrays.attr("parameters")),
+                      .initial = table_of(arrays.attr("initial")),
                       .sample_times = copy_of(arrays.attr("sample_times")),
                       .limits = {.t_end = nb::cast<double>(job.attr("t_end")),
                                  .rtol = nb::cast<double>(job.attr("rtol")),
@@ -102,8 +107,9 @@ void differentiate_simulation(const events::Simulation& self, nb::handle spikes,
 void bind_events(nb::module_& module) {
   using events::Simulation;
   nb::class_<CompiledNeuron>(module, "CompiledNeuron")
-      .def(nb::init<const Loop&, int, int, int64_t, bool, std::optional<std::vector<int>>>(),
-           nb::arg("recorded"), nb::arg("states"), nb::arg("conditions"), nb::arg("neurons"),
+      .def(nb::init<const Loop&, int, int, std::vector<bool>, bool,
+                    std::optional<std::vector<int>>>(),
+           nb::arg("recorded"), nb::arg("states"), nb::arg("conditions"), nb::arg("is_complex"),
            nb::arg("is_refractory"), nb::arg("held").none(),
            nb::call_guard<nb::gil_scoped_release>())
       .def_ro("states", &CompiledNeuron::states);

@@ -160,26 +160,26 @@ class NeuronEmitter {
     out_.open("LF_INLINE void {}_vjp(lf::Point at, const double* given, lf::Sink sink)", name);
     emit_body(loop);
     for (int i = 0; i < count_of(differentiated); ++i) {
-      out_.line("{} += {}[0];", input_name(differentiated[i], "sink", "[0]"),
+      out_.line("{} += {}[0];", input_name(differentiated[i], "sink"),
                 variable(loop.graph, loop.outputs[i].node));
     }
     out_.close();
   }
 
-  [[nodiscard]] std::string input_name(int64_t position, std::string_view owner,
-                                       std::string_view after_weight = "") const {
+  [[nodiscard]] std::string input_name(int64_t position, std::string_view owner) const {
     const int inputs = count_of(model_.loop.inputs);
     if (position >= inputs) {
       return text("given[{}]", position - inputs);
     }
     const Id id = model_.loop.inputs[position].node;
-    if (id == model_.weight) {
-      return text("{}.w{}", owner, after_weight);
+    const auto element = [&](std::string_view array, const Ids& ids) {
+      return text("{}.{}[{}]", owner, array, std::ranges::find(ids, id) - ids.begin());
+    };
+    if (std::ranges::count(model_.weights, id) != 0) {
+      return element("w", model_.weights);
     }
     const bool is_state = std::ranges::count(model_.states, id) != 0;
-    const Ids& array = is_state ? model_.states : model_.parameters;
-    return text("{}.{}[{}]", owner, is_state ? "x" : "p",
-                std::ranges::find(array, id) - array.begin());
+    return is_state ? element("x", model_.states) : element("p", model_.parameters);
   }
 
   static std::string variable(const Graph& graph, Id id) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "events/branches.h"
+#include "events/scalars.h"
 #include "ir/error.h"
 #include "ir/text.h"
 
@@ -11,64 +12,32 @@ namespace {
 
 constexpr int kMostConditions = 32;  // the bits of lf::Risen
 
-Value as_number(Value x) { return cast(x, DType::Float64); }
-
-Value as_type(Value x, DType dtype) {
-  if (dtype == DType::Int64 && x.dtype() != DType::Bool) {
-    return trunc(x);
+/// The positions among the model's states of each recorded state: two for a complex one.
+std::vector<std::vector<int>> parts_of_states(const Signature& signature) {
+  std::vector<std::vector<int>> parts(signature.states);
+  int position = 0;
+  for (int state = 0; state < signature.states; ++state) {
+    parts[state].push_back(position++);
+    if (signature.is_complex[state]) {
+      parts[state].push_back(position++);
+    }
   }
-  return cast(x, dtype == DType::Bool ? dtype : DType::Float64);
+  return parts;
 }
 
-[[noreturn]] void refuse(const Node& node, std::string_view reason) {
-  throw Unsupported(text("line {}: {}", node.origin.line, reason));
-}
-
-/// What `node` computes for one neuron. Integers and floats all become float64.
-Value for_one_neuron(Graph& graph, const Node& node, Values operands) {
-  switch (node.op) {
-    case Op::Constant:
-      return constant(graph, node.number, node.dtype == DType::Bool ? node.dtype : DType::Float64);
-    case Op::Reshape:
-    case Op::Broadcast:
-    case Op::TangentOf:
-    case Op::Detach:  // only ever part of a composite, such as `//`, whose jumps need gradients
-      return operands[0];
-    case Op::Cotangent:
-      if (node.attributes[0] != kOfOwnRule) {
-        refuse(node, "a custom autograd.Function is not supported in a neuron");
-      }
-      return constant(graph, 0, DType::Float64);
-    case Op::Custom:  // one of our own, whose value has the same derivative but for edge cases
-      return operands[0];
-    case Op::Cast:
-      return as_type(operands[0], node.dtype);
-    case Op::And:
-    case Op::Or:
-    case Op::Not:
-      if (node.dtype != DType::Bool) {
-        refuse(node, "bit operations on integers are not supported in a neuron");
-      }
-      return elementwise(node.op, {operands.begin(), operands.end()});
-    case Op::Where:
-      return as_type(where(operands[0], as_number(operands[1]), as_number(operands[2])),
-                     node.dtype);
-    default:
-      break;
+std::vector<int> held_states(const Model& model, const Signature& signature) {
+  const std::vector<std::vector<int>> parts = parts_of_states(signature);
+  if (signature.held) {
+    std::vector<int> held;
+    for (const int state : *signature.held) {
+      held.insert(held.end(), parts.at(state).begin(), parts.at(state).end());
+    }
+    return held;
   }
-  if (node.kind() != OpKind::Elementwise || info(node.op).spelling.empty()) {
-    refuse(node, text("`{}` is not elementwise, but each neuron may read only its own values",
-                      info(node.op).name));
-  }
-  std::ranges::transform(operands, operands.begin(), as_number);
-  return as_type(elementwise(node.op, {operands.begin(), operands.end()}), node.dtype);
-}
-
-std::vector<int> first_read_by_threshold(const Model& model) {
   const NodeSet read = needed_nodes(model.function({model.conditions[0]}));
-  for (int state = 0; state < count_of(model.states); ++state) {
-    if (read[model.states[state]]) {
-      return {state};
+  for (const std::vector<int>& state : parts) {
+    if (std::ranges::any_of(state, [&](int part) { return read[model.states[part]]; })) {
+      return state;
     }
   }
   return {};
@@ -99,50 +68,87 @@ void add_refractory_period(Model& model, const std::vector<int>& held) {
   release[countdown_place] = release[flag_place] = full_like(flag, 0).id();
 }
 
-Model reduce_to_one_neuron(const Loop& recorded, const Signature& signature) {
-  Model model{.loop = {}};
-  Loop& loop = model.loop;
-  Values scalars(recorded.graph.size());
+std::vector<Axis> axes_of_input(const Shape& shape, bool is_complex, bool is_weight) {
+  std::vector<Axis> axes(shape.size(), Axis::Numbers);
+  const int first = is_complex ? 1 : 0;
+  const int rank = count_of(shape) - first;
+  if (rank == 2 && !is_weight) {
+    axes[first] = Axis::Trials;
+    axes[first + 1] = Axis::Neurons;
+  } else if (rank > 0) {
+    axes[first] = Axis::Neurons;
+  }
+  for (int i = 0; i < count_of(shape); ++i) {
+    axes[i] = shape[i] == 1 ? Axis::Uniform : axes[i];
+  }
+  return axes;
+}
+
+std::vector<Scalars> add_inputs(Model& model, const Loop& recorded, const Signature& signature) {
+  std::vector<Scalars> inputs;
   for (int i = 0; i < count_of(recorded.inputs); ++i) {
     const Node& node = recorded.graph[recorded.inputs[i].node];
-    loop.graph.set_origin(node.origin);
-    const Value input = loop.add_input(DType::Float64, {}, Level::Step);
-    scalars[recorded.inputs[i].node] = node.dtype == DType::Bool ? cast(input, node.dtype) : input;
-    if (i == signature.states) {
-      model.weight = input.id();
-    } else {
-      (i < signature.states ? model.states : model.parameters).push_back(input.id());
+    const bool is_weight = i == signature.states;
+    Ids& others = i < signature.states ? model.states : model.parameters;
+    Ids& ids = is_weight ? model.weights : others;
+    Scalars input{.shape = node.shape,
+                  .axes = axes_of_input(node.shape, signature.is_complex.at(i), is_weight)};
+    model.loop.graph.set_origin(node.origin);
+    for (int64_t left = element_count(input.own_shape()); left > 0; --left) {
+      const Value value = model.loop.add_input(DType::Float64, {}, Level::Step);
+      ids.push_back(value.id());
+      input.values.push_back(node.dtype == DType::Bool ? cast(value, node.dtype) : value);
+    }
+    inputs.push_back(std::move(input));
+  }
+  return inputs;
+}
+
+/// Whether it broadcasts to (trials, neurons), with each axis in its place.
+bool is_per_neuron(const Scalars& output, bool is_complex) {
+  const int rank = count_of(output.axes);
+  for (int i = is_complex ? 1 : 0; i < rank; ++i) {
+    const Axis axis = output.axes[i];
+    const bool is_in_place =
+        (axis == Axis::Neurons && i == rank - 1) || (axis == Axis::Trials && i == rank - 2);
+    if (axis != Axis::Uniform && !is_in_place) {
+      return false;
     }
   }
-  for (Id id = 0; id < recorded.graph.size(); ++id) {
-    const Node& node = recorded.graph[id];
-    if (node.op == Op::Input) {
-      continue;
-    }
-    Values operands;
-    for (const Id operand : node.operands) {
-      operands.push_back(scalars[operand]);
-    }
-    loop.graph.set_origin(node.origin);
-    scalars[id] = for_one_neuron(loop.graph, node, operands);
-    if (node.elements() != 1 && node.elements() != signature.neurons) {
-      refuse(node, text("a value has shape ({}), not one element per neuron", join(node.shape)));
-    }
-  }
+  return true;
+}
+
+Model reduce_to_one_neuron(const Loop& recorded, const Signature& signature) {
+  Model model{.loop = {}};
+  const std::vector<Scalars> inputs = add_inputs(model, recorded, signature);
+  const std::vector<Scalars> scalars = to_scalars(recorded, inputs, model.loop.graph);
 
   int position = 0;
-  const auto take = [&](int count) {
+  const auto take = [&](Ids& ids, bool is_complex) {
+    const Id id = recorded.outputs.at(position++).node;
+    const Scalars& output = scalars[id];
+    if (!is_per_neuron(output, is_complex)) {
+      const Shape shape(output.shape.begin() + (is_complex ? 1 : 0), output.shape.end());
+      throw Unsupported(text("line {}: a result has shape ({}), not one element per neuron",
+                             recorded.graph[id].origin.line, join(shape)));
+    }
+    ids.push_back(cast(output.values.front(), DType::Float64).id());
+    if (is_complex) {
+      ids.push_back(output.values.back().id());
+    }
+  };
+  const auto take_states = [&] {
     Ids ids;
-    for (int i = 0; i < count; ++i) {
-      ids.push_back(as_number(scalars[recorded.outputs.at(position++).node]).id());
+    for (int state = 0; state < signature.states; ++state) {
+      take(ids, signature.is_complex[state]);
     }
     return ids;
   };
-  model.rates = take(signature.states);
-  model.arrival = take(signature.states);
+  model.rates = take_states();
+  model.arrival = take_states();
   for (int condition = 0; condition < signature.conditions; ++condition) {
-    model.conditions.push_back(take(1)[0]);
-    model.actions.push_back(take(signature.states));
+    take(model.conditions, false);
+    model.actions.push_back(take_states());
   }
   return model;
 }
@@ -193,7 +199,7 @@ NodeSet needed_nodes(Loop function) {
 Model build_model(const Loop& recorded, const Signature& signature) {
   Model model = reduce_to_one_neuron(recorded, signature);
   if (signature.is_refractory) {
-    add_refractory_period(model, signature.held.value_or(first_read_by_threshold(model)));
+    add_refractory_period(model, held_states(model, signature));
   }
   // Last, since the kernel looks for branches and borders at the ends of their lists.
   model = freeze_branches(std::move(model));

@@ -8,13 +8,15 @@ namespace loopfuse::events {
 
 /// The order of the tensors in a recorded neuron.
 ///
-/// Its inputs are the states, an arriving weight, and the parameters. Its outputs are the rate of
+/// Its inputs are the states, of shape (neurons); an arriving weight, (neurons) or (neurons,
+/// numbers); and the parameters, which broadcast to (trials, neurons). Its outputs are the rate of
 /// each state, the state after an arrival, and then for the threshold and each switch its
 /// condition and the state after it acts.
 struct Signature {
   int states = 0;
   int conditions = 0;
-  int64_t neurons = 0;
+  /// For each input. Lowering has put an axis for the two parts in front of those that are.
+  std::vector<bool> is_complex = {};
   /// Whether there is a refractory period, which is then the last parameter.
   bool is_refractory = false;
   /// The states that stand still during it. By default, the first that the threshold reads.
@@ -23,11 +25,12 @@ struct Signature {
 
 using Ids = std::vector<Id>;
 
-/// One neuron's methods, as functions of float64 scalars in one graph.
+/// One neuron's methods, as functions of float64 scalars in one graph. A complex input is two of
+/// them, and all the real parts of a synapse's numbers come before the imaginary ones.
 struct Model {
-  Loop loop;  // has no outputs; its inputs are the states, the weight and the parameters
+  Loop loop;  // has no outputs; its inputs are the states, the weights and the parameters
   Ids states = {};
-  Id weight = -1;
+  Ids weights = {};
   Ids parameters = {};
   Ids rates = {};
   Ids arrival = {};

@@ -22,8 +22,8 @@ class Engine {
         cells_(new std::byte[network_.neurons * kernel_.cell_bytes]),
         systems_(new std::byte[network_.neurons * kernel_.system_bytes]),
         population_{.limits = setup.limits,
-                    .parameters = setup.parameters.data(),
-                    .parameter_stride = setup.parameter_stride,
+                    .parameters = setup.parameters.of_trial(trial.row),
+                    .parameter_stride = setup.parameters.neuron_stride,
                     .cells = cells_.get(),
                     .systems = systems_.get()},
         actions_(network_.neurons),
@@ -70,9 +70,10 @@ class Engine {
   [[nodiscard]] int inputs() const { return count_of(trial_.inputs); }
 
   void start() {
+    const double* const of_trial = setup_.initial.of_trial(trial_.row);
     for (int neuron = 0; neuron < network_.neurons; ++neuron) {
       lf::Event& event = trial_.tape.append({.neuron = neuron, .kind = lf::EventKind::Start});
-      const double* initial = setup_.initial.data() + neuron * setup_.initial_stride;
+      const double* initial = of_trial + neuron * setup_.initial.neuron_stride;
       schedule(neuron, 0, kernel_.start(population_, event, initial));
     }
     crew_.check();
@@ -95,37 +96,36 @@ class Engine {
     const int first = network_.starts[source];
     const int end = network_.starts[source + 1];
     if (first < end) {
-      const Synapse& synapse = network_.synapses[first];
+      const Synapse& synapse = *network_.synapse(first);
       flights_.add({now, now + synapse.delay, first, end, spike, synapse.target});
     }
   }
 
   void deliver(double now) {
-    const Synapse* const synapses = network_.synapses.data();
     do {
       Flight& flight = flights_.first();
       const int first = flight.next;
       int last = first + 1;
-      while (last < flight.end && flight.sent + synapses[last].delay == now) {
+      while (last < flight.end && flight.sent + network_.synapse(last)->delay == now) {
         ++last;
       }
       flight.next = last;
-      flight.arrival = last < flight.end ? flight.sent + synapses[last].delay : kInfinity;
-      flight.target = synapses[std::min(last, flight.end - 1)].target;
+      flight.arrival = last < flight.end ? flight.sent + network_.synapse(last)->delay : kInfinity;
+      flight.target = network_.synapse(std::min(last, flight.end - 1))->target;
       // The queue goes first, so that the processor works on it and on the neuron at once.
       flights_.reorder();
-      __builtin_prefetch(synapses + std::min(last + 3, flight.end));
+      __builtin_prefetch(network_.synapse(std::min(last + 3, flight.end)));
       const Flight& upcoming = flights_.first();
-      __builtin_prefetch(synapses + upcoming.next);
+      __builtin_prefetch(network_.synapse(upcoming.next));
       __builtin_prefetch(cells_.get() + upcoming.target * kernel_.cell_bytes);
       for (int index = first; index < last; ++index) {
-        const Synapse& synapse = synapses[index];
+        const Synapse& synapse = *network_.synapse(index);
         lf::Event& event = trial_.tape.append({.time = now,
                                                .neuron = synapse.target,
                                                .index = index,
                                                .spike = flight.spike,
                                                .kind = lf::EventKind::Arrival});
-        schedule(synapse.target, now, kernel_.arrive(population_, event, synapse.weight));
+        schedule(synapse.target, now, kernel_.arrive(population_, event, synapse.weights()));
       }
       trial_.arrivals += last - first;
     } while (flights_.first_time() == now);

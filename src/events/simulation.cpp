@@ -41,6 +41,13 @@ void add_to(double* total, const std::vector<double>& part) {
   }
 }
 
+/// Where a trial adds its gradient of a table: to its own part of the `result`, if it has one and
+/// that is wanted, and otherwise to the worker's `sum`.
+double* gradient_of(const Table& table, int64_t row, double* result, std::vector<double>& sum) {
+  const bool is_own = table.trial_stride != 0 && result != nullptr;
+  return is_own ? result + row * table.trial_stride : sum.data();
+}
+
 }  // namespace
 
 Simulation::Simulation(Setup setup, const Stimulus& stimulus, double* samples,
@@ -114,19 +121,26 @@ void Simulation::backward(const Gradients& gradients, const Threads& threads) co
     SetupGradients& sums = parts[worker].emplace(setup_);
     // Rows are dealt out in a fixed way, so that the sums are the same on every run.
     for (int64_t row = worker; row < rows; row += workers) {
-      const TrialGradients own{.spikes = row_of(gradients.spikes, row * spikes),
-                               .samples = row_of(gradients.samples, row * samples_per_trial()),
-                               .inputs = gradients.input_times + row * width_,
-                               .wants_parameters = gradients.parameters != nullptr};
+      const TrialGradients own{
+          .spikes = row_of(gradients.spikes, row * spikes),
+          .samples = row_of(gradients.samples, row * samples_per_trial()),
+          .inputs = gradients.input_times + row * width_,
+          .parameters = gradient_of(setup_.parameters, row, gradients.parameters, sums.parameters),
+          .initial = gradient_of(setup_.initial, row, gradients.initial, sums.initial),
+          .wants_parameters = gradients.parameters != nullptr};
       undo_trial(setup_, trials_[row], own, sums, crew);
     }
   });
-  for (const auto& part : parts) {
-    for (size_t i = 0; i < part->synapses.size(); ++i) {
-      const int entry = setup_.network.synapses[i].entry;
-      gradients.weights[entry] += part->synapses[i].weight;
+  const Network& network = setup_.network;
+  for (auto& part : parts) {
+    for (int i = 0; i < network.synapses(); ++i) {
+      const int64_t entry = network.synapse(i)->entry;
+      const double* const sums = part->of_synapse(i);
       if (gradients.delays != nullptr) {
-        gradients.delays[entry] += part->synapses[i].delay;
+        gradients.delays[entry] += sums[0];
+      }
+      for (int number = 0; number < network.numbers; ++number) {
+        gradients.weights[entry * network.numbers + number] += sums[1 + number];
       }
     }
     add_to(gradients.parameters, part->parameters);

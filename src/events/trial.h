@@ -6,15 +6,27 @@
 
 namespace loopfuse::events {
 
+/// Some numbers for each neuron in each trial. A stride is zero along an axis that they share.
+struct Table {
+  std::vector<double> values;
+  int64_t trial_stride;
+  int64_t neuron_stride;
+
+  [[nodiscard]] const double* of_trial(int64_t row) const {
+    return values.data() + row * trial_stride;
+  }
+  [[nodiscard]] int64_t size_of_trial() const {
+    return trial_stride != 0 ? trial_stride : std::ssize(values);
+  }
+};
+
 /// What all the trials of a batch share.
 struct Setup {
   const lf::NeuronKernel* kernel;
   Network network;
   int states;
-  std::vector<double> parameters;  // a row per neuron, or one for all
-  int64_t parameter_stride;
-  std::vector<double> initial;  // likewise
-  int64_t initial_stride;
+  Table parameters;
+  Table initial;
   std::vector<double> sample_times;
   lf::Limits limits;
   int64_t max_spikes;
@@ -45,30 +57,32 @@ struct Trial {
 /// Throws std::runtime_error at the spike budget, or if a neuron's state is no longer finite.
 void run_trial(const Setup& setup, Trial& trial, double* samples, Crew& crew);
 
-struct SynapseGradient {
-  double weight = 0;
-  double delay = 0;
-};
-
 /// The gradients of a Setup, summed over some trials.
 struct SetupGradients {
   explicit SetupGradients(const Setup& setup)
-      : synapses(setup.network.synapses.size()),
-        parameters(setup.parameters.size()),
-        initial(setup.initial.size()),
+      : per_synapse(1 + setup.network.numbers),
+        synapses(setup.network.synapses() * per_synapse),
+        parameters(setup.parameters.size_of_trial()),
+        initial(setup.initial.size_of_trial()),
         sample_times(setup.sample_times.size()) {}
 
-  std::vector<SynapseGradient> synapses;
+  /// That of its delay, and then those of its weights.
+  double* of_synapse(int index) { return synapses.data() + index * per_synapse; }
+
+  int64_t per_synapse;
+  std::vector<double> synapses;
   std::vector<double> parameters;
   std::vector<double> initial;
   std::vector<double> sample_times;
 };
 
-/// The gradients of one trial's own arrays.
+/// The gradients of the arrays that one trial reads or writes.
 struct TrialGradients {
   const double* spikes;   // given; null if there is none
   const double* samples;  // likewise
   double* inputs;
+  double* parameters;  // added to
+  double* initial;     // likewise
   bool wants_parameters;
 };
 

@@ -15,9 +15,9 @@ class Rewind {
         sums_(sums),
         adjoints_(setup.network.neurons * setup.kernel->adjoint_bytes),
         population_{.limits = setup.limits,
-                    .parameters = setup.parameters.data(),
-                    .parameter_stride = setup.parameter_stride,
-                    .parameter_gradients = sums.parameters.data(),
+                    .parameters = setup.parameters.of_trial(trial.row),
+                    .parameter_stride = setup.parameters.neuron_stride,
+                    .parameter_gradients = own.parameters,
                     .wants_parameters = own.wants_parameters,
                     .cells = adjoints_.data()},
         times_(trial.inputs.size() + trial.spikes.size()),
@@ -37,7 +37,7 @@ class Rewind {
       if (event.kind == lf::EventKind::Arrival) {
         undo_arrival(event);
       } else if (event.kind == lf::EventKind::Action) {
-        undo(event, 0, {.time = event.spike >= 0 ? times_[event.spike] : 0});
+        undo(event, nullptr, {.time = event.spike >= 0 ? times_[event.spike] : 0});
       } else if (event.kind == lf::EventKind::Start) {
         undo_start(event);
       } else {
@@ -50,31 +50,33 @@ class Rewind {
   }
 
  private:
-  lf::EventGradient undo(const lf::Event& event, double weight, lf::EventGradient gradient) {
-    if (!setup_.kernel->undo(population_, event, weight, gradient)) {
+  /// Returns the gradient of the event's time.
+  double undo(const lf::Event& event, const double* weights, lf::EventGradient gradient) {
+    if (!setup_.kernel->undo(population_, event, weights, gradient)) {
       throw std::runtime_error(text(
           "the gradient of neuron {} is not finite after time {} in row {} of the batch. Check "
           "that its dynamics are differentiable there.",
           event.neuron, event.time, trial_.row));
     }
-    return gradient;
+    return gradient.time;
   }
 
   void undo_arrival(const lf::Event& event) {
     // A spike's synapses are met from last to first, between those of many other spikes.
     const int ahead = std::max(event.index - 3, 0);
-    __builtin_prefetch(&setup_.network.synapses[ahead]);
-    __builtin_prefetch(&sums_.synapses[ahead]);
-    const lf::EventGradient found = undo(event, setup_.network.synapses[event.index].weight, {});
-    sums_.synapses[event.index].weight += found.weight;
-    sums_.synapses[event.index].delay += found.time;
-    times_[event.spike] += found.time;
+    __builtin_prefetch(setup_.network.synapse(ahead));
+    __builtin_prefetch(sums_.of_synapse(ahead));
+    double* const sums = sums_.of_synapse(event.index);
+    const double* const weights = setup_.network.synapse(event.index)->weights();
+    const double time_gradient = undo(event, weights, {.weights = sums + 1});
+    sums[0] += time_gradient;
+    times_[event.spike] += time_gradient;
   }
 
   void undo_start(const lf::Event& event) {
-    undo(event, 0, {.state = state_.data()});
+    undo(event, nullptr, {.state = state_.data()});
     for (int i = 0; i < setup_.states; ++i) {
-      sums_.initial[event.neuron * setup_.initial_stride + i] += state_[i];
+      own_.initial[event.neuron * setup_.initial.neuron_stride + i] += state_[i];
     }
   }
 
@@ -83,7 +85,7 @@ class Rewind {
     for (int i = 0; i < setup_.states; ++i) {
       state_[i] = own_.samples != nullptr ? own_.samples[place * setup_.states + i] : 0;
     }
-    sums_.sample_times[event.index] += undo(event, 0, {.state = state_.data()}).time;
+    sums_.sample_times[event.index] += undo(event, nullptr, {.state = state_.data()});
   }
 
   const Setup& setup_;

@@ -47,9 +47,9 @@ struct Risen {
 };
 
 struct EventGradient {
-  double time;    // in: from the spike that the event sent; out: in all
-  double weight;  // out, of an arrival
-  double* state;  // in, of a sample; out, of the start
+  double time;      // in: from the spike that the event sent; out: in all
+  double* weights;  // added to, by an arrival
+  double* state;    // in, of a sample; out, of the start
 };
 
 /// In the place of a time to wake: the last one still stands.
@@ -63,13 +63,13 @@ struct NeuronKernel {
   Index adjoint_bytes;
   Index system_bytes;
   double (*start)(const Population&, Event&, const double* initial);
-  double (*arrive)(const Population&, Event&, double weight);
+  double (*arrive)(const Population&, Event&, const double* weights);
   double (*sample)(const Population&, Event&);
   /// The caller must then `act` on each condition that has risen.
   double (*wake)(const Population&, int neuron, double time, Risen&);
   double (*act)(const Population&, Event&, bool is_last);
   /// Takes the neuron's adjoint back to just before the event. False if the solver fails.
-  bool (*undo)(const Population&, const Event&, double weight, EventGradient&);
+  bool (*undo)(const Population&, const Event&, const double* weights, EventGradient&);
 };
 
 constexpr const char* kNeuronSymbol = "loopfuse_neuron";

@@ -17,7 +17,7 @@ constexpr double kRounding = 0x1p-51;
 struct Point {
   const double* x;
   const double* p;
-  double w = 0;
+  const double* w = nullptr;
 };
 
 /// Where their derivatives add the gradients of those arguments.

@@ -121,14 +121,14 @@ class Neuron {
     return settle(view, nullptr);
   }
 
-  static double arrive(const Population& all, Event& event, double weight) {
+  static double arrive(const Population& all, Event& event, const double* weights) {
     const View view(all, event.neuron);
     view.advance(event.time);
     double before[kRecorded];
     copy<kRecorded>(before, view.cell.x);
     copy<kRecorded>(event.state(), before);
     event.is_forced = view.cell.is_forced;
-    apply_arrival({before, view.p, weight}, view.cell.x);
+    apply_arrival({before, view.p, weights}, view.cell.x);
     if (Model::kSystemReadsState && changes_system(before, view.cell.x)) {
       Flow::prepare(view.system, {view.cell.x, view.p});
     }
@@ -195,11 +195,11 @@ class Neuron {
   }
 
   template <EventKind Kind>
-  LF_INLINE bool undo_as(const Population& all, const Event& event, double weight,
+  LF_INLINE bool undo_as(const Population& all, const Event& event, const double* weights,
                          EventGradient& gradient) {
     Adjoint& adjoint = static_cast<Adjoint*>(all.cells)[event.neuron];
     const Index offset = event.neuron * all.parameter_stride;
-    const Point before{event.state(), all.parameters + offset, weight};
+    const Point before{event.state(), all.parameters + offset, weights};
     double* const parameters = all.parameter_gradients + offset;
 
     double after[kRecorded];
@@ -218,7 +218,7 @@ class Neuron {
 
     double early[N] = {};
     if constexpr (Kind == EventKind::Arrival) {
-      Model::arrival_vjp(before, late, {early, parameters, &gradient.weight});
+      Model::arrival_vjp(before, late, {early, parameters, gradient.weights});
     } else if constexpr (Kind == EventKind::Action) {
       Model::action_vjp(event.index, before, late, {early, parameters});
     } else if constexpr (Kind == EventKind::Sample) {
@@ -243,17 +243,17 @@ class Neuron {
     return true;
   }
 
-  static bool undo(const Population& all, const Event& event, double weight,
+  static bool undo(const Population& all, const Event& event, const double* weights,
                    EventGradient& gradient) {
     switch (event.kind) {
       case EventKind::Arrival:
-        return undo_as<EventKind::Arrival>(all, event, weight, gradient);
+        return undo_as<EventKind::Arrival>(all, event, weights, gradient);
       case EventKind::Action:
-        return undo_as<EventKind::Action>(all, event, weight, gradient);
+        return undo_as<EventKind::Action>(all, event, weights, gradient);
       case EventKind::Sample:
-        return undo_as<EventKind::Sample>(all, event, weight, gradient);
+        return undo_as<EventKind::Sample>(all, event, weights, gradient);
       default:
-        return undo_as<EventKind::Start>(all, event, weight, gradient);
+        return undo_as<EventKind::Start>(all, event, weights, gradient);
     }
   }
 

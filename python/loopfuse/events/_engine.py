@@ -29,10 +29,10 @@ class Arrays(NamedTuple):
     """The rest, or its gradients: contiguous and in float64."""
 
     times: Tensor
-    weights: Tensor
+    weights: Tensor  # (synapses, numbers)
     delays: Tensor | None
-    parameters: Tensor | None  # (1 or neurons, parameters)
-    initial: Tensor  # (1 or neurons, states)
+    parameters: Tensor | None  # (1 or batch, 1 or neurons, parameters)
+    initial: Tensor  # (1 or batch, 1 or neurons, states)
     sample_times: Tensor
 
 

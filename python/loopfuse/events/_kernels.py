@@ -33,7 +33,7 @@ class Signature(NamedTuple):
 
     states: int
     conditions: int
-    neurons: int
+    is_complex: list[bool]
     is_refractory: bool
     held: list[int] | None
 
@@ -64,7 +64,8 @@ def _changing_floats(recording: Recording, outputs: list[int]) -> list[tuple[Cal
 def _make_input(recording: Recording, call: Call, name: str) -> tuple[Input, Tensor]:
     """Puts a new input in the place of a float, rounded as the call would round it."""
     dtypes = [recording.tensors[index].dtype for index in (*call.operands(), *call.results)]
-    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+    is_double = torch.float64 in dtypes or torch.complex128 in dtypes
+    dtype = torch.float64 if is_double else torch.float32
     value = torch.tensor(call.arguments[name], dtype=dtype, device="cpu")
     index = len(recording.tensors)
     recording.tensors.append(TensorInfo(dtype, (), index))
@@ -79,7 +80,9 @@ def find_kernel(
     numbers: dict[str, Tensor] = {}
     for call, name in _changing_floats(recording, outputs):
         port, value = _make_input(recording, call, name)
-        inputs.insert(signature.states + 1 + len(numbers), port)
+        position = signature.states + 1 + len(numbers)
+        inputs.insert(position, port)
+        signature.is_complex.insert(position, False)
         numbers[f"number {len(numbers)}, on line {call.line.number},"] = value
     description = recording.for_core(inputs, outputs)
     key = repr((description, signature))

@@ -6,17 +6,17 @@ from typing import Any
 from torch import Tensor, nn
 
 Value = Tensor | float
-Changes = Mapping[str, Value]
+Changes = Mapping[str, Value | complex]
 
 
 class Neuron(nn.Module):
     """A neuron model, written in elementwise PyTorch. `x.v` is the state named "v".
 
-    Every tensor that the methods read is a scalar or holds one value per neuron, and receives a
-    gradient if it asks for one.
+    Every tensor that the methods read is a scalar, (neurons,), (batch, neurons) or (batch, 1), and
+    receives a gradient if it asks for one.
     """
 
-    #: The name and initial value of each state.
+    #: The name and initial value of each state. A state is complex if its initial value is.
     state: Changes = {}  # noqa: RUF012 (each instance gets a copy)
     #: The states that stand still during a refractory period. By default, the first that
     #: `threshold` reads.
@@ -40,7 +40,10 @@ class Neuron(nn.Module):
         raise NotImplementedError(f"{type(self).__name__} must define reset(self, x)")
 
     def on_spike(self, x: Any, w: Tensor) -> Changes:
-        """The states that change when a spike arrives through a synapse of weight `w`."""
+        """The states that change when a spike arrives through a synapse of weight `w`.
+
+        If each synapse carries several numbers, they are `w[..., 0]`, `w[..., 1]` and so on.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define on_spike(self, x, w)")
 
     def switches(self, x: Any) -> Sequence[tuple[Value, Changes]]:

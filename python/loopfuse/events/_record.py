@@ -15,6 +15,7 @@ from loopfuse._errors import CaptureError, Line, Refusal
 from loopfuse._plan.recording import Input, Role
 from loopfuse.events._kernels import Signature, find_kernel
 from loopfuse.events._neuron import Neuron
+from loopfuse.events._tables import Population
 
 aten = torch.ops.aten
 
@@ -79,19 +80,24 @@ class _NeuronRecorder(Recorder):
 class _Methods:
     """Calls a neuron's methods on stand-ins, and lists the results as src/events/model.h says."""
 
-    def __init__(self, neuron: Neuron, recorder: _NeuronRecorder, neurons: int) -> None:
-        self.neuron, self.recorder = neuron, recorder
-        shape = len(neuron.state) + 1, neurons
-        blanks = torch.full(shape, torch.nan, dtype=torch.float64, device="cpu")
-        *states, self.weight = map(recorder.add_input, blanks)
-        self.states = dict(zip(neuron.state, states, strict=True))
+    def __init__(
+        self,
+        neuron: Neuron,
+        recorder: _NeuronRecorder,
+        population: Population,
+        initial: dict[str, Tensor],
+        weights: Tensor,
+    ) -> None:
+        self.neuron, self.recorder, self.population = neuron, recorder, population
+        self.states = {name: self._stand_in(value.is_complex()) for name, value in initial.items()}
+        self.weight = self._stand_in(weights.is_complex(), *weights.shape[1:])
         for name, tensor in {"w": self.weight, **self.states}.items():
             recorder.name(tensor, name)
 
     def outputs(self) -> tuple[list[int], int]:
         """The tensors of the recording, and how many of them are conditions."""
         rates = self._changes("dynamics", self._call("dynamics"), dict.fromkeys(self.states, 0.0))
-        arrival = self._changes("on_spike", self._call("on_spike", self.weight), self.states)
+        arrival = self._changes("on_spike", self._on_spike(), self.states)
         firing = [self._condition("threshold", self._call("threshold"))]
         firing += self._changes("reset", self._call("reset"), self.states)
         outputs, switches = rates + arrival + firing, list(self._call("switches"))
@@ -101,6 +107,23 @@ class _Methods:
             outputs.append(self._condition("switches", switch[0]))
             outputs += self._changes("switches", switch[1], self.states)
         return outputs, 1 + len(switches)
+
+    def _on_spike(self) -> Any:
+        try:
+            return self._call("on_spike", self.weight)
+        except (RuntimeError, ValueError) as error:
+            is_about_shapes = "must match the size" in str(error) or "to unpack" in str(error)
+            if self.weight.dim() == 1 or not is_about_shapes:
+                raise
+            raise Refusal(
+                f"on_spike fails for a `w` of shape {tuple(self.weight.shape)} ({error})",
+                "a synapse's numbers are `w[..., 0]`, `w[..., 1]` and so on",
+            ) from error
+
+    def _stand_in(self, is_complex: bool, *numbers: int) -> Tensor:
+        dtype = torch.complex128 if is_complex else torch.float64
+        shape = self.population.neurons, *numbers
+        return self.recorder.add_input(torch.full(shape, torch.nan, dtype=dtype, device="cpu"))
 
     def _name(self, method: str) -> str:
         return f"{type(self.neuron).__name__}.{method}"
@@ -117,17 +140,36 @@ class _Methods:
             raise Refusal(f"{method} edits a state or parameter in place", "return the new value")
         return result
 
-    def _index(self, method: str, value: Any) -> int:
-        if isinstance(value, int | float):
+    def _index(self, method: str, value: Any, state: str | None = None) -> int:
+        """Of a condition, or of a state's rate or new value."""
+        if isinstance(value, int | float | complex):
+            dtype = torch.complex128 if isinstance(value, complex) else torch.float64
             with FunctionFilter(), self.recorder:
-                value = torch.full((), value, dtype=torch.float64, device="cpu")
+                value = torch.full((), value, dtype=dtype, device="cpu")
         if not isinstance(value, Tensor):
             raise TypeError(
                 f"{self._name(method)} must give tensors or numbers, not {type(value).__name__}"
             )
+        self.recorder.index(value)  # so that a parameter of the wrong shape can be named
+        if not self.population.fits(value):
+            raise Refusal(
+                f"{method} gives a value of shape {tuple(value.shape)}, not one element per neuron",
+                "index a synapse's numbers as `w[..., 0]`, and keep the neurons on the last axis",
+            )
+        is_complex = state is not None and self.states[state].is_complex()
+        if value.is_complex() and not is_complex:
+            raise TypeError(
+                f"{self._name(method)} gives a complex value for the real state {state!r}. Take "
+                "its `.real` or `.imag`, or give the state a complex initial value, such as 0j"
+            )
+        if is_complex and not value.is_complex():
+            with FunctionFilter(), self.recorder:
+                value = value.to(torch.complex128)
         return self.recorder.index(value)
 
     def _condition(self, method: str, value: Any) -> int:
+        if isinstance(value, complex) or (isinstance(value, Tensor) and value.is_complex()):
+            raise TypeError(f"{self._name(method)} must give a real condition, not a complex one")
         if isinstance(value, Tensor) and not value.is_floating_point():
             raise TypeError(
                 f"{self._name(method)} must give a condition that rises through zero, such as "
@@ -142,7 +184,7 @@ class _Methods:
             raise ValueError(
                 f"{self._name(method)} sets {unknown[0]!r}, but the states are {list(defaults)}"
             )
-        return [self._index(method, changes.get(name, old)) for name, old in defaults.items()]
+        return [self._index(method, changes.get(name, old), name) for name, old in defaults.items()]
 
 
 def _held_states(neuron: Neuron) -> list[int] | None:
@@ -155,41 +197,36 @@ def _held_states(neuron: Neuron) -> list[int] | None:
     return [names.index(name) for name in held]
 
 
-def check_per_neuron(name: str, value: Tensor, neurons: int) -> None:
-    if value.shape not in ((), (1,), (neurons,)):
-        raise ValueError(
-            f"{name} must be a scalar or hold one value for each of the {neurons} neurons, "
-            f"but its shape is {tuple(value.shape)}"
-        )
-
-
-def _parameters(neuron: Neuron, recorder: Recorder, neurons: int) -> dict[str, Tensor]:
+def _parameters(neuron: Neuron, recorder: Recorder, population: Population) -> dict[str, Tensor]:
     named = [*vars(neuron).items(), *neuron.named_parameters(), *neuron.named_buffers()]
     names = {id(value): name for name, value in named}
     parameters = {}
     for position, tensor in enumerate(recorder.constants.values()):
         recorder.name(tensor, names.get(id(tensor), ""))
         name = f"{type(neuron).__name__}.{names.get(id(tensor), f'<tensor {position}>')}"
-        check_per_neuron(name, tensor, neurons)
+        population.check(name, tensor)
         parameters[name] = tensor
     return parameters
 
 
 def record(
-    neuron: Neuron, neurons: int, refractory: Tensor | None
+    neuron: Neuron,
+    population: Population,
+    initial: dict[str, Tensor],
+    weights: Tensor,
+    refractory: Tensor | None,
 ) -> tuple[_core.CompiledNeuron, dict[str, Tensor]]:
     """The neuron's kernel, and the parameters that it reads, by name and in its order.
 
-    The methods run on every call, so the kernel follows any change to the neuron.
+    The methods run on every call, so the kernel follows any change to the neuron. Of the `initial`
+    states and the list of `weights`, only the types and the numbers per synapse matter.
     """
-    if not isinstance(neuron.state, Mapping) or not neuron.state:
-        raise ValueError(f"{type(neuron).__name__}.state must map names to initial values")
     with torch.inference_mode(False), torch.enable_grad():
         recorder = _NeuronRecorder()
         try:
-            methods = _Methods(neuron, recorder, neurons)
+            methods = _Methods(neuron, recorder, population, initial, weights)
             outputs, conditions = methods.outputs()
-            parameters = _parameters(neuron, recorder, neurons)
+            parameters = _parameters(neuron, recorder, population)
             varying = list(map(recorder.index, (*methods.states.values(), methods.weight)))
             recorder.refuse_detached(varying)
             inputs = [Input(index, Role.SEQUENCE) for index in varying]
@@ -197,18 +234,20 @@ def record(
             if refractory is not None:
                 inputs.append(Input(recorder.index(recorder.add_input(refractory)), Role.INVARIANT))
                 parameters["refractory"] = refractory
+            is_complex = [recorder.sample(port.tensor).is_complex() for port in inputs]
             signature = Signature(
-                len(neuron.state), conditions, neurons, refractory is not None, _held_states(neuron)
+                len(initial), conditions, is_complex, refractory is not None, _held_states(neuron)
             )
             kernel, numbers = find_kernel(recorder.recording, inputs, outputs, signature)
             return kernel, numbers | parameters
         except RuntimeError as error:
-            _parameters(neuron, recorder, neurons)  # one of the wrong shape explains itself better
+            _parameters(neuron, recorder, population)  # a wrong shape explains itself better
             if "is ambiguous" not in str(error):
                 raise
             reason = "`if` cannot branch on a tensor here; use torch.where"
             raise _failure(neuron, Line(recorder.file, recorder.line.number), reason) from error
         except Refusal as refusal:
+            _parameters(neuron, recorder, population)
             raise _failure(neuron, recorder.line, f"{refusal.reason}; {refusal.advice}") from None
         except _core.Unsupported as unsupported:
             reason, call = unsupported.args

@@ -1,8 +1,9 @@
 """`loopfuse.events.simulate`, which checks its arguments, and its result."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Complex
 from typing import Any
 
 import torch
@@ -10,10 +11,10 @@ from torch import Tensor
 
 from loopfuse.events import _engine
 from loopfuse.events._neuron import Neuron, Value
-from loopfuse.events._record import check_per_neuron, record
+from loopfuse.events._record import record
 from loopfuse.events._synapses import list_synapses
+from loopfuse.events._tables import Population, read_table, real_parts, table
 
-# The default budget keeps a runaway's tape to a few gigabytes.
 # The default budget, which is meant to end a runaway network within seconds.
 _MOST_SPIKES = 1_000_000
 _MOST_ARRIVALS = 50_000_000
@@ -43,12 +44,17 @@ def _is_array(value: Any) -> bool:
     return hasattr(value, "__array_interface__")
 
 
-def _tensor(name: str, value: Any, takes_numbers: bool = False) -> Tensor:
-    if takes_numbers and (isinstance(value, Real | list | tuple) or _is_array(value)):
-        return torch.tensor(value, dtype=torch.float64, device="cpu")
-    if not isinstance(value, Tensor) or value.is_complex():
-        kind = value.dtype if isinstance(value, Tensor) else type(value).__name__
-        raise TypeError(f"{name} must be a real tensor, not {kind}")
+def _tensor(
+    name: str, value: Any, takes_numbers: bool = False, takes_complex: bool = False
+) -> Tensor:
+    if takes_numbers and (isinstance(value, Complex | list | tuple) or _is_array(value)):
+        is_complex = torch.tensor(value, device="cpu").is_complex()
+        dtype = torch.complex128 if is_complex else torch.float64
+        value = torch.tensor(value, dtype=dtype, device="cpu")
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.is_complex() and not takes_complex:
+        raise TypeError(f"{name} must be real, not {value.dtype}")
     if value.device.type != "cpu":
         raise ValueError(f"the event engine runs on the CPU, but {name} is on {value.device}")
     return value
@@ -72,6 +78,22 @@ def _input_spikes(inputs: Any) -> tuple[Tensor, Tensor]:
     return times, sources.to(torch.int64).contiguous()
 
 
+def _weight(weight: Any) -> Tensor:
+    if isinstance(weight, tuple | list) and all(isinstance(each, Tensor) for each in weight):
+        raise TypeError(
+            "weight must be one tensor; to give each synapse several numbers, "
+            "join them with torch.stack(..., dim=-1)"
+        )
+    matrix = _tensor("weight", weight, takes_complex=True)
+    shape = matrix.shape
+    if len(shape) not in (2, 3) or 0 in shape or shape[1] > shape[0]:
+        raise ValueError(
+            "weight must have the shape (inputs + neurons, neurons), or "
+            f"(inputs + neurons, neurons, numbers), not {tuple(shape)}"
+        )
+    return matrix
+
+
 def _sample_times(sample_at: Any, t_end: float) -> Tensor:
     times = _tensor("sample_at", [] if sample_at is None else sample_at, takes_numbers=True)
     if times.dim() != 1:
@@ -85,35 +107,37 @@ def _sample_times(sample_at: Any, t_end: float) -> Tensor:
     return times - (times.detach() - t_end).clamp(min=0) + 0.0
 
 
-def _refractory_period(refractory: Value | None, neurons: int) -> Tensor | None:
+def _refractory_period(refractory: Value | None, population: Population) -> Tensor | None:
     if refractory is None:
         return None
     period = _tensor("refractory", refractory, takes_numbers=True)
-    check_per_neuron("refractory", period, neurons)
+    population.check("refractory", period)
     if not ((period >= 0) & period.isfinite()).all():
         raise ValueError("refractory must be finite and not negative")
     return period
 
 
-def _table(columns: dict[str, Tensor]) -> Tensor:
-    """A column per value, with a row per neuron, or one row if all are scalars."""
-    if not columns:
-        return torch.zeros(1, 0, dtype=torch.float64, device="cpu")
-    values = torch.broadcast_tensors(*(column.to(torch.float64) for column in columns.values()))
-    table = torch.stack(values, dim=-1).reshape(-1, len(columns))
-    if table.isnan().any():
-        name = next(name for name, column in columns.items() if column.isnan().any())
-        raise ValueError(f"{name} holds NaN")
-    return table
-
-
-def _initial_states(neuron: Neuron, neurons: int, states: int) -> Tensor:
-    columns = {}
+def _initial_states(neuron: Neuron, population: Population) -> dict[str, Tensor]:
+    if not isinstance(neuron.state, Mapping) or not neuron.state:
+        raise ValueError(f"{type(neuron).__name__}.state must map names to initial values")
+    initial = {}
     for state, value in neuron.state.items():
         name = f"the initial value of {state!r}"
-        columns[name] = _tensor(name, value, takes_numbers=True)
-        check_per_neuron(name, columns[name], neurons)
-    return torch.nn.functional.pad(_table(columns), (0, states - len(columns)))
+        initial[state] = _tensor(name, value, takes_numbers=True, takes_complex=True)
+        population.check(name, initial[state])
+    return initial
+
+
+def _initial_table(initial: dict[str, Tensor], states: int) -> Tensor:
+    """The kernel's own states, which come last, start at zero."""
+    own = table({f"the initial value of {state!r}": value for state, value in initial.items()})
+    return torch.nn.functional.pad(own, (0, states - own.shape[-1]))
+
+
+def _weight_table(weights: Tensor) -> Tensor:
+    """A row for each synapse, with its real parts before any imaginary ones."""
+    rows = weights if weights.dim() == 2 else weights[:, None]
+    return torch.cat(real_parts(rows), dim=1) if rows.is_complex() else rows
 
 
 def simulate(
@@ -133,11 +157,13 @@ def simulate(
     """Run a batch of spiking networks from time 0 to `t_end`, event by event.
 
     Args:
-        neuron: The model that every neuron follows.
+        neuron: The model that every neuron follows. Its parameters and initial states may differ
+            by neuron and by trial.
         inputs: The times and sources of the input spikes, each (batch, n), in any order. An
             infinite time is padding.
         weight: (inputs + neurons, neurons), inputs first; dense or sparse. A zero is a synapse.
-        delay: Like `weight`, or one delay for all synapses, or None.
+            It may be complex, and a third axis gives each synapse several numbers.
+        delay: (inputs + neurons, neurons), or one delay for all synapses, or None.
         t_end: When to stop. Events at that very time still happen.
         mask: False where a dense `weight` has no synapse.
         sample_at: Times at which to read every state, after any events at those times.
@@ -160,14 +186,10 @@ def simulate(
     if torch._C._are_functorch_transforms_active():
         raise RuntimeError("loopfuse.events does not support torch.func transforms")
     times, sources = _input_spikes(inputs)
-    weight = _tensor("weight", weight)
-    if weight.dim() != 2 or not 0 < weight.shape[1] <= weight.shape[0]:
-        raise ValueError(
-            f"weight must have the shape (inputs + neurons, neurons), not {tuple(weight.shape)}"
-        )
+    weight = _weight(weight)
     if isinstance(t_end, Tensor) and t_end.requires_grad:
         raise ValueError("t_end has no gradient; use sample_at, which has")
-    t_end, (senders, neurons) = float(t_end), weight.shape
+    t_end, (senders, neurons) = float(t_end), weight.shape[:2]
     if not 0 <= t_end < math.inf:
         raise ValueError(f"t_end must be finite and not negative, not {t_end}")
     if not (1e-14 <= rtol < 1 and 0 < atol < math.inf):
@@ -182,26 +204,26 @@ def simulate(
     if max_spikes is None:
         max_spikes = min(_MOST_SPIKES, _MOST_ARRIVALS * senders // max(len(weights), 1))
 
-    kernel, parameters = record(neuron, neurons, _refractory_period(refractory, neurons))
+    population = Population(len(times), neurons)
+    initial = _initial_states(neuron, population)
+    period = _refractory_period(refractory, population)
+    kernel, parameters = record(neuron, population, initial, weights, period)
     job = _engine.Job(
         kernel, senders - neurons, neurons, sources, positions, t_end, rtol, atol, int(max_spikes)
     )
     arrays = _engine.Arrays(
         times=_doubles(times),
-        weights=_doubles(weights),
+        weights=_doubles(_weight_table(weights)),
         delays=None if delays is None else _doubles(delays),
-        parameters=_doubles(_table(parameters)),
-        initial=_doubles(_initial_states(neuron, neurons, kernel.states)),
+        parameters=_doubles(table(parameters)),
+        initial=_doubles(_initial_table(initial, kernel.states)),
         sample_times=_sample_times(sample_at, t_end),
     )
     spike_times, spike_neurons, samples, simulation = _engine.run(job, arrays)
 
-    dtype = torch.promote_types(torch.promote_types(times.dtype, weight.dtype), torch.float32)
-    named = (
-        {}
-        if sample_at is None
-        else dict(zip(neuron.state, samples.to(dtype).unbind(-1), strict=False))
-    )
+    is_double = times.dtype == torch.float64 or weight.dtype in (torch.float64, torch.complex128)
+    dtype = torch.float64 if is_double else torch.float32
+    named = {} if sample_at is None else read_table(samples.to(dtype), like=initial)
     return Run(
         spike_times.to(dtype),
         spike_neurons,
