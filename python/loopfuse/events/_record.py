@@ -13,6 +13,7 @@ from loopfuse._capture.tracing.function_filter import FunctionFilter
 from loopfuse._capture.tracing.recorder import Recorder
 from loopfuse._errors import CaptureError, Line, Refusal
 from loopfuse._plan.recording import Input, Role
+from loopfuse.events._detached import find_cut
 from loopfuse.events._kernels import Signature, find_kernel
 from loopfuse.events._neuron import Neuron
 from loopfuse.events._tables import Population
@@ -29,7 +30,6 @@ class _NeuronRecorder(Recorder):
         super().__init__(Line("", 0))
         self.captures_unknown = True
         self.file = ""  # of the method that is running
-        self._detached: list[tuple[Tensor, int, Line]] = []
 
     def record(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         frame: Any = sys._getframe(1)
@@ -37,17 +37,17 @@ class _NeuronRecorder(Recorder):
             frame = frame.f_back
         if frame is not None:
             self.line = Line(self.file, frame.f_lineno)
-        if not torch.is_grad_enabled():
+        if not torch._C._is_fwd_grad_enabled():  # which `no_grad` leaves on
             raise Refusal(
-                "a custom autograd.Function or no_grad would make the gradients inexact",
+                "a custom autograd.Function or inference_mode would make the gradients inexact",
                 "use plain operations",
             )
         if op is aten._local_scalar_dense.default:
             raise Refusal("a tensor is read as a Python value", "use torch.where")
         if torch.Tag.nondeterministic_seeded in op.tags:
             raise Refusal("a neuron cannot draw random numbers", "give the noise as input spikes")
-        if op is aten.detach.default and not self._is_fresh(args[0]):
-            return self._detach(args[0])
+        if op is aten.detach.default and self._is_parameter(args[0]):
+            return args[0].detach()  # if it is used, it becomes a parameter that does not learn
         if op in _RANGES:
             return op(*args, **kwargs)  # a value per neuron, and so a parameter like any other
         return super().record(op, *args, **kwargs)
@@ -60,21 +60,35 @@ class _NeuronRecorder(Recorder):
         takes_type = call.name.endswith("_like") or call.name.startswith("aten::new_")
         return takes_type or not list(call.operands())
 
-    def _detach(self, tensor: Tensor) -> Tensor:
-        """Autograd detaches too, so the result counts only if it is used, as a new parameter."""
-        result = tensor.detach()
-        self._detached.append((result, self.index(tensor), self.line))
-        return result
+    def _is_parameter(self, tensor: Tensor) -> bool:
+        """Whether it is one, or is computed from parameters alone."""
+        index = self.index(tensor)
+        varying = self.inputs - self.constants.keys()
+        return not self._is_fresh(tensor) and index not in self.recording.dependents(varying)
 
-    def refuse_detached(self, varying: list[int]) -> None:
-        used = {id(tensor) for tensor in self.constants.values()}
-        for result, source, line in self._detached:
-            if id(result) in used and source in self.recording.dependents(varying):
-                self.line = line
-                raise Refusal(
-                    "a state or weight is detached, so the gradients would be inexact",
-                    "remove the `detach`",
-                )
+    def refuse_cuts(self, varying: list[int], outputs: list[int]) -> None:
+        learnt = [index for index, tensor in self.constants.items() if tensor.requires_grad]
+        if cut := find_cut(self.recording, varying + learnt, outputs):
+            self.line = cut.line
+            raise Refusal(
+                "a value is detached or computed under no_grad, so the gradients would be inexact",
+                "detach only comparisons and parameters",
+            )
+
+
+class _NeuronFilter(FunctionFilter):
+    """Shows the recorder a `detach_`, which never reaches the dispatcher."""
+
+    def __init__(self, recorder: _NeuronRecorder) -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in (Tensor.detach_, torch.detach_):
+            self.recorder.alias(args[0], args[0].detach())
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 class _Methods:
@@ -132,7 +146,7 @@ class _Methods:
         function = getattr(self.neuron, method)
         self.recorder.file = function.__code__.co_filename if hasattr(function, "__code__") else ""
         x = SimpleNamespace(**self.states)
-        with FunctionFilter(), self.recorder:
+        with _NeuronFilter(self.recorder), self.recorder:
             result = function(x, *arguments)
         if self.recorder.edited_inputs() or any(
             vars(x)[k] is not v for k, v in self.states.items()
@@ -225,10 +239,10 @@ def record(
         recorder = _NeuronRecorder()
         try:
             methods = _Methods(neuron, recorder, population, initial, weights)
+            varying = list(map(recorder.index, (*methods.states.values(), methods.weight)))
             outputs, conditions = methods.outputs()
             parameters = _parameters(neuron, recorder, population)
-            varying = list(map(recorder.index, (*methods.states.values(), methods.weight)))
-            recorder.refuse_detached(varying)
+            recorder.refuse_cuts(varying, outputs)
             inputs = [Input(index, Role.SEQUENCE) for index in varying]
             inputs += [Input(index, Role.INVARIANT) for index in recorder.constants]
             if refractory is not None:
