@@ -46,11 +46,13 @@ class NeuronEmitter {
     const auto conditions = affine_forms(graph_, model_.conditions, variables);
     const bool is_exact = system && conditions;
 
-    for (const char* header :
-         {"abi.h", "vector.h", "math.h", "event_abi.h", "event_math.h", "dormand_prince.h",
-          is_exact ? "event_exact.h" : "event_solver.h", "event_neuron.h"}) {
-      out_.paste(kernel_header(header));
+    paste({"abi.h", "vector.h", "math.h", "event_abi.h", "event_math.h"});
+    if (is_exact) {
+      paste({"event_exact.h"});
+    } else {
+      paste({"dormand_prince.h", "event_step.h", "event_tick.h", "event_solver.h"});
     }
+    paste({"event_neuron.h"});
     out_.line("");
     out_.line("// The neuron. Line numbers are those of its source.");
     out_.line("namespace {");
@@ -82,6 +84,12 @@ class NeuronEmitter {
   }
 
  private:
+  void paste(std::initializer_list<const char*> headers) {
+    for (const char* header : headers) {
+      out_.paste(kernel_header(header));
+    }
+  }
+
   void emit_flag(std::string_view name, bool value) {
     out_.line("static constexpr bool {} = {};", name, value ? "true" : "false");
   }

@@ -195,9 +195,10 @@ class ExactFlow {
     return later(track.clock, step);
   }
 
-  /// Takes the adjoint in `sink.x` from `end` back to `begin`, when the state was `at.x`.
+  /// Takes the adjoint in `sink.x`, and its `drift`, from `end` back to `begin`, when the state was
+  /// `at.x`.
   LF_INLINE bool pull_back(Point at, double begin, double end, const Population& population,
-                           Sink sink) {
+                           Sink sink, double& drift) {
     const Matrix matrix = matrix_at(at);
     const double elapsed = end - begin;
     const bool wants_matrix = population.wants_parameters || Model::kSystemReadsState;
@@ -217,6 +218,7 @@ class ExactFlow {
       add_series<true>(scaled, term, adjoint);
     }
     scatter(sink.x, adjoint);
+    drift = drift_of<Model>(at, sink.x);
     if (wants_matrix) {
       Model::system_vjp(at, gradient[0], sink);
     }

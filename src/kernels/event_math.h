@@ -41,6 +41,11 @@ LF_INLINE double magnitude(double x) { return __builtin_fabs(x); }
 LF_INLINE double larger(double a, double b) { return a > b ? a : b; }
 LF_INLINE double smaller(double a, double b) { return a < b ? a : b; }
 
+/// A huge number in the place of infinity: it can be subtracted from itself, or multiplied by zero.
+LF_INLINE double tamed(double x) {
+  return magnitude(x) == kNever ? __builtin_copysign(1e200, x) : x;
+}
+
 LF_INLINE double multiply_add(double a, double b, double c) {
 #if defined(__FP_FAST_FMA)
   return __builtin_fma(a, b, c);
@@ -87,6 +92,16 @@ LF_INLINE double total_magnitude(const double* x) {
   return sum;
 }
 
+/// The position of the largest magnitude.
+template <int N>
+LF_INLINE int largest_of(const double* x) {
+  int largest = 0;
+  for (int i = 1; i < N; ++i) {
+    largest = magnitude(x[i]) > magnitude(x[largest]) ? i : largest;
+  }
+  return largest;
+}
+
 template <int N>
 LF_INLINE bool all_finite(const double* x) {
   return total_magnitude<N>(x) < kNever;
@@ -121,13 +136,43 @@ LF_INLINE void condition_normal(Point at, int condition, double* normal) {
   Model::conditions_vjp(at, chosen, {normal, unused});
 }
 
+/// A bit for each condition that is negative. It also gives their `values`.
+template <class Model>
+LF_INLINE unsigned negative_conditions(Point at, double* values) {
+  Model::conditions(at, values);
+  unsigned below = 0;
+  LF_UNROLL
+  for (int c = 0; c < Model::kConditions; ++c) {
+    below |= static_cast<unsigned>(values[c] < 0) << c;
+  }
+  return below;
+}
+
+/// A rate may overflow at the threshold. Gradients depend only on ratios of rates there, so any
+/// huge number can stand for it.
+template <class Model>
+LF_INLINE void finite_rates(Point at, double* rates) {
+  Model::dynamics(at, rates);
+  LF_UNROLL
+  for (int i = 0; i < Model::kStates; ++i) {
+    rates[i] = tamed(rates[i]);
+  }
+}
+
+/// How fast the loss would change if the state moved along its path. That is the same all the way
+/// from one event to the next.
+template <class Model>
+LF_INLINE double drift_of(Point at, const double* adjoint) {
+  double rates[Model::kStates];
+  finite_rates<Model>(at, rates);
+  return dot<Model::kStates>(adjoint, rates);
+}
+
 template <class Model>
 static double slope_of(int condition, Point at) {
   double normal[Model::kStates];
-  double rate[Model::kStates];
   condition_normal<Model>(at, condition, normal);
-  Model::dynamics(at, rate);
-  return dot<Model::kStates>(normal, rate);
+  return drift_of<Model>(at, normal);
 }
 
 }  // namespace lf

@@ -22,7 +22,10 @@ class Neuron {
   struct Adjoint {
     double clock;  // of the event last undone, or zero if no gradient has reached the neuron
     double x[N];
-    double time;  // the gradient that a forced action leaves for the event that caused it
+    double drift;  // see `drift_of`
+    /// What the previous event's time gets from all that follows it: the gradient of any action
+    /// that it forces, less the drift. Both can be huge at a threshold, so they are never apart.
+    double time;
   };
 
   /// One neuron's part of a population.
@@ -47,16 +50,6 @@ class Neuron {
 
   LF_INLINE bool shares_system(const Population& all) {
     return !Model::kSystemReadsState && all.parameter_stride == 0;
-  }
-
-  LF_INLINE unsigned negative_conditions(Point at, double* values) {
-    Model::conditions(at, values);
-    unsigned below = 0;
-    LF_UNROLL
-    for (int c = 0; c < C; ++c) {
-      below |= static_cast<unsigned>(values[c] < 0) << c;
-    }
-    return below;
   }
 
   LF_INLINE void choose_branches(double* x, const double* p) {
@@ -87,7 +80,7 @@ class Neuron {
   LF_INLINE double settle(const View& view, const double* before) {
     Cell& cell = view.cell;
     double values[C];
-    const unsigned below = negative_conditions({cell.x, view.p}, values);
+    const unsigned below = negative_conditions<Model>({cell.x, view.p}, values);
     if (!all_finite<N>(cell.x) || __builtin_isnan(total_magnitude<C>(values))) {
       return kFailed;
     }
@@ -95,7 +88,7 @@ class Neuron {
     if (const unsigned risen = cell.below & ~below; risen != 0) [[unlikely]] {
       // It acts once everything else that arrives at this instant has arrived.
       cell.is_forced |=
-          before == nullptr || (risen & negative_conditions({before, view.p}, values)) != 0;
+          before == nullptr || (risen & negative_conditions<Model>({before, view.p}, values)) != 0;
       cell.below |= below;
     } else {
       cell.is_forced = false;
@@ -147,7 +140,7 @@ class Neuron {
     Cell& cell = view.cell;
     view.advance(time);
     double values[C];
-    const unsigned below = negative_conditions({cell.x, view.p}, values);
+    const unsigned below = negative_conditions<Model>({cell.x, view.p}, values);
     risen = {cell.below & ~below, cell.is_forced};
     cell.below = below;
     cell.is_forced = false;
@@ -176,22 +169,17 @@ class Neuron {
     return settle(view, nullptr);
   }
 
-  /// How fast the loss would change if the state moved along its path.
-  LF_INLINE double drift(Point at, const double* adjoint) {
-    double rate[N];
-    Model::dynamics(at, rate);
-    return dot<N>(adjoint, rate);
-  }
-
-  /// The implicit function theorem: a crossing's time moves by -dg / g'.
-  static void undo_crossing(int condition, Point at, double time_gradient, Sink sink) {
+  /// The implicit function theorem: a crossing's time moves by -dg / g'. False if a state has
+  /// settled on the border of a branch, rather than crossed it.
+  static bool undo_crossing(int condition, Point at, double time_gradient, Sink sink) {
     const double slope = slope_of<Model>(condition, at);
     if (slope <= 0) {
-      return;  // a state has settled on the border of a branch, rather than crossed it
+      return false;
     }
     double chosen[C] = {};
     chosen[condition] = -time_gradient / slope;
     Model::conditions_vjp(at, chosen, sink);
+    return true;
   }
 
   template <EventKind Kind>
@@ -211,9 +199,12 @@ class Neuron {
     }
     double late[N];
     copy<N>(late, adjoint.x);
-    if (adjoint.clock > event.time &&
-        !Flow::pull_back({after, before.p}, event.time, adjoint.clock, all, {late, parameters})) {
-      return false;
+    if (adjoint.clock > event.time) {
+      if (!Flow::pull_back({after, before.p}, event.time, adjoint.clock, all, {late, parameters},
+                           adjoint.drift)) {
+        return false;
+      }
+      adjoint.time = -adjoint.drift;
     }
 
     double early[N] = {};
@@ -230,16 +221,22 @@ class Neuron {
       return true;
     }
     // A later event means more of the flow before it, and less of the flow after.
-    gradient.time += drift(before, early) - drift({after, before.p}, late);
-    if (Kind != EventKind::Arrival || !event.is_forced) {
-      gradient.time += adjoint.time;
-      adjoint.time = event.is_forced ? gradient.time : 0;
-    }
-    if (Kind == EventKind::Action && !event.is_forced && gradient.time != 0) {
-      undo_crossing(event.index, before, gradient.time, {early, parameters});
+    double drift = drift_of<Model>(before, early);
+    if (Kind == EventKind::Arrival && event.is_forced) {
+      gradient.time = drift - adjoint.drift;
+      adjoint.time -= gradient.time;
+    } else {
+      const double from_later = gradient.time + adjoint.time;
+      gradient.time = from_later + drift;
+      const bool is_crossing = Kind == EventKind::Action && !event.is_forced && gradient.time != 0;
+      if (is_crossing && undo_crossing(event.index, before, gradient.time, {early, parameters})) {
+        drift = -from_later;
+      }
+      adjoint.time = event.is_forced ? from_later : -drift;
     }
     copy<N>(adjoint.x, early);
-    adjoint.clock = total_magnitude<N>(early) != 0 ? event.time : 0;
+    adjoint.drift = drift;
+    adjoint.clock = total_magnitude<N>(early) != 0 || drift != 0 ? event.time : 0;
     return true;
   }
 

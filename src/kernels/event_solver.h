@@ -1,116 +1,45 @@
 #pragma once
 
-#include "kernels/dormand_prince.h"
-#include "kernels/event_math.h"
+#include "kernels/event_tick.h"
 
 // Advances any dynamics by the Dormand-Prince 5(4) pair. A neuron is always inside a step taken
 // ahead of time, whose dense output gives its state at an arrival and shows its crossings.
 namespace lf {
 
-/// One attempt at a step of N equations.
-template <int N>
-struct Attempt {
-  double rates[DormandPrince::kStages][N];
-  double end[N];
-
-  /// `rate(stage, x, result)` evaluates the right-hand side.
-  template <class Rate>
-  [[gnu::always_inline]] Attempt(const double* x, double length, Rate rate) {
-    LF_UNROLL
-    for (int stage = 0; stage < DormandPrince::kStages; ++stage) {
-      LF_UNROLL
-      for (int i = 0; i < N; ++i) {
-        end[i] = multiply_add(length, blend(DormandPrince::kRows[stage], i), x[i]);
-      }
-      rate(stage, end, rates[stage]);
-    }
-  }
-
-  [[gnu::always_inline]] double blend(const double* weights, int i) const {
-    double sum = 0;
-    LF_UNROLL
-    for (int stage = 0; stage < DormandPrince::kStages; ++stage) {
-      sum = weights[stage] != 0 ? multiply_add(weights[stage], rates[stage][i], sum) : sum;
-    }
-    return sum;
-  }
-};
-
-/// The larger of two errors, where NaN counts as infinite.
-LF_INLINE double worse(double so_far, double error) {
-  return error < kNever ? larger(so_far, error) : kNever;
-}
-
-/// By how much to scale a step whose error was that multiple of the tolerance.
-LF_INLINE double step_factor(double error) {
-  return error < 1e-5 ? 8 : larger(0.1, 0.8 * __builtin_powf(static_cast<float>(error), -0.2F));
-}
-
-/// A condition over one step, as a polynomial in the fraction of the step.
-struct Quartic {
-  double c[5];
-
-  /// From its values at 0, 1/4, 1/2, 3/4 and 1, by forward differences.
-  static Quartic through(const double* values) {
-    const double d1 = values[1] - values[0];
-    const double d2 = values[2] - values[1] - d1;
-    const double d3 = values[3] - values[2] - d1 - 2 * d2;
-    const double d4 = values[4] - values[3] - d1 - 3 * (d2 + d3);
-    return {{values[0], 4 * d1 - 2 * d2 + 4.0 / 3 * d3 - d4, 8 * (d2 - d3) + 22.0 / 3 * d4,
-             32.0 / 3 * d3 - 16 * d4, 32.0 / 3 * d4}};
-  }
-
-  [[nodiscard]] double at(double s) const {
-    return c[0] + s * (c[1] + s * (c[2] + s * (c[3] + s * c[4])));
-  }
-
-  [[nodiscard]] double travel() const {
-    return magnitude(c[1]) + magnitude(c[2]) + magnitude(c[3]) + magnitude(c[4]);
-  }
-
-  /// Where it first changes sign, overshooting by at most `slack`; or 1.
-  [[nodiscard]] double first_crossing(double slack) const {
-    const double side = c[0] < 0 ? 1 : -1;
-    const double bend = 2 * magnitude(c[2]) + 6 * magnitude(c[3]) + 12 * magnitude(c[4]);
-    double s = 0;
-    while (s < 1) {
-      const double gap = slack - side * at(s);
-      if (gap < slack / 2) {
-        return s;
-      }
-      const double slope = c[1] + s * (2 * c[2] + s * (3 * c[3] + s * 4 * c[4]));
-      s = later(s, safe_step(gap, side * slope, bend));
-    }
-    return 1;
-  }
-};
-
 template <class Model>
 class SolverFlow {
   static constexpr int N = Model::kStates;
-  static constexpr int C = Model::kConditions;
   static constexpr int P = Model::kParameters;
-  static constexpr int kMostDoubts = 8;
+  static constexpr double kFewestTicks = 16;   // in a step: a shorter one is too coarsely rounded
+  static constexpr double kEasyTicks = 1e6;    // in a step: far more than chatter at a pole allows
+  static constexpr int kMostStrain = 500'000;  // several times a blow-up's at the least rtol
 
  public:
   /// The state, then the step to try next. With both, backward retraces the very same steps.
   static constexpr int kRecorded = N + 1;
 
-  struct Track {
+  /// The step that starts at `clock`.
+  struct Track : Step<Model> {
     double clock;
     double wake;
-    double x[kRecorded];
-    double length;  // of the step that starts at `clock`
-    double dense[4][N];
+    /// If the step is a divided tick, how many it has. `dense[0]` is then the state at its end.
+    int pieces;
+    /// The steps and pieces since it divided a tick, or zero once a step is easy again. A blow-up
+    /// passes, but a neuron that stays this stiff would never get anywhere.
+    int strain;
   };
 
   struct System {};
 
-  static void begin(Track& track, const Limits& limits) { track.x[N] = 1e-3 * limits.t_end; }
+  static void begin(Track& track, const Limits& limits) { track.proposal() = 1e-3 * limits.t_end; }
   static void prepare(System& /*system*/, Point /*at*/) {}
 
   LF_INLINE void advance(Track& track, const System& /*system*/, double time) {
-    interpolate(track, (time - track.clock) / track.length, track.x);
+    if (track.pieces != 0) [[unlikely]] {
+      copy<N>(track.x, track.dense[0]);
+    } else {
+      track.interpolate((time - track.clock) / track.length, track.x);
+    }
     track.clock = time;
   }
 
@@ -120,139 +49,67 @@ class SolverFlow {
     if (track.clock >= limits.t_end) {
       return kNever;
     }
-    double& proposal = track.x[N];
+    const double tick = next_tick(track.clock) - track.clock;
+    if (track.strain != 0 && ++track.strain > kMostStrain) {
+      return kFailed;
+    }
+    track.pieces = 0;
     for (int doubts = 0;;) {
-      const double end = smaller(later(track.clock, proposal), limits.t_end);
+      const double end = smaller(later(track.clock, larger(track.proposal(), tick)), limits.t_end);
       track.length = end - track.clock;
-      Quartic fits[C];
-      double error = try_step(track, p, limits);
-      if (error <= 1) {
-        error = worse(error, fit_conditions(track, p, limits, fits));
+      const double fraction = track.attempt(p, limits, doubts);
+      if (fraction != kRejected) {
+        track.strain = track.length > kEasyTicks * tick ? 0 : track.strain;
+        return fraction == 1 ? end : approach_crossing(track, fraction, end, p, limits);
       }
-      proposal = track.length * step_factor(error);
-      if (error <= 1) {
-        const double fraction = first_crossing(track, p, fits);
-        if (!(fraction < 1)) {
-          return end;
-        }
-        if (++doubts > kMostDoubts || !crosses_against_flow(track, p, fraction)) {
-          return smaller(end, later(track.clock, fraction * track.length));
-        }
-        proposal = track.length / 4;
-      } else if (track.length <= 4 * kRounding * track.clock + 1e-200) {
-        return kFailed;
+      if (track.length <= kFewestTicks * tick) {
+        return divide_tick(track, p, limits);
       }
     }
   }
 
-  /// Takes the adjoint in `sink.x` from `end` back to `begin`, when the record was `at.x`.
-  static bool pull_back(Point at, double begin, double end, const Population& population,
-                        Sink sink) {
+  /// Takes the adjoint in `sink.x`, and its `drift`, from `end` back to `begin`, when the record
+  /// was `at.x`.
+  static bool pull_back(Point at, double begin, double end, const Population& population, Sink sink,
+                        double& drift) {
     Track first;
     first.clock = begin;
+    first.strain = 0;
     copy<kRecorded>(first.x, at.x);
     first.wake = plan(first, {}, at.p, nullptr, population.limits);
-    return Retrace{at.p, population.limits, sink}.run(first, end);
+    Retrace retrace{at.p, population.limits, sink, drift, end - begin};
+    if (!retrace.run(first, end)) {
+      return false;
+    }
+    drift = retrace.is_racing ? drift : drift_of<Model>(at, sink.x);
+    return true;
   }
 
  private:
-  LF_INLINE void interpolate(const Track& track, double s, double* x) {
-    const auto& d = track.dense;
-    LF_UNROLL
-    for (int i = 0; i < N; ++i) {
-      x[i] = track.x[i] + s * (d[0][i] + (1 - s) * (d[1][i] + s * (d[2][i] + (1 - s) * d[3][i])));
+  /// If rounding its time would spoil the state, stops short of it, to meet it in a divided tick.
+  static double approach_crossing(Track& track, double fraction, double end, const double* p,
+                                  const Limits& limits) {
+    const double crossing = smaller(end, later(track.clock, fraction * track.length));
+    const double tick = next_tick(crossing) - crossing;
+    if (!track.moves_within(tick, limits)) {
+      return crossing;
     }
+    return crossing - tick > track.clock ? crossing - tick : divide_tick(track, p, limits);
   }
 
-  /// Fills in the dense output, and returns the error as a multiple of the tolerance.
-  LF_INLINE double try_step(Track& track, const double* p, const Limits& limits) {
-    const double h = track.length;
-    const Attempt<N> step(track.x, h, [p](int /*stage*/, const double* x, double* rate) {
-      Model::dynamics({x, p}, rate);
-    });
-    double error = 0;
-    LF_UNROLL
-    for (int i = 0; i < N; ++i) {
-      const double size = smaller(magnitude(track.x[i]), magnitude(step.end[i]));
-      const double estimate = magnitude(h * step.blend(DormandPrince::kError, i));
-      error = worse(error, estimate / (limits.atol + limits.rtol * size));
-      const double change = h * step.blend(DormandPrince::kRows[DormandPrince::kStages - 1], i);
-      track.dense[0][i] = change;
-      track.dense[1][i] = h * step.rates[0][i] - change;
-      track.dense[2][i] =
-          change - h * step.rates[DormandPrince::kStages - 1][i] - track.dense[1][i];
-      track.dense[3][i] = h * step.blend(DormandPrince::kDense, i);
-    }
-    return error;
-  }
-
-  LF_INLINE void conditions_at(const Track& track, const double* p, double s, double* values) {
-    double x[N];
-    interpolate(track, s, x);
-    Model::conditions({x, p}, values);
-    for (int c = 0; c < C; ++c) {
-      values[c] = larger(-1e100, smaller(1e100, values[c]));  // a threshold may be infinite
-    }
-  }
-
-  /// An affine condition of the dense output is a quartic. Any other must be close to one, or the
-  /// step is too long: the result is the misfit, as a multiple of the tolerance.
-  LF_INLINE double fit_conditions(const Track& track, const double* p, const Limits& limits,
-                                  Quartic* fits) {
-    double values[C][5];
-    double now[C];
-    LF_UNROLL
-    for (int point = 0; point < 5; ++point) {
-      conditions_at(track, p, point / 4.0, now);
-      for (int c = 0; c < C; ++c) {
-        values[c][point] = now[c];
+  [[gnu::noinline]] static double divide_tick(Track& track, const double* p, const Limits& limits) {
+    const double end = smaller(next_tick(track.clock), limits.t_end);
+    track.length = end - track.clock;
+    track.proposal() = kFewestTicks * track.length;
+    Tick<Model> tick(track.x, track.length, p, limits);
+    do {
+      ++track.pieces;
+      if (++track.strain > kMostStrain || !tick.move_on()) {
+        return kFailed;
       }
-    }
-    double error = 0;
-    for (int c = 0; c < C; ++c) {
-      fits[c] = Quartic::through(values[c]);
-      error = fits[c].travel() < kNever ? error : kNever;
-    }
-    if constexpr (!Model::kAffineConditions) {
-      constexpr double kProbes[] = {0.0901699, 0.618034, 0.9098301};  // in step with no period
-      for (const double s : kProbes) {
-        conditions_at(track, p, s, now);
-        for (int c = 0; c < C; ++c) {
-          const double clearance = larger(0, magnitude(fits[c].c[0]) - fits[c].travel());
-          const double allowed = limits.atol + limits.rtol * (fits[c].travel() + 100 * clearance);
-          error = worse(error, magnitude(now[c] - fits[c].at(s)) / allowed);
-        }
-      }
-    }
-    return error;
-  }
-
-  LF_INLINE double first_crossing(const Track& track, const double* p, const Quartic* fits) {
-    double fraction = 1;
-    for (int c = 0; c < C; ++c) {
-      const double travel = fits[c].travel();
-      if (travel > 0 && travel >= magnitude(fits[c].c[0])) {
-        double normal[N];
-        condition_normal<Model>({track.x, p}, c, normal);
-        const double scale = larger(dot_of_magnitudes<N>(normal, track.x), travel);
-        fraction = smaller(fraction, fits[c].first_crossing(8 * kRounding * scale));
-      }
-    }
-    return fraction;
-  }
-
-  /// A state far below `atol` allows unstable steps, whose dense output swings across borders.
-  static bool crosses_against_flow(const Track& track, const double* p, double fraction) {
-    double x[N];
-    double values[C];
-    interpolate(track, fraction, x);
-    Model::conditions({x, p}, values);
-    for (int c = C - Model::kBorders; c < C; ++c) {
-      if (values[c] >= 0 && slope_of<Model>(c, {x, p}) <= 0) {
-        return true;
-      }
-    }
-    return false;
+    } while (!tick.is_over());
+    copy<N>(track.dense[0], tick.end());
+    return end;
   }
 
   /// Repeats the steps between two events, and solves the adjoint equation back along them.
@@ -260,9 +117,14 @@ class SolverFlow {
     const double* p;
     const Limits& limits;
     Sink sink;
+    double drift;
+    double span;  // the time between the events
     double proposal = kNever;
+    bool is_racing = false;  // at the start of the step last crossed
 
     static constexpr double kVanished = 1e-200;
+    /// A state races if, at its present rate, it would cover this many times its size in the span.
+    static constexpr double kRacingPace = 1e3;
 
     enum class Outcome { Done, TooLong, Failed };
 
@@ -296,7 +158,7 @@ class SolverFlow {
         move_on(steps[last + 1]);
       }
       for (; last >= 0; --last) {
-        if (!(steps[last].wake >= end) || !cross(steps[last], end - steps[last].clock)) {
+        if (!(steps[last].wake >= end) || !cross_track(steps[last], end)) {
           return Outcome::Failed;
         }
         end = steps[last].clock;
@@ -304,8 +166,41 @@ class SolverFlow {
       return Outcome::Done;
     }
 
+    bool cross_track(const Track& track, double end) {
+      if (track.pieces == 0) {
+        return cross(track, end - track.clock);
+      }
+      return cross_pieces({track.x, track.length, p, limits}, track.pieces);
+    }
+
+    /// The next `count` pieces of a tick, from last to first. Halving needs no buffer.
+    bool cross_pieces(const Tick<Model>& tick, int count) {
+      Tick<Model> middle = tick;
+      for (int i = 0; i < (count + 1) / 2; ++i) {
+        middle.move_on();
+      }
+      if (count == 1) {
+        return cross(middle.piece(), middle.covered());
+      }
+      return cross_pieces(middle, count / 2) && cross_pieces(tick, (count + 1) / 2);
+    }
+
+    /// The adjoint of a racing state is tiny, too tiny for the error control, and yet it counts in
+    /// full once the state is slow again. The drift gives it exactly.
+    void restore_drift(const double* x) {
+      double rates[N];
+      finite_rates<Model>({x, p}, rates);
+      const int fastest = largest_of<N>(rates);
+      const double size = tolerance(limits, x[fastest]) / limits.rtol;
+      is_racing = magnitude(rates[fastest]) * span > kRacingPace * size;
+      if (is_racing) {
+        sink.x[fastest] = 0;
+        sink.x[fastest] = (drift - dot<N>(sink.x, rates)) / rates[fastest];
+      }
+    }
+
     /// The adjoint needs its own error control: at rest the state allows any step, but it does not.
-    bool cross(const Track& track, double left) {
+    bool cross(const Step<Model>& forward, double left) {
       // Without the second test, rounding errors would keep the steps short through any silence.
       while (left > 0 && !(total_magnitude<N>(sink.x) < kVanished)) {
         const double h = smaller(proposal, left);
@@ -314,7 +209,7 @@ class SolverFlow {
           double x[N];
           double pushed[N] = {};
           double change[P + 1] = {};
-          interpolate(track, (left - DormandPrince::kNodes[stage] * h) / track.length, x);
+          forward.interpolate((left - DormandPrince::kNodes[stage] * h) / forward.length, x);
           Model::dynamics_vjp({x, p}, adjoint, {pushed, change});
           copy<N>(rate, pushed);
           const double weight = h * DormandPrince::kRows[DormandPrince::kStages - 1][stage];
@@ -337,6 +232,7 @@ class SolverFlow {
           return !all_finite<N>(sink.x);  // a NaN from the loss is passed on, as autograd would
         }
       }
+      restore_drift(forward.x);
       return true;
     }
 

@@ -68,7 +68,7 @@ def alone(neuron, t_end, **options):
     return events.simulate(neuron, nothing, doubles([[0.0]]), None, t_end, mask=mask, **options)
 
 
-def one_synapse(neuron, weight, t_end=100, **options):
-    inputs = doubles([[0.0]]), torch.tensor([[0]])
+def one_synapse(neuron, weight, t_end=100, at=0.0, **options):
+    inputs = torch.as_tensor(at, dtype=torch.float64).reshape(1, 1), torch.tensor([[0]])
     weights = torch.stack([weight, doubles(0.0)])[:, None]
     return events.simulate(neuron, inputs, weights, None, t_end, **options)
