@@ -178,7 +178,8 @@ Scalars concatenated(const Node& node, const Operands& parts) {
   });
 }
 
-Scalars summed(const Node& node, Scalars source) {
+Scalars reduced(const Node& node, Scalars source) {
+  const Op combine = node.op == Op::Sum ? Op::Add : Op::Maximum;
   for (int axis = 0; axis < node.rank(); ++axis) {
     if (node.shape[axis] == source.shape[axis]) {
       continue;
@@ -189,11 +190,11 @@ Scalars summed(const Node& node, Scalars source) {
     std::vector<Axis> axes = source.axes;
     axes[axis] = Axis::Uniform;
     Scalars total = tabulate(node, axes, [&](Ints position) {
-      Value sum = as_number(source.at(position));
+      Value so_far = as_number(source.at(position));
       while (++position[axis] < source.shape[axis]) {
-        sum = sum + as_number(source.at(position));
+        so_far = elementwise(combine, {so_far, as_number(source.at(position))});
       }
-      return sum;
+      return as_type(so_far, node.dtype);
     });
     source.axes = std::move(total.axes);
     source.values = std::move(total.values);
@@ -228,7 +229,8 @@ Scalars scalars_of(Graph& graph, const Node& node, const Operands& operands) {
     case Op::Concat:
       return concatenated(node, operands);
     case Op::Sum:
-      return summed(node, operands[0]);
+    case Op::Max:
+      return reduced(node, operands[0]);
     default:
       if (node.kind() != OpKind::Elementwise) {
         refuse_mixing(node);

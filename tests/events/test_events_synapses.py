@@ -1,10 +1,13 @@
 """Synapses that carry several numbers, and complex weights, parameters and states."""
 
+import cmath
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import loopfuse
-from event_networks import assert_matches_differences, doubles, small_network
+from event_networks import alone, assert_matches_differences, doubles, small_network
 from loopfuse import events
 
 
@@ -112,6 +115,33 @@ def test_the_forms_of_a_weight_agree(form):
     losses = [each.times[each.neurons >= 0].sum() for each in (run, dense)]
     gradients = (torch.autograd.grad(x, (gain, phase, delay), retain_graph=True) for x in losses)
     torch.testing.assert_close(*gradients)
+
+
+def test_an_arrival_may_reduce_its_numbers():
+    class Mixes(events.LIF):
+        def on_spike(self, x, w):
+            return {"i": x.i + (w.softmax(-1) * w.flip(-1)).mean(-1) + w[:, 1:].amax(-1)}
+
+    weight = torch.randn(4, 3, 3, dtype=torch.float64, requires_grad=True)
+    inputs = doubles([[0]]), torch.tensor([[0]])
+    found = events.simulate(Mixes(), inputs, weight, None, 0, sample_at=[0]).samples["i"][0, 0]
+    expected = Mixes().on_spike(SimpleNamespace(i=0), weight[0])["i"]
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(i.sum(), weight) for i in (found, expected)))
+
+
+def test_a_complex_number_that_changes_stops_compiling():
+    def kernels():
+        return loopfuse.stats().compiles + loopfuse.stats().cache_hits
+
+    counts, neuron = [], Ringing()
+    neuron.state["z"] = 0.5 + 0j
+    for pole in (-0.1 + 0.5j, -0.2 + 0.6j, -0.3 + 0.7j):
+        neuron.pole = pole
+        found = alone(neuron, 2, sample_at=[2]).samples["z"].item()
+        assert found == pytest.approx(0.5 * cmath.exp(2 * pole), rel=1e-12)
+        counts.append(kernels())
+    assert counts[2] == counts[1]
 
 
 def test_a_refractory_period_holds_both_parts_of_a_complex_state():

@@ -25,7 +25,7 @@ _MOST_REMEMBERED = 256  # recordings: far more than a program has kinds of neuro
 
 _kernels: dict[str, _core.CompiledNeuron] = {}
 # For each recording without its floats: their first values, or None for those that have changed.
-_floats: dict[str, list[float | None]] = {}
+_floats: dict[str, list[complex | None]] = {}
 
 
 class Signature(NamedTuple):
@@ -50,7 +50,7 @@ def _changing_floats(recording: Recording, outputs: list[int]) -> list[tuple[Cal
         (call, name)
         for call in recording.calls
         for name in _TAKE_TENSORS.get(call.name.removeprefix("aten::").removesuffix("_"), ())
-        if isinstance(call.arguments.get(name), float)
+        if isinstance(call.arguments.get(name), float | complex)
     ]
     code = [(call.name, call.line) for call in recording.calls]
     key = repr((code, outputs, [(call.results, name) for call, name in places]))
@@ -66,6 +66,8 @@ def _make_input(recording: Recording, call: Call, name: str) -> tuple[Input, Ten
     dtypes = [recording.tensors[index].dtype for index in (*call.operands(), *call.results)]
     is_double = torch.float64 in dtypes or torch.complex128 in dtypes
     dtype = torch.float64 if is_double else torch.float32
+    if isinstance(call.arguments[name], complex):
+        dtype = dtype.to_complex()
     value = torch.tensor(call.arguments[name], dtype=dtype, device="cpu")
     index = len(recording.tensors)
     recording.tensors.append(TensorInfo(dtype, (), index))
@@ -82,7 +84,7 @@ def find_kernel(
         port, value = _make_input(recording, call, name)
         position = signature.states + 1 + len(numbers)
         inputs.insert(position, port)
-        signature.is_complex.insert(position, False)
+        signature.is_complex.insert(position, value.is_complex())
         numbers[f"number {len(numbers)}, on line {call.line.number},"] = value
     description = recording.for_core(inputs, outputs)
     key = repr((description, signature))
