@@ -1,4 +1,4 @@
-"""States that blow up in finite time, and so reach their threshold faster than the clock can tell."""
+"""States that blow up in finite time, and reach their threshold faster than the clock can tell."""
 
 import math
 
@@ -34,7 +34,7 @@ def test_adex_with_a_sharp_onset_agrees_with_scipy(sharpness, v_peak, expected, 
     assert gradients.tolist() == pytest.approx(expected[1], rel=tolerance)
 
 
-@pytest.mark.parametrize("sharpness", [0.5, 0.02])
+@pytest.mark.parametrize("sharpness", [0.5, pytest.param(0.02, marks=pytest.mark.large)])
 def test_a_sharp_network_matches_finite_differences(sharpness):
     check_gradients(events.AdEx(sharpness=sharpness, v_peak=40.0), 50, **TIGHT)
 

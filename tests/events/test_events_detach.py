@@ -24,6 +24,10 @@ class Gated(events.LIF):
         return {"i": x.i + w * (2 - self.above(w, self.level))}
 
 
+def detached(a, b):
+    return (a > b).double().detach()
+
+
 def under_no_grad(a, b):
     with torch.no_grad():
         return (a - b > 0).double()
@@ -37,17 +41,22 @@ def spikes_and_gradients(above):
     return spikes, torch.autograd.grad(spikes.sum(), (weight, neuron.level))
 
 
+RARER = [
+    lambda a, b: (a > b).detach().double(),
+    lambda a, b: (a > b).double().detach_(),
+    lambda a, b: (a > b).double().data,
+    lambda a, b: ((a - b).detach() > 0).double(),
+    lambda a, b: torch.where(a > b, torch.ones_like(a), 0).detach(),
+]
+
+
 @pytest.mark.parametrize(
     "above",
     [
-        lambda a, b: (a > b).detach().double(),
-        lambda a, b: (a > b).double().detach(),
-        lambda a, b: (a > b).double().detach_(),
-        lambda a, b: (a > b).double().data,
+        detached,
         lambda a, b: (a.detach() > b).double(),
-        lambda a, b: ((a - b).detach() > 0).double(),
-        lambda a, b: torch.where(a > b, torch.ones_like(a), 0).detach(),
         under_no_grad,
+        *(pytest.param(above, marks=pytest.mark.large) for above in RARER),
     ],
 )
 def test_detaching_a_comparison_changes_nothing(above):
@@ -55,8 +64,9 @@ def test_detaching_a_comparison_changes_nothing(above):
     torch.testing.assert_close(spikes_and_gradients(above), expected)
 
 
+@pytest.mark.large
 def test_the_time_at_which_a_detached_comparison_changes_has_its_gradient():
-    check_gradients(Gated(lambda a, b: (a > b).double().detach()), 8)
+    check_gradients(Gated(detached), 8)
 
 
 def smooth_under_no_grad(a, b):

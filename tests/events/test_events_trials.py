@@ -19,7 +19,10 @@ def loss(run):
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize(("kind", "rows"), [(events.LIF, 3), (events.LIF, 5), (events.QIF, 4)])
+@pytest.mark.parametrize(
+    ("kind", "rows"),
+    [(events.LIF, 3), (events.LIF, 5), pytest.param(events.QIF, 4, marks=pytest.mark.large)],
+)
 def test_a_batch_equals_its_trials_run_one_by_one(kind, rows, threads):
     times, sources, weight, delay = small_network(8, rows=rows)
     ranges = {

@@ -1,4 +1,4 @@
-"""Lays out values that may differ by trial and by neuron as the engine's tables of real numbers."""
+"""Lays out values that may differ by trial and by neuron as tables of real numbers."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
