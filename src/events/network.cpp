@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <sstream>
 
 #include "ir/text.h"
 
@@ -18,10 +19,12 @@ void check_synapse(std::span<const double> weights, double delay, int64_t source
     }
   }
   if (!(delay >= 0)) {
+    std::ostringstream digits;  // `text` would show a delay just below zero as -0.000000
+    digits << delay;
     throw std::invalid_argument(
         text("delays must not be negative or NaN, but delay[{}, {}] is {}. Clamp learned delays at "
              "zero after each step of the optimizer",
-             source, target, delay));
+             source, target, digits.str()));
   }
 }
 

@@ -170,6 +170,7 @@ def test_backward_frees_the_tape_and_has_no_derivative():
     ("changes", "message"),
     [
         ({"delay": torch.tensor([[1.0], [-1.0]])}, r"negative.*delay\[1, 0\]"),
+        ({"delay": -1e-9}, "is -1e-09"),
         ({"delay": math.nan}, r"NaN.*delay\[0, 0\]"),
         ({"delay": torch.ones(1, 2)}, "shape of weight"),
         ({"delay": torch.tensor([[1.0], [0.0]]).to_sparse()}, "one entry for each synapse"),
