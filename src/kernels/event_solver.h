@@ -77,12 +77,7 @@ class SolverFlow {
     first.strain = 0;
     copy<kRecorded>(first.x, at.x);
     first.wake = plan(first, {}, at.p, nullptr, population.limits);
-    Retrace retrace{at.p, population.limits, sink, drift, end - begin};
-    if (!retrace.run(first, end)) {
-      return false;
-    }
-    drift = retrace.is_racing ? drift : drift_of<Model>(at, sink.x);
-    return true;
+    return Retrace{at.p, population.limits, sink, drift, end - begin}.run(first, end);
   }
 
  private:
@@ -117,10 +112,9 @@ class SolverFlow {
     const double* p;
     const Limits& limits;
     Sink sink;
-    double drift;
+    double& drift;
     double span;  // the time between the events
     double proposal = kNever;
-    bool is_racing = false;  // at the start of the step last crossed
 
     static constexpr double kVanished = 1e-200;
     /// A state races if, at its present rate, it would cover this many times its size in the span.
@@ -186,16 +180,19 @@ class SolverFlow {
     }
 
     /// The adjoint of a racing state is tiny, too tiny for the error control, and yet it counts in
-    /// full once the state is slow again. The drift gives it exactly.
-    void restore_drift(const double* x) {
+    /// full once the state is slow again. The drift gives it exactly. Elsewhere the drift follows
+    /// the adjoint, so that the solver's noise at rest is not carried back through a long silence.
+    void reconcile_drift(const double* x) {
       double rates[N];
       finite_rates<Model>({x, p}, rates);
       const int fastest = largest_of<N>(rates);
       const double size = tolerance(limits, x[fastest]) / limits.rtol;
-      is_racing = magnitude(rates[fastest]) * span > kRacingPace * size;
+      const bool is_racing = magnitude(rates[fastest]) * span > kRacingPace * size;
       if (is_racing) {
         sink.x[fastest] = 0;
         sink.x[fastest] = (drift - dot<N>(sink.x, rates)) / rates[fastest];
+      } else {
+        drift = dot<N>(sink.x, rates);
       }
     }
 
@@ -232,7 +229,7 @@ class SolverFlow {
           return !all_finite<N>(sink.x);  // a NaN from the loss is passed on, as autograd would
         }
       }
-      restore_drift(forward.x);
+      reconcile_drift(forward.x);
       return true;
     }
 

@@ -49,6 +49,14 @@ def test_qif_keeps_its_period_with_any_peak(v_peak, v_reset):
     assert_same_with_gradients(run.times[0], expected, [current, v_reset])
 
 
+def test_a_long_silence_forgets_an_early_arrival():
+    """Beside a silence this long any early motion is fast, but it is no blow-up."""
+    weight = doubles(12.0, grad=True)
+    run = one_synapse(events.Izhikevich(current=1.0), weight, 1e5, sample_at=[1e5])
+    run.samples["v"].sum().backward()
+    assert abs(weight.grad) < 1e-100
+
+
 class Custom(events.Neuron):
     def __init__(self, start, dynamics, threshold, reset):
         super().__init__()
