@@ -46,11 +46,13 @@ class NeuronEmitter {
     const auto conditions = affine_forms(graph_, model_.conditions, variables);
     const bool is_exact = system && conditions;
 
-    for (const char* header :
-         {"abi.h", "vector.h", "math.h", "event_abi.h", "event_math.h", "dormand_prince.h",
-          is_exact ? "event_exact.h" : "event_solver.h", "event_neuron.h"}) {
-      out_.paste(kernel_header(header));
+    paste({"abi.h", "vector.h", "math.h", "event_abi.h", "event_math.h"});
+    if (is_exact) {
+      paste({"event_exact.h"});
+    } else {
+      paste({"dormand_prince.h", "event_step.h", "event_tick.h", "event_solver.h"});
     }
+    paste({"event_neuron.h"});
     out_.line("");
     out_.line("// The neuron. Line numbers are those of its source.");
     out_.line("namespace {");
@@ -82,6 +84,12 @@ class NeuronEmitter {
   }
 
  private:
+  void paste(std::initializer_list<const char*> headers) {
+    for (const char* header : headers) {
+      out_.paste(kernel_header(header));
+    }
+  }
+
   void emit_flag(std::string_view name, bool value) {
     out_.line("static constexpr bool {} = {};", name, value ? "true" : "false");
   }
@@ -160,26 +168,26 @@ class NeuronEmitter {
     out_.open("LF_INLINE void {}_vjp(lf::Point at, const double* given, lf::Sink sink)", name);
     emit_body(loop);
     for (int i = 0; i < count_of(differentiated); ++i) {
-      out_.line("{} += {}[0];", input_name(differentiated[i], "sink", "[0]"),
+      out_.line("{} += {}[0];", input_name(differentiated[i], "sink"),
                 variable(loop.graph, loop.outputs[i].node));
     }
     out_.close();
   }
 
-  [[nodiscard]] std::string input_name(int64_t position, std::string_view owner,
-                                       std::string_view after_weight = "") const {
+  [[nodiscard]] std::string input_name(int64_t position, std::string_view owner) const {
     const int inputs = count_of(model_.loop.inputs);
     if (position >= inputs) {
       return text("given[{}]", position - inputs);
     }
     const Id id = model_.loop.inputs[position].node;
-    if (id == model_.weight) {
-      return text("{}.w{}", owner, after_weight);
+    const auto element = [&](std::string_view array, const Ids& ids) {
+      return text("{}.{}[{}]", owner, array, std::ranges::find(ids, id) - ids.begin());
+    };
+    if (std::ranges::count(model_.weights, id) != 0) {
+      return element("w", model_.weights);
     }
     const bool is_state = std::ranges::count(model_.states, id) != 0;
-    const Ids& array = is_state ? model_.states : model_.parameters;
-    return text("{}.{}[{}]", owner, is_state ? "x" : "p",
-                std::ranges::find(array, id) - array.begin());
+    return is_state ? element("x", model_.states) : element("p", model_.parameters);
   }
 
   static std::string variable(const Graph& graph, Id id) {

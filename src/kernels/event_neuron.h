@@ -22,7 +22,10 @@ class Neuron {
   struct Adjoint {
     double clock;  // of the event last undone, or zero if no gradient has reached the neuron
     double x[N];
-    double time;  // the gradient that a forced action leaves for the event that caused it
+    double drift;  // see `drift_of`
+    /// What the previous event's time gets from all that follows it: the gradient of any action
+    /// that it forces, less the drift. Both can be huge at a threshold, so they are never apart.
+    double time;
   };
 
   /// One neuron's part of a population.
@@ -47,16 +50,6 @@ class Neuron {
 
   LF_INLINE bool shares_system(const Population& all) {
     return !Model::kSystemReadsState && all.parameter_stride == 0;
-  }
-
-  LF_INLINE unsigned negative_conditions(Point at, double* values) {
-    Model::conditions(at, values);
-    unsigned below = 0;
-    LF_UNROLL
-    for (int c = 0; c < C; ++c) {
-      below |= static_cast<unsigned>(values[c] < 0) << c;
-    }
-    return below;
   }
 
   LF_INLINE void choose_branches(double* x, const double* p) {
@@ -87,7 +80,7 @@ class Neuron {
   LF_INLINE double settle(const View& view, const double* before) {
     Cell& cell = view.cell;
     double values[C];
-    const unsigned below = negative_conditions({cell.x, view.p}, values);
+    const unsigned below = negative_conditions<Model>({cell.x, view.p}, values);
     if (!all_finite<N>(cell.x) || __builtin_isnan(total_magnitude<C>(values))) {
       return kFailed;
     }
@@ -95,7 +88,7 @@ class Neuron {
     if (const unsigned risen = cell.below & ~below; risen != 0) [[unlikely]] {
       // It acts once everything else that arrives at this instant has arrived.
       cell.is_forced |=
-          before == nullptr || (risen & negative_conditions({before, view.p}, values)) != 0;
+          before == nullptr || (risen & negative_conditions<Model>({before, view.p}, values)) != 0;
       cell.below |= below;
     } else {
       cell.is_forced = false;
@@ -121,14 +114,14 @@ class Neuron {
     return settle(view, nullptr);
   }
 
-  static double arrive(const Population& all, Event& event, double weight) {
+  static double arrive(const Population& all, Event& event, const double* weights) {
     const View view(all, event.neuron);
     view.advance(event.time);
     double before[kRecorded];
     copy<kRecorded>(before, view.cell.x);
     copy<kRecorded>(event.state(), before);
     event.is_forced = view.cell.is_forced;
-    apply_arrival({before, view.p, weight}, view.cell.x);
+    apply_arrival({before, view.p, weights}, view.cell.x);
     if (Model::kSystemReadsState && changes_system(before, view.cell.x)) {
       Flow::prepare(view.system, {view.cell.x, view.p});
     }
@@ -147,7 +140,7 @@ class Neuron {
     Cell& cell = view.cell;
     view.advance(time);
     double values[C];
-    const unsigned below = negative_conditions({cell.x, view.p}, values);
+    const unsigned below = negative_conditions<Model>({cell.x, view.p}, values);
     risen = {cell.below & ~below, cell.is_forced};
     cell.below = below;
     cell.is_forced = false;
@@ -176,30 +169,25 @@ class Neuron {
     return settle(view, nullptr);
   }
 
-  /// How fast the loss would change if the state moved along its path.
-  LF_INLINE double drift(Point at, const double* adjoint) {
-    double rate[N];
-    Model::dynamics(at, rate);
-    return dot<N>(adjoint, rate);
-  }
-
-  /// The implicit function theorem: a crossing's time moves by -dg / g'.
-  static void undo_crossing(int condition, Point at, double time_gradient, Sink sink) {
+  /// The implicit function theorem: a crossing's time moves by -dg / g'. False if a state has
+  /// settled on the border of a branch, rather than crossed it.
+  static bool undo_crossing(int condition, Point at, double time_gradient, Sink sink) {
     const double slope = slope_of<Model>(condition, at);
     if (slope <= 0) {
-      return;  // a state has settled on the border of a branch, rather than crossed it
+      return false;
     }
     double chosen[C] = {};
     chosen[condition] = -time_gradient / slope;
     Model::conditions_vjp(at, chosen, sink);
+    return true;
   }
 
   template <EventKind Kind>
-  LF_INLINE bool undo_as(const Population& all, const Event& event, double weight,
+  LF_INLINE bool undo_as(const Population& all, const Event& event, const double* weights,
                          EventGradient& gradient) {
     Adjoint& adjoint = static_cast<Adjoint*>(all.cells)[event.neuron];
     const Index offset = event.neuron * all.parameter_stride;
-    const Point before{event.state(), all.parameters + offset, weight};
+    const Point before{event.state(), all.parameters + offset, weights};
     double* const parameters = all.parameter_gradients + offset;
 
     double after[kRecorded];
@@ -211,14 +199,17 @@ class Neuron {
     }
     double late[N];
     copy<N>(late, adjoint.x);
-    if (adjoint.clock > event.time &&
-        !Flow::pull_back({after, before.p}, event.time, adjoint.clock, all, {late, parameters})) {
-      return false;
+    if (adjoint.clock > event.time) {
+      if (!Flow::pull_back({after, before.p}, event.time, adjoint.clock, all, {late, parameters},
+                           adjoint.drift)) {
+        return false;
+      }
+      adjoint.time = -adjoint.drift;
     }
 
     double early[N] = {};
     if constexpr (Kind == EventKind::Arrival) {
-      Model::arrival_vjp(before, late, {early, parameters, &gradient.weight});
+      Model::arrival_vjp(before, late, {early, parameters, gradient.weights});
     } else if constexpr (Kind == EventKind::Action) {
       Model::action_vjp(event.index, before, late, {early, parameters});
     } else if constexpr (Kind == EventKind::Sample) {
@@ -230,30 +221,36 @@ class Neuron {
       return true;
     }
     // A later event means more of the flow before it, and less of the flow after.
-    gradient.time += drift(before, early) - drift({after, before.p}, late);
-    if (Kind != EventKind::Arrival || !event.is_forced) {
-      gradient.time += adjoint.time;
-      adjoint.time = event.is_forced ? gradient.time : 0;
-    }
-    if (Kind == EventKind::Action && !event.is_forced && gradient.time != 0) {
-      undo_crossing(event.index, before, gradient.time, {early, parameters});
+    double drift = drift_of<Model>(before, early);
+    if (Kind == EventKind::Arrival && event.is_forced) {
+      gradient.time = drift - adjoint.drift;
+      adjoint.time -= gradient.time;
+    } else {
+      const double from_later = gradient.time + adjoint.time;
+      gradient.time = from_later + drift;
+      const bool is_crossing = Kind == EventKind::Action && !event.is_forced && gradient.time != 0;
+      if (is_crossing && undo_crossing(event.index, before, gradient.time, {early, parameters})) {
+        drift = -from_later;
+      }
+      adjoint.time = event.is_forced ? from_later : -drift;
     }
     copy<N>(adjoint.x, early);
-    adjoint.clock = total_magnitude<N>(early) != 0 ? event.time : 0;
+    adjoint.drift = drift;
+    adjoint.clock = total_magnitude<N>(early) != 0 || drift != 0 ? event.time : 0;
     return true;
   }
 
-  static bool undo(const Population& all, const Event& event, double weight,
+  static bool undo(const Population& all, const Event& event, const double* weights,
                    EventGradient& gradient) {
     switch (event.kind) {
       case EventKind::Arrival:
-        return undo_as<EventKind::Arrival>(all, event, weight, gradient);
+        return undo_as<EventKind::Arrival>(all, event, weights, gradient);
       case EventKind::Action:
-        return undo_as<EventKind::Action>(all, event, weight, gradient);
+        return undo_as<EventKind::Action>(all, event, weights, gradient);
       case EventKind::Sample:
-        return undo_as<EventKind::Sample>(all, event, weight, gradient);
+        return undo_as<EventKind::Sample>(all, event, weights, gradient);
       default:
-        return undo_as<EventKind::Start>(all, event, weight, gradient);
+        return undo_as<EventKind::Start>(all, event, weights, gradient);
     }
   }
 
