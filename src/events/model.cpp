@@ -107,10 +107,11 @@ std::vector<Scalars> add_inputs(Model& model, const Loop& recorded, const Signat
 /// Whether it broadcasts to (trials, neurons), with each axis in its place.
 bool is_per_neuron(const Scalars& output, bool is_complex) {
   const int rank = count_of(output.axes);
+  const bool has_trials = std::ranges::count(output.axes, Axis::Trials) > 0;
   for (int i = is_complex ? 1 : 0; i < rank; ++i) {
     const Axis axis = output.axes[i];
-    const bool is_in_place =
-        (axis == Axis::Neurons && i == rank - 1) || (axis == Axis::Trials && i == rank - 2);
+    const bool is_in_place = (axis == Axis::Neurons && (i == rank - 1 || !has_trials)) ||
+                             (axis == Axis::Trials && i == rank - 2);
     if (axis != Axis::Uniform && !is_in_place) {
       return false;
     }

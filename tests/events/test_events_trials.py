@@ -108,3 +108,17 @@ def test_another_shape_is_named(shape):
 def test_trials_and_neurons_are_told_apart_when_they_are_as_many(current, view):
     with pytest.raises(loopfuse.CaptureError, match=r"its own values|one element per neuron"):
         without_input(Driven(current, view), 2, 2)
+
+
+def test_a_result_may_be_a_column_of_neurons():
+    class Column(events.LIF):
+        def threshold(self, x):
+            return super().threshold(x)[:, None]
+
+    times, sources, weight, delay = small_network(8, rows=2)
+    runs = [
+        events.simulate(kind(), (times, sources), weight, delay, 40)
+        for kind in (Column, events.LIF)
+    ]
+    assert runs[0].times.isfinite().any()
+    assert torch.equal(runs[0].times, runs[1].times)

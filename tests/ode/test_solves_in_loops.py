@@ -59,6 +59,16 @@ def test_fixed_steps_fuse_with_the_loop(solver, method, step, span, sign):
     assert [(loop.function, loop.steps) for loop in report.loops] == [("OdeRnn.forward", 40)]
 
 
+@pytest.mark.large
+def test_a_bound_on_the_steps_grows_until_it_holds():
+    arguments = {"method": "euler", "options": {"step_size": 0.06}}
+    compiled = loopfuse.compile(OdeRnn(loopfuse.odeint, 2, **arguments))
+    run(compiled, uneven_times())
+    with fusing(40):
+        actual = run(compiled, uneven_times())
+    assert_same(actual, run(OdeRnn(torchdiffeq.odeint, 2, **arguments), uneven_times()))
+
+
 def test_times_that_stand_still_raise_as_they_do_outside():
     times = uneven_times()
     times[30] = times[29]
@@ -79,12 +89,13 @@ def test_an_adaptive_solve_runs_by_itself():
 @pytest.mark.parametrize("options", [{}, {"step_size": 0.75}])
 def test_a_short_solve_needs_no_kernel(backwards, options):
     before, arguments = loopfuse.stats(), {"method": "euler", "options": options}
-    actual = outcome(loopfuse.odeint, *network_problem(backwards), **arguments)
-    assert_same(actual, outcome(torchdiffeq.odeint, *network_problem(backwards), **arguments))
+    func, y0, t = network_problem(backwards)
+    actual = outcome(loopfuse.odeint, func, y0, t[1:], **arguments)
+    assert_same(actual, outcome(torchdiffeq.odeint, func, y0, t[1:], **arguments))
     assert loopfuse.stats() == before
 
 
 def test_a_short_solve_of_a_tuple():
     problem = Pair(), (torch.randn(3, 2).double(), double(0.5, grad=True)), double([0, 0.5])
-    results = (outcome(lib.odeint, *problem, method="rk4") for lib in (loopfuse, torchdiffeq))
+    results = (outcome(lib.odeint, *problem, method="heun3") for lib in (loopfuse, torchdiffeq))
     assert_same(*results)

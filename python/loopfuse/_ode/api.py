@@ -123,6 +123,9 @@ def odeint_adjoint(
     """
     params = adjoint_parameters("func", func, adjoint_params)
     caller, options = solver_place(func), dict(options or {})
+    if not torch.is_grad_enabled():
+        arguments = {"rtol": rtol, "atol": atol, "method": method, "options": options}
+        return odeint(func, y0, t, event_fn=event_fn, **arguments)
     request = Request(caller, func, y0, t, rtol, atol, method, options, event_fn)
     if adjoint_options is None:
         if adjoint_method not in (None, method) and request.options.keys() - {"strict"}:

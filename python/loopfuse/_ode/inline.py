@@ -2,9 +2,8 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -20,6 +19,7 @@ from loopfuse._ode.unrolled import States, Unrolled, are_plain, at_times, fixed_
 from loopfuse._plan.scalars import varies
 
 MOST_STEPS = 64  # a longer solve gains as much from a launch of its own
+_BOUNDS = (4, 8, 16, 32, MOST_STEPS)  # few, since each needs a kernel
 
 _NOT_INLINED = Refusal(
     "the step holds a solve that runs as a loop of its own",
@@ -58,6 +58,18 @@ def _record_solve(
     return solver.packed(_record_grid(interpreter, solver, states, t, fixed.step_size))
 
 
+def _guess_bound(interpreter: Interpreter, count: Tensor) -> int:
+    """A guess that has proved wrong too soon comes back among the masked branches."""
+    with interpreter.recorder.paused():
+        needed = float(count)
+    for bound in _BOUNDS:
+        guess = interpreter.recorder.line, bound
+        if needed <= bound and guess not in interpreter.world.hints.masked:
+            interpreter.truth(count <= bound, guess)
+            return bound
+    raise _NOT_INLINED.copy()
+
+
 def _record_grid(
     interpreter: Interpreter, solver: Unrolled, states: States, t: Tensor, step_size: Any
 ) -> Sequence[States]:
@@ -67,16 +79,9 @@ def _record_grid(
     interpreter.recorder.expect(step_size > 0)
     span = t[-1] - t[0]
     count = ((span.abs() / step_size + 1).ceil() - 1).detach()
-    with interpreter.recorder.paused():
-        needed = float(count)
-    if not needed <= MOST_STEPS:
-        raise _NOT_INLINED.copy()
-    bound = 1 << math.ceil(math.log2(max(needed, 1)))  # so that few bounds need a kernel
-    interpreter.truth(count <= bound)
-
     stride, scope = step_size * span.detach().sign(), Scope(interpreter.world, "", {})
     knots, history = [t[0]], [tuple(states)]
-    for step in range(bound):
+    for step in range(_guess_bound(interpreter, count)):
         knots.append(torch.where(step + 1 < count, (step + 1) * stride + t[0], t[-1]))
         take = functools.partial(solver.step, knots[-2], knots[-1], history[-1])
         is_taken: Any = step == 0 or operators.condition(interpreter, step < count)
@@ -95,6 +100,12 @@ def _record_own_solve(interpreter: Interpreter, /, *args: Any, **kwargs: Any) ->
     return solution
 
 
+def _refuse(interpreter: Interpreter, /, *args: Any, **kwargs: Any) -> NoReturn:
+    raise _NOT_INLINED.copy()
+
+
 def teach_the_recorder() -> None:
     library.NAMED_HANDLERS["loopfuse._ode.api", "odeint"] = _record_own_solve
+    for name in ("odeint_adjoint", "odeint_dense", "odeint_event"):
+        library.NAMED_HANDLERS["loopfuse._ode.api", name] = _refuse
     library.NAMED_HANDLERS["torchdiffeq._impl.odeint", "odeint"] = _record_solve

@@ -10,7 +10,7 @@ from loopfuse._ode.problem import CALLBACKS
 from loopfuse._ode.unrolled import Unrolled, are_plain, at_times, call_directly, fixed_steps_of
 from loopfuse._session import current
 
-MOST_EVALUATIONS = 6  # of a small function, which then take about as long as a launch
+MOST_EVALUATIONS = 3  # of a small function, which then take about as long as a launch
 
 
 def solve_if_short(func: Any, y0: Any, t: Any, method: Any, options: Mapping[str, Any]) -> Any:

@@ -162,7 +162,9 @@ class Problem:
         return last, _on_lines(segment, states[0], path)
 
     def count(self, segment: Segment) -> None:
-        self.captured.count((len(segment.knots) - 1) * _EVALUATIONS.get(self.method, 1))
+        is_shortened = self.method is Method.SRK and self.kinds[0] is Noise.ADDITIVE
+        per_step = _EVALUATIONS.get(self.method, 1) - is_shortened
+        self.captured.count((len(segment.knots) - 1) * per_step)
 
     def solve(self) -> tuple[Tensor, Sequence[Tensor]]:
         """The solution, and the last states."""

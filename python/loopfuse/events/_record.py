@@ -165,7 +165,8 @@ class _Methods:
                 f"{self._name(method)} must give tensors or numbers, not {type(value).__name__}"
             )
         self.recorder.index(value)  # so that a parameter of the wrong shape can be named
-        if not self.population.fits(value):
+        is_column = value.shape == (self.population.neurons, 1)  # the core tells what it is along
+        if not (self.population.fits(value) or is_column):
             raise Refusal(
                 f"{method} gives a value of shape {tuple(value.shape)}, not one element per neuron",
                 "index a synapse's numbers as `w[..., 0]`, and keep the neurons on the last axis",
