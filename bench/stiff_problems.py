@@ -1,21 +1,24 @@
 """Standard stiff problems. Each takes a way to stack numbers, so that SciPy can call it too."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Stack = Callable[[list[Any]], Any]
 
 
 class Stiff(NamedTuple):
-    slopes: object
-    start: list
+    slopes: Callable[[Stack, Any], Any]
+    start: list[float]
     end: float
     floor: float  # below which a variable counts as zero
 
 
-def robertson(stack, y):
+def robertson(stack: Stack, y: Any) -> Any:
     forward, back, decay = 0.04 * y[0], 1e4 * y[1] * y[2], 3e7 * y[1] ** 2
     return stack([back - forward, forward - back - decay, decay])
 
 
-def hires(stack, y):
+def hires(stack: Stack, y: Any) -> Any:
     binding = 280 * y[5] * y[7]
     return stack(
         [
@@ -31,7 +34,7 @@ def hires(stack, y):
     )
 
 
-def van_der_pol(stack, y):
+def van_der_pol(stack: Stack, y: Any) -> Any:
     return stack([y[1], 1000 * (1 - y[0] ** 2) * y[1] - y[0]])
 
 

@@ -51,7 +51,7 @@ def _compile_methods(
 
 
 @functools.cache
-def _empty_subclass(base: Any, options: Options) -> type[nn.Module]:
+def _empty_subclass(base: Any, options: Options, is_linked: bool) -> type[nn.Module]:
     def reduce(self: nn.Module, protocol: int) -> Any:
         rebuild, arguments, *rest = uncompiled(self).__reduce_ex__(max(protocol, 2))
         if getattr(rebuild, "__name__", "") != "__newobj__":
@@ -78,12 +78,14 @@ def _empty_subclass(base: Any, options: Options) -> type[nn.Module]:
     if issubclass(base, nn.Sequential):
         namespace["__getitem__"] = get_item
     has_slots = base.__basicsize__ > nn.Module.__basicsize__  # only one base may have any
-    return type(base)(base.__name__, (Twin if has_slots else LinkedTwin, base), namespace)
+    return type(base)(
+        base.__name__, (LinkedTwin if is_linked and not has_slots else Twin, base), namespace
+    )
 
 
-def _subclass(base: Any, options: Options) -> type[nn.Module]:
+def _subclass(base: Any, options: Options, is_linked: bool = True) -> type[nn.Module]:
     """The one class for these, brought up to date with the methods that `base` has now."""
-    kind = _empty_subclass(base, options)
+    kind = _empty_subclass(base, options, is_linked)
     _compile_methods(kind, _methods_to_compile(base), options, is_twin=True)
     return kind
 

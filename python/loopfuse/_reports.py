@@ -8,6 +8,7 @@ from typing import Any
 
 from loopfuse import _core
 from loopfuse._errors import CaptureError, FallbackWarning, Place, Refusal
+from loopfuse._plan.symbolic import is_exporting
 from loopfuse._session import current
 from loopfuse._source.origins import is_library_file, user_place
 
@@ -65,14 +66,15 @@ def describe(place: Place, refusal: Refusal) -> str:
     """Where, why, and what to do."""
     line = place.line
     cause = line if refusal.line is None or is_library_file(refusal.line.file) else refusal.line
-    lines = [f"{place.describe()} was not fused."]
+    is_exported = is_exporting()
+    lines = [f"{place.describe()} was not {'exported as a loop' if is_exported else 'fused'}."]
     if cause != line:
         lines.append(f"At {cause.file}:{cause.number}:")
     if text := linecache.getline(*cause).strip():
         lines.append(f"    {text}")
     reason = refusal.reason.rstrip()
     lines.append(f"Cause: {reason}" if reason.endswith((".", "?")) else f"Cause: {reason}.")
-    lines.append(f"To fuse it, {refusal.advice}.")
+    lines.append(f"To {'export' if is_exported else 'fuse'} it, {refusal.advice}.")
     return "\n".join(lines)
 
 
@@ -84,6 +86,11 @@ def report(place: Place, refusal: Refusal) -> None:
         current.observer.fell_back(place, refusal)
     elif current.options.strict and not refusal.only_warns and not _is_behind_detour():
         raise CaptureError(describe(place, refusal))
+    elif is_exporting():
+        outcome = "The loop is unrolled, so the exported program has only the example's length."
+        warnings.warn_explicit(
+            f"{describe(place, refusal)}\n{outcome}", FallbackWarning, *place.line
+        )
     elif (place, refusal.cause) not in _warned:
         outcome = "The loop runs in ordinary PyTorch: same results, no speed-up."
         message = f"{describe(place, refusal)}\n{outcome}"

@@ -1,6 +1,7 @@
 """`loopfuse.scan`: a loop written as a function, fused by the same recorder as any other."""
 
 import functools
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,12 +12,15 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from loopfuse._capture.record import Offer
-from loopfuse._driver.entry import is_disabled, run_compiled
+from loopfuse._driver.entry import is_disabled, is_strict_export, run_compiled
+from loopfuse._driver.exported import ExportDriver, may_become_scan
 from loopfuse._driver.loops import OFFER, ForDriver
 from loopfuse._driver.resolve import resolve
 from loopfuse._errors import Line, Place
+from loopfuse._export.step_list import StepList
 from loopfuse._plan.site import Site, Variables
 from loopfuse._plan.streams import Column, Zip
+from loopfuse._plan.symbolic import is_exporting, span
 from loopfuse._run.effects import LoopFrame
 from loopfuse._run.outputs import Block
 from loopfuse._run.pending import Pending, join
@@ -58,14 +62,13 @@ def _length(leaves: list[Any], length: int | None) -> int:
             )
         if leaf.dim() == 0:
             raise ValueError("every tensor of xs needs a leading axis to scan over, but one is 0-d")
-    lengths = {len(leaf) for leaf in leaves} | ({length} if length is not None else set())
+    lengths = [leaf.size(0) for leaf in leaves] + ([length] if length is not None else [])
     if not lengths:
         raise ValueError("scan needs `length` when xs holds no tensor")
-    if len(lengths) > 1 or min(lengths) < 0:
-        raise ValueError(
-            f"the leading axes of xs and `length` must be one count, not {sorted(lengths)}"
-        )
-    return lengths.pop()
+    if lengths[0] < 0 or any(other != lengths[0] for other in lengths):
+        counts = sorted(set(map(int, lengths)))
+        raise ValueError(f"the leading axes of xs and `length` must be one count, not {counts}")
+    return lengths[0]
 
 
 def _step_in_pytorch(step: Any, carry: Any, x: Any) -> tuple[Any, Any]:
@@ -105,9 +108,13 @@ def _scan(site: Site, step: Any, init: Any, xs: Any, reverse: bool, length: int 
             step, init, unflatten([0, *(t.new_zeros(t.shape[1:]) for t in tensors)])
         )
         return init, pytree.tree_map_only(Tensor, lambda t: t.new_empty((0, *t.shape)), y)
-    order = range(steps)[::-1] if reverse else range(steps)
+    order = span(steps)[::-1] if reverse else span(steps)
     stream = Zip([Column(None, order), *(Column(tensor, order) for tensor in tensors)], unflatten)
-    driver, pending = ForDriver(site, stream), Pending(takes_trees=True)
+    is_scan = is_exporting() and may_become_scan(stream)
+    driver, pending = (
+        (ExportDriver if is_scan else ForDriver)(site, stream),
+        Pending(takes_trees=True),
+    )
     variables: dict[str, Any] = {"step": step, "carry": init, "ys": []}
     for x in stream.rest(0) if is_disabled() else driver:
         if x is OFFER:
@@ -117,10 +124,20 @@ def _scan(site: Site, step: Any, init: Any, xs: Any, reverse: bool, length: int 
         else:
             variables["carry"], y = _step_in_pytorch(step, variables["carry"], x)
             variables["ys"].append(y)
-    ys = _stack(pending.parts(variables["ys"]))
+    ys = variables["ys"]
+    ys = ys.join(0, stacks=True) if isinstance(ys, StepList) else _stack(pending.parts(ys))
     if reverse:
         ys = pytree.tree_map_only(Tensor, lambda y: y.flip(0), ys)
     return variables["carry"], ys
+
+
+def _written_out(step: Any, carry: Any, xs: Any, reverse: bool, length: int | None) -> Any:
+    """In a form that Dynamo can follow."""
+    steps, ys = _length([leaf for leaf in pytree.tree_leaves(xs) if leaf is not None], length), []
+    for t in range(steps)[:: -1 if reverse else 1]:
+        carry, y = step(carry, pytree.tree_map_only(Tensor, operator.itemgetter(t), xs))
+        ys.append(y)
+    return carry, _stack(ys[::-1] if reverse else ys)
 
 
 def scan(
@@ -151,6 +168,8 @@ def scan(
         TypeError: `xs` holds something other than tensors, or `step` returns no pair.
         ValueError: The lengths are missing or disagree.
     """
+    if is_strict_export():
+        return _written_out(step, init, xs, reverse, length)
     caller = sys._getframe(1)
     site = _site(Place(Line(caller.f_code.co_filename, caller.f_lineno), caller.f_code.co_name))
     result: tuple[_Carry, Any] = run_compiled(

@@ -4,10 +4,20 @@ The subclass copies nothing from its base, and changes whenever the original's c
 does under a parametrization.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 _set_class = vars(object)["__class__"].__set__
+
+
+def _is_asked_by_export() -> bool:
+    """If a model shares a submodule, an export derives a proxy from each module's class."""
+    if not torch.compiler.is_exporting() or torch.compiler.is_dynamo_compiling():
+        return False
+    return bool(sys._getframe(2).f_globals["__name__"] == "torch.fx.experimental.proxy_tensor")
 
 
 class Twin:
@@ -16,7 +26,7 @@ class Twin:
     __slots__ = ()
     _loopfuse_origin: Any = None  # the original, unless this one was unpickled or copied
     _loopfuse_base: type
-    _loopfuse_subclass: Callable[[type], type]  # gives the twin's class for another base
+    _loopfuse_subclass: Callable[..., type]  # gives the twin's class for another base
 
     def __init_subclass__(cls) -> None:
         """The original's may keep a register of its subclasses."""
@@ -24,6 +34,8 @@ class Twin:
     @property
     def __class__(self) -> type:
         """PyTorch edits what this gives, or derives from it."""
+        if _is_asked_by_export():
+            return type(self)._loopfuse_subclass(self._loopfuse_base, is_linked=False)
         return self._loopfuse_base
 
     @__class__.setter

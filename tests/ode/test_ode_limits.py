@@ -11,7 +11,6 @@ from torch import nn
 
 import loopfuse
 from ode_problems import Network, assert_like_torchdiffeq, double, network_problem, outcome
-from oracle import fallbacks
 
 STRICT = {"strict": True}
 

@@ -35,11 +35,13 @@ from loopfuse._errors import (
     StepsDiffer,
     origin_of,
 )
+from loopfuse._plan.extents import factor_of
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.scalars import is_array, sources_of
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream
 from loopfuse._plan.stretch import FIRST_HORIZON, Stretch
+from loopfuse._plan.symbolic import unguarded
 from loopfuse._source.names import never_shared_in
 
 MOST_ATTEMPTS = 24  # each finds more counters or lists, and few steps need over three
@@ -111,7 +113,7 @@ def _run_step(interpreter: SyntaxWalker, offer: Offer, scope: Scope, items: list
     for number, name in enumerate(offer.cells, start=len(items) - len(offer.cells)):
         scope.cells[name] = interpreter.world.read(items, number)
     if callable(loop):
-        item = offer.stream and _current_item(interpreter, offer.stream, items)
+        item = None if offer.stream is None else _current_item(interpreter, offer.stream, items)
         loop(functools.partial(_call_from, interpreter, offer.site.place.line), scope, item)
         return
     if isinstance(loop, ast.While):
@@ -167,7 +169,7 @@ def _free_more_sizes(world: World) -> None:
 def _avoid_real_sizes(world: World) -> None:
     """Record again, if a tensor that the step read late has a size that a witness divides."""
     tensors = (read.real for read in world.reads if isinstance(read.real, Tensor))
-    sizes = {size for tensor in tensors if not tensor.is_nested for size in tensor.shape}
+    sizes = {factor_of(size) for tensor in tensors if not tensor.is_nested for size in tensor.shape}
     if any(map(world.axes.is_sized, sizes - world.hints.integers)):
         world.hints.integers |= sizes
         raise RecordAgain
@@ -197,7 +199,8 @@ def _attempt(offer: Offer, hints: Hints) -> tuple[Plan, World]:
         if hints.is_outdated:
             raise RecordAgain
         draft = Draft(interpreter, scope, offer.steps)
-        plan = make_plan(draft)
+        with unguarded():
+            plan = make_plan(draft)
         _require_known_first_step(plan, site.loop)
         require_transformable(plan, recorder)
         return plan, world
@@ -232,7 +235,9 @@ def alternating_branches(plan: Plan, values: list[Any], steps: int) -> set[Any]:
 
 
 def _settle(offer: Offer, hints: Hints) -> tuple[Plan, World]:
-    first_hints = Hints(masked=set(hints.masked), is_evaluation=hints.is_evaluation)
+    first_hints = Hints(
+        masked=set(hints.masked), is_evaluation=hints.is_evaluation, is_exported=hints.is_exported
+    )
     plan, world = _follow_hints(offer, hints)
     if not world.axes.all:
         return plan, world
@@ -265,6 +270,12 @@ def _follow_hints(offer: Offer, hints: Hints) -> tuple[Plan, World]:
         "the step's use of its lists and counters does not settle",
         "append to each list in one place, and index it from its end",
     )
+
+
+def record_for_export(offer: Offer, masked: Set[Any]) -> tuple[Plan, list[Any]]:
+    """The plan, and what its guard would read. `masked` are the branches to record both ways."""
+    plan, world = _settle(offer, Hints(masked=set(masked), is_exported=True))
+    return plan, [read.real for read in world.reads]
 
 
 def record(offer: Offer, flipping: Set[Any] = frozenset()) -> Plan:

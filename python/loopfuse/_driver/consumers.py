@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import CellType, FrameType, FunctionType, GeneratorType
 from typing import Any
 
+from loopfuse._capture.record import Offer
 from loopfuse._driver.driver import Driver, State
 from loopfuse._driver.state_probe import variables_of
 from loopfuse._driver.unfused import ItemAccount, one_at_a_time
@@ -30,6 +31,15 @@ def is_rewritten_generator(value: Any) -> bool:
 
 def cells_of(holder: Callable[[], Any]) -> dict[str, CellType]:
     return dict(zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True))
+
+
+def offer_in(
+    frame: FrameType, cells: Callable[[], Any], site: Site, stream: Any, position: int, steps: int
+) -> Offer:
+    """Of a rewritten loop. `cells` closes over the frame's cells."""
+    code, variables = frame.f_code, variables_of(frame)
+    first = code.co_varnames[0] if code.co_argcount else ""
+    return Offer(site, variables, frame.f_globals, cells_of(cells), stream, position, steps, first)
 
 
 class Consumer:

@@ -16,6 +16,8 @@ from loopfuse._driver.implicit_calls import look_again
 from loopfuse._driver.resolve import call_with_options, detour
 from loopfuse._driver.unseen import traced
 from loopfuse._errors import FallbackWarning
+from loopfuse._export.step_list import with_plain_lists
+from loopfuse._plan.symbolic import is_exporting
 from loopfuse._session import Options, current
 from loopfuse._source.origins import has_hooks, user_place
 
@@ -30,13 +32,37 @@ def is_disabled() -> bool:
     return wants_eager or os.environ.get("LOOPFUSE_DISABLE", "") not in ("", "0")
 
 
+def _warn_of_strict_export() -> None:
+    warnings.warn(
+        "torch.export with `strict=True` traces the original code, and so unrolls its loops.\n"
+        "To keep them loops, of any length, pass `strict=False`.",
+        FallbackWarning,
+        stacklevel=1,
+    )
+
+
+# Dynamo then calls it, and does not trace it. PyTorch's decorator for that would import Dynamo.
+vars(_warn_of_strict_export)["_dynamo_marked_constant"] = True
+
+
+def is_strict_export() -> bool:
+    """Dynamo can follow none of our code, and may not step around it. Warns if so."""
+    is_strict = torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting()
+    if is_strict:
+        _warn_of_strict_export()
+    return is_strict
+
+
 def run_compiled(options: Options, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if is_strict_export():
+        return function(*args, **kwargs)
     if is_disabled():
         current.open_cases += 1
         return function(*args, **kwargs)
     # torch.compile must not trace the driver, but importing Dynamo to say so takes seconds.
     call = _call_outside_dynamo if "torch._dynamo" in sys.modules else call_with_options
-    return call(options, function, *args, **kwargs)
+    result = call(options, function, *args, **kwargs)
+    return with_plain_lists(result) if is_exporting() and not current.is_compiled else result
 
 
 @dataclass

@@ -17,6 +17,7 @@ from loopfuse._errors import Refusal
 from loopfuse._plan.lazy_calls import lazy_version
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream, stream_of
+from loopfuse._plan.symbolic import is_exporting, span
 from loopfuse._rewrite import functional
 
 Resolve = Callable[[Any], Any]
@@ -48,7 +49,7 @@ def started(iterable: Any) -> Any:
     if not isinstance(iterable, Stream | Tensor):
         can_wait = stream is not None or isinstance(iterable, nn.Module)
         return iterable if can_wait else iter(iterable)
-    if stream is None or len(stream) < SHORTEST_TIME_LOOP:
+    if stream is None or stream.is_shorter(SHORTEST_TIME_LOOP):
         return iter(_realised(iterable))
     for column in stream.columns():
         column.hold()
@@ -64,7 +65,7 @@ def _may_be_over_time(iterable: Any) -> bool:
     stream = stream_of(iterable)
     if stream is None:
         return is_rewritten_generator(iterable)
-    return len(stream) > MOST_LAYERS_WITH_DATA
+    return not stream.is_shorter(MOST_LAYERS_WITH_DATA + 1)
 
 
 def by_length(as_loop: Any, as_written: Any, iterable: Any) -> Any:
@@ -126,4 +127,6 @@ def lazily(resolve: Resolve, callee: Any) -> Any:
             return stream
         return _call_written_out(resolve, callee, *map(_realised, args), **kwargs)
 
-    return callee if callee is range or callee is super else call
+    if callee is range:
+        return span if is_exporting() else range
+    return callee if callee is super else call

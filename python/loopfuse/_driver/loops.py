@@ -10,14 +10,15 @@ from loopfuse._capture.record import Offer
 from loopfuse._driver.consumers import (
     OFFER,
     Consumer,
-    cells_of,
     consumer_of,
     is_rewritten_generator,
+    offer_in,
 )
 from loopfuse._driver.driver import Driver, State
+from loopfuse._driver.exported import ExportDriver, may_become_scan
 from loopfuse._driver.history import KnownPlan, history_of
 from loopfuse._driver.policy import FEWEST_STEPS, NEVER
-from loopfuse._driver.state_probe import SHORTEST_TIME_LOOP, variables_of
+from loopfuse._driver.state_probe import SHORTEST_TIME_LOOP
 from loopfuse._driver.unfused import one_at_a_time, ran_under_strict, unfused_items
 from loopfuse._driver.unseen import untraced
 from loopfuse._errors import Refusal
@@ -26,6 +27,7 @@ from loopfuse._plan.iterators import Resumed, resumed
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream, stream_of
 from loopfuse._plan.stretch import Stretch
+from loopfuse._plan.symbolic import is_exporting
 from loopfuse._rewrite.yields import with_consumer
 from loopfuse._run.effects import LoopFrame
 from loopfuse._run.pending import Pending
@@ -41,10 +43,10 @@ _REPLACES_PAIR = Refusal(
 
 class _FrameDriver(Driver):
     def offer(self, pending: Pending | None, cells: Callable[[], Any]) -> dict[str, Any]:
-        """Called by the rewritten loop. `cells` closes over the frame's cells."""
-        frame = sys._getframe(1)
-        variables = variables_of(frame)
-        site, private = self.site, set()
+        """Called by the rewritten loop."""
+        frame, site, private = sys._getframe(1), self.site, set()
+        offer = offer_in(frame, cells, site, self.stream, self.position, self.remaining())
+        variables = offer.variables
         if pending is not None:
             # The frame also holds a list that nothing else can, to count references against.
             lonely = sys.getrefcount(variables["_lf_lonely"])
@@ -55,18 +57,7 @@ class _FrameDriver(Driver):
                 if holders == lonely and type(variables[name]) is list:
                     private.add(id(variables[name]))
         if (joined := with_consumer(site)) is not None:
-            site, variables[CONSUME] = joined, consumer_of(frame)
-        first = frame.f_code.co_varnames[0] if frame.f_code.co_argcount else ""
-        offer = Offer(
-            site,
-            variables,
-            frame.f_globals,
-            cells_of(cells),
-            self.stream,
-            self.position,
-            self.remaining(),
-            first,
-        )
+            offer.site, variables[CONSUME] = joined, consumer_of(frame)
         return self.consider(offer, LoopFrame(variables, pending, private))
 
     def consider(self, offer: Offer, frame: LoopFrame) -> dict[str, Any]:
@@ -189,6 +180,10 @@ def enter_for(site: Site, iterable: Any) -> Any:
     stream = resumed(iterable) if stream is None else stream
     if stream is None:
         return unfused_items(site, iterable, one_at_a_time(iterable))
+    if is_exporting() and not isinstance(stream, Resumed):
+        if may_become_scan(stream):
+            return ExportDriver(site, stream)
+        return iterable.realise() if stream is iterable else iterable
     if len(stream) < (FEWEST_STEPS if current.options.strict else SHORTEST_TIME_LOOP):
         return iterable.realise() if stream is iterable else iterable
     driver = ForDriver(site, stream)

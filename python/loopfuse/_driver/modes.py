@@ -9,6 +9,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
 from loopfuse._errors import Refusal
+from loopfuse._plan.symbolic import is_exporting
 from loopfuse._plan.transforms import active_transforms
 from loopfuse._reports import ANOMALY_MODE
 
@@ -34,6 +35,11 @@ def modes_in_brief() -> tuple[Any, ...]:
 
 def current_modes() -> tuple[Any, ...]:
     """A key for plans. Refuses states in which something else must see every operation."""
+    if is_exporting():
+        raise Refusal(
+            "only a `for` loop that counts its steps beforehand can become a scan",
+            "write a `for` statement over a range or a tensor",
+        )
     if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
         raise Refusal(
             "a tracer or a dispatch mode is active", "call the model outside the tracer or the mode"

@@ -26,7 +26,10 @@ from loopfuse._driver import (
 )
 from loopfuse._driver.loops import OFFER, enter_for, enter_while
 from loopfuse._errors import Line, Place, Refusal
+from loopfuse._export import tracer
+from loopfuse._export.versions import KEEPING_FREE
 from loopfuse._plan.places import get_place
+from loopfuse._plan.symbolic import is_exporting
 from loopfuse._reports import note_detour, report
 from loopfuse._rewrite import functional, unreachable
 from loopfuse._rewrite.transform import (
@@ -129,6 +132,8 @@ def _see_through(function: Any) -> Function:
     if id(function) in _WITH_CALLBACKS:
         return _WITH_CALLBACKS[id(function)]
     wrapped = vars(function).get("__wrapped__")
+    if wrapped is MODULE_CALL and is_exporting():  # which replaces `Module.__call__`
+        return lambda *args, **kwargs: tracer.call_module(resolve(MODULE_CALL), *args, **kwargs)
     innermost = None if wrapped is None else inspect.unwrap(wrapped)
     if wrapped is None or (isinstance(innermost, FunctionType) and is_library_code(innermost)):
         return function
@@ -210,10 +215,12 @@ def _resolve_method(method: MethodType) -> Function:
     return method if function is method.__func__ else MethodType(function, method.__self__)
 
 
-_BUILTINS_THAT_CALL = {"apply", "print", "reduce", "sorted"}  # all that the next function changes
+_BUILTINS_THAT_CALL = {"apply", "len", "print", "reduce", "sorted", "sum"}  # see the next function
 
 
 def _resolve_builtin(function: BuiltinFunctionType) -> Function:
+    if function is len or function is sum:
+        return KEEPING_FREE[function] if is_exporting() else function
     if _is_custom_apply(function):  # from PyTorch 2.14, `apply` is native
         return _resolve_custom_apply(function)
     if function is print:
@@ -226,6 +233,8 @@ def _resolve_builtin(function: BuiltinFunctionType) -> Function:
 def _resolve_class(kind: Any) -> Function:
     if type(kind.__init__) is FunctionType:
         return implicit_calls.constructor(detour, kind)
+    if type(kind) is type and kind in KEEPING_FREE and is_exporting():
+        return KEEPING_FREE[kind]
     if kind is itertools.accumulate:
         return resolve(functional.accumulate)
     return _WITH_CALLBACKS.get(id(kind), kind)

@@ -17,15 +17,24 @@ class Extent(NamedTuple):
     is_selection: bool  # whether it counts the entries that a mask picks; see src/lower/recording.h
 
 
+def factor_of(size: Any) -> Any:
+    """The size itself, or in an export the number by which it multiplies its free sizes."""
+    return int(size.node.expr.as_coeff_Mul()[0]) if isinstance(size, torch.SymInt) else size
+
+
+def is_multiple(size: Any, witness: int) -> bool:
+    return (factor := factor_of(size)) != 0 and factor % witness == 0
+
+
 def resized(value: Any, sizes: Mapping[int, int]) -> Any:
     """A size, a shape or an argument, with `sizes` in the place of their witnesses."""
     if isinstance(value, list | tuple):
         return [resized(item, sizes) for item in value]
-    if type(value) is not int:
+    if type(value) not in (int, torch.SymInt):
         return value
     replaced = 1
     for witness, size in sizes.items():
-        while value != 0 and value % witness == 0:
+        while is_multiple(value, witness):
             value, replaced = value // witness, replaced * size
     return value * replaced
 

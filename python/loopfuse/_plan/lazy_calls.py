@@ -10,29 +10,30 @@ import torch
 from torch import Tensor
 
 from loopfuse._plan.streams import Column, Stream, Zip, endless, stream_of, unbind
+from loopfuse._plan.symbolic import span
 
 
 def _split(tensor: Any, split_size: Any, dim: Any = 0) -> Column | None:
     column = unbind(tensor, dim)
-    if column is None or type(split_size) is not int or not 0 < split_size <= len(column):
+    if column is None or type(split_size) is not int or not 0 < split_size <= column.size():
         return None
-    if len(column) % split_size != 0:
+    if column.size() % split_size != 0:
         return None
     return unbind(tensor.unflatten(column.dim, (-1, split_size)), column.dim)
 
 
 def _chunk(input: Any, chunks: Any, dim: Any = 0) -> Column | None:
     column = unbind(input, dim)
-    if column is None or type(chunks) is not int or chunks < 1 or len(column) % chunks != 0:
+    if column is None or type(chunks) not in (int, torch.SymInt) or chunks < 1:
         return None
-    return _split(input, len(column) // chunks, dim)
+    return _split(input, int(column.size() // chunks), dim) if column.size() % chunks == 0 else None
 
 
 def _zip(*iterables: Any, strict: bool = False) -> Zip | None:
     parts = [part for part in map(stream_of, iterables) if part is not None]
-    if not parts or len(parts) < len(iterables) or (strict and len(set(map(len, parts))) > 1):
+    if not parts or len(parts) < len(iterables):
         return None
-    return Zip(parts)
+    return None if strict and any(part.size() != parts[0].size() for part in parts) else Zip(parts)
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Zip | None:
@@ -45,7 +46,9 @@ def _list(iterable: Any) -> Zip | None:
         return None
     columns = [
         Column(
-            tuple(c.source) if type(c.source) is list else c.source, c.order[: len(iterable)], c.dim
+            tuple(c.source) if type(c.source) is list else c.source,
+            span(c.order.start, c.order.start + iterable.size() * c.order.step, c.order.step),
+            c.dim,
         )
         for c in iterable.columns()
     ]

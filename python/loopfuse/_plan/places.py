@@ -19,6 +19,8 @@ from typing import Any
 
 import torch
 
+from loopfuse._plan.symbolic import SYMBOLS
+
 
 class _Missing(enum.Enum):
     MISSING = enum.auto()
@@ -32,6 +34,7 @@ _BY_VALUE = (
     str,
     bytes,
     numbers.Number,
+    *SYMBOLS,
     torch.Size,
     torch.device,
     range,

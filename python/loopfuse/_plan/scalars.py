@@ -78,6 +78,10 @@ def is_array(value: Any) -> bool:
     return type(value).__name__ == "ndarray" and type(value).__module__ == "numpy"
 
 
+def kind_of(value: Any) -> Any:
+    return (value.shape, value.dtype) if is_array(value) else type(value)
+
+
 @dataclass
 class Gather:
     """The function of a scalar that is a list, tuple or dict of others."""

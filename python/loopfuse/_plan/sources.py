@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from loopfuse._plan.scalars import Scalar
+from loopfuse._plan.symbolic import PLAIN_TENSORS
 
 
 @dataclass(frozen=True)
@@ -156,10 +157,10 @@ def is_users(source: Source) -> bool:
 
 
 def signature(element: Any) -> tuple[Any, ...]:
-    if type(element) is Tensor:
+    if type(element) in PLAIN_TENSORS:
         return element.shape, element.dtype, element.device, element.layout
     leaves, structure = pytree.tree_flatten(element)
-    return structure, *(signature(leaf) if type(leaf) is Tensor else None for leaf in leaves)
+    return structure, *(signature(leaf) if type(leaf) in PLAIN_TENSORS else None for leaf in leaves)
 
 
 def is_fresh_view(source: Source | None) -> bool:

@@ -1,5 +1,6 @@
 """What a `for` loop runs over, in a form that gives any step without producing the earlier ones."""
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from loopfuse._plan.scalars import is_array
+from loopfuse._plan.symbolic import PLAIN_TENSORS, Span, is_free, span
 
 
 class Stream:
@@ -19,6 +21,13 @@ class Stream:
 
     def __len__(self) -> int:
         raise NotImplementedError
+
+    def size(self) -> Any:
+        """As `len`, but free if an export leaves it so."""
+        return len(self)
+
+    def is_shorter(self, steps: int) -> bool:
+        return not is_free(size := self.size()) and size < steps
 
     def has(self, position: int) -> bool:
         raise NotImplementedError
@@ -41,7 +50,7 @@ class Stream:
         raise NotImplementedError
 
     def is_endless(self) -> bool:
-        return len(self) > sys.maxsize // 2
+        return not is_free(size := self.size()) and size > sys.maxsize // 2
 
     # The rest is for streams that stand for an object of the user's, which must keep up.
     def longest_launch(self) -> int:
@@ -54,12 +63,19 @@ class Stream:
         """The loop has ended, or has been left."""
 
 
+class Streamed:
+    """An object of ours that the user's code may loop over."""
+
+    def stream(self) -> Stream | None:
+        raise NotImplementedError
+
+
 @dataclass
 class Column(Stream):
     """The entries of `source` along `dim` at `order`; without a source, those numbers."""
 
     source: Tensor | Sequence[Any] | None
-    order: range
+    order: range | Span
     dim: int = 0
     is_part: bool = False  # of a list, whose later elements are not among them
     _is_held: bool = False
@@ -69,6 +85,9 @@ class Column(Stream):
         if isinstance(self.source, list) and self.order.step == 1 and not self.is_part:
             return len(self.source)  # it may grow while the loop runs
         return len(self.order)
+
+    def size(self) -> Any:
+        return self.order.size if isinstance(self.order, Span) else len(self)
 
     def has(self, position: int) -> bool:
         if isinstance(self.source, list) and self.order.step < 0:
@@ -117,6 +136,13 @@ class Zip(Stream):
 
     def __len__(self) -> int:
         return min(map(len, self.parts))
+
+    def size(self) -> Any:
+        sizes = [part.size() for part in self.parts]
+        if not any(map(is_free, sizes)):
+            return len(self)
+        finite = (part.size() for part in self.parts if not part.is_endless())
+        return functools.reduce(torch.sym_min, finite)
 
     def has(self, position: int) -> bool:
         return all(part.has(position) for part in self.parts)
@@ -196,20 +222,22 @@ def endless(start: int, step: int) -> Column:
 
 
 def unbind(input: Any, dim: Any = 0) -> Column | None:
-    if type(input) not in (Tensor, nn.Parameter) or type(dim) is not int:
+    if type(input) not in (*PLAIN_TENSORS, nn.Parameter) or type(dim) is not int:
         return None
     if not -input.dim() <= dim < input.dim() or input.layout != torch.strided or input.is_nested:
         return None
-    return Column(input, range(input.size(dim)), dim % input.dim())
+    return Column(input, span(input.size(dim)), dim % input.dim())
 
 
 def stream_of(iterable: Any) -> Stream | None:
     if isinstance(iterable, Stream):
         return iterable
-    if type(iterable) is range:
+    if type(iterable) in (range, Span):
         return Column(None, iterable)
     if type(iterable) in (list, tuple) or (is_array(iterable) and iterable.ndim == 1):
         return Column(iterable, range(len(iterable)))
+    if isinstance(iterable, Streamed):
+        return iterable.stream()
     if _is_progress_bar(iterable) and (inner := stream_of(iterable.iterable)) is not None:
         return Progress(iterable, inner)
     return unbind(iterable)

@@ -14,6 +14,7 @@ from loopfuse._plan.plan import Invariants, Relation
 from loopfuse._plan.recording import replay
 from loopfuse._plan.scalars import Evaluation, Scalar
 from loopfuse._plan.sources import Base, Source
+from loopfuse._plan.symbolic import example_of
 from loopfuse._plan.transforms import unwrapped
 
 FIRST_HORIZON = 4096  # steps to look ahead at first, so that short runs of a long loop stay cheap
@@ -71,7 +72,7 @@ class Stretch:
 
     def size(self, base: Base) -> int:
         items = self.base(base)
-        return items.size(base.dim) if isinstance(items, Tensor) else len(items)
+        return example_of(items.size(base.dim)) if isinstance(items, Tensor) else len(items)
 
     def positions(self, base: Base, position: Any, mask: Any) -> Sequence[int]:
         """Where each step indexes, from the front. The steps end where one falls outside."""

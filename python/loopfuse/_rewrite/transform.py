@@ -302,7 +302,8 @@ class _Rewriter(ast.NodeTransformer):
     def offer(self, number: int, offered: str) -> list[ast.stmt]:
         loop = self.sites[number].loop
         assert not callable(loop)
-        assigned = sorted((names.assigned_in([loop]) & self.own) - self.cells)
+        # Not only those that it assigns: an export replaces the lists that it adds to.
+        assigned = sorted((names.names_in([loop]) & self.own) - self.cells)
         source = _OFFER.format(
             offered=offered,
             driver=f"_lf_loop{number}",

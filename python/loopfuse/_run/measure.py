@@ -158,4 +158,7 @@ def _is_writable(tensor: Tensor, is_tracked: bool) -> bool:
 
 def _memory_of(tensor: Tensor) -> int:
     tensor = unwrapped(tensor)
-    return tensor.untyped_storage().data_ptr() if torch._C._has_storage(tensor) else id(tensor)
+    if not torch._C._has_storage(tensor):
+        return id(tensor)
+    storage = tensor.untyped_storage()
+    return storage._cdata if storage.device.type == "meta" else storage.data_ptr()

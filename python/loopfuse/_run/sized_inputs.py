@@ -9,6 +9,7 @@ from loopfuse._plan import sources
 from loopfuse._plan.extents import padded
 from loopfuse._plan.sources import Source, signature
 from loopfuse._plan.stretch import Stretch, steps_in_turn
+from loopfuse._plan.symbolic import PLAIN_TENSORS
 
 SIZED_SOURCES = (
     sources.Largest,
@@ -25,7 +26,7 @@ def column_of(item: Any, stretch: Stretch) -> Tensor:
 
 
 def _require_alike(items: Any, like: Any, stretch: Stretch) -> None:
-    if any(type(item) is not Tensor or signature(item) != like for item in items):
+    if any(type(item) not in PLAIN_TENSORS or signature(item) != like for item in items):
         stretch.refuse(
             "the step reads far back in a list whose elements differ in shape or dtype",
             "start the list with tensors of the shape and dtype that the step adds",

@@ -101,11 +101,11 @@ def contains(interpreter: Interpreter, holder: Any, item: Any) -> Any:
 def length(interpreter: Interpreter, holder: Any) -> Any:
     if isinstance(holder, DictView):
         return len(keys_of(interpreter, holder.mapping))
-    if isinstance(holder, Tensor) or is_constant(holder):
+    if isinstance(holder, Tensor):
         interpreter.world.measured.add(id(holder))
-        return (
-            interpreter.world.axes.real(len(holder)) if isinstance(holder, Tensor) else len(holder)
-        )
+        return interpreter.world.axes.real(holder.__len__())  # `len` would fix a free size
+    if is_constant(holder):
+        return len(holder)
     if is_array(holder):
         return interpreter.world.test(holder, len)
     return interpreter.call(_method(interpreter, holder, "__len__"))

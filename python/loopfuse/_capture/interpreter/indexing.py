@@ -14,6 +14,7 @@ from loopfuse._capture.tracing.axes import differs
 from loopfuse._capture.tracing.buffers import LONGEST_LAG
 from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan.scalars import Scalar, is_integer, is_late, value_of, varies
+from loopfuse._plan.symbolic import example_of
 
 
 def _axes_of(tensor: Tensor, index: list[Any]) -> dict[int, int]:
@@ -169,7 +170,7 @@ def _locate(
     if not isinstance(entry, slice):
         element = interpreter.buffers.tensor_element(tensor, dim, entry, node, overwrites)
         return _locate(interpreter, element, before + after, node, False)
-    start, length = _window(interpreter, tensor.size(dim), entry, node)
+    start, length = _window(interpreter, example_of(tensor.size(dim)), entry, node)
     if length == 1:
         element = interpreter.buffers.tensor_element(
             tensor, dim, start, node, overwrites

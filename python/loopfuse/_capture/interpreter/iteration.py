@@ -13,9 +13,10 @@ from loopfuse._capture.interpreter import distributions
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.members import own_method, special_method
 from loopfuse._capture.interpreter.values import DictView
-from loopfuse._errors import Refusal
+from loopfuse._errors import HoldsLongerLoop, Refusal
 from loopfuse._plan.places import MISSING, is_constant
 from loopfuse._plan.scalars import Scalar, is_array
+from loopfuse._plan.symbolic import is_free
 
 LONGEST_CONTAINER = 512  # each element is one more line of the guard, on every call
 
@@ -84,9 +85,18 @@ def advance(interpreter: Interpreter, iterator: Any, *default: Any) -> Any:
     return value
 
 
+def require_fixed(*bounds: Any) -> None:
+    """Of a loop inside the step, in an export."""
+    if any(map(is_free, bounds)):
+        raise HoldsLongerLoop(
+            "the step holds another loop of free length", "write that one with whole tensors"
+        )
+
+
 def iterate(interpreter: Interpreter, iterable: Any) -> Iterator[Any]:
     if isinstance(iterable, Tensor):
         interpreter.world.measured.add(id(iterable))
+        require_fixed(*iterable.shape[:1])
         return iter(iterable)
     if is_constant(iterable):
         return iter(iterable)

@@ -40,6 +40,7 @@ from loopfuse._capture.interpreter.iteration import (
     key_of,
     plain,
     printable,
+    require_fixed,
 )
 from loopfuse._capture.interpreter.layers import (
     averaging_batch_norm,
@@ -65,7 +66,8 @@ Handler = Callable[..., Any]
 _PURE_FUNCTIONS = (
     torch.get_default_dtype, torch.jit.is_scripting, torch.jit.is_tracing,
     torch._C._is_tracing,
-    torch.compiler.is_compiling, torch.cuda.is_available, torch._C._get_tracing_state,
+    torch.compiler.is_compiling, torch.compiler.is_exporting,
+    torch.cuda.is_available, torch._C._get_tracing_state,
     torch.backends.mha.get_fastpath_enabled, torch.is_autocast_enabled,
     torch._C._dynamo.eval_frame.get_eval_frame_callback,
     torch.overrides.has_torch_function, torch.autograd.grad,
@@ -293,6 +295,7 @@ def _range(interpreter: Interpreter, *bounds: Any) -> Any:
             interpreter.world.compute(operator.sub, numbers[1], numbers[0])
         )
         return [interpreter.world.compute(operator.add, numbers[0], i) for i in range(count)]
+    require_fixed(*numbers)
     return range(*map(interpreter.world.fix, numbers))
 
 
@@ -453,7 +456,12 @@ def _assert(interpreter: Interpreter, holds: Any) -> None:
 
 
 # Of functions in higher layers or in optional packages, by their modules and names.
-NAMED_HANDLERS: dict[tuple[str, str], Handler] = {}
+NAMED_HANDLERS: dict[tuple[str, str], Handler] = {
+    # An export puts a proxy in the place of each module, if one is shared.
+    ("torch.fx.experimental.proxy_tensor", "__getattr__"): objects.MODULE_METHODS[
+        nn.Module.__getattr__
+    ],
+}
 
 
 def handler_for(function: Any) -> Handler | None:

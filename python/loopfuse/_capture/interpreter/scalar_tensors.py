@@ -14,7 +14,7 @@ from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.tracing.world import USED_TOO_EARLY
 from loopfuse._plan.scalars import Scalar, is_array, is_late, value_of
 
-_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
+DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, abs)
 _TESTS: dict[Any, Callable[..., Tensor]] = {
     operator.eq: torch.eq,
@@ -46,6 +46,7 @@ _ROUNDINGS: dict[Any, Callable[..., Tensor]] = {
     math.floor: torch.floor,
     math.ceil: torch.ceil,
 }
+_EXTREMES: dict[Any, Callable[..., Tensor]] = {min: torch.lt, max: torch.gt}
 
 
 def as_tensor(interpreter: Interpreter, number: Any, dtype: torch.dtype) -> Tensor:
@@ -66,7 +67,7 @@ def as_tensor(interpreter: Interpreter, number: Any, dtype: torch.dtype) -> Tens
 
 def _in_kernel(interpreter: Interpreter, item: Any) -> Tensor:
     """A late number that goes back into a tensor. Its arithmetic is done again, on tensors."""
-    dtype = _DTYPES.get(type(value_of(item)))
+    dtype = DTYPES.get(type(value_of(item)))
     if dtype is None:
         raise USED_TOO_EARLY.copy()
     if not is_late(item):
@@ -76,27 +77,31 @@ def _in_kernel(interpreter: Interpreter, item: Any) -> Tensor:
     if item.tensor is not None:
         return interpreter.recorder.sample(item.tensor).reshape(()).to(dtype)
     operands = [_in_kernel(interpreter, operand) for operand in item.operands]
-    alike = [operand.to(dtype) for operand in operands]
-    if item.function in _ARITHMETIC:
+    rounds = item.function in _ROUNDINGS and operands[0].is_floating_point()
+    if item.function in _ARITHMETIC or rounds:
         interpreter.world.assume_it_fits(item)
-        result: Tensor = item.function(*alike)
-    elif item.function in _TESTS:
-        result = _TESTS[item.function](*operands)
-    elif item.function in _FUNCTIONS:
-        result = _FUNCTIONS[item.function](*alike)
-    elif item.function is math.log and len(operands) == 1:
-        result = alike[0].log()
-    elif item.function in _ROUNDINGS and len(operands) == 1:
-        result = operands[0]
-        if result.is_floating_point():
-            interpreter.world.assume_it_fits(item)
-            result = _ROUNDINGS[item.function](result)
-    elif item.function in (min, max) and all(operand.dtype is dtype for operand in operands):
-        beats = torch.lt if item.function is min else torch.gt
-        result = functools.reduce(lambda best, x: torch.where(beats(x, best), x, best), operands)
-    else:
+    if (result := on_tensors(item.function, operands, dtype)) is None:
         raise USED_TOO_EARLY.copy()
     return result.to(dtype)
+
+
+def on_tensors(function: Any, operands: list[Tensor], dtype: torch.dtype) -> Tensor | None:
+    """A function of Python numbers, computed in `dtype`. None if PyTorch has none like it."""
+    alike = [operand.to(dtype) for operand in operands]
+    if function in _ARITHMETIC or function in _FUNCTIONS:
+        result: Tensor = _FUNCTIONS.get(function, function)(*alike)
+        return result
+    if function in _TESTS:
+        return _TESTS[function](*operands)
+    if function is math.log and len(operands) == 1:
+        return alike[0].log()
+    if function in _ROUNDINGS and len(operands) == 1:
+        (number,) = operands
+        return (_ROUNDINGS[function](number) if number.is_floating_point() else number).long()
+    if function in _EXTREMES and all(operand.dtype is dtype for operand in operands):
+        beats = _EXTREMES[function]
+        return functools.reduce(lambda best, x: torch.where(beats(x, best), x, best), operands)
+    return None
 
 
 def numbers_to_tensors(interpreter: Interpreter, values: list[Any]) -> list[Any]:
@@ -126,6 +131,7 @@ def numbers_to_tensors(interpreter: Interpreter, values: list[Any]) -> list[Any]
 
 def number_in(interpreter: Interpreter, tensor: Tensor) -> Scalar:
     """`tensor.item()`. If it turns out to change from step to step, the step is recorded again."""
+    interpreter.recorder.require_values()
     if (number := interpreter.mirrors.of(tensor)) is not None:
         return number
     if interpreter.recorder.line in interpreter.world.hints.changing:
@@ -141,6 +147,7 @@ def late_value(
     interpreter: Interpreter, tensor: Tensor, convert: Callable[[Tensor], Any]
 ) -> Scalar:
     """`convert(tensor)`, which a launch takes from the kernel's results."""
+    interpreter.recorder.require_values()
     snapshot = tensor.detach().clone()
     with interpreter.recorder.paused():
         value = convert(snapshot)

@@ -7,6 +7,7 @@ from typing import Any
 
 from loopfuse._errors import Refusal
 from loopfuse._plan.scalars import Scalar
+from loopfuse._plan.symbolic import SYMBOLS
 
 
 @dataclass
@@ -55,7 +56,7 @@ class DictView:
 
 def is_number(value: Any) -> bool:
     is_numpys = type(value).__module__ == "numpy" and isinstance(value, numbers.Number)
-    return is_numpys or isinstance(value, Scalar | int | float)
+    return is_numpys or isinstance(value, (Scalar, int, float, *SYMBOLS))
 
 
 def require_number(value: Any) -> Any:

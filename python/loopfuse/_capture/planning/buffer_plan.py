@@ -20,6 +20,7 @@ from loopfuse._plan.plan import Relation
 from loopfuse._plan.recording import Role
 from loopfuse._plan.scalars import Scalar
 from loopfuse._plan.stretch import FIRST_HORIZON, Stretch, steps_in_turn
+from loopfuse._plan.symbolic import example_of
 
 
 def plan_buffer(draft: Draft, buffer: Buffer) -> None:
@@ -129,7 +130,7 @@ def _relate(draft: Draft, base: sources.Base, later: Entry, earlier: Entry) -> i
     relation = Relation(
         base, first, first if later is earlier else (earlier.position, earlier.mask)
     )
-    values = [read.real for read in draft.world.reads]
+    values = [example_of(read.real) for read in draft.world.reads]
     steps = min(max(draft.steps, 2), FIRST_HORIZON)
     lag = Stretch(draft.invariants, values, steps).lag(relation)
     draft.relations.append(relation._replace(lag=lag))

@@ -100,7 +100,8 @@ def _carry_tail(draft: Draft, read: Read, new: Tensor, dim: int, length: int) ->
     draft.sources[old] = Role.CARRY, sources.Tail(read.index, dim, length)
     following = draft.recorder.record(torch.ops.aten.slice.Tensor, new, dim, -length, None)
     draft.nexts[old] = draft.index(following)
-    draft.needs_last_step = True  # its variables may be views of the whole
+    # Its variables may be views of the whole.
+    draft.needs_last_step |= not draft.world.hints.is_exported
 
 
 def guard_growing_tensors(draft: Draft) -> None:

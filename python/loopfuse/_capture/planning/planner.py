@@ -65,7 +65,7 @@ def make_plan(draft: Draft) -> Plan:
     guard_growing_tensors(draft)
     guard_sizes(draft)
     _require_steady_identities(draft)
-    _choose_inputs(draft)
+    _choose_inputs(draft, finals)
     independences = plan_derivatives(draft)
     _guard_strides(draft)
     _guard_axis_order(draft)
@@ -224,6 +224,7 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> list[i
     root = draft.recording.root
     finals = set(draft.nexts.values())
     held: list[int] = []
+    is_exported = draft.world.hints.is_exported  # a scan can give any tensor of its last step
     for holder, key, value, is_carried in kept:
         template = draft.templates.of(value)
         held += [] if template is None else templates.results_in(template)
@@ -234,7 +235,8 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> list[i
             )
         assigned = None if template is None else _with_originals(draft, template)
         indices = [] if assigned is None else templates.results_in(assigned)
-        if assigned is None or not finals.issuperset(indices) or value is MISSING:
+        is_result = is_exported or finals.issuperset(indices)
+        if assigned is None or not is_result or value is MISSING:
             # The last step makes the value anew, which it cannot do for one that it reads.
             assert not is_carried or value is MISSING
             draft.needs_last_step = True
@@ -246,7 +248,8 @@ def _plan_places(draft: Draft, kept: list[tuple[Any, Any, Any, bool]]) -> list[i
     # The kernel returns separate tensors, so it cannot leave views of others, or of its inputs.
     roots = [root(index) for index in set(held)]
     lasting = draft.recorder.inputs - draft.nexts.keys()
-    draft.needs_last_step |= len(set(roots)) < len(roots) or not lasting.isdisjoint(roots)
+    has_views = len(set(roots)) < len(roots) or not lasting.isdisjoint(roots)
+    draft.needs_last_step |= has_views and not is_exported
     owners = [
         memory for index in (*held, *draft.stored) for memory in draft.recorder.memories(index)
     ]
@@ -382,9 +385,9 @@ def _masks_of_outputs(draft: Draft) -> dict[int, tuple[int, bool]]:
     }
 
 
-def _choose_inputs(draft: Draft) -> None:
+def _choose_inputs(draft: Draft, finals: list[int]) -> None:
     draft.sources |= draft.recorder.given
-    wanted = [*draft.nexts.values(), *draft.uses]
+    wanted = [*draft.nexts.values(), *draft.uses, *finals]
     wanted += [condition for condition, _ in _masks_of_outputs(draft).values()]
     calls = draft.recording.calls_needed_for(wanted)
     if not calls and not draft.interpreter.trusts_hidden_code:

@@ -15,7 +15,7 @@ from loopfuse._capture.tracing.recalls import UNLIKE_ELEMENTS
 from loopfuse._capture.tracing.world import Read
 from loopfuse._errors import Refusal
 from loopfuse._plan import effects
-from loopfuse._plan.extents import resized
+from loopfuse._plan.extents import factor_of, resized
 from loopfuse._plan.recording import Call, Recording, map_nested
 from loopfuse._plan.scalars import is_late
 
@@ -92,9 +92,9 @@ def match_changing_size(draft: Draft, read: Read, new: Tensor) -> bool:
 def _integers_of(recording: Recording, call: Call) -> Iterator[int]:
     found: list[Any] = []
     map_nested(found.append, list(call.arguments.values()))
-    yield from (value for value in found if type(value) is int and value != 0)
     for tensor in (*call.operands(), *call.results):
-        yield from filter(None, recording.tensors[tensor].shape)
+        found += recording.tensors[tensor].shape
+    yield from (value for value in map(factor_of, found) if type(value) is int and value != 0)
 
 
 def mark_sized_calls(draft: Draft) -> None:

@@ -19,7 +19,7 @@ from loopfuse._capture.tracing.hints import Hints, RecordAgain
 from loopfuse._capture.tracing.recorder import Recorder
 from loopfuse._errors import StepsDiffer
 from loopfuse._plan import sources
-from loopfuse._plan.extents import Extent, padded, with_size
+from loopfuse._plan.extents import Extent, factor_of, is_multiple, padded, with_size
 from loopfuse._plan.recording import Role
 from loopfuse._plan.scalars import Scalar, is_integer, is_late, value_of, varies
 
@@ -107,7 +107,7 @@ class Axes:
         return copy
 
     def is_sized(self, size: int) -> bool:
-        return size != 0 and any(size % witness == 0 for witness in self.all)
+        return any(is_multiple(size, witness) for witness in self.all)
 
     def has_sized_shape(self, tensor: Tensor) -> bool:
         return any(map(self.is_sized, tensor.shape))
@@ -116,7 +116,8 @@ class Axes:
         if len(self.all) >= MOST_AXES or self.recorder.differentiates:
             raise differs("a tensor")
         shapes = (info.shape for info in self.recorder.recording.tensors)
-        taken = {*self.world.hints.integers, *itertools.chain(*shapes), *self.all} - {0}
+        sizes = map(factor_of, itertools.chain(*shapes))
+        taken = {*self.world.hints.integers, *sizes, *self.all} - {0}
         # Each grows by another amount, or the gap between two would pass for a fixed size.
         earlier = self.world.hints.witnesses
         growths = {new - old for old, new in zip(earlier, self.all, strict=False)}

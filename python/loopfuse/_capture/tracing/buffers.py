@@ -23,6 +23,7 @@ from loopfuse._plan.extents import padded
 from loopfuse._plan.places import MISSING, get_place
 from loopfuse._plan.recording import Role
 from loopfuse._plan.scalars import Scalar, choose, is_integer, is_late, value_of, varies
+from loopfuse._plan.symbolic import PLAIN_TENSORS, example_of
 
 LONGEST_LAG = 32  # each step of a lag is a carry, which the kernel copies at every step
 
@@ -103,7 +104,7 @@ class Buffers:
         """`base.select(dim, position)`, as a tensor that the step may edit in place."""
         buffer = self._buffer(base, dim)
         buffer.subscripts.add(node)
-        entry, index = self._entry(buffer, position, base.size(dim))
+        entry, index = self._entry(buffer, position, example_of(base.size(dim)))
         if entry.value is None:
             with self.recorder.outside_the_step(), torch.enable_grad():
                 element = base.select(dim, index)
@@ -218,7 +219,7 @@ class Buffers:
         if not issubclass(kind, numbers.Real) and kind.__name__ != "bool":
             raise Refusal("the step takes an object from a NumPy array", "use an array of numbers")
         whole = Scalar(table, False, read=self.world.outside[id(table)].index)
-        return self.world.compute(_same_kind, whole, position, kind)
+        return self.world.compute(element_of_kind, whole, position, kind)
 
     def as_number(self, tensor: Tensor) -> Any:
         """The value, for every step, of a 0-d element of a tensor or list from outside."""
@@ -253,7 +254,7 @@ class Buffers:
         entry, index = self._list_entry(items, position)
         if entry.value is None and not entry.written:
             leaves = pytree.tree_leaves(items[index])
-            if any(type(leaf) is not Tensor for leaf in leaves):
+            if any(type(leaf) not in PLAIN_TENSORS for leaf in leaves):
                 if self.growing(items) is None and picks.can_pick(self.world, items, position):
                     del self._buffer(items).entries[index % len(items)]
                     return picks.pick(self.world, items, position, get_place)
@@ -342,7 +343,7 @@ def _unequal_layout(items: Any) -> tuple[int, int] | None:
     return (dims[0], max(sizes)) if is_monotonic and not is_last_chunk_short else None
 
 
-def _same_kind(items: Any, position: int, kind: type) -> Any:
+def element_of_kind(items: Any, position: int, kind: type) -> Any:
     if type(items[position]) is not kind:
         raise TypeError("the elements differ in type")
     return items[position]

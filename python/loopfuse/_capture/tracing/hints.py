@@ -40,6 +40,7 @@ class Hints:
     differentiates: bool = False  # whether the step takes derivatives
     has_opaque_rules: bool = False  # see custom_rules.py
     is_evaluation: bool = False  # as in `Site`
+    is_exported: bool = False  # then tensors have no values, and sizes may be free
 
 
 class RecordAgain(BaseException):

@@ -64,6 +64,8 @@ class Mirrors:
 
     def of(self, tensor: Tensor, may_be_fixed: bool = False) -> Any:
         """The tensor's value, if it changes with the step in a way that is known ahead."""
+        if self._world.hints.is_exported:
+            return None
         if (element := self._buffers.as_number(tensor)) is not None:
             return element
         try:

@@ -124,8 +124,7 @@ def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
         target, chance = tensors[0], arguments.get("p", tensors[0])
         if not isinstance(chance, Tensor):
             return draw("bernoulli_", target.shape, target.dtype, chance)
-        with recorder.setting(checking=True):
-            bool(((chance >= 0) & (chance <= 1)).all())
+        recorder.check((chance >= 0) & (chance <= 1))
         dtype = torch.promote_types(chance.dtype, torch.float32)
         hits = draw("uniform_", target if name == "bernoulli_" else target.shape, dtype) < chance
         return target.copy_(hits) if name == "bernoulli_" else hits.to(target.dtype)
@@ -142,15 +141,13 @@ def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
             for v in (arguments["mean"], arguments["std"])
         )
         if isinstance(spread, Tensor):
-            with recorder.setting(checking=True):
-                bool((spread >= 0).all())
+            recorder.check(spread >= 0)
         shape = torch.broadcast_shapes(*(t.shape for t in tensors))
         sample: Tensor = mean + spread * draw("normal_", shape, tensors[0].dtype)
         return sample
     if name == "multinomial" and arguments["num_samples"] == 1:
         weights = tensors[0].detach()
-        with recorder.setting(checking=True):
-            bool((weights >= 0).all())
+        recorder.check(weights >= 0)
         return (weights / draw("exponential_", layout_of(weights), weights.dtype)).argmax(
             -1, keepdim=True
         )

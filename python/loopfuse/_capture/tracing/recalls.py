@@ -14,6 +14,7 @@ from loopfuse._capture.tracing.world import Read
 from loopfuse._errors import StepsDiffer
 from loopfuse._plan import sources
 from loopfuse._plan.scalars import Scalar, value_of
+from loopfuse._plan.symbolic import PLAIN_TENSORS
 
 UNLIKE_ELEMENTS = StepsDiffer(
     "the step reads far back in a list whose elements are not all tensors of one shape",
@@ -35,7 +36,7 @@ class ListHistory:
     def __init__(self, buffers: Buffers, buffer: Buffer, dim: int, stacks: bool) -> None:
         world, items = buffers.world, buffer.base
         has_elements = world.assume(world.compute(operator.gt, buffer.first_length, 0))
-        if not has_elements or type(items[-1]) is not Tensor:
+        if not has_elements or type(items[-1]) not in PLAIN_TENSORS:
             raise UNLIKE_ELEMENTS.copy()
         self._buffer, self._stacks, self._like = buffer, stacks, sources.signature(items[-1])
         self.items, self._appended = items, 0
@@ -54,7 +55,8 @@ class ListHistory:
         """Add what the step has appended so far."""
         appended = [entry for entry in self._buffer.entries.values() if entry.appended]
         for entry in appended[self._appended :]:
-            is_alike = type(entry.value) is Tensor and sources.signature(entry.value) == self._like
+            is_tensor = type(entry.value) in PLAIN_TENSORS
+            is_alike = is_tensor and sources.signature(entry.value) == self._like
             if entry.mask is not None:
                 raise StepsDiffer(
                     "the step reads far back in a list to which only some steps add",

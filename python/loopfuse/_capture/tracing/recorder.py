@@ -30,6 +30,7 @@ from loopfuse._plan.recording import (
     tensors_in,
 )
 from loopfuse._plan.sources import Source
+from loopfuse._plan.symbolic import PLAIN_TENSORS, unguarded
 from loopfuse._plan.transforms import active_transforms, first_member, unwrapped
 from loopfuse._plan.turns import take_turn
 
@@ -42,7 +43,11 @@ _LINEAR = {"add", "sub", "rsub", "neg", "cat", "stack", "clone", "copy_", "where
 _KEEP_NO_RESULT = _MULTILINEAR | _LINEAR | {"div", "sum", "mean"}
 
 
-_SHAPE_QUERIES = {aten.is_same_size.default, aten._has_same_storage_numel.default}
+_SHAPE_QUERIES = {
+    aten.is_same_size.default,
+    aten._has_same_storage_numel.default,
+    torch.ops.prim.device.default,  # which only the tensors of an export ask this way
+}
 # Tagged as dynamic, but their arguments nearly always settle the shape. A launch checks it.
 _FIXED_SHAPES = ("aten::one_hot", "aten::linalg_lstsq", "aten::_ctc_loss")
 _LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
@@ -158,7 +163,7 @@ class Recorder(TorchDispatchMode):
     @contextmanager
     def outside_the_step(self) -> Iterator[None]:
         """Paused, and away from any transform that the step is in."""
-        with self.paused(), temporarily_clear_interpreter_stack():
+        with self.paused(), temporarily_clear_interpreter_stack(), unguarded():
             yield
 
     def register(self, tensor: Tensor, root: int | None = None) -> int:
@@ -176,7 +181,8 @@ class Recorder(TorchDispatchMode):
         real = tensor
         with self.outside_the_step():
             tensor = first_member(tensor)
-            if type(tensor) not in (Tensor, torch.nn.Parameter):
+            plain = PLAIN_TENSORS if self.hints.is_exported else (Tensor,)
+            if type(tensor) not in (*plain, torch.nn.Parameter):
                 raise Refusal(
                     f"tensors of the subclass {type(tensor).__name__} are not fused",
                     "convert it with `as_subclass(torch.Tensor)` before the loop",
@@ -339,6 +345,7 @@ class Recorder(TorchDispatchMode):
                 return op.decompose(*args, **kwargs)
         arguments = named_arguments(op, args, kwargs)
         if op is aten._local_scalar_dense.default:
+            self.require_values()
             value = op(*args)
             self.value_reads.append(
                 ValueRead(self.index(args[0]), value, self.checking, self.mask, self.line)
@@ -385,6 +392,21 @@ class Recorder(TorchDispatchMode):
             if not self.has_witnesses:
                 raise
         return op(args[0], *map_nested(_zero_if_index, list(args[1:])), **kwargs)
+
+    def require_values(self) -> None:
+        if self.hints.is_exported:
+            raise DependsOnValues(
+                "the step branches on, or takes a Python number from, a tensor",
+                "express the choice with torch.where, or keep the number as a tensor",
+            )
+
+    def check(self, holds: Tensor) -> None:
+        """As PyTorch checks the operands of a call."""
+        if self.hints.is_exported:
+            self.expect(holds.all())
+            return
+        with self.setting(checking=True):
+            bool(holds.all())
 
     def expect(self, flag: Tensor) -> None:
         """Have each launch check that it is true, whatever it is now."""

@@ -72,8 +72,7 @@ def _check_status(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Non
     """A failed factorisation is then like a failed assertion."""
     with recorder.paused():
         _by_keyword(op, arguments)
-    with recorder.setting(checking=True):
-        bool((arguments["info"] == 0).all())
+    recorder.check(arguments["info"] == 0)
 
 
 def _by_strides(recorder: Recorder, arguments: dict[str, Any]) -> Tensor:

@@ -47,9 +47,11 @@ from loopfuse._plan.scalars import (
     Scalar,
     is_array,
     is_late,
+    kind_of,
     value_of,
     varies,
 )
+from loopfuse._plan.symbolic import SYMBOLS, example_of
 from loopfuse._plan.transforms import is_mapped
 
 LONGEST_QUEUE = 64  # each element is a carry, which the kernel copies at every step
@@ -83,8 +85,10 @@ def _in_path(key: Any) -> Any:
     return key if is_constant(key) else id(key)
 
 
-def _kind_of(value: Any) -> Any:
-    return (value.shape, value.dtype) if is_array(value) else type(value)
+def _with_example(item: Any) -> Any:
+    """What changes with the step is worked out for the example. An export then looks again."""
+    is_symbol = isinstance(item, SYMBOLS)
+    return Scalar(example_of(item), False, example_of, (item,)) if is_symbol else item
 
 
 @dataclass(eq=False)
@@ -303,7 +307,7 @@ class World:
     def size_of(self, read: Read, dim: int, varies: bool = True) -> Scalar:
         """The size of a tensor from outside, along an axis on which it may have any."""
         size = self.add_read(read, "{parent}.size({key})", dim, read.real.size(dim))
-        size.seen = scalar = Scalar(size.real, varies, read=size.index)
+        size.seen = scalar = Scalar(example_of(size.real), varies, read=size.index)
         read.free_axes.update([dim] if varies else [])
         return scalar
 
@@ -530,6 +534,8 @@ class World:
 
     def compute(self, function: Callable[..., Any], *operands: Any) -> Any:
         """Apply a pure function of numbers, keeping the expression if an operand has one."""
+        if self.hints.is_exported and any(map(varies, operands)):
+            operands = tuple(map(_with_example, operands))
         value = function(*map(value_of, operands))
         if not any(isinstance(operand, Scalar) for operand in operands) and not is_array(value):
             return value
@@ -559,7 +565,7 @@ class World:
 
     def assume_type(self, item: Scalar) -> type:
         """`max(0, t - 0.5)` is an int at some steps and a float at others."""
-        self.assume(Scalar(_kind_of(item.value), item.varies, _kind_of, (item,)))
+        self.assume(Scalar(kind_of(item.value), item.varies, kind_of, (item,)))
         return type(item.value)
 
     def assume_it_fits(self, item: Scalar) -> None:

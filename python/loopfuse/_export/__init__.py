@@ -1,0 +1,1 @@
+"""Keeps a loop a loop under `torch.export`."""
