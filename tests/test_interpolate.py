@@ -73,3 +73,8 @@ def test_it_fuses_in_a_loop(kind):
 def test_bad_arguments(times, values, kind, message):
     with pytest.raises((TypeError, ValueError), match=message):
         loopfuse.interpolate(times, values, kind)
+
+
+def test_integer_times_keep_their_precision():
+    times = 1_700_000_000 + 4 * torch.arange(3)
+    assert loopfuse.interpolate(times, torch.tensor([0.0, 4.0, 8.0]))(1_700_000_003) == 3

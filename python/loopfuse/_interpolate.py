@@ -82,9 +82,10 @@ class Interpolation(nn.Module):
 
     def forward(self, t: Tensor | float) -> Tensor:
         times, values = self.times, self.values
+        own = times.dtype if times.is_floating_point() else torch.float64
         if not isinstance(t, Tensor):
-            t = torch.full((), t, dtype=torch.promote_types(times.dtype, torch.float32))
-        dtype = torch.promote_types(times.dtype, t.dtype)
+            t = torch.full((), t, dtype=torch.promote_types(own, torch.float32))
+        dtype = torch.promote_types(own, t.dtype)
         knots, flat = times.to(dtype), t.to(times.device, dtype).reshape(-1)
         piece = torch.searchsorted(knots.detach().contiguous(), flat.detach(), right=True) - 1
         shape = (*t.shape, *values.shape[1:])

@@ -118,6 +118,22 @@ Step rosenbrock_step(const BoundField& field, const Tableau& tableau, const Inte
   for (size_t i = 0; i < states.size(); ++i) {
     step.interpolants.push_back({states[i], whole[i] + first[i], second[i] - first[i], -second[i]});
   }
+
+  // A fast variable is right at the end of a step of any length, but its cubic is not. The cubic's
+  // defect, damped as the equation would damp it, is a second estimate of the error.
+  constexpr double kProbe = 0.75;  // not the middle, where the leading error changes its sign
+  Values point;
+  Values tangents;
+  for (const Polynomial& cubic : step.interpolants) {
+    point.push_back(cubic[0] + (cubic[1] + (cubic[2] + cubic[3] * kProbe) * kProbe) * kProbe);
+    tangents.push_back(cubic[1] + (cubic[2] * 2 + cubic[3] * (3 * kProbe)) * kProbe);
+  }
+  const Value slope = systems.pack(field(time_at(interval, kProbe, dtype), point));
+  const Value defect = (systems.pack(tangents) - slope * width) * method.gamma;
+  const Values misses = systems.unpack(linear.solve(defect));
+  for (size_t i = 0; i < states.size(); ++i) {
+    step.errors[i] = maximum(abs(step.errors[i]), abs(misses[i]));
+  }
   return step;
 }
 

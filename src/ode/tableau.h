@@ -34,7 +34,8 @@ struct Tableau {
   /// Whether it takes its first stage from the last stage of the step before.
   [[nodiscard]] bool carries_slopes() const { return is_adaptive() && is_explicit(); }
   [[nodiscard]] int evaluations() const {
-    return static_cast<int>(rows.size()) + (carries_slopes() ? 0 : 1);
+    const int for_the_cubic = rosenbrock ? 1 : 0;
+    return static_cast<int>(rows.size()) + (carries_slopes() ? 0 : 1) + for_the_cubic;
   }
 };
 

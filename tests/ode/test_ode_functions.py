@@ -203,3 +203,57 @@ def test_a_method_that_only_torchdiffeq_knows(monkeypatch):
     with pytest.warns(loopfuse.FallbackWarning, match="the solve of Network .*\n.*\n.*newer"):
         actual = outcome(loopfuse.odeint, *network_problem(), method="newer")
     assert_same(actual, outcome(torchdiffeq.odeint, *network_problem(), method="heun2"))
+
+
+DOSES, KNOTS = [1, 0.5, 3, 2.5, 0], double([0, 0.3, 1.1, 1.6])
+
+
+def step_current(t, y):
+    return (0 if t < 0.6 else 2.5) * 2 - y
+
+
+def number_or_tensor(t, y):
+    drive = 0.0
+    if t > 0.6:
+        drive = torch.sin(t)
+    return drive - y
+
+
+def bounded_lookup(t, y):
+    return KNOTS[min(torch.searchsorted(KNOTS, t.detach(), right=True), len(KNOTS) - 1)] - y
+
+
+def list_of_doses(t, y):
+    return DOSES[int(2 * t)] - y
+
+
+def extremes(t, y):
+    return min(t, 0.4) + max(y[0], 0) - 2 * y
+
+
+@pytest.mark.parametrize(
+    "func",
+    mostly_large(
+        [step_current, number_or_tensor, bounded_lookup, list_of_doses, extremes], [step_current]
+    ),
+)
+def test_python_numbers_that_a_tensor_chooses(func):
+    like_torchdiffeq(func, double([-0.5, 1], grad=True), **FIXED)
+
+
+@pytest.mark.large
+def test_a_slope_that_is_a_number():
+    found = loopfuse.odeint(
+        lambda t, y: 2.0, double([1, 2]), double(TIMES), options={"strict": True}
+    )
+    torch.testing.assert_close(found[-1], double([5, 6]))
+
+
+@pytest.mark.large
+def test_a_dense_solution_has_its_slope_at_both_ends():
+    solution, times = (
+        loopfuse.odeint_dense(lambda t, y: -y, double(1.0), 0, 2),
+        double([0, 2], grad=True),
+    )
+    (slopes,) = torch.autograd.grad(solution(times).sum(), times)
+    torch.testing.assert_close(slopes, -torch.exp(-times), rtol=1e-4, atol=0)

@@ -99,3 +99,20 @@ def test_a_short_solve_of_a_tuple():
     problem = Pair(), (torch.randn(3, 2).double(), double(0.5, grad=True)), double([0, 0.5])
     results = (outcome(lib.odeint, *problem, method="heun3") for lib in (loopfuse, torchdiffeq))
     assert_same(*results)
+
+
+@pytest.mark.large
+def test_a_function_made_in_the_step_on_a_grid_that_ends_with_no_width():
+    def driven(xs, times):
+        h = torch.ones_like(xs[0])
+        for i, x in enumerate(xs):
+            arguments = {"method": "euler", "options": {"step_size": 0.1}}
+            h = torchdiffeq.odeint(lambda t, y: x - y, h, times[i : i + 2], **arguments)[-1]
+        return h
+
+    xs, times = torch.linspace(-1, 1, 48).double().view(24, 2), torch.arange(25).double() * 0.1
+    results = [
+        torch.autograd.grad(each(xs, times.requires_grad_()).sum(), times)
+        for each in (loopfuse.compile(driven, strict=True), driven)
+    ]
+    assert_same(*results)

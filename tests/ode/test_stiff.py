@@ -170,3 +170,32 @@ def test_what_it_cannot_take(func, message):
 def test_one_time_gives_the_start():
     y0 = double([1.0])
     assert_same(loopfuse.odeint(lambda t, y: -y, y0, double([0]), method="rodas4"), y0[None])
+
+
+@pytest.mark.parametrize("rate", mostly_large([1e4, 1e9], [1e9]))
+def test_outputs_inside_steps_keep_to_the_tolerance(rate):
+    t = torch.linspace(0, 10, 201, dtype=torch.float64)
+    exact = rate * (rate * t.sin() - t.cos() + torch.exp(-rate * t)) / (1 + rate**2)
+    found = loopfuse.odeint(lambda t, y: rate * (t.sin() - y), double(0.0), t, method="rodas4")
+    torch.testing.assert_close(found, exact, rtol=0, atol=5e-7)
+
+
+@pytest.mark.large
+def test_an_explicit_adjoint_finds_the_response_of_a_state_at_rest():
+    drive, matrix = double(0.0, grad=True), double([[-0.1, 5], [-5, -0.1]])
+    exact = torch.linalg.solve(matrix, (torch.matrix_exp(3 * matrix) - torch.eye(2)).sum(1))[0]
+
+    def response(**arguments):
+        return loopfuse.odeint_adjoint(
+            lambda t, y: matrix @ y + drive,
+            double([0, 0]),
+            double([0, 3]),
+            method="rodas4",
+            adjoint_params=[drive],
+            **arguments,
+        )[-1, 0]
+
+    (found,) = torch.autograd.grad(response(adjoint_method="dopri5"), drive)
+    torch.testing.assert_close(found, exact, rtol=1e-5, atol=0)
+    with pytest.warns(UserWarning, match="have no effect"):
+        response(adjoint_rtol=1e-3)

@@ -282,3 +282,18 @@ def test_without_torchsde_the_error_says_to_install_it(monkeypatch):
 def test_bad_arguments(arguments, message):
     with pytest.raises(ValueError, match=message):
         loopfuse.sdeint(**{"sde": Network(), "y0": first_state(), "ts": TIMES} | arguments)
+
+
+def test_a_refused_function_has_had_no_effect():
+    class Dropping(Network):
+        def f(self, t, y):
+            return nn.functional.dropout(super().f(t, y))
+
+    sde, results = Dropping("diagonal", "ito"), []
+    with pytest.warns(loopfuse.FallbackWarning, match="draws random numbers"):
+        for library in (loopfuse, torchsde):
+            bm = torchsde.BrownianInterval(0.0, 1.0, (2, WIDTH), torch.float64, entropy=1)
+            torch.manual_seed(0)
+            y0 = torch.ones(2, WIDTH, dtype=torch.float64)
+            results.append(library.sdeint(sde, y0, [0.0, 1.0], bm, "euler", dt=0.1))
+    assert_same(*results)

@@ -15,7 +15,7 @@ from loopfuse._errors import Refusal
 from loopfuse._export import tracer
 from loopfuse._export.counters import Counters, fixed_value
 from loopfuse._plan.recording import CPU
-from loopfuse._plan.scalars import Scalar, choose, is_array, sources_of, varies
+from loopfuse._plan.scalars import Scalar, is_array, sources_of, varies
 from loopfuse._plan.symbolic import example_of
 
 _ONLY_IN_PYTHON = Refusal(
@@ -49,21 +49,16 @@ def constant(number: Any, dtype: torch.dtype | None = None) -> Tensor:
 
 
 def _apply(item: Scalar, operands: list[Tensor]) -> Tensor:
-    """A later step may make a float where the recorded one made an integer, as `max(0, x)` does."""
     function, kinds = item.function, [operand.dtype for operand in operands]
     dtype = functools.reduce(torch.promote_types, kinds, dtype_of(item.value))
     if function in _LOGIC and dtype is torch.bool:
         return _LOGIC[function](*operands)
-    if function is choose:
-        condition, yes, no = operands
-        wide = torch.promote_types(dtype, torch.int64)  # ONNX Runtime cannot choose among flags
-        return torch.where(condition.bool(), yes.to(wide), no.to(wide)).to(dtype)
     if function in (operator.pow, pow) and len(operands) == 2:
         may_be_fraction = varies(item.operands[1])
         return torch.pow(*(x.to(torch.float64 if may_be_fraction else dtype) for x in operands))
     if function is operator.pos:
         return operands[0]
-    if (result := on_tensors(function, [x.to(dtype) for x in operands], dtype)) is None:
+    if (result := on_tensors(function, operands, dtype)) is None:
         raise _ONLY_IN_PYTHON.copy()
     return result
 

@@ -15,9 +15,9 @@ from loopfuse._ode.arguments import Method
 from loopfuse._ode.dense import DenseOutput, first_states
 from loopfuse._ode.grid import Output, dense_over_spans, solve_over_spans
 from loopfuse._ode.search import Search
-from loopfuse._ode.solver_loop import needs_gradient
-from loopfuse._ode.system import System, padded
 from loopfuse._plan.transforms import is_mapped, is_transformed, unwrapped
+from loopfuse._solving.solver_loop import needs_gradient
+from loopfuse._solving.system import System, padded
 
 
 def accepted_steps(batches: Sequence[DenseOutput]) -> Tensor:

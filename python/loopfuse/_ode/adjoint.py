@@ -1,5 +1,6 @@
 """The adjoint method: backward solves a second equation instead of storing the steps."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,13 +12,13 @@ from loopfuse import _core
 from loopfuse._errors import Refusal
 from loopfuse._ode.arguments import Tolerance, has_entries, smallest
 from loopfuse._ode.fallback import solve_adjoint_unfused
-from loopfuse._ode.field import AdjointField
-from loopfuse._ode.grid import Output, even_grid, run_grid, spans_between
-from loopfuse._ode.parameters import Routes
+from loopfuse._ode.grid import Output, even_grid, run_grid
 from loopfuse._ode.problem import AdjointRequest, Problem, refuse_callbacks
 from loopfuse._ode.search import Search
-from loopfuse._ode.solver_loop import needs_gradient, require_plain_backward
-from loopfuse._ode.system import System
+from loopfuse._solving.field import AdjointField
+from loopfuse._solving.parameters import Routes
+from loopfuse._solving.solver_loop import needs_gradient, require_plain_backward, spans_between
+from loopfuse._solving.system import System
 
 GLOBAL_ERROR = 10  # tolerances: about what the errors of a solve's steps add up to
 
@@ -172,8 +173,11 @@ def solve_with_adjoint(
         with torch.no_grad():
             return problem.solve()
     adjoint = Adjoint(problem, request)
-    if not (problem.method.tableau.is_explicit and adjoint.method.tableau.is_explicit):
+    if not adjoint.method.tableau.is_explicit:
         # Backwards in time, a stiff equation blows up. So this differentiates its steps instead.
+        if request.rtol is not problem.request.rtol or request.atol is not problem.request.atol:
+            message = f"with {request.method}, adjoint_rtol and adjoint_atol have no effect"
+            warnings.warn_explicit(message, UserWarning, *adjoint.line)
         pairs = zip(problem.system.parameters, adjoint.wanted, strict=True)
         parameters = [tensor if is_wanted else tensor.detach() for tensor, is_wanted in pairs]
         problem.system = replace(problem.system, parameters=parameters, saves_memory=True)

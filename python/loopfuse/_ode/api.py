@@ -10,13 +10,13 @@ from torch import Tensor
 from loopfuse._errors import Refusal
 from loopfuse._ode import inline
 from loopfuse._ode.adjoint import solve_with_adjoint
-from loopfuse._ode.entry import Solve
 from loopfuse._ode.events import follow_event
 from loopfuse._ode.fallback import missing_feature, solve_unfused
-from loopfuse._ode.parameters import adjoint_parameters
 from loopfuse._ode.problem import AdjointRequest, Problem, Request
 from loopfuse._ode.short import solve_if_short
 from loopfuse._plan.transforms import is_transformed
+from loopfuse._solving.entry import Solve
+from loopfuse._solving.parameters import adjoint_parameters
 from loopfuse._source.origins import solver_place
 
 State = Tensor | tuple[Tensor, ...]

@@ -2,8 +2,6 @@
 
 import importlib.util
 import math
-import operator
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,10 +11,10 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._errors import Line, Refusal
+from loopfuse._solving.arguments import OWN_OPTIONS, warn_of_unused
 
 TABLEAUS = {tableau.name: tableau for tableau in _core.ode.tableaus()}
 UNFUSED_METHODS = ("explicit_adams", "implicit_adams", "fixed_adams", "scipy_solver")
-OWN_OPTIONS = ("strict", "per_sample")
 
 _FIXED_OPTIONS = {"step_size", "grid_constructor", "interp", "perturb"}
 _CONTROL = {
@@ -28,6 +26,8 @@ _CONTROL = {
     "max_num_steps": 2.0**31 - 1,
 }
 _ADAPTIVE_OPTIONS = {"first_step", "step_t", "jump_t", "dtype", *_CONTROL}
+
+ROUNDINGS_IN_A_STIFF_STEP = 16  # measured: below that, rounding passes for error, and steps stall
 
 Tolerance = float | Tensor
 
@@ -67,27 +67,6 @@ def check_states(y0: Any) -> list[Tensor]:
     return states
 
 
-def direction_of(t: Any, may_be_endless: bool = False) -> float:
-    """1 if the times increase, -1 if they decrease."""
-    if not isinstance(t, Tensor) or not t.is_floating_point():
-        kind = t.dtype if isinstance(t, Tensor) else type(t).__name__
-        raise TypeError(f"t must be a floating point tensor, not {kind}")
-    if t.dim() != 1 or t.numel() == 0:
-        raise ValueError(f"t must be one-dimensional and not empty, but has shape {tuple(t.shape)}")
-    times = t.tolist()
-    direction = -1.0 if len(times) > 1 and times[0] > times[1] else 1.0
-    advances = list(map(operator.lt if direction > 0 else operator.gt, times, times[1:]))
-    if not all(advances):
-        last = advances.index(False)
-        raise ValueError(
-            f"t must be strictly increasing or decreasing, but t[{last}] = {times[last]:g} is "
-            f"followed by {times[last + 1]:g}"
-        )
-    if not (math.isfinite(times[0]) and (may_be_endless or math.isfinite(times[-1]))):
-        raise ValueError(f"t must be finite, but runs from {times[0]:g} to {times[-1]:g}")
-    return direction
-
-
 def _tolerance(name: str, value: Any, state: Tensor) -> Tolerance:
     if isinstance(value, Tensor) and value.requires_grad:
         raise ValueError(f"{name} cannot require a gradient")
@@ -121,6 +100,11 @@ def _tolerances(name: str, value: Any, states: Sequence[Tensor], is_tuple: bool)
     if len(values) != len(states):
         raise ValueError(f"{name} has {len(values)} entries, but y0 has {len(states)} tensors")
     return [_tolerance(name, *pair) for pair in zip(values, states, strict=True)]
+
+
+def _reachable(rtol: Tolerance, state: Tensor) -> Tolerance:
+    least = ROUNDINGS_IN_A_STIFF_STEP * torch.finfo(state.dtype).eps
+    return rtol.clamp(min=least) if isinstance(rtol, Tensor) else max(rtol, least)
 
 
 def smallest(tolerances: Sequence[Tolerance]) -> float:
@@ -200,6 +184,7 @@ def read_method(
     )
     (_read_adaptive_options if is_adaptive else _read_fixed_options)(method, options)
     used = _ADAPTIVE_OPTIONS if is_adaptive else _FIXED_OPTIONS
-    if unused := sorted(options.keys() - used - {"norm", *OWN_OPTIONS}):
-        warnings.warn_explicit(f"{name} ignores the options {unused}", UserWarning, *line)
+    warn_of_unused(name, options, {*used, "norm", *OWN_OPTIONS}, line)
+    if not method.tableau.is_explicit:
+        method.rtol = [_reachable(*pair) for pair in zip(method.rtol, states, strict=True)]
     return method

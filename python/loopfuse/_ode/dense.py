@@ -59,8 +59,11 @@ class DenseOutput:
 
     def at(self, times: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
         """As `sample`, for times of any shape and in any order."""
+        spans, flat = self.spans[1:], times.flatten()  # the first step has no width
         return [
-            _interpolate(self.spans, polynomials, times.flatten()).reshape(times.shape + y.shape)
+            _interpolate(spans, polynomials[1:], flat, is_start_given=False).reshape(
+                times.shape + y.shape
+            )
             for polynomials, y in zip(self.polynomials, states, strict=True)
         ]
 
@@ -80,13 +83,19 @@ def _for_core(spans: Tensor, times: Tensor) -> tuple[Tensor, Tensor, bool]:
     return spans.double().contiguous(), times.double().contiguous(), spans.dtype == torch.float32
 
 
-def _interpolate(spans: Tensor, polynomials: Tensor, times: Tensor) -> Tensor:
-    """What src/ode/dense.cpp computes, for any device and any derivative."""
+def _interpolate(
+    spans: Tensor, polynomials: Tensor, times: Tensor, *, is_start_given: bool = True
+) -> Tensor:
+    """What src/ode/dense.cpp computes, for any device and any derivative.
+
+    If the start is given, the state there does not move with its time.
+    """
     starts, ends = spans[:, :, 0].T, spans[:, :, 1].T
     times = times.to(spans.dtype).expand(len(ends), -1)
     steps = torch.searchsorted(ends.detach().contiguous(), times.detach().contiguous())
     start, end = starts.gather(1, steps), ends.gather(1, steps)
-    is_first = times == start  # the step there may have no width, or not be finite
+    # The step there may have no width, or not be finite.
+    is_first = (times == start) & is_start_given
     fraction = torch.where(is_first, 0, (times - start) / torch.where(is_first, 1, end - start))
     if polynomials.shape[2] == 2:
         fraction = torch.where(fraction == 1, 1, fraction)  # a line's corner has no slope

@@ -12,12 +12,12 @@ from loopfuse import _core
 from loopfuse._ode.adaptive import accepted_steps, moving_with
 from loopfuse._ode.arguments import Method, smallest
 from loopfuse._ode.dense import DenseOutput, first_states
-from loopfuse._ode.field import Field
 from loopfuse._ode.grid import Output, solve_over_spans
 from loopfuse._ode.reference import polynomial_at
 from loopfuse._ode.search import Search
-from loopfuse._ode.solver_loop import SolverLoop, needs_gradient, require_plain_backward
-from loopfuse._ode.system import System, float64
+from loopfuse._solving.field import Field
+from loopfuse._solving.solver_loop import SolverLoop, needs_gradient, require_plain_backward
+from loopfuse._solving.system import System, float64
 
 MOST_FIXED_STEPS = 20_000  # torchdiffeq's limit
 MOST_HALVINGS = 64  # more than the bits of a float64

@@ -6,10 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from loopfuse._errors import Line, Place
-from loopfuse._ode.arguments import OWN_OPTIONS, torchdiffeq_knows
-from loopfuse._ode.entry import library_named
+from loopfuse._ode.arguments import torchdiffeq_knows
 from loopfuse._ode.problem import AdjointRequest, Request
 from loopfuse._reports import backward_refusal, describe, report
+from loopfuse._solving.arguments import without_own
+from loopfuse._solving.entry import library_named
 
 _OWN_METHODS = ("tsit5", "rodas4")
 
@@ -20,10 +21,6 @@ def missing_feature(request: Request, adjoint: AdjointRequest | None) -> str:
         if method in _OWN_METHODS and not torchdiffeq_knows(str(method)):
             return str(method)
     return "per_sample" if request.options.get("per_sample") else ""
-
-
-def without_own(options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in OWN_OPTIONS}
 
 
 def solve_unfused(request: Request, adjoint: AdjointRequest | None, torchdiffeq: Any) -> Any:

@@ -9,11 +9,11 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._ode.arguments import Method
 from loopfuse._ode.dense import DenseOutput, batch_limit, first_states
-from loopfuse._ode.field import Field
 from loopfuse._ode.reference import Scheme, Stepper
-from loopfuse._ode.solver_loop import SolverLoop, needs_gradient
-from loopfuse._ode.system import System, float64
 from loopfuse._plan.recording import Role
+from loopfuse._solving.field import Field
+from loopfuse._solving.solver_loop import SolverLoop, needs_gradient, spans_between
+from loopfuse._solving.system import System, float64
 
 Output = _core.ode.Output
 
@@ -66,11 +66,6 @@ def run_grid(
     inputs = [_DIRECTIONS[system.direction], spans, *states, *system.parameters]
     results = loop(system, inputs, spans.shape[0])
     return results[: len(states)], results[len(states) :]
-
-
-def spans_between(knots: Tensor) -> Tensor:
-    """For one lane."""
-    return torch.stack([knots[:-1], knots[1:]], 1).unsqueeze(1)
 
 
 def even_grid(times: Tensor, step_size: float | Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from loopfuse._capture.interpreter import branches, library, operators
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.interpreter.iteration import items_of, iterate
 from loopfuse._capture.interpreter.scalar_tensors import as_tensor
-from loopfuse._capture.tracing.scope import Scope
+from loopfuse._capture.interpreter.values import Bound, Partial
+from loopfuse._capture.tracing.scope import Closure, Scope
 from loopfuse._errors import Refusal
 from loopfuse._ode.problem import CALLBACKS
 from loopfuse._ode.unrolled import States, Unrolled, are_plain, at_times, fixed_steps_of
@@ -45,8 +46,10 @@ def _record_solve(
     states = [*iterate(interpreter, y0)] if is_tuple else [y0]
     if fixed is None or event_fn is not None or not are_plain(states, t) or len(t) > MOST_STEPS:
         return NotImplemented
-    if any(interpreter.truth(interpreter.call(hasattr, func, name)) for name in CALLBACKS):
-        return NotImplemented
+    is_made_by_the_step = isinstance(func, Closure | Partial | Bound)
+    for name in () if is_made_by_the_step else CALLBACKS:
+        if interpreter.truth(interpreter.call(hasattr, func, name)):
+            return NotImplemented
     widths = t.detach().diff()
     is_monotonic = (widths > 0).all() | (widths < 0).all()
     interpreter.recorder.expect(is_monotonic & widths.isfinite().all())

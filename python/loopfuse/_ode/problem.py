@@ -1,6 +1,5 @@
 """One call of a solver, checked and recorded."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,13 +9,14 @@ from torch import Tensor
 
 from loopfuse._errors import Place, Refusal
 from loopfuse._ode.adaptive import dense_solution, solve_adaptive
-from loopfuse._ode.arguments import Method, check_states, direction_of, read_method
-from loopfuse._ode.capture import Captured
+from loopfuse._ode.arguments import Method, check_states, read_method
 from loopfuse._ode.events import solve_until_event
 from loopfuse._ode.grid import even_grid, solve_at_knots, solve_between_knots
 from loopfuse._ode.recipe import OdeRecipe
 from loopfuse._run import gpu
 from loopfuse._run.complex_parts import as_complex, as_real
+from loopfuse._solving.arguments import direction_of, fusable_states
+from loopfuse._solving.capture import Captured
 
 CALLBACKS = ("callback_step", "callback_accept_step", "callback_reject_step")
 
@@ -55,25 +55,6 @@ def refuse_callbacks(func: Any, suffix: str = "") -> None:
                 f"the function has a {name + suffix}, and a kernel cannot call Python",
                 "remove the callback, and read the solution afterwards",
             )
-
-
-def fusable_states(states: list[Tensor], t: Tensor) -> list[Tensor]:
-    """In one dtype, as in torchdiffeq, and each a tensor object of its own."""
-    dtype = functools.reduce(torch.promote_types, (state.dtype for state in states))
-    for kind in (dtype, t.dtype):
-        if kind not in (torch.float32, torch.float64, torch.complex64, torch.complex128):
-            raise Refusal(f"{kind} is not fused", "use float32 or float64")
-    if not all(tensor.is_cpu or tensor.is_cuda for tensor in (t, *states)):
-        raise Refusal(
-            "only tensors on the CPU or on a CUDA device are fused", "move y0 and t to one of those"
-        )
-    if any(state.numel() == 0 for state in states):
-        raise Refusal("tensors with no elements are not fused", "leave the empty tensor out of y0")
-    if len(states) == 1:
-        return states
-    if len({state.device for state in states}) > 1:
-        raise Refusal("the tensors of y0 are on several devices", "move them to one device")
-    return [state.to(dtype).view_as(state) for state in states]
 
 
 class Problem:
@@ -168,7 +149,8 @@ class Problem:
             t = torch.as_tensor(t, dtype=torch.float64).cpu()
             if not ((first <= t.to(self.t.dtype)) & (t.to(self.t.dtype) <= last)).all():
                 raise ValueError(f"the solution is known from t = {first:g} to {last:g} only")
-            clock = (t * self.direction).clamp(*times.tolist())
+            clock = t * self.direction
+            clock = clock - clock.detach() + clock.detach().clamp(*times.tolist())  # for rounding
             return self.packed(dense.at(clock, self.states), t.dim())
 
         return solution

@@ -40,12 +40,17 @@ class OdeRecipe(NamedTuple):
             time = call(operator.mul, result, variables.load("signs")).min().to(time.dtype)
         else:
             slopes = call(tuple, result) if self.is_tuple else [result]
+            slopes = [_as_tensor(call, *pair) for pair in zip(slopes, given, strict=True)]
             fit = Tensor.reshape if self.is_tuple else Tensor.expand
             states = [call(fit, dy, y.shape) for dy, y in zip(slopes, given, strict=True)]
             states = [*map(_parts, states, given, self.part_axes)] or states
         # Clones make every argument a carry, even where the function returns it unchanged.
         for name, value in zip(self.arguments, [time, *states], strict=True):
             variables.store(name, value.clone())
+
+
+def _as_tensor(call: Callable[..., Any], slope: Any, state: Tensor) -> Any:
+    return slope if isinstance(slope, Tensor) else call(torch.full_like, state, slope)
 
 
 def _parts(slope: Tensor, state: Tensor, axis: int) -> Tensor:

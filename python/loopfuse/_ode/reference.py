@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._ode.field import Field
+from loopfuse._solving.field import Field
 
 
 def _nudged(time: Tensor, side: float) -> Tensor:

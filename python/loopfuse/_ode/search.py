@@ -11,11 +11,11 @@ from torch import Tensor
 from loopfuse import _core
 from loopfuse._ode.arguments import Method, smallest
 from loopfuse._ode.dense import LONGEST_BATCH, DenseOutput, batch_limit
-from loopfuse._ode.field import Field
 from loopfuse._ode.grid import GridLoop
 from loopfuse._ode.reference import Scheme, polynomial_at
-from loopfuse._ode.solver_loop import SolverLoop
-from loopfuse._ode.system import System, float64, padded
+from loopfuse._solving.field import Field
+from loopfuse._solving.solver_loop import SolverLoop
+from loopfuse._solving.system import System, float64, padded
 
 Output, Status = _core.ode.Output, _core.ode.Status
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._ode.arguments import OWN_OPTIONS, TABLEAUS
+from loopfuse._ode.arguments import TABLEAUS
 from loopfuse._ode.reference import Stages
+from loopfuse._solving.arguments import OWN_OPTIONS
 
 States = Sequence[Tensor]
 
@@ -38,11 +39,6 @@ def are_plain(states: Sequence[Any], t: Any) -> bool:
     is_inexact = states[0].is_floating_point() or states[0].is_complex()
     has_times = t.is_floating_point() and t.dim() == 1 and len(t) > 1
     return is_inexact and has_times and len({state.dtype for state in states}) == 1
-
-
-def call_directly(function: Any, /, *args: Any) -> Any:
-    """In the place of the recorder's `call`."""
-    return function(*args)
 
 
 class Unrolled:
@@ -80,18 +76,16 @@ class Unrolled:
         return tuple(solution) if self._is_tuple else solution[0]
 
 
-def at_times(t: Tensor, knots: Sequence[Tensor], history: Sequence[States]) -> Sequence[States]:
+def at_times(t: Tensor, knots: Sequence[Tensor], history: Sequence[States]) -> list[States]:
     """From the states at the knots, which begin and end as `t` does. The last may repeat."""
-    if len(t) == 2:
-        return [history[0], history[-1]]
-    grid, between = torch.stack(list(knots)), t[1:-1]
+    grid, between = torch.stack(list(knots)), t[1:]
     is_before = (between[:, None] - grid[1:]) * (t[-1] - t[0]) > 0
-    steps = is_before.sum(1)
+    steps = is_before.sum(1).clamp(max=len(knots) - 2)  # a guessed bound may have been too low
     start, end = grid.index_select(0, steps), grid.index_select(0, steps + 1)
     # A time at a knot takes the state there as it is, with no slope.
     fractions = torch.where(between == end, 1, (between - start) / (end - start))
     columns = map(functools.partial(_between, steps, fractions), zip(*history, strict=True))
-    return [history[0], *zip(*columns, strict=True), history[-1]]
+    return [history[0], *zip(*columns, strict=True)]
 
 
 def _between(steps: Tensor, fractions: Tensor, column: States) -> Sequence[Tensor]:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._ode.parameters import Routes
-from loopfuse._ode.solver_loop import needs_gradient, require_plain_backward
-from loopfuse._ode.system import System
 from loopfuse._run.complex_parts import as_real
 from loopfuse._sde.arguments import Method
 from loopfuse._sde.problem import Problem, Segment, knots_between
+from loopfuse._solving.parameters import Routes
+from loopfuse._solving.solver_loop import needs_gradient, require_plain_backward
+from loopfuse._solving.system import System
 
 Tensors = Sequence[Tensor]
 

@@ -3,20 +3,31 @@
 import functools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor
 
+from loopfuse._capture.interpreter.library import NAMED_HANDLERS
 from loopfuse._errors import Refusal
-from loopfuse._ode.entry import Solve
-from loopfuse._ode.parameters import adjoint_parameters
 from loopfuse._plan.transforms import is_transformed
 from loopfuse._sde import arguments
 from loopfuse._sde.adjoint import solve_with_adjoint
 from loopfuse._sde.arguments import AdjointRequest, Request
 from loopfuse._sde.fallback import solve_unfused
 from loopfuse._sde.problem import Problem
+from loopfuse._solving.entry import Solve
+from loopfuse._solving.parameters import adjoint_parameters
 from loopfuse._source.origins import solver_place
+
+
+def _refuse_in_a_step(*args: Any, **kwargs: Any) -> NoReturn:
+    raise Refusal(
+        "the step holds a stochastic solve, which runs as a loop of its own",
+        "write the steps of that solve out, with `torch.randn_like` for the noise",
+    )
+
+
+NAMED_HANDLERS[__name__, "sdeint"] = NAMED_HANDLERS[__name__, "sdeint_adjoint"] = _refuse_in_a_step
 
 
 def _solve_fused(request: Request, adjoint: AdjointRequest | None) -> Any:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._errors import Place, Refusal
-from loopfuse._ode.arguments import direction_of
+from loopfuse._solving.arguments import direction_of, warn_of_unused
 
 Method, Noise = _core.sde.Method, _core.sde.Noise
 
@@ -78,7 +78,7 @@ def kinds_of(sde: Any) -> tuple["_core.sde.Noise", bool]:
 
 
 def functions_of(request: Request) -> dict[str, Callable[..., Any]]:
-    """By their usual names."""
+    """The equation's methods, under the names that they have unless `names` gives others."""
     names = request.names or {}
     chosen = {usual: names.get(key, usual) if key else usual for usual, key in _RENAMED.items()}
     return {
@@ -142,6 +142,9 @@ def method_name(request: Request) -> str:
 
 def read_method(request: Request) -> "_core.sde.Method":
     method = _method_named(method_name(request), request.sde, request.options)
+    warn_of_unused(
+        method_name(request), request.options, ("grad_free", "strict"), request.caller.line
+    )
     if request.adaptive:
         raise Refusal("adaptive steps are not fused", "use fixed steps")
     return method

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from loopfuse._ode.fallback import without_own
 from loopfuse._sde.arguments import AdjointRequest, Request, method_name
 from loopfuse._sde.problem import count_noises
+from loopfuse._solving.arguments import without_own
 
 _LEVY_AREAS = {"srk": "space-time", "log_ode": "foster"}
 

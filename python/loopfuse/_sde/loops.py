@@ -6,11 +6,10 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._errors import Refusal
-from loopfuse._ode.field import Field
-from loopfuse._ode.grid import spans_between
-from loopfuse._ode.solver_loop import SolverLoop
-from loopfuse._ode.system import System
 from loopfuse._plan.recording import Role
+from loopfuse._solving.field import Field
+from loopfuse._solving.solver_loop import SolverLoop, spans_between
+from loopfuse._solving.system import System
 
 
 class SdeLoop(SolverLoop):

@@ -1,5 +1,6 @@
 """One call of a stochastic solver, checked and recorded. It runs a segment of steps at a time."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,16 +9,15 @@ import torch
 from torch import Tensor
 
 from loopfuse import _core
-from loopfuse._errors import Refusal
-from loopfuse._ode.capture import Captured
-from loopfuse._ode.problem import fusable_states
-from loopfuse._ode.system import System
-from loopfuse._ode.unrolled import call_directly
+from loopfuse._errors import Refusal, StepRaised, StepsDiffer
 from loopfuse._sde import arguments
 from loopfuse._sde.arguments import Method, Noise, Request
 from loopfuse._sde.loops import SdeLoop
 from loopfuse._sde.noise import Noises
 from loopfuse._sde.recipe import SdeRecipe, choose_recipe
+from loopfuse._solving.arguments import fusable_states
+from loopfuse._solving.capture import Captured, call_directly
+from loopfuse._solving.system import System
 
 SEGMENT_BYTES = 4 << 20  # of states: drawing their noise takes many times as long as a launch
 
@@ -80,16 +80,21 @@ class Problem:
         functions = arguments.functions_of(request)
         recipe = self._recipe(functions, adjoint_method)
         given = [start, y0, y0.new_zeros(shape)][: len(recipe.arguments)]
-        results = recipe.evaluate(call_directly, functions.__getitem__, *given)
-        self._check_results(recipe, y0, *results)
-        self.states = [y0]
-        if self.method is Method.REVERSIBLE_HEUN:
-            self.states += self._extra_states([*results, y0])
+        results = [y0.new_zeros(size) for size in self._shapes(recipe, y0).values()]
         samples = dict(zip([*recipe.arguments, *recipe.results], [*given, *results], strict=True))
         called = {name: functions[name] for name in recipe.functions}
-        self.captured = Captured(request.caller, recipe, samples, called)
+        # Not before the recording, since a function that is refused may have effects.
+        evaluate = functools.partial(recipe.evaluate, call_directly, functions.__getitem__, *given)
+        try:
+            self.captured = Captured(request.caller, recipe, samples, called)
+        except (StepsDiffer, StepRaised):
+            self._check_results(recipe, y0, *evaluate())
+            raise
         self.system = self.captured.system(1.0)
-        self._loop = self.loop(self.method, request.bm is None)
+        self._loop = self.loop(self.method, is_standard=request.bm is None)
+        self.states = [y0]
+        if self.method is Method.REVERSIBLE_HEUN:
+            self.states += self._extra_states([*evaluate(), y0])
 
     def _recipe(self, functions: Any, adjoint_method: "_core.sde.Method | None") -> SdeRecipe:
         noise, is_ito = self.kinds
@@ -100,9 +105,16 @@ class Problem:
             noise is not Noise.ADDITIVE and (is_separate or is_differentiated)
         )
         is_diagonal, logqp = noise is Noise.DIAGONAL, self.request.logqp
-        return choose_recipe(functions, is_diagonal, logqp, not needs_diffusion, not is_separate)
+        return choose_recipe(
+            functions,
+            is_diagonal,
+            logqp,
+            takes_product=not needs_diffusion,
+            prefers_joint=not is_separate,
+        )
 
-    def _check_results(self, recipe: SdeRecipe, y0: Tensor, drift: Any, diffusion: Any) -> None:
+    def _shapes(self, recipe: SdeRecipe, y0: Tensor) -> dict[str, tuple[int, ...]]:
+        """That the results must have."""
         noises, noise = self.noises.shape[1], self.kinds[0]
         if noises != {Noise.DIAGONAL: y0.shape[1], Noise.SCALAR: 1}.get(noise, noises):
             raise ValueError(
@@ -110,10 +122,13 @@ class Problem:
                 f"{y0.shape[1]} variables"
             )
         is_flat = recipe.gives_product or noise is Noise.DIAGONAL
-        for name, result, shape in (
-            ("drift", drift, (*y0.shape,)),
-            ("diffusion", diffusion, (*y0.shape,) if is_flat else (*y0.shape, noises)),
-        ):
+        return {
+            "drift": (*y0.shape,),
+            "diffusion": (*y0.shape,) if is_flat else (*y0.shape, noises),
+        }
+
+    def _check_results(self, recipe: SdeRecipe, y0: Tensor, *results: Any) -> None:
+        for (name, shape), result in zip(self._shapes(recipe, y0).items(), results, strict=True):
             found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
             if found != shape:
                 raise ValueError(f"the {name} must be a tensor of shape {shape}, not {found}")

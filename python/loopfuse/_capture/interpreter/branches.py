@@ -1,7 +1,7 @@
 """Branches that alternate (`if t % k == 0`): both sides are recorded, and a mask picks."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from loopfuse._capture.tracing.scope import Scope, Undecided
 from loopfuse._capture.tracing.world import Merge, Write
 from loopfuse._errors import RecordingRaised, Refusal, StepsDiffer
 from loopfuse._plan.places import MISSING, is_constant
-from loopfuse._plan.scalars import Scalar, choose, is_late, varies
+from loopfuse._plan.scalars import Scalar, choose, is_late, value_of, varies
 
 MANY_CALLS = 6  # on one side: with fewer, skipping them gains less than their condition costs
 _PRODUCTS = {f"aten::{name}" for name in ("mm", "addmm", "bmm", "baddbmm", "mv", "convolution")}
@@ -25,6 +25,20 @@ _UNLIKE_SIDES = StepsDiffer(
     "two alternating branches leave different kinds of value",
     "give the variable one shape and dtype on both sides",
 )
+
+
+def _as_alike(interpreter: Interpreter, *sides: Any) -> Sequence[Any]:
+    """In a solver's function, which cannot guess, a number may stand beside a 0-d tensor."""
+    tensor = next((side for side in sides if isinstance(side, Tensor)), None)
+    if tensor is None or tensor.dim() > 0 or not interpreter.world.hints.is_evaluation:
+        return sides
+    kinds = (int, float) if tensor.is_floating_point() else (int,) * (tensor.dtype is torch.int64)
+    return [
+        as_tensor(interpreter, side, tensor.dtype).to(tensor.device).clone()
+        if type(value_of(side)) in kinds
+        else side
+        for side in sides
+    ]
 
 
 class _Branch:
@@ -73,6 +87,7 @@ class _Branch:
     def merge(self, yes: Any, no: Any) -> Any:
         if yes is no:
             return yes
+        yes, no = _as_alike(self._interpreter, yes, no)
         if isinstance(yes, Tensor) and isinstance(no, Tensor):
             return self._merge_tensors(yes, no)
         if all(isinstance(side, Scalar | int | float) for side in (yes, no)):
@@ -115,6 +130,8 @@ class _Branch:
 
 def either(interpreter: Interpreter, condition: Any, yes: Any, no: Any) -> Any:
     """`yes if condition else no`, for values that are there already."""
+    if varies(condition):
+        yes, no = _as_alike(interpreter, yes, no)
     are_tensors = isinstance(yes, Tensor) and isinstance(no, Tensor)
     if varies(condition) and are_tensors and (yes.shape, yes.dtype) == (no.shape, no.dtype):
         return _Branch(interpreter, condition).merge(yes, no)

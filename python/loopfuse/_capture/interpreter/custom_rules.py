@@ -17,6 +17,8 @@ from loopfuse._capture.tracing.recorder import Recorder
 from loopfuse._errors import Refusal
 from loopfuse._plan.recording import operands_of, tensors_in
 
+_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(print).__code__
+
 
 def are_differentiable(recorder: Recorder) -> bool:
     is_opaque = recorder.hints.has_opaque_rules or recorder.differentiates
@@ -30,7 +32,7 @@ def make_opaque(recorder: Recorder) -> None:
 
 
 def is_grad_enabled(interpreter: Interpreter) -> bool:
-    if interpreter.world.is_in_backward:  # as `once_differentiable` asks
+    if interpreter.world.is_in_backward:
         make_opaque(interpreter.recorder)
     return torch.is_grad_enabled()
 
@@ -122,6 +124,9 @@ class Rules:
         before, draws = self._effects(), len(recorder.draws)
         first_call = len(recorder.recording.calls)
         rule = objects.attribute(interpreter, self._kind, name)
+        if getattr(rule, "__code__", None) is _ONCE_DIFFERENTIABLE:
+            make_opaque(recorder)
+            rule = objects.attribute(interpreter, rule, "__wrapped__")
         was_in_backward, world.is_in_backward = world.is_in_backward, True
         with torch.set_grad_enabled(are_differentiable(recorder)):
             copies = [None if tensor is None else tensor.clone() for tensor in given]

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from loopfuse._capture.interpreter.base import Interpreter
+from loopfuse._capture.tracing.buffers import element_of_kind
 from loopfuse._capture.tracing.world import USED_TOO_EARLY
-from loopfuse._plan.scalars import Scalar, is_array, is_late, value_of
+from loopfuse._plan.scalars import Scalar, choose, is_array, is_late, value_of
 
 DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.neg, abs)
@@ -54,7 +55,11 @@ def as_tensor(interpreter: Interpreter, number: Any, dtype: torch.dtype) -> Tens
     if not isinstance(number, Scalar):
         return torch.full((), number, dtype=dtype)
     if is_late(number):
-        return _in_kernel(interpreter, number).to(dtype)
+        computed = _in_kernel(interpreter, number)
+        is_widened = computed.is_floating_point() and type(number.value) is not float
+        if is_widened and not dtype.is_floating_point:
+            interpreter.world.assume_type(number)
+        return computed.to(dtype)
     recorder = interpreter.recorder
     if is_array(number.value):
         interpreter.world.assume_type(number)
@@ -76,17 +81,41 @@ def _in_kernel(interpreter: Interpreter, item: Any) -> Tensor:
         return as_tensor(interpreter, item, dtype)
     if item.tensor is not None:
         return interpreter.recorder.sample(item.tensor).reshape(()).to(dtype)
+    if item.function is element_of_kind:
+        table, position, _ = item.operands
+        return _table(interpreter, table)[_in_kernel(interpreter, position).reshape(1)].squeeze(0)
     operands = [_in_kernel(interpreter, operand) for operand in item.operands]
     rounds = item.function in _ROUNDINGS and operands[0].is_floating_point()
     if item.function in _ARITHMETIC or rounds:
         interpreter.world.assume_it_fits(item)
     if (result := on_tensors(item.function, operands, dtype)) is None:
         raise USED_TOO_EARLY.copy()
-    return result.to(dtype)
+    return result
+
+
+def _kinds_in(table: Any) -> frozenset[type]:
+    return frozenset(map(type, table))
+
+
+def _table(interpreter: Interpreter, table: Scalar) -> Tensor:
+    """A list of numbers from outside, as an input."""
+    world = interpreter.world
+    world.assume(world.compute(len, table))
+    kinds = world.assume(Scalar(_kinds_in(table.value), False, _kinds_in, (table,)))
+    if not kinds <= DTYPES.keys():
+        raise USED_TOO_EARLY.copy()
+    return as_tensor(
+        interpreter, table, functools.reduce(torch.promote_types, (DTYPES[kind] for kind in kinds))
+    )
 
 
 def on_tensors(function: Any, operands: list[Tensor], dtype: torch.dtype) -> Tensor | None:
-    """A function of Python numbers, computed in `dtype`. None if PyTorch has none like it."""
+    """A function of Python numbers. None if PyTorch has none like it.
+
+    `dtype` is its result's in the recorded step. Another step may make a float where that one made
+    an integer, as `max(0, x)` does, so a float among the operands widens it.
+    """
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in operands), dtype)
     alike = [operand.to(dtype) for operand in operands]
     if function in _ARITHMETIC or function in _FUNCTIONS:
         result: Tensor = _FUNCTIONS.get(function, function)(*alike)
@@ -98,9 +127,12 @@ def on_tensors(function: Any, operands: list[Tensor], dtype: torch.dtype) -> Ten
     if function in _ROUNDINGS and len(operands) == 1:
         (number,) = operands
         return (_ROUNDINGS[function](number) if number.is_floating_point() else number).long()
-    if function in _EXTREMES and all(operand.dtype is dtype for operand in operands):
+    if function is choose:
+        wide = torch.promote_types(dtype, torch.int64)  # ONNX Runtime cannot choose among flags
+        return torch.where(operands[0].bool(), alike[1].to(wide), alike[2].to(wide)).to(dtype)
+    if function in _EXTREMES:
         beats = _EXTREMES[function]
-        return functools.reduce(lambda best, x: torch.where(beats(x, best), x, best), operands)
+        return functools.reduce(lambda best, x: torch.where(beats(x, best), x, best), alike)
     return None
 
 

@@ -7,8 +7,6 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._errors import Refusal
-from loopfuse._ode.field import Field
-from loopfuse._ode.system import System
 from loopfuse._plan.recording import CPU, Role
 from loopfuse._plan.transforms import is_transformed
 from loopfuse._run import gpu
@@ -18,6 +16,8 @@ from loopfuse._run.derived_loop import run_on_cpu
 from loopfuse._run.host_calls import HostCalls
 from loopfuse._run.levels import run_loop
 from loopfuse._session import StepCounts, current
+from loopfuse._solving.field import Field
+from loopfuse._solving.system import System
 
 
 def require_plain_backward(what: str, *gradients: Tensor | None) -> None:
@@ -68,3 +68,8 @@ class SolverLoop(CoreLoop):
             current.observer.launched(system.origin.describe(), variant, steps)
         StepCounts.fused += steps
         return results
+
+
+def spans_between(knots: Tensor) -> Tensor:
+    """For one lane."""
+    return torch.stack([knots[:-1], knots[1:]], 1).unsqueeze(1)

@@ -18,8 +18,6 @@ from loopfuse._capture.record import Offer
 from loopfuse._driver.history import history_of
 from loopfuse._driver.plans import RECENT_PLANS, KnownPlan
 from loopfuse._errors import DependsOnValues, Place, Refusal
-from loopfuse._ode.field import Field, RecordedField
-from loopfuse._ode.system import System
 from loopfuse._plan import effects
 from loopfuse._plan.places import get_place, set_place
 from loopfuse._plan.plan import Plan
@@ -33,6 +31,8 @@ from loopfuse._run.core_loop import RecordedLoop
 from loopfuse._run.effects import Action, plain_value
 from loopfuse._run.inputs import fetch_inputs
 from loopfuse._run.reach import Reach
+from loopfuse._solving.field import Field, RecordedField
+from loopfuse._solving.system import System
 
 PROBED_CALLS = 3  # enough to see a counter advance
 _KEEPS_STATE = "the function changes something outside itself, other than a count of its calls"
@@ -55,6 +55,11 @@ class Recipe(Hashable, Protocol):
         """See src/ode/field.h."""
 
     def __call__(self, call: Callable[..., Any], variables: Variables, item: None, /) -> None: ...
+
+
+def call_directly(function: Any, /, *args: Any) -> Any:
+    """In the place of the recorder's `call`."""
+    return function(*args)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,8 +119,11 @@ def _require_pure(plan: Plan, carries: int) -> None:
             "check the solution after the solve",
             line=plan.checks[0].line,
         )
-    if plan.recording.edited_roots().intersection(item.tensor for item, _ in plan.inputs):
-        raise Refusal("the function edits one of its inputs in place", "edit a clone")
+    for item, _ in plan.inputs:
+        if edits := plan.recording.edits_of(item.tensor):
+            reason = f"the function edits `{plan.recording.tensors[item.tensor].name}` in place"
+            advice = "edit a clone, or count its calls in a Python integer"
+            raise Refusal(reason, advice, edits[0].line)
     numbers = {leaf.tensor for leaf in plan.late.leaves} if plan.late else set()
     if roles.count(Role.CARRY) != carries or set(plan.uses) - numbers or plan.needs_last_step:
         raise Refusal(_KEEPS_STATE, _STATE_ADVICE)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from loopfuse._ode.field import Field
 from loopfuse._run.step import CompiledStep
+from loopfuse._solving.field import Field
 
 
 @dataclass

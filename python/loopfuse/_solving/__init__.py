@@ -1,0 +1,1 @@
+"""What the solvers of ordinary and of stochastic equations share."""
