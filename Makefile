@@ -43,7 +43,7 @@ test-wheel: .venv/has-test
 test-cmake: extension .venv/has-test
 	$(BIN)/python -m pytest -m from_source tests/libtorch
 
-test-large: extension .venv/has-test
+test-large: extension .venv/has-test .venv/has-compiler
 	$(BIN)/python -m pytest -m large
 
 fuzz: extension .venv/has-test

@@ -20,14 +20,18 @@ env:
 
 jobs:
   test:
-    runs-on: ubuntu-24.04
+    runs-on: ${{ matrix.os }}
     timeout-minutes: 60
+    # The README calls macOS untested until this has passed there.
+    continue-on-error: ${{ matrix.os == 'macos-15' }}
     strategy:
       fail-fast: false
       matrix:
         include:
-          - { python: "3.10", torch: "torch==2.10.*", compiler: g++ }
-          - { python: "3.13", torch: torch, compiler: clang++ }
+          # The oldest compilers that the README promises.
+          - { os: ubuntu-24.04, python: "3.10", torch: "torch==2.10.*", compiler: g++-12 }
+          - { os: ubuntu-24.04, python: "3.13", torch: torch, compiler: clang++-16 }
+          - { os: macos-15, python: "3.13", torch: torch, compiler: clang++ }
     env:
       CXX: ${{ matrix.compiler }}
     steps:
@@ -52,3 +56,21 @@ jobs:
         with:
           name: wheels
           path: wheelhouse/*.whl
+
+  libtorch:
+    # Debian 12 has the oldest C++ library that the wheel's static library must link with.
+    needs: wheels
+    runs-on: ubuntu-24.04
+    container: python:3.11-bookworm
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/download-artifact@v4
+        with:
+          name: wheels
+          path: wheelhouse
+      - run: python -m pip install --index-url "$TORCH_INDEX" torch
+      - run: python -m pip install cmake ninja wheelhouse/loopfuse-*-cp311-*.whl
+      - run: cmake -S examples/libtorch -B example -G Ninja -Dloopfuse_DIR="$(python -m loopfuse cmake-dir)"
+      - run: cmake --build example
+      - run: example/conv_gru

@@ -6,6 +6,7 @@ from loopfuse._errors import CaptureError, FallbackWarning
 from loopfuse._interpolate import interpolate
 from loopfuse._ode.api import odeint, odeint_adjoint, odeint_dense, odeint_event
 from loopfuse._run.threads import lend_torch_threads
+from loopfuse._run.zig import offer_zig
 from loopfuse._scan import scan
 from loopfuse._sde.api import sdeint, sdeint_adjoint
 from loopfuse._session import stats
@@ -14,6 +15,7 @@ from loopfuse._tools.profile import profile
 from loopfuse._tools.verify import verify
 
 lend_torch_threads()
+offer_zig()
 
 __all__ = [
     "CaptureError",

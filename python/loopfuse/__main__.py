@@ -3,11 +3,9 @@
 import argparse
 import os
 import re
-import shutil
 import stat
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -69,13 +67,7 @@ def check_torch() -> str:
 
 
 def check_compiler() -> str:
-    chosen = os.environ.get("CXX", "")
-    remedy = "Install g++ 12 or clang++ 14 or later, or set CXX to one."
-    # As the core looks for it. CXX may be a path with spaces, or a command with arguments.
-    candidates = [[chosen], chosen.split()] if chosen.strip() else [["g++"], ["c++"], ["clang++"]]
-    command = next((words for words in candidates if shutil.which(words[0])), None)
-    if command is None:
-        raise Problem(f"{chosen or 'a C++ compiler'} was not found. {remedy}")
+    command, remedy = _core.compiler_command(), "Install another, or set CXX to one."
 
     def ask(*arguments: str) -> subprocess.CompletedProcess[bytes]:
         try:
@@ -85,28 +77,29 @@ def check_compiler() -> str:
         except subprocess.TimeoutExpired:
             raise Problem(f"{' '.join(command)} does not answer. {remedy}") from None
 
-    if ask("-std=c++20", "-fsyntax-only", "-x", "c++", os.devnull).returncode != 0:
-        raise Problem(f"{' '.join(command)} does not compile C++20. {remedy}")
-    return ask("--version").stdout.decode(errors="replace").partition("\n")[0]
+    version = ask("--version")
+    if version.returncode != 0:
+        raise Problem(f"{' '.join(command)} does not run. {remedy}")
+    return f"{command[0]}, {version.stdout.decode(errors='replace').partition(os.linesep)[0]}"
 
 
 def check_cache() -> str:
     folder = cache_folder()
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise Problem(
-            f"{folder} cannot be written ({error.strerror}), so every process compiles again. "
-            "Set LOOPFUSE_CACHE to a folder of your own."
-        ) from error
-    status = folder.stat()
-    if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not _core.is_trusted(folder):
         raise Problem(
             f"others can write to {folder}, so it is not used and every process compiles again. "
             "Run `chmod 700` on it, or set LOOPFUSE_CACHE to a folder of your own."
         )
-    return f"{folder}, {len(cache_entries(folder))} entries"
+    entries = len(cache_entries(folder))
+    if os.access(folder, os.W_OK):
+        return f"{folder}, {entries} entries"
+    if not entries:
+        raise Problem(
+            f"{folder} cannot be written, so every process compiles again. "
+            "Set LOOPFUSE_CACHE to a folder of your own."
+        )
+    return f"{folder}, {entries} entries, read-only"
 
 
 def check_instruction_set() -> str:

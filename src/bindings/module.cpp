@@ -2,6 +2,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include "bindings/convert.h"
 #include "bindings/events.h"
@@ -12,6 +13,7 @@
 #include "ir/error.h"
 #include "lower/lower.h"
 #include "toolchain/cache.h"
+#include "toolchain/compiler.h"
 #include "toolchain/target.h"
 
 namespace nb = nanobind;
@@ -55,6 +57,9 @@ NB_MODULE(_core, module) {
 
   module.def("set_parallel_for", set_parallel_for);
   module.def("cache_folder", cache_folder);
+  module.def("is_trusted", is_trusted);
+  module.def("offer_zig", offer_zig);
+  module.def("compiler_command", [] { return Compiler().command(); });
   module.def("cache_counters", [] {
     return std::pair(cache_counters().compiles.load(), cache_counters().hits.load());
   });

@@ -1,6 +1,6 @@
-// An entry is a shared library or a CUBIN, named by the hash of its source and compiler, and
-// followed by a checksum. It is written aside and renamed, so processes need no locks. Any entry
-// that is not whole is a miss.
+// An entry is a shared library or a CUBIN, named by a hash, and followed by a checksum. The first
+// half of a library's name stands for its source and flags, and the second for its compiler. It is
+// written aside and renamed, so processes need no locks. Any entry that is not whole is a miss.
 
 #include "toolchain/cache.h"
 
@@ -17,6 +17,7 @@
 #include "ir/text.h"
 #include "toolchain/compiler.h"
 #include "toolchain/sha256.h"
+#include "toolchain/target.h"
 
 namespace loopfuse {
 namespace {
@@ -24,27 +25,21 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kDigestLength = 64;
+constexpr size_t kHalfDigest = kDigestLength / 2;
 constexpr uintmax_t kCacheLimitBytes = uintmax_t{256} << 20;
 constexpr std::string_view kWorkshopPrefix = "loopfuse-kernel-workshop-";
-
-/// Loading a library runs it, so nobody else may have been able to write it.
-bool is_private(const fs::path& path) {
-  struct stat status{};
-  return stat(path.c_str(), &status) == 0 && status.st_uid == geteuid() &&
-         (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
-}
 
 bool prepare_folder(const fs::path& folder) {
   std::error_code ignored;
   if (!folder.empty() && fs::create_directories(folder, ignored)) {
     fs::permissions(folder, fs::perms::owner_all, ignored);
   }
-  return is_private(folder);
+  return is_trusted(folder);
 }
 
 /// The entry without its checksum, or nothing if it is not whole.
 std::string read_entry(const fs::path& entry, const std::string& key) {
-  if (!is_private(entry)) {
+  if (!is_trusted(entry)) {
     return {};
   }
   const std::string content = read_file(entry);
@@ -95,6 +90,7 @@ void publish(const std::string& library, const fs::path& entry, const std::strin
   if (file < 0) {
     return;
   }
+  fchmod(file, S_IRUSR | S_IWUSR | S_IRGRP | S_IROTH);  // the folder decides who may read it
   const std::string content = library + sha256(key + library);
   const bool whole = write(file, content.data(), content.size()) == std::ssize(content);
   if (close(file) != 0 || !whole || rename(aside.c_str(), entry.c_str()) != 0) {
@@ -108,7 +104,7 @@ void remove_abandoned_workshops(const fs::path& parent) {
   std::error_code ignored;
   const auto long_ago = fs::file_time_type::clock::now() - std::chrono::hours(1);
   for (const fs::directory_entry& file : fs::directory_iterator(parent, ignored)) {
-    if (file.path().filename().string().starts_with(kWorkshopPrefix) && is_private(file) &&
+    if (file.path().filename().string().starts_with(kWorkshopPrefix) && is_trusted(file) &&
         file.last_write_time(ignored) < long_ago) {
       fs::remove_all(file, ignored);
     }
@@ -142,14 +138,41 @@ class Workshop {
   fs::path path_;
 };
 
-void* find_or_build(const std::string& source, const Compiler& compiler, const std::string& key) {
+/// What any compiler has built from the same source.
+void* open_any_entry(const fs::path& folder, const std::string& key) {
+  std::error_code ignored;
+  for (const fs::directory_entry& file : fs::directory_iterator(folder, ignored)) {
+    const std::string stem = file.path().stem();
+    if (stem.starts_with(key.substr(0, kHalfDigest)) && file.path().extension() == ".so") {
+      if (void* library = open_entry(file, stem)) {
+        return library;
+      }
+    }
+  }
+  return nullptr;
+}
+
+/// Empty if there is no compiler.
+std::string compiler_identity() {
+  try {
+    return Compiler().identity();
+  } catch (const BuildError&) {
+    return {};
+  }
+}
+
+void* find_or_build(const std::string& source, const std::string& key, bool has_compiler) {
   const fs::path folder = cache_folder();
   const fs::path entry = folder / (key + ".so");
   const bool cached = prepare_folder(folder);
-  if (void* library = cached ? open_entry(entry, key) : nullptr) {
-    ++cache_counters().hits;
-    return library;
+  if (cached) {
+    const bool can_add = has_compiler && access(folder.c_str(), W_OK) == 0;
+    if (void* library = can_add ? open_entry(entry, key) : open_any_entry(folder, key)) {
+      ++cache_counters().hits;
+      return library;
+    }
   }
+  const Compiler compiler;
   const Workshop workshop;
   const fs::path built = compiler.build(source, workshop.path());
   ++cache_counters().compiles;
@@ -167,6 +190,12 @@ void* find_or_build(const std::string& source, const Compiler& compiler, const s
 }
 
 }  // namespace
+
+bool is_trusted(const fs::path& path) {
+  struct stat status{};
+  return stat(path.c_str(), &status) == 0 && (status.st_uid == geteuid() || status.st_uid == 0) &&
+         (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+}
 
 CacheCounters& cache_counters() {
   static CacheCounters counters;
@@ -205,15 +234,18 @@ std::string cached_cubin(const std::string& recipe, const std::function<std::str
 const void* load_symbol(const std::string& source, const char* symbol) {
   static std::mutex mutex;
   static std::map<std::string, void*> loaded;
-  const Compiler compiler;
-  const std::string key = sha256(compiler.identity() + "\n" + source);
+  const std::string compiler = compiler_identity();
+  const std::string recipe =
+      text("{} {}\n", host_target().name, join(kernel_flags(), " ")) + source;
+  const std::string key =
+      sha256(recipe).substr(0, kHalfDigest) + sha256(compiler).substr(0, kHalfDigest);
   std::unique_lock lock(mutex);
   void* library = loaded[key];
   lock.unlock();
   if (library != nullptr) {
     ++cache_counters().hits;
   } else {
-    library = find_or_build(source, compiler, key);
+    library = find_or_build(source, key, !compiler.empty());
     lock.lock();
     loaded[key] = library;
   }

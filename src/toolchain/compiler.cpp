@@ -6,11 +6,14 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <chrono>
 #include <csignal>
+#include <cstdio>
 #include <fstream>
 #include <iterator>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -35,7 +38,13 @@ constexpr size_t kLongestSourceMiB = 2;
 constexpr auto kPollInterval = 2ms;
 constexpr std::string_view kRemedy =
     "Install g++ 12 or clang++ 14 or later (`apt install g++`, `xcode-select --install` or "
-    "`conda install cxx-compiler`), or set CXX to one.";
+    "`conda install cxx-compiler`), or set CXX to one. With neither, "
+    "`pip install \"loopfuse[compiler]\"` brings the one in ziglang.";
+
+fs::path& zig() {
+  static fs::path program;
+  return program;
+}
 
 bool is_program(const fs::path& path) {
   std::error_code ignored;
@@ -63,6 +72,10 @@ std::vector<std::string> find_compiler() {
       if (std::string path = find_program(name); !path.empty()) {
         return {path};
       }
+    }
+    if (is_program(zig())) {
+      // Zig would build its C++ library first, for a minute, and use all that this processor has.
+      return {zig(), "c++", "-nostdlib++", "-mcpu=baseline"};
     }
     throw BuildError(text("no C++ compiler was found. {}", kRemedy));
   }
@@ -106,10 +119,27 @@ pid_t start(std::vector<std::string> command, const fs::path& log) {
 
 /// A compiler does its work in children, which outlive it.
 void kill_with_children(pid_t process) {
-  std::ifstream list(text("/proc/{}/task/{}/children", process, process));
-  const std::vector<pid_t> children{std::istream_iterator<pid_t>(list), {}};
-  kill(process, SIGKILL);
-  std::ranges::for_each(children, kill_with_children);
+  std::multimap<pid_t, pid_t> children;
+  // NOLINTNEXTLINE(bugprone-command-processor): a fixed command, and all that POSIX has for this
+  if (FILE* list = popen("command -p ps -A -o ppid= -o pid=", "r")) {
+    std::array<char, 64> line{};
+    while (std::fgets(line.data(), line.size(), list) != nullptr) {
+      pid_t parent = 0;
+      pid_t child = 0;
+      if (std::istringstream(line.data()) >> parent >> child) {
+        children.emplace(parent, child);
+      }
+    }
+    pclose(list);
+  }
+  for (std::vector<pid_t> waiting{process}; !waiting.empty();) {
+    const pid_t next = waiting.back();
+    waiting.pop_back();
+    kill(next, SIGKILL);
+    for (auto [entry, end] = children.equal_range(next); entry != end; ++entry) {
+      waiting.push_back(entry->second);
+    }
+  }
 }
 
 /// The child's status, or nothing if it had to be stopped.
@@ -164,23 +194,35 @@ std::string read_file(const fs::path& path) {
   return content.str();
 }
 
-Compiler::Compiler() : command_(find_compiler()) {
-  command_.insert(command_.end(), {"-std=c++20", "-O2", "-shared", "-fPIC", "-pipe", "-w",
-                                   "-ffp-contract=off", "-fno-math-errno", "-fwrapv",
-                                   "-fno-exceptions", "-fno-tree-vectorize", "-Wno-psabi"});
+std::vector<std::string> kernel_flags() {
+  std::vector<std::string> flags = {"-std=c++20",
+                                    "-O2",
+                                    "-shared",
+                                    "-fPIC",
+                                    "-pipe",
+                                    "-w",
+                                    "-ffp-contract=off",
+                                    "-fno-math-errno",
+                                    "-fwrapv",
+                                    "-fno-exceptions",
+                                    "-fno-tree-vectorize",
+                                    "-Wno-psabi"};
   // GCC's search for equal memory operands is quadratic, and finds nothing in a kernel.
-  command_.insert(command_.end(), {"--param=max-cselib-memory-locations=32",
-                                   "--param=max-dse-active-local-stores=32"});
-  const std::vector<std::string>& features = host_target().flags;
-  command_.insert(command_.end(), features.begin(), features.end());
+  flags.insert(flags.end(), {"--param=max-cselib-memory-locations=32",
+                             "--param=max-dse-active-local-stores=32"});
+  std::ranges::copy(host_target().flags, std::back_inserter(flags));
+  return flags;
 }
+
+void offer_zig(const fs::path& program) { zig() = program; }
+
+Compiler::Compiler() : command_(find_compiler()) {}
 
 std::string Compiler::identity() const {
   std::error_code ignored;
   const fs::path program = fs::canonical(command_[0], ignored);
   return text(
-      "{} {} {} {} {}", join(command_, " "), host_target().name, program.string(),
-      fs::file_size(program, ignored),
+      "{} {} {} {}", join(command_, " "), program.string(), fs::file_size(program, ignored),
       static_cast<int64_t>(fs::last_write_time(program, ignored).time_since_epoch().count()));
 }
 
@@ -196,6 +238,7 @@ fs::path Compiler::build(const std::string& source, const fs::path& folder) cons
     throw BuildError(text("could not write {}. Is the disk full?", input.string()));
   }
   std::vector<std::string> command = command_;
+  std::ranges::copy(kernel_flags(), std::back_inserter(command));
   command.insert(command.end(), {input, "-o", library});
   const fs::path log = folder / "log";
   if (!run(command, log, identity()) || !fs::exists(library)) {

@@ -6,13 +6,16 @@
 
 namespace loopfuse {
 
-/// The system's C++ compiler, set up to build kernels for this processor.
+/// A C++ compiler, set up to build kernels for this processor.
 class Compiler {
  public:
-  /// Takes $CXX, or the first usual name on the PATH. Throws BuildError if there is none.
+  /// Takes $CXX, the first usual name on the PATH, or Zig. Throws BuildError if there is none.
   Compiler();
 
-  /// Changes whenever the same source could give a different library.
+  /// The program and its own arguments.
+  [[nodiscard]] const std::vector<std::string>& command() const { return command_; }
+
+  /// Changes whenever the program does.
   [[nodiscard]] std::string identity() const;
 
   /// Builds a shared library from `source`, working in `folder`, and returns its path.
@@ -22,6 +25,13 @@ class Compiler {
  private:
   std::vector<std::string> command_;
 };
+
+/// What every compiler is given, for this processor.
+std::vector<std::string> kernel_flags();
+
+/// The program of Zig's toolchain, for machines that have no other compiler. Call it before a
+/// build.
+void offer_zig(const std::filesystem::path& program);
 
 std::string read_file(const std::filesystem::path& path);
 

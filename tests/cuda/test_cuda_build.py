@@ -126,9 +126,10 @@ def test_a_cubin_is_cached_and_rebuilt_if_damaged(monkeypatch, tmp_path):
         nvrtc.image("__global__ void broken() { missing_name(); }", 90)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="psutil lists libraries only there")
 @pytest.mark.skipif(torch.version.cuda is not None, reason="PyTorch loads them itself")
 def test_importing_loads_no_cuda_library():
-    script = "import loopfuse; print(open('/proc/self/maps').read())"
+    script = "import loopfuse; import psutil; print(psutil.Process().memory_maps())"
     maps = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )

@@ -2,13 +2,11 @@
 
 import gc
 import multiprocessing
-import resource
 import signal
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
@@ -144,11 +142,10 @@ def test_gradients_past_two_billion_elements():
 
 
 def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    return psutil.Process().memory_info().rss
 
 
 @pytest.mark.large
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_stays_flat_over_ten_thousand_training_steps():
     model = loopfuse.compile(LSTM(16), strict=True)
     optimizer = torch.optim.Adam(model.parameters())

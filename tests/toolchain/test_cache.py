@@ -6,14 +6,17 @@ import os
 import resource
 import shutil
 import signal
+import tempfile
 import time
 import warnings
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 import loopfuse
+from workloads import LSTM
 
 STEPS = 60
 
@@ -144,6 +147,53 @@ def test_what_another_user_could_have_written_is_not_loaded(cache):
     assert compiles() == 1
 
 
+def run_without_zig():
+    loopfuse._core.offer_zig(Path())
+    run_loop()
+
+
+def test_a_warm_cache_needs_no_compiler(cache):
+    bare = {"PATH": "", "CXX": None}
+    (warning,) = Job(run_without_zig, **bare).finish()["warnings"]
+    assert "loopfuse[compiler]" in warning
+    assert compiles() == 1
+    assert compiles(run_without_zig, **bare) == 0
+
+
+def run_as_another_user():
+    # For the imports, which that user may not be allowed to read.
+    loopfuse.scan(lambda h, x: (h - x, h), torch.zeros(3), torch.ones(STEPS, 3))
+    os.environ["LOOPFUSE_CACHE"] = os.environ["IMAGE_CACHE"]
+    os.setuid(12345)
+    before = loopfuse.stats()
+    run_loop()
+    assert loopfuse.stats().cache_hits == before.cache_hits + 1
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+def test_another_user_loads_what_root_has_built(cache):
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        assert compiles(LOOPFUSE_CACHE=folder) == 1
+        result = Job(run_as_another_user, CXX=None, IMAGE_CACHE=folder).finish()
+    assert (result["fused_steps"], result["warnings"]) == (2 * STEPS, [])
+
+
+def train_an_lstm():
+    model, xs = LSTM(20).double(), torch.randn(STEPS, 5, 20, dtype=torch.float64)
+    results = []
+    for each in (loopfuse.compile(model, strict=True), model):
+        outputs = each(xs)
+        results.append((outputs, torch.autograd.grad(outputs.sum(), [*model.parameters()])))
+    torch.testing.assert_close(*results, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.large
+def test_the_compiler_from_pypi_serves_an_empty_path(cache):
+    pytest.importorskip("ziglang")
+    assert compiles(train_an_lstm, PATH="", CXX=None) == 2
+
+
 def test_without_a_usable_folder(cache, tmp_path):
     (tmp_path / "file").touch()
     assert compiles(LOOPFUSE_CACHE=tmp_path / "file" / "cache") == 1
@@ -191,8 +241,8 @@ def hanging(tmp_path, copy_library):
 
 
 def is_running(process):
-    with contextlib.suppress(OSError):
-        return "zombie" not in Path(f"/proc/{process}/status").read_text()
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
     return False
 
 

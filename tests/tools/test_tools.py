@@ -144,3 +144,24 @@ def test_explain_a_model_that_has_kept_a_tensor_of_vmap():
         return h
 
     assert loopfuse.explain(run, torch.ones(40, 3)).loops[0].fused
+
+
+def test_verify_prints_a_list_as_one_row():
+    def states(xs):
+        h, out = xs[0], []
+        for x in xs:
+            out.append(h := torch.tanh(h + x))
+        return out, {"last": (h, h + 1)}
+
+    result = loopfuse.verify(states, [torch.randn(3, requires_grad=True) for _ in range(30)])
+    rows = [line.split("  ")[0] for line in repr(result).splitlines()[1:-1]]
+    last = ["output[1]['last'][0]", "output[1]['last'][1]"]
+    assert rows == ["output[0][:]", *last, "gradient of args[0][:]"]
+    assert "output[0][29]" in result.outputs
+
+
+def test_verify_compares_imaginary_parts():
+    def unsteady(x):
+        return x + 1j * (loopfuse._session.current.observer.wants_eager)
+
+    assert loopfuse.verify(unsteady, torch.ones(2)).outputs["output"].absolute == 1

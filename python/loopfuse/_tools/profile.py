@@ -6,6 +6,7 @@ import linecache
 import sys
 import time
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -19,8 +20,8 @@ from loopfuse._source.origins import is_library_frame
 from loopfuse._tools.explain import Collector, LoopReport
 from loopfuse._tools.trial import (
     autograd_nodes,
+    backward_of,
     compiled,
-    gradients,
     named_tensors,
     trainable,
     untouched,
@@ -80,7 +81,7 @@ class Profile:
             lines += [f"  {text}" for text in (loop.reason or "").splitlines()]
             for file, number, seconds in loop.lines:
                 text = linecache.getline(file, number).strip()
-                lines.append(f"  {1e3 * seconds:9.2f} ms  line {number}: {text}")
+                lines.append(f"  {1e3 * seconds:9.2f} ms  {file}:{number}: {text}")
         lines += ["The whole call", *table(self.eager, self.compiled)]
         return "\n".join(
             [*lines, f"Compiling, which only the first call pays: {self.compile_time:.2f} s"]
@@ -96,11 +97,11 @@ def _now() -> float:
 class _Clock(Observer):
     """Times each loop. Its backward is that of the autograd nodes which it created."""
 
+    is_timing = True
+
     def __init__(self, forbids_fusion: bool) -> None:
         self.forbids_fusion = forbids_fusion
-        self.times: dict[Line | None, Times] = collections.defaultdict(
-            Times
-        )  # None: the whole call
+        self.times: dict[Line, Times] = collections.defaultdict(Times)
         self.running: list[Line] = []
         self._owners: dict[int, list[Line]] = collections.defaultdict(list)
         self._since: tuple[float, list[Line]] = 0.0, []
@@ -122,26 +123,37 @@ class _Clock(Observer):
             self.times[line].backward += now - self._since[0]
         self._since = now, owners
 
-    def measure(self, model: Any, args: Any, kwargs: Any) -> dict[Line | None, Times]:
+    def measure(self, model: Any, args: Any, kwargs: Any) -> dict[Line, Times]:
         with untouched(model, args, kwargs), observed_by(self):
-            start = _now()
-            result = model(*args, **kwargs)
-            self.times[None].forward = _now() - start
-            outputs = list(named_tensors("", result).values())
-            leaves = trainable(model, args, kwargs, outputs)
+            outputs = list(named_tensors("", model(*args, **kwargs)).values())
+            backward = backward_of(outputs, trainable(model, args, kwargs, outputs))
             hooks = [
                 node.register_prehook(
                     functools.partial(self._switch, self._owners[node._sequence_nr()])
                 )
                 for node in autograd_nodes(outputs)
             ]
-            start = _now()
-            if gradients(outputs, leaves):
-                self._switch([])
-                self.times[None].backward = _now() - start
+            backward()
+            self._switch([])
             for hook in hooks:
                 hook.remove()
         return self.times
+
+
+def _time_whole_call(model: Any, args: Any, kwargs: Any, is_eager: bool) -> Times:
+    """As a stopwatch would: with no hook on any node, and for eager, the original code."""
+    observer = Observer()
+    observer.wants_eager, observer.is_timing = is_eager, True
+    with untouched(model, args, kwargs), observed_by(observer):
+        start = _now()
+        result = model(*args, **kwargs)
+        forward = _now() - start
+        outputs = list(named_tensors("", result).values())
+        backward = backward_of(outputs, trainable(model, args, kwargs, outputs))
+        start = _now()
+        has_backward = bool(backward())
+        del result, outputs, backward  # a plain backward would have freed the graph as it went
+        return Times(forward, _now() - start if has_backward else 0.0)
 
 
 def _time_lines(model: Any, args: Any, kwargs: Any) -> dict[Line, collections.Counter[Line]]:
@@ -170,8 +182,13 @@ def _time_lines(model: Any, args: Any, kwargs: Any) -> dict[Line, collections.Co
     return spent
 
 
-def _fastest(runs: list[dict[Line | None, Times]], line: Line | None) -> Times:
-    return Times(min(run[line].forward for run in runs), min(run[line].backward for run in runs))
+def _fastest(runs: Sequence[Times]) -> Times:
+    return Times(min(run.forward for run in runs), min(run.backward for run in runs))
+
+
+def _within(part: Times, whole: Times) -> Times:
+    """Timing a loop slows it a little."""
+    return Times(min(part.forward, whole.forward), min(part.backward, whole.backward))
 
 
 def profile(model: Any, /, *args: Any, **kwargs: Any) -> Profile:
@@ -181,15 +198,14 @@ def profile(model: Any, /, *args: Any, **kwargs: Any) -> Profile:
     `.eager`, `.compiled` and `.compile_time`.
     """
     model = compiled(model)
-    first = _Clock(forbids_fusion=False).measure(model, args, kwargs)[None]
+    first = _time_whole_call(model, args, kwargs, is_eager=False)
     collector = Collector()
     with untouched(model, args, kwargs), observed_by(collector):
         model(*args, **kwargs)
-    rounds = [
-        [_Clock(eager).measure(model, args, kwargs) for eager in (True, False)]
-        for _ in range(ROUNDS)
-    ]
-    eager_runs, our_runs = map(list, zip(*rounds, strict=True))
+    sides = (True, False)  # eager and compiled, which take turns
+    calls = [[_time_whole_call(model, args, kwargs, side) for side in sides] for _ in range(ROUNDS)]
+    eager, warm = map(_fastest, zip(*calls, strict=True))
+    rounds = [[_Clock(side).measure(model, args, kwargs) for side in sides] for _ in range(ROUNDS)]
     reports = collector.loops
     spent = (
         {} if all(report.fused for report in reports.values()) else _time_lines(model, args, kwargs)
@@ -197,15 +213,13 @@ def profile(model: Any, /, *args: Any, **kwargs: Any) -> Profile:
 
     def describe(line: Line, report: LoopReport) -> LoopProfile:
         costliest = spent[line].most_common(COSTLIEST_LINES) if not report.fused else []
-        times = _fastest(eager_runs, line), _fastest(our_runs, line)
+        times = [
+            _within(_fastest([run[line] for run in runs]), whole)
+            for runs, whole in zip(zip(*rounds, strict=True), (eager, warm), strict=True)
+        ]
         lines = [(*where, float(seconds)) for where, seconds in costliest]
-        return LoopProfile(*line, report.function, report.fused, report.reason, *times, lines)
+        state = report.function, report.fused, report.reason
+        return LoopProfile(*line, *state, times[0], times[1], lines)
 
-    warm = _fastest(our_runs, None)
     compile_time = max(first.forward + first.backward - warm.forward - warm.backward, 0.0)
-    return Profile(
-        [describe(*pair) for pair in reports.items()],
-        _fastest(eager_runs, None),
-        warm,
-        compile_time,
-    )
+    return Profile([describe(*pair) for pair in reports.items()], eager, warm, compile_time)

@@ -172,6 +172,17 @@ def named_tensors(prefix: str, tree: Any) -> dict[str, Tensor]:
     return {prefix + pytree.keystr(path): leaf for path, leaf in leaves if isinstance(leaf, Tensor)}
 
 
+def rows_of(prefix: str, tree: Any) -> dict[str, str]:
+    """For each name that `named_tensors` gives, one that all the elements of a list share."""
+    rows = {}
+    for path, _ in pytree.tree_flatten_with_path(tree)[0]:
+        row, part = prefix, tree
+        for key in path:
+            row, part = row + ("[:]" if isinstance(part, list) else str(key)), key.get(part)
+        rows[prefix + pytree.keystr(path)] = row
+    return rows
+
+
 def trainable(model: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> dict[str, Tensor]:
     """What the outputs have gradients for, by name where it has one."""
     owner = getattr(uncompiled(model), "__self__", model)
@@ -198,17 +209,23 @@ def autograd_nodes(outputs: list[Tensor]) -> list[Any]:
     return nodes
 
 
-def gradients(outputs: list[Tensor], leaves: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Of a fixed random weighting of the outputs, without touching any `.grad`."""
+def backward_of(
+    outputs: list[Tensor], leaves: dict[str, Tensor]
+) -> Callable[[], dict[str, Tensor]]:
+    """What takes the gradients of a fixed random weighting of the outputs. It sets no `.grad`."""
     outputs = [output for output in outputs if output.requires_grad]
-    if not outputs or not leaves:
-        return {}
     generator = torch.Generator().manual_seed(0)
     weights = [
         torch.randn(output.shape, generator=generator, device="cpu").to(output)
         for output in outputs
     ]
-    found = torch.autograd.grad(
-        outputs, list(leaves.values()), weights, retain_graph=True, materialize_grads=True
-    )
-    return dict(zip(leaves, found, strict=True))
+
+    def backward() -> dict[str, Tensor]:
+        if not outputs or not leaves:
+            return {}
+        found = torch.autograd.grad(
+            outputs, list(leaves.values()), weights, retain_graph=True, materialize_grads=True
+        )
+        return dict(zip(leaves, found, strict=True))
+
+    return backward

@@ -1,7 +1,7 @@
 """`loopfuse.verify`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,7 +10,14 @@ from torch import Tensor
 from loopfuse._run.tf32 import without_tf32
 from loopfuse._session import observed_by
 from loopfuse._tools.explain import Collector, LoopReport
-from loopfuse._tools.trial import compiled, gradients, named_tensors, trainable, untouched
+from loopfuse._tools.trial import (
+    backward_of,
+    compiled,
+    named_tensors,
+    rows_of,
+    trainable,
+    untouched,
+)
 
 
 @dataclass
@@ -20,11 +27,16 @@ class Difference:
     ok: bool  #: whether rounding in the tensor's dtype can explain it
 
 
+def _worse(a: Difference, b: Difference) -> Difference:
+    return Difference(max(a.absolute, b.absolute), max(a.relative, b.relative), a.ok and b.ok)
+
+
 @dataclass(repr=False)
 class Verification:
     outputs: dict[str, Difference]
     gradients: dict[str, Difference]
     loops: list[LoopReport]
+    _rows: dict[str, str] = field(default_factory=dict, compare=False)  # that names are printed in
 
     @property
     def ok(self) -> bool:
@@ -34,7 +46,11 @@ class Verification:
         return self.ok
 
     def __repr__(self) -> str:
-        rows = self.outputs | {f"gradient of {name}": d for name, d in self.gradients.items()}
+        rows: dict[str, Difference] = {}
+        for title, differences in (("", self.outputs), ("gradient of ", self.gradients)):
+            for name, difference in differences.items():
+                row = title + self._rows.get(name, name)
+                rows[row] = _worse(rows.get(row, difference), difference)
         width = max(map(len, rows), default=0)
         lines = [f"{'':{width}}  absolute  relative"]
         lines += [
@@ -51,6 +67,8 @@ class Verification:
 def _difference(actual: Tensor | None, expected: Tensor) -> Difference:
     if actual is None or (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return Difference(math.inf, math.inf, ok=False)
+    if expected.is_complex():
+        actual, expected = (torch.view_as_real(x.resolve_conj()) for x in (actual, expected))
     tolerance = math.sqrt(torch.finfo(expected.dtype).eps) if expected.is_floating_point() else 0.0
     actual, expected = actual.double().flatten(), expected.double().flatten()
     agree = (actual == expected) | (actual.isnan() & expected.isnan())
@@ -74,12 +92,14 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
         collector = Collector()
         collector.wants_eager, collector.needs_eager_draws = wants_eager, True
         with untouched(model, args, kwargs), observed_by(collector), without_tf32():
-            outputs = named_tensors("output", compiled(model)(*args, **kwargs))
+            result = compiled(model)(*args, **kwargs)
+            outputs, rows = named_tensors("output", result), rows_of("output", result)
             leaves = leaves or trainable(model, args, kwargs, list(outputs.values()))
-            found = gradients(list(outputs.values()), leaves)
+            found = backward_of(list(outputs.values()), leaves)()
             runs.append(({name: t.detach().clone() for name, t in outputs.items()}, found))
     compared = (
         {name: _difference(fused.get(name), tensor) for name, tensor in eager.items()}
         for eager, fused in zip(*runs, strict=True)
     )
-    return Verification(next(compared), next(compared), list(collector.loops.values()))
+    rows |= rows_of("args", args) | rows_of("kwargs", kwargs)
+    return Verification(next(compared), next(compared), list(collector.loops.values()), rows)
