@@ -1,3 +1,4 @@
+import collections
 import os
 from pathlib import Path
 
@@ -11,6 +12,17 @@ from loopfuse._errors import InternalError
 os.environ["LOOPFUSE_CACHE"] = os.environ.get(
     "LOOPFUSE_TEST_CACHE", str(Path(__file__).parents[1] / "build" / "test-cache")
 )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of the cases of a test that is marked `one_in(n)`, all but every n-th are large."""
+    seen = collections.Counter()
+    for item in items:
+        if (marker := item.get_closest_marker("one_in")) and not item.get_closest_marker("large"):
+            if seen[item.function] % marker.args[0] != 0:
+                item.add_marker(pytest.mark.large)
+            seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

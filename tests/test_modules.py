@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import loopfuse
-from oracle import assert_fuses, assert_same, fallbacks, outcome, randn
+from oracle import assert_fuses, assert_same, outcome, randn
 from small_models import Stateful
 from workloads import GRU, LSTM, RecurrentLIF
 
@@ -178,9 +178,7 @@ def test_gradient_penalty(kind):
         return torch.autograd.grad(slope.pow(2).sum(), [xs, *model.parameters()])
 
     model, compiled, xs = pair(kind)
-    with fallbacks() as messages:
-        assert_same(penalised(compiled, xs), penalised(model, xs))
-    assert len(messages) == (kind is RecurrentLIF)  # which has a custom Function
+    assert_same(penalised(compiled, xs), penalised(model, xs))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

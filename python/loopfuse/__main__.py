@@ -89,7 +89,8 @@ def check_cache() -> str:
     if not _core.is_trusted(folder):
         raise Problem(
             f"others can write to {folder}, so it is not used and every process compiles again. "
-            "Run `chmod 700` on it, or set LOOPFUSE_CACHE to a folder of your own."
+            "Run `chmod 700` on it (755 to let others read), or set LOOPFUSE_CACHE to a folder "
+            "of your own."
         )
     entries = len(cache_entries(folder))
     if os.access(folder, os.W_OK):

@@ -119,8 +119,11 @@ def _scan(site: Site, step: Any, init: Any, xs: Any, reverse: bool, length: int 
     for x in stream.rest(0) if is_disabled() else driver:
         if x is OFFER:
             offer = Offer(site, variables, {}, {}, stream, driver.position, driver.remaining())
-            frame = LoopFrame(variables, pending, {id(variables["ys"])})
-            variables.update(driver.consider(offer, frame))
+            if isinstance(driver, ExportDriver):
+                variables.update(driver.take(offer))
+            else:
+                frame = LoopFrame(variables, pending, {id(variables["ys"])})
+                variables.update(driver.consider(offer, frame))
         else:
             variables["carry"], y = _step_in_pytorch(step, variables["carry"], x)
             variables["ys"].append(y)

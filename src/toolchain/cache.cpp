@@ -12,6 +12,7 @@
 #include <chrono>
 #include <map>
 #include <mutex>
+#include <optional>
 
 #include "ir/error.h"
 #include "ir/text.h"
@@ -152,27 +153,34 @@ void* open_any_entry(const fs::path& folder, const std::string& key) {
   return nullptr;
 }
 
-/// Empty if there is no compiler.
-std::string compiler_identity() {
+std::optional<Compiler> find_compiler() {
   try {
-    return Compiler().identity();
+    return Compiler();
   } catch (const BuildError&) {
-    return {};
+    return std::nullopt;
   }
 }
 
-void* find_or_build(const std::string& source, const std::string& key, bool has_compiler) {
+void* find_or_build(const std::string& source, const std::string& key,
+                    const std::optional<Compiler>& found) {
   const fs::path folder = cache_folder();
   const fs::path entry = folder / (key + ".so");
   const bool cached = prepare_folder(folder);
   if (cached) {
-    const bool can_add = has_compiler && access(folder.c_str(), W_OK) == 0;
-    if (void* library = can_add ? open_entry(entry, key) : open_any_entry(folder, key)) {
+    // Whoever changes the compiler wants its kernels, unless every process would have to build
+    // them.
+    const bool wants_own = found && !found->is_last_resort() && access(folder.c_str(), W_OK) == 0;
+    if (void* library = wants_own ? open_entry(entry, key) : open_any_entry(folder, key)) {
       ++cache_counters().hits;
       return library;
     }
+  } else if (std::error_code ignored; !found && fs::is_directory(folder, ignored)) {
+    throw BuildError(
+        text("there is no C++ compiler, and the kernels in {} are not used, since "
+             "another user can write there. Change its owner or mode, or set CXX.",
+             folder.string()));
   }
-  const Compiler compiler;
+  const Compiler compiler = found ? *found : Compiler();  // which then throws, with the remedy
   const Workshop workshop;
   const fs::path built = compiler.build(source, workshop.path());
   ++cache_counters().compiles;
@@ -234,18 +242,18 @@ std::string cached_cubin(const std::string& recipe, const std::function<std::str
 const void* load_symbol(const std::string& source, const char* symbol) {
   static std::mutex mutex;
   static std::map<std::string, void*> loaded;
-  const std::string compiler = compiler_identity();
+  const std::optional<Compiler> compiler = find_compiler();
   const std::string recipe =
       text("{} {}\n", host_target().name, join(kernel_flags(), " ")) + source;
-  const std::string key =
-      sha256(recipe).substr(0, kHalfDigest) + sha256(compiler).substr(0, kHalfDigest);
+  const std::string key = sha256(recipe).substr(0, kHalfDigest) +
+                          sha256(compiler ? compiler->identity() : "").substr(0, kHalfDigest);
   std::unique_lock lock(mutex);
   void* library = loaded[key];
   lock.unlock();
   if (library != nullptr) {
     ++cache_counters().hits;
   } else {
-    library = find_or_build(source, key, !compiler.empty());
+    library = find_or_build(source, key, compiler);
     lock.lock();
     loaded[key] = library;
   }

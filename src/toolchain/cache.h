@@ -23,7 +23,7 @@ bool is_trusted(const std::filesystem::path& path);
 /// The address of `symbol` in the library that `source` builds to: from memory, from the cache
 /// folder or from the compiler. The library stays loaded. Throws BuildError.
 ///
-/// Another compiler's entry serves if this machine has none, or cannot write to the folder.
+/// Another compiler's entry serves if this machine has none but Zig, or cannot write to the folder.
 const void* load_symbol(const std::string& source, const char* symbol);
 
 /// What `build` returns, or what it returned for the same `recipe` before.

@@ -218,6 +218,8 @@ void offer_zig(const fs::path& program) { zig() = program; }
 
 Compiler::Compiler() : command_(find_compiler()) {}
 
+bool Compiler::is_last_resort() const { return command_[0] == zig(); }
+
 std::string Compiler::identity() const {
   std::error_code ignored;
   const fs::path program = fs::canonical(command_[0], ignored);

@@ -15,6 +15,9 @@ class Compiler {
   /// The program and its own arguments.
   [[nodiscard]] const std::vector<std::string>& command() const { return command_; }
 
+  /// Whether it is Zig, whose first build takes several seconds.
+  [[nodiscard]] bool is_last_resort() const;
+
   /// Changes whenever the program does.
   [[nodiscard]] std::string identity() const;
 

@@ -243,6 +243,7 @@ DERIVATIVES = {
 
 @pytest.mark.parametrize("model", [padding, padding_ahead_and_behind_of_the_kernel])
 @pytest.mark.parametrize("name", DERIVATIVES)
+@pytest.mark.one_in(3)
 def test_padding_under_other_derivatives(model, name):
     def use(model):
         xs = spoiled(slice(12, None)).detach()

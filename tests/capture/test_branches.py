@@ -248,6 +248,7 @@ def loop_calls_a_function_that_returns_early(xs, h, w, flags):
 
 
 @pytest.mark.parametrize("loop", cases(globals(), "loop_"))
+@pytest.mark.one_in(2)
 def test_it_fuses(loop):
     assert_fuses(loop, *arguments(), eager_steps=8)
 

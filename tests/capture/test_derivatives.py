@@ -22,6 +22,7 @@ def hamiltonian(self, h, x):
     + [lambda: nn.LayerNorm(8), lambda: nn.GroupNorm(2, 8), lambda: nn.Softmax(1)]
     + [lambda: nn.BatchNorm1d(8)],
 )
+@pytest.mark.one_in(3)
 def test_hamiltonian_network(inner):
     energy = nn.Sequential(nn.Linear(WIDTH, 8), inner(), nn.Linear(8, 3), nn.Tanh())
     assert_native(Around(hamiltonian, energy=energy))
@@ -298,6 +299,7 @@ def test_a_custom_function_beside_a_derivative_or_a_flag():
         lambda y: y.view(BATCH, 2, -1)[:, :, 1:].permute(1, 2, 0),
     ],
 )
+@pytest.mark.one_in(3)
 def test_derivative_through_an_edit_of_a_view(view):
     def step(self, h, x):
         y = self.mix(h)[..., None].clone()

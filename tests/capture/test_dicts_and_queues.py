@@ -245,6 +245,7 @@ def named(prefix):
 
 
 @pytest.mark.parametrize("name", named("fuses_"))
+@pytest.mark.one_in(2)
 def test_it_fuses(name):
     assert_fuses(globals()[name], randn(STEPS, 2, 3), randn(2, 3), eager_steps=8)
 

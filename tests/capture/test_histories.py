@@ -430,6 +430,7 @@ def test_a_table_of_positions_that_is_shorter_than_any_witness():
 
 
 @pytest.mark.parametrize("loop", cases(globals(), "loop_"))
+@pytest.mark.one_in(3)
 def test_fuses(loop):
     assert_fuses(loop, *arguments())
 

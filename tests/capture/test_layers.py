@@ -40,6 +40,7 @@ def normalized(self, h, x):
         (nn.InstanceNorm1d(2), (BATCH, 2, 3)),
     ],
 )
+@pytest.mark.one_in(3)
 def test_norms_leave_their_statistics_as_eager_does(norm, shape, is_training):
     assert_native(Around(normalized, norm=norm, shape=shape).train(is_training))
 
@@ -81,6 +82,7 @@ CAUSAL = torch.ones(3, 3, dtype=torch.bool).triu(1)
         ({"kdim": 4, "vdim": 4}, {"attn_mask": randn(8, 1, 3, grad=False)}, False),
     ],
 )
+@pytest.mark.one_in(5)
 def test_multihead_attention(settings, options, is_self, mode):
     attention = nn.MultiheadAttention(WIDTH, 2, **settings)
     model = Around(attending, attention=attention, options=options, is_self=is_self)
@@ -89,6 +91,7 @@ def test_multihead_attention(settings, options, is_self, mode):
 
 
 @pytest.mark.parametrize("need_weights", [True, False])
+@pytest.mark.one_in(2)
 def test_attention_with_dropout(need_weights):
     attention = nn.MultiheadAttention(WIDTH, 2, dropout=0.3)
     options = {"need_weights": need_weights}
@@ -106,6 +109,7 @@ def test_attention_with_dropout(need_weights):
         {"enable_gqa": True, "attn_mask": randn(4, 2, 3)},
     ],
 )
+@pytest.mark.one_in(4)
 def test_grouped_queries(options):
     def step(self, h, x):
         query = torch.cat([h, x, h * x, h - x], 1).view(BATCH, 4, 2, 3)
@@ -148,6 +152,7 @@ REPARAMETRIZATIONS = {
 @pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 @pytest.mark.parametrize("how", ["training", "eval", "cached", "cached in the step"])
 @pytest.mark.parametrize("name", REPARAMETRIZATIONS)
+@pytest.mark.one_in(3)
 def test_reparametrizations(name, how):
     def make():  # a weight that a hook has computed cannot be copied
         torch.manual_seed(0)

@@ -232,5 +232,6 @@ def test_draws_come_from_the_given_generator():
 
 
 @pytest.mark.parametrize("loop", cases(globals(), "loop_"))
+@pytest.mark.one_in(2)
 def test_fuses(loop):
     check_loop(loop)

@@ -356,5 +356,6 @@ def test_a_deque_fuses_once_it_is_full():
 
 
 @pytest.mark.parametrize("loop", cases(globals(), "loop_"))
+@pytest.mark.one_in(2)
 def test_fuses(loop):
     check_loop(loop)

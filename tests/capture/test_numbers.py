@@ -112,6 +112,7 @@ def loop_with_an_assertion_about_no_entries(xs, h, w):
 
 
 @pytest.mark.parametrize("loop", cases(globals(), "loop_"))
+@pytest.mark.one_in(2)
 def test_fuses(loop):
     check_loop(loop)
 

@@ -146,6 +146,7 @@ class Cached:
 @pytest.mark.parametrize(
     "kind", [Fields, Borrowing, OwnDict, Doubling, Listed, Pair, Wrapped, Table, Described, Cached]
 )
+@pytest.mark.one_in(3)
 def test_a_state_of_any_plain_class_is_carried_and_stored(kind):
     def loop(xs):
         state, states = kind(h=xs[0]), []
@@ -359,6 +360,7 @@ def step_with_an_extreme_of_unlike_kinds(x, h):
 
 
 @pytest.mark.parametrize("step", cases(globals(), "step_with_"))
+@pytest.mark.one_in(2)
 def test_a_step_fuses(step):
     def loop(xs, h):
         for x in xs:

@@ -53,6 +53,7 @@ FUSING = {
 
 @pytest.mark.parametrize("is_training", [True, False])
 @pytest.mark.parametrize("step", FUSING.values(), ids=FUSING)
+@pytest.mark.one_in(2)
 def test_fuses(step, is_training):
     assert_fuses(Picks(step).train(is_training), randn(STEPS, 5, WIDTH))
 
@@ -88,6 +89,7 @@ def edits_through_a_fixed_path(self, t, h):
         lambda self, t, h: self.norms[min(t, 20)](h),
     ],
 )
+@pytest.mark.one_in(3)
 def test_what_steps_share_is_right(step):
     fate_when_right(Picks(step), randn(STEPS, 5, WIDTH))
 

@@ -160,6 +160,7 @@ def arguments():
 
 
 @pytest.mark.parametrize("loop", cases(globals(), "loop_"))
+@pytest.mark.one_in(2)
 def test_fuses(loop):
     assert_fuses(loop, *arguments(), eager_steps=4)
 

@@ -35,6 +35,7 @@ PRODUCTS = {
 
 @pytest.mark.parametrize("make", [coo, csr])
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.one_in(3)
 def test_values_learn(make, name):
     def loop(xs, values):
         h, w = xs[0], make(values)

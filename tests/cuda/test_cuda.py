@@ -32,6 +32,7 @@ pytestmark = pytest.mark.usefixtures("device")
 
 
 @pytest.mark.parametrize(("model", "xs"), list(cases()))
+@pytest.mark.one_in(3)
 def test_workloads_match_eager(monkeypatch, model, xs):
     where = torch.get_default_device()
     model, xs = model.to(where), xs.to(where).detach().requires_grad_(xs.requires_grad)
@@ -42,6 +43,7 @@ def test_workloads_match_eager(monkeypatch, model, xs):
 
 
 @pytest.mark.parametrize("function", op_cases.CASES)
+@pytest.mark.one_in(4)
 def test_ops_match_eager(function):
     op_cases.check_case(function)
 

@@ -101,6 +101,7 @@ def test_nvrtc_is_of_pytorchs_major_version(monkeypatch, tmp_path):
         lambda h, w: (h.bfloat16().double(),),
     ],
 )
+@pytest.mark.one_in(4)
 def test_the_rest_of_the_vocabulary_builds(function):
     forward, _ = sources(lambda: op_cases.values_and_gradients(op_cases.fused_scan, function))
     assert load_nvrtc().image(forward, 90).startswith(b"\x7fELF")

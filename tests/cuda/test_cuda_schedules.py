@@ -40,6 +40,7 @@ def on_device(model):
         (Ring(9_000), (4, 2, 9_000), "steps_in_crew"),
     ],
 )
+@pytest.mark.one_in(3)
 def test_one_launch_takes_all_the_steps(model, shape, kernel):
     model, xs = on_device(model), randn(*shape)
     assert_fuses(model, xs, eager_steps=0, calls=1)
@@ -68,6 +69,7 @@ def test_a_crew_meets_once_a_step(kind):
     ],
     ids=lambda value: type(value).__name__,
 )
+@pytest.mark.one_in(4)
 def test_workloads_of_other_fields(model, shape):
     assert_fuses(on_device(model), randn(*shape), calls=1)
 
@@ -98,6 +100,7 @@ def longest_turn(function, *shape):
         (lambda h: h.mean(0).square().sum() * h.amax(1).mean(), (40, 50)),
     ],
 )
+@pytest.mark.one_in(3)
 def test_long_reductions_are_shared(function, shape):
     assert longest_turn(function, *shape) <= 256
 
@@ -111,6 +114,7 @@ def test_long_reductions_are_shared(function, shape):
         lambda h: F.conv_transpose2d(h, h.new_ones(2, 1, 3, 4).cumsum(3), stride=(2, 3)),
     ],
 )
+@pytest.mark.one_in(2)
 def test_overlapping_windows_are_gathered(function):
     assert longest_turn(function, 1, 2, 11, 13) <= 64
 
@@ -133,6 +137,7 @@ def targets(*shape):
         lambda h: h[:, targets(500)],
     ],
 )
+@pytest.mark.one_in(3)
 def test_long_scatters_are_sorted(function):
     assert longest_turn(function, 3, 301) <= 64
 

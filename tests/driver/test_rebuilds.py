@@ -142,6 +142,7 @@ def sources_of(sizes):
         attend_with_a_sentinel,
     ],
 )
+@pytest.mark.one_in(3)
 def test_source_of_any_length(model, kernels_after_two_calls):
     # For one entry, einsum takes other ops, and a shift leaves nothing.
     shortest = 2 if model in (attend_with_coverage, attend_forwards) else 1

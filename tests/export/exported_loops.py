@@ -335,3 +335,46 @@ def functional_scan(cell, xs):
 
     last, (hs, more, _) = loopfuse.scan(step, torch.zeros_like(xs[0]), {"in": xs}, reverse=True)
     return last, hs, more["twice"]
+
+
+@loop
+def numbers_from_the_length(cell, xs):
+    h, dt, time = torch.zeros_like(xs[0]), 1.0 / float(len(xs)), 0.0
+    for x in xs:
+        h = h + dt * cell.step(x, h)
+        time += 0.25
+    return h.float().sum().sign() / time if isinstance(len(xs), int) else h, h
+
+
+@loop
+def assigns_numbers(cell, xs):
+    v, counts = torch.zeros_like(xs[0]), []
+    for x in xs:
+        v = 0.9 * v + x
+        counts.append((v > 1).int())
+        v[v > 1] = 0
+        v[:, 0] = 0.5
+    return v, sum(counts)
+
+
+@loop
+def guarded_indices(cell, xs):
+    out, ramp = xs.clone(), [0.1, 0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95]
+    for t in range(len(xs)):
+        x = xs[t]
+        if t < len(ramp):
+            x = x * ramp[t]
+        if t < len(xs) - 1:
+            out[t + 1] = cell.step(x, out[t])
+    return out
+
+
+@loop
+def lists_taken_apart(cell, xs):
+    state = torch.zeros_like(xs[0]), torch.zeros_like(xs[0])
+    states = [state]
+    for x in [xs[t] * 2 for t in range(len(xs))]:
+        states.append(state := cell.lstm(x, state))
+    states.pop(0)
+    hs, cs = zip(*states)
+    return torch.stack(hs), torch.stack(cs), torch.stack([h + c for h, c in zip(hs, cs)])

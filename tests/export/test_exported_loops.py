@@ -32,11 +32,8 @@ def seeded():
         LOOPS,
         quick=[
             "both_directions",
-            "stacked_layers",
             "lists_in_a_dict",
-            "buffer_with_a_lag",
             "branches_on_the_step",
-            "last_output_only",
             "functional_scan",
         ],
     ),
@@ -45,11 +42,12 @@ def test_any_length_and_batch(name):
     model = Cell(LOOPS[name]).double()
     program = exported(model, inputs(*EXAMPLE))
     assert scans_in(program) > 0
+    torch.export.save(program, io.BytesIO())
     for shape in [*OTHERS, (1 + (name in NEED_TWO_STEPS), 1)]:
         assert_like_eager(program.module(), model, inputs(*shape))
 
 
-@pytest.mark.parametrize("name", mostly_large(LOOPS, quick=["python_numbers"]))
+@pytest.mark.parametrize("name", mostly_large(LOOPS, quick=[]))
 def test_in_onnx_runtime(name):
     model = Cell(LOOPS[name]).eval()
     runtime = in_onnx_runtime(torch.onnx.export(exported(model, inputs(*EXAMPLE).float())))
@@ -152,17 +150,68 @@ def test_a_failed_factorisation_raises():
         module(-100 * inputs(5, 2).abs())
 
 
-def test_an_edit_that_a_list_would_miss_raises():
-    def edited(cell, xs):
-        h, out = xs[0], []
-        for x in xs:
-            h = cell.step(x, h)
-            out.append(h.unsqueeze(0))
-        h += 1
-        return torch.cat(out)
+def edits_a_viewed_state(cell, xs):
+    h, out = xs[0], []
+    for x in xs:
+        h = cell.step(x, h)
+        out.append(h.unsqueeze(0))
+    h += 1
+    return torch.cat(out)
 
-    with pytest.raises(RuntimeError, match="edited in place after a loop"):
-        exported(Cell(edited).double(), inputs(*EXAMPLE))
+
+def edits_each_element(cell, xs):
+    out = [xs[0] * 1] + run(cell, xs, range(len(xs)))
+    for h in out:
+        h.clamp_(min=0)
+    return torch.stack(out)
+
+
+def edits_what_was_reversed(cell, xs):
+    out = run(cell, xs, range(len(xs)))
+    backwards = out[::-1]
+    out[-1].zero_()
+    return torch.stack(backwards)
+
+
+def edits_what_was_listed(cell, xs):
+    xs, out = xs.clone(), []
+    for x in xs:
+        out.append(x)
+    xs.mul_(2)
+    return torch.stack(out)
+
+
+EDITS = [edits_a_viewed_state, edits_each_element, edits_what_was_reversed, edits_what_was_listed]
+
+
+@pytest.mark.parametrize("loop", mostly_large(EDITS, quick=[edits_each_element]))
+def test_an_edit_that_a_copy_would_miss_raises(loop):
+    with pytest.raises(RuntimeError, match="edited in place after it"):
+        exported(Cell(loop).double(), inputs(*EXAMPLE))
+
+
+@pytest.mark.large
+def test_a_model_that_has_run_and_keeps_its_list():
+    def keeping(cell, xs):
+        h, cell.kept = xs[0], []
+        for x in xs:
+            cell.kept.append(h := cell.step(x, h))
+        return torch.stack(cell.kept)
+
+    model = Cell(keeping).double()
+    with torch.no_grad():
+        model(inputs(4, 2))
+    assert_like_eager(exported(model, inputs(*EXAMPLE)).module(), model, inputs(9, 2))
+
+
+@pytest.mark.large
+def test_onnx_is_told_of_a_condition_that_it_cannot_check():
+    def doubles_long_runs(cell, xs):
+        return stacked(cell, xs) * (2 if len(xs) > 20 else 1)
+
+    model, example = loopfuse.compile(Cell(doubles_long_runs).eval()), inputs(*EXAMPLE).float()
+    with pytest.warns(loopfuse.FallbackWarning, match="where length <= 20"):
+        torch.onnx.export(model, (example,), dynamic_shapes=({0: Dim("time")},))
 
 
 @pytest.mark.parametrize("name", mostly_large(["layers_in_the_step", "stacked_layers"], quick=[]))

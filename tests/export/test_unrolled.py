@@ -34,7 +34,7 @@ def returned_list(cell, xs):
 
 
 def elements_one_by_one(cell, xs):
-    return torch.stack([h + 1 for h in run(cell, xs, range(len(xs)))])
+    return torch.stack([*run(cell, xs, range(len(xs)))])
 
 
 def listed_range(cell, xs):
@@ -53,6 +53,14 @@ def python_draws(cell, xs):
     h = xs[0]
     for x in xs:
         h = cell.step(x, h) * min(1.0, 1 + random.random())
+    return h
+
+
+def large_integers(cell, xs):
+    h, factorial = xs[0], 1
+    for t, x in enumerate(xs, 1):
+        factorial *= t
+        h = h + x / factorial
     return h
 
 
@@ -78,6 +86,7 @@ CAUSES = {
     listed_range: "numbers of a range",
     two_free_loops: "another loop of free length",
     python_draws: "only Python knows",
+    large_integers: "64 bits",
     growing_shape: "must keep its type and shape",
 }
 AUTO = {0: Dim.AUTO, 1: Dim.AUTO}

@@ -51,10 +51,9 @@ def test_an_outside_project(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
 
     # A strict scan says why it has no compiler. Turned off, it needs none.
-    assert "set CXX" in run("reverse_and_low_memory", CXX="no-such-compiler").stdout
-    assert (
-        run("reverse_and_low_memory", CXX="no-such-compiler", LOOPFUSE_DISABLE="1").returncode == 0
-    )
+    bare = {"CXX": "no-such-compiler", "LOOPFUSE_CACHE": str(tmp_path / "empty")}
+    assert "set CXX" in run("reverse_and_low_memory", **bare).stdout
+    assert run("reverse_and_low_memory", **bare, LOOPFUSE_DISABLE="1").returncode == 0
 
     if host_device.IS_POSSIBLE:
         with_device = host_device.environment(tmp_path)

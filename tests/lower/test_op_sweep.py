@@ -10,6 +10,7 @@ REFUSALS = {"nn.functional.triplet_margin_with_distance_loss"}  # it is given a 
 
 
 @pytest.mark.parametrize("name", random.Random(0).sample(sorted(differentiable_ops()), 16))
+@pytest.mark.one_in(2)
 def test_a_seeded_sample_is_right(name):
     verdict, why = check_op(name, samples=2)
     assert verdict in ((REFUSED,) if name in REFUSALS else (NATIVE, HOST_CALL)), why

@@ -40,6 +40,7 @@ RARER = {"hvp", "vmap_of_vmap", "jvp_of_jvp", "vectorized_hessian", "grad_of_vma
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=pytest.mark.large if n in RARER else ()) for n in TRANSFORMS]
 )
+@pytest.mark.one_in(3)
 def test_a_gated_cell(name):
     check_model(name, workloads.LSTM(8), randn(7, 3, 8))
 

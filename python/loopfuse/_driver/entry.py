@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from loopfuse._driver.exported import run_exported
 from loopfuse._driver.idle import IdleCalls, work_so_far
 from loopfuse._driver.implicit_calls import look_again
 from loopfuse._driver.resolve import call_with_options, detour
 from loopfuse._driver.unseen import traced
 from loopfuse._errors import FallbackWarning
-from loopfuse._export.step_list import with_plain_lists
 from loopfuse._plan.symbolic import is_exporting
 from loopfuse._session import Options, current
 from loopfuse._source.origins import has_hooks, user_place
@@ -61,8 +61,9 @@ def run_compiled(options: Options, function: Any, /, *args: Any, **kwargs: Any) 
         return function(*args, **kwargs)
     # torch.compile must not trace the driver, but importing Dynamo to say so takes seconds.
     call = _call_outside_dynamo if "torch._dynamo" in sys.modules else call_with_options
-    result = call(options, function, *args, **kwargs)
-    return with_plain_lists(result) if is_exporting() and not current.is_compiled else result
+    if is_exporting() and not current.is_compiled:
+        return run_exported(functools.partial(call, options, function, *args, **kwargs))
+    return call(options, function, *args, **kwargs)
 
 
 @dataclass

@@ -4,23 +4,36 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from loopfuse._capture.record import MOST_LAYERS_WITH_DATA, TOO_DEEP, Offer
+from loopfuse._capture.record import TOO_DEEP, Offer
 from loopfuse._driver.consumers import OFFER, offer_in
 from loopfuse._errors import HoldsLongerLoop, NotTimeLoop, Refusal
+from loopfuse._export.call import ExportedCall, running
+from loopfuse._export.step_list import with_plain_lists
 from loopfuse._export.steps import export_steps
+from loopfuse._export.tracer import ranges_of_sizes
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream
 from loopfuse._plan.symbolic import Span, example_of, is_free
 from loopfuse._reports import report
-from loopfuse._run.effects import LoopFrame
 from loopfuse._run.pending import Pending
 
 MOST_PEELED = 3  # first steps that are written out, as one is that finds a state still unset
+SHORTEST_FIXED_SCAN = 17  # a shorter loop is as good unrolled, which more runtimes take
+
+
+def run_exported(call: Callable[[], Any]) -> Any:
+    """For the outermost compiled call."""
+    running.call = ExportedCall(ranges_of_sizes())
+    try:
+        result = with_plain_lists(call())
+        running.call.finish()
+        return result
+    finally:
+        running.call = ExportedCall()
 
 
 def may_become_scan(stream: Stream) -> bool:
-    """A short loop of fixed length is as good unrolled, and more runtimes take that."""
-    return not stream.is_shorter(MOST_LAYERS_WITH_DATA + 1)
+    return not stream.is_shorter(SHORTEST_FIXED_SCAN)
 
 
 class ExportDriver:
@@ -60,12 +73,13 @@ class ExportDriver:
             report(self.site.place, refusal)
 
     def offer(self, pending: Pending | None, cells: Callable[[], Any]) -> dict[str, Any]:
-        """Called by the rewritten loop."""
+        """Called by the rewritten loop, as a Driver is. No list has pending blocks here."""
         frame, steps = sys._getframe(1), self.remaining()
         offer = offer_in(frame, cells, self.site, self.stream, self.position, steps)
-        return self.consider(offer, LoopFrame(offer.variables))
+        return self.take(offer)
 
-    def consider(self, offer: Offer, frame: LoopFrame) -> dict[str, Any]:
+    def take(self, offer: Offer) -> dict[str, Any]:
+        """Returns the variables to assign."""
         self._refusal = None
         try:
             return export_steps(offer, self.stream.size() - self.position, self.position == 0)

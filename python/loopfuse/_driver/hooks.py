@@ -14,10 +14,11 @@ from loopfuse._driver.consumers import is_rewritten_generator
 from loopfuse._driver.state_probe import SHORTEST_TIME_LOOP
 from loopfuse._driver.unfused import unfused_items
 from loopfuse._errors import Refusal
+from loopfuse._export.step_list import StepList
 from loopfuse._plan.lazy_calls import lazy_version
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream, stream_of
-from loopfuse._plan.symbolic import is_exporting, span
+from loopfuse._plan.symbolic import is_exporting, is_free, span
 from loopfuse._rewrite import functional
 
 Resolve = Callable[[Any], Any]
@@ -58,7 +59,20 @@ def started(iterable: Any) -> Any:
 
 def by_source(as_loop: Any, as_written: Any, iterable: Any) -> Any:
     """For a comprehension with no state of its own, which a generator may give it."""
-    return (as_loop if is_rewritten_generator(iterable) else as_written)(iterable)
+    needs_loop = is_rewritten_generator(iterable) or (is_exporting() and _has_free_length(iterable))
+    return as_loop(iterable) if needs_loop else as_written(_realised(iterable))
+
+
+def _has_free_length(iterable: Any) -> bool:
+    stream = stream_of(iterable)
+    return stream is not None and is_free(stream.size())
+
+
+def unzipped(resolve: Resolve, function: Any, rows: Any) -> Any:
+    """For `zip(*rows)`."""
+    if function is zip and isinstance(rows, StepList):
+        return rows.unzipped()
+    return resolve(function)(*drained(resolve, rows))
 
 
 def _may_be_over_time(iterable: Any) -> bool:
@@ -130,3 +144,8 @@ def lazily(resolve: Resolve, callee: Any) -> Any:
     if callee is range:
         return span if is_exporting() else range
     return callee if callee is super else call
+
+
+def lazily_in_export(resolve: Resolve, callee: Any) -> Any:
+    """For the header of a comprehension with no state, which only an export needs as a loop."""
+    return lazily(resolve, callee) if is_exporting() else resolve(callee)

@@ -215,11 +215,12 @@ def _resolve_method(method: MethodType) -> Function:
     return method if function is method.__func__ else MethodType(function, method.__self__)
 
 
-_BUILTINS_THAT_CALL = {"apply", "len", "print", "reduce", "sorted", "sum"}  # see the next function
+# All that the next function may change.
+_BUILTINS_THAT_CALL = {"apply", "isinstance", "len", "print", "reduce", "sorted", "sum"}
 
 
 def _resolve_builtin(function: BuiltinFunctionType) -> Function:
-    if function is len or function is sum:
+    if function is len or function is isinstance or function is sum:
         return KEEPING_FREE[function] if is_exporting() else function
     if _is_custom_apply(function):  # from PyTorch 2.14, `apply` is native
         return _resolve_custom_apply(function)
@@ -338,12 +339,14 @@ _HOOKS = SimpleNamespace(
     enter_for=enter_for,
     enter_while=enter_while,
     lazily=functools.partial(hooks.lazily, resolve),
+    lazily_in_export=functools.partial(hooks.lazily_in_export, resolve),
     consuming=functools.partial(hooks.consuming, resolve),
     drained=functools.partial(hooks.drained, resolve),
     resolve=resolve,
     started=hooks.started,
     by_length=hooks.by_length,
     by_source=hooks.by_source,
+    unzipped=functools.partial(hooks.unzipped, resolve),
     comprehension_items=hooks.comprehension_items,
     without_our_names=hooks.without_our_names,
 )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loopfuse._errors import Refusal
+from loopfuse._export.tracer import by_additions
 from loopfuse._plan.extents import padded, resized
 from loopfuse._plan.recording import BRANCH, Call, Recording, Ref, map_nested, tensors_in
 
@@ -18,20 +18,11 @@ def _prefix(self: Tensor, dim: int, size: Any) -> Tensor:
     return self.narrow(dim, 0, size).clone(memory_format=torch.contiguous_format)
 
 
-def _selection(**arguments: Any) -> Tensor:
-    raise Refusal(
-        "the step works on a part of a tensor that a mask or a shrinking batch selects",
-        "work on the whole tensor, and mask the entries that do not count",
-    )
-
-
 # In the place of functions that look at values, or at sizes that depend on them.
 _TRACEABLE: dict[str, Callable[..., Any]] = {
     BRANCH: lambda condition, yes, no: torch.where(condition.to(yes.device), yes, no),
     "loopfuse::prefix": _prefix,
     "loopfuse::unprefix": lambda self, dim, size: padded(self, dim, size),
-    "loopfuse::select": _selection,
-    "loopfuse::place": _selection,
 }
 
 
@@ -74,7 +65,11 @@ class Replay:
                 is_cut = not call.grad_enabled and value.index != call.target
                 return tensor.detach() if tensor is not None and is_cut else tensor
             if isinstance(value, torch.SymInt | torch.SymFloat):
-                value = self._sizes.get(value.node.expr, value)
+                value = (
+                    self._sizes[expr]
+                    if (expr := value.node.expr) in self._sizes
+                    else by_additions(value)
+                )
             return resized(value, witnesses)
 
         arguments = {name: map_nested(argument, value) for name, value in call.arguments.items()}

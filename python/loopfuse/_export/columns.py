@@ -22,6 +22,11 @@ _ONLY_IN_PYTHON = Refusal(
     "a Python number that changes with the step is made in a way that only Python knows",
     "compute those numbers before the loop, as a tensor",
 )
+_MAY_OVERFLOW = Refusal(
+    "a Python integer that changes with the step may grow beyond 64 bits",
+    "compute those numbers before the loop, as a tensor",
+)
+LARGEST_INTEGER = 2**40  # that leaves room for a product with any step's number
 _LOGIC = {
     both: torch.logical_and,
     operator.and_: torch.logical_and,
@@ -45,6 +50,8 @@ def constant(number: Any, dtype: torch.dtype | None = None) -> Tensor:
         if len(kinds := set(map(dtype_of, number))) != 1:
             raise _ONLY_IN_PYTHON.copy()
         return torch.tensor(list(number), dtype=dtype or kinds.pop(), device=CPU)
+    if type(number) is int and abs(number) > LARGEST_INTEGER:
+        raise _MAY_OVERFLOW.copy()
     return torch.tensor(number, dtype=dtype or dtype_of(number), device=CPU)
 
 
@@ -61,6 +68,14 @@ def _apply(item: Scalar, operands: list[Tensor]) -> Tensor:
     if (result := on_tensors(function, operands, dtype)) is None:
         raise _ONLY_IN_PYTHON.copy()
     return result
+
+
+def _compounds(item: Scalar, given: list[Scalar]) -> bool:
+    """Whether an integer that depends on its own past can grow faster than a sum of others."""
+    own = [operand for operand in item.operands if varies(operand) and operand not in given]
+    is_sum = item.function in (operator.add, operator.sub) and len(own) > 1
+    is_product = item.function in (operator.mul, operator.pow, pow)
+    return type(item.value) is int and (is_sum or is_product)
 
 
 class Columns:
@@ -101,6 +116,8 @@ class Columns:
         involved = [item for item in sources_of(leaf) if item.varies]
         carried = [x for x in involved if x.is_carried and counters.increment(x) is None]
         given = [item for item in involved if set(sources_of(item)).isdisjoint(carried)]
+        if any(_compounds(item, given) for item in involved if item not in given):
+            raise _MAY_OVERFLOW.copy()
         operands = (
             x for item in involved if item not in given for x in (*item.operands, item.next)
         )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from loopfuse._capture.interpreter.operators import both, either
-from loopfuse._export.tracer import any_count, off_the_record, surely
+from loopfuse._export.tracer import any_count, by_additions, off_the_record, surely
 from loopfuse._plan.scalars import Condition, Scalar, varies
 from loopfuse._plan.symbolic import example_of, is_free
 
@@ -45,8 +45,8 @@ def _truth(value: Any) -> Any:
 def fixed_value(item: Any) -> Any:
     """Of an item that is the same at every step."""
     if not isinstance(item, Scalar):
-        return item
-    return item.operands[0] if item.function is example_of else item.value
+        return by_additions(item)
+    return by_additions(item.operands[0] if item.function is example_of else item.value)
 
 
 class Counters:
@@ -56,7 +56,7 @@ class Counters:
         self._increments: dict[Scalar, int | None] = {}
 
     def first(self, leaf: Scalar) -> Any:
-        return 0 if leaf.read is None else self._values[leaf.read]
+        return 0 if leaf.read is None else by_additions(self._values[leaf.read])
 
     def at(self, item: Any, step: Any, given: dict[Scalar, Any] | None = None) -> Any:
         """Raises NoFormula."""

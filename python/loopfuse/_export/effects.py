@@ -1,5 +1,6 @@
 """What the steps of an exported loop do to variables, lists and the user's tensors."""
 
+import collections
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,12 +10,14 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from loopfuse._capture.planning.templates import results_in
-from loopfuse._errors import Refusal
+from loopfuse._errors import Place, Refusal
+from loopfuse._export.call import running
 from loopfuse._export.counters import NoFormula, fixed_value
 from loopfuse._export.holders import Holders
 from loopfuse._export.inputs import Inputs
 from loopfuse._export.loop import Loop
 from loopfuse._export.step_list import Run, StepList
+from loopfuse._export.tracer import memory_of
 from loopfuse._plan.effects import (
     Append,
     Assign,
@@ -50,11 +53,31 @@ def kept_by(plan: Plan) -> Iterator[int]:
 
 
 class Effects:
-    def __init__(self, inputs: Inputs, example: Stretch, holders: Holders) -> None:
+    def __init__(self, inputs: Inputs, example: Stretch, holders: Holders, place: Place) -> None:
         """`example` has the steps of the example's length."""
+        self._place = place
         self._inputs, self._example, self._holders = inputs, example, holders
         self._plan, self._values = inputs.plan, inputs.values
         self._loop = Loop(inputs, list(kept_by(inputs.plan)))
+
+    def watch_copies(self) -> None:
+        """Those results that would share memory with another, or with a tensor of the user's."""
+        plan, loop = self._plan, self._loop
+        appends = [effect for effect in plan.effects if isinstance(effect, Append)]
+        listed = {i for each in appends for value, _ in each.values for i in results_in(value)}
+        results = [(tensor, loop.blocks[tensor]) for tensor in listed]
+        results += [(tensor, loop.final(tensor)) for tensor in kept_by(plan)]
+        sharing: dict[int, list[Tensor]] = collections.defaultdict(list)
+        for index, tensor in results:
+            for root in plan.links.roots.get(index, ()):
+                source = plan.links.sources.get(root)
+                # What a state starts from is in a list, but is long gone by the last step.
+                is_gone = root in plan.links.nexts and index not in listed
+                users = [] if source is None or is_gone else self._inputs.held_by_user(source)
+                sharing[root] += [tensor, *users]
+        for tensors in sharing.values():
+            if len({memory_of(tensor) for tensor in tensors}) > 1:
+                running.call.watch(tensors, self._place)
 
     def prepare(self, effect: Effect) -> Callable[[], object]:
         """Compute the effect without applying it, so that a refusal leaves no trace."""
@@ -91,14 +114,13 @@ class Effects:
         raise _NOT_TENSORS.copy()
 
     def _last_number(self, scalar: Any) -> Any:
-        """One that has no formula becomes a 0-d tensor."""
         counters = self._inputs.counters
         try:
             return counters.at(scalar, counters.steps - 1)
         except NoFormula:
             has_symbols = any(source.function is example_of for source in sources_of(scalar))
         if has_symbols or is_free(counters.steps):
-            return self._inputs.columns.of(scalar)[-1]
+            return self._inputs.columns.of(scalar)[-1].item()
         return self._example.scalars.last(scalar)
 
     def _store(self, store: Store, block: Tensor) -> Callable[[], object]:
@@ -133,12 +155,14 @@ class Effects:
     def _added(self, append: Append) -> Any:
         """The tree of all new elements, in the order in which the steps make them."""
         trees = [self._blocks(template) for template, _ in append.values]
+        if len({pytree.tree_structure(tree) for tree in trees}) != 1:
+            raise _NOT_TENSORS.copy()
         leaves = [leaf for leaf in pytree.tree_leaves(trees) if leaf is not None]
         if not leaves or not all(isinstance(leaf, Tensor) for leaf in leaves):
             raise _NOT_TENSORS.copy()
 
         def in_turn(*blocks: Any) -> Any:
-            if len({block if block is None else block.dtype for block in blocks}) > 1:
+            if len({None if x is None else repr((x.shape, x.dtype)) for x in blocks}) > 1:
                 raise _NOT_TENSORS.copy()
             is_single = len(blocks) == 1 or blocks[0] is None
             return blocks[0] if is_single else torch.stack(blocks, 1).flatten(0, 1)
@@ -153,12 +177,9 @@ class Effects:
         return pytree.tree_map_only(Tensor, lambda x: x.flip(0), tree) if append.in_front else tree
 
     def _append(self, append: Append) -> Callable[[], object]:
-        root = self._plan.recording.root
-        stored = {root(index) for template, _ in append.values for index in results_in(template)}
-        relatives = [self._loop.final(t) for t in kept_by(self._plan) if root(t) in stored]
-        leaves = self._loop.blocks.values()
-        others = [t for t in relatives if not any(t._base is leaf for leaf in leaves)]
-        run = Run(self._added(append), [(tensor, tensor._version) for tensor in others])
+        run, ((_, mask), *others) = Run(self._added(append), self._place), append.values
+        if append.in_front or mask is not None or others:
+            run.watched(*(self._blocks(template) for template, _ in append.values))
         earlier = self._holders.earlier_parts(append.read)
         parts = [run, *earlier] if append.in_front else [*earlier, run]
         if append.copied_to:

@@ -11,8 +11,6 @@ from collections.abc import Callable, Iterator
 from types import CellType
 from typing import Any
 
-from torch import Tensor
-
 from loopfuse._capture.record import Offer
 from loopfuse._errors import Refusal
 from loopfuse._export.step_list import StepList
@@ -68,7 +66,7 @@ class Holders:
             if name in site.only_appended:
                 self.variables[name] = []
                 self._stood_for[id(self.variables[name])] = value
-            elif _is_only_indexed(site.loop, name) and isinstance(block := value.stacked(), Tensor):
+            elif _is_only_indexed(site.loop, name) and (block := value.as_tensor()) is not None:
                 self.variables[name] = block
 
     def assign(self, holder: Any, key: Any, value: Any) -> None:
@@ -84,11 +82,10 @@ class Holders:
         if (stood_for := self._stood_for.get(id(values[read]))) is not None:
             values[read] = stood_for
             return functools.partial(stood_for.replace, parts)
-        holders = {id(holder): holder for holder in values}.values()
+        holders = {id(each): each for each in values if each is not values[read]}.values()
         places = [
             (h, key) for h in holders for key in _keys_of(h) if get_place(h, key) is values[read]
         ]
-        del holders
         # A frame holds its variables too, and can be given only those that the loop names.
         variables = {key for holder, key in places if holder is self.variables}
         in_frame = set() if callable(loop) else variables - self._offer.cells.keys()

@@ -60,6 +60,11 @@ class Inputs:
                 return padded(joined, dim, self.size(size))
         raise (_PICKS if isinstance(source, sources.Picked) else _CHANGES_SIZE).copy()
 
+    def held_by_user(self, source: Source) -> list[Tensor]:
+        """The tensors whose memory it is in eager."""
+        holder = self.base(source.base) if isinstance(source, Elements) else self.of(source)
+        return [leaf for leaf in pytree.tree_leaves(holder) if isinstance(leaf, Tensor)]
+
     def size(self, size: int | sources.Largest) -> Any:
         if isinstance(size, int):
             return size

@@ -1,7 +1,7 @@
 """A list to which a loop of free length has added, so that it has no number of elements."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from loopfuse._errors import Place
+from loopfuse._export.call import running
 from loopfuse._export.tracer import allowing_one_step, surely
 from loopfuse._plan.streams import Stream, Streamed, Zip, unbind
 from loopfuse._plan.symbolic import is_free, warn_of_fixed_length
@@ -21,19 +23,20 @@ class Run:
     """Consecutive elements, as one tree of tensors that have time as their first axis."""
 
     tree: Any
-    # Tensors that share memory with the last element in eager, and their versions.
-    relatives: Sequence[tuple[Tensor, int]] = ()
+    place: Place  # of the loop that made them
 
     def size(self) -> Any:
         return next(x for x in pytree.tree_leaves(self.tree) if x is not None).size(0)
 
     def map(self, function: Callable[[Tensor], Any]) -> Any:
-        if any(tensor._version != version for tensor, version in self.relatives):
-            raise RuntimeError(
-                "loopfuse cannot export this: a tensor is edited in place after a loop, while a "
-                "list holds a view of it. Write `x = x + y` for `x += y`, or append a clone."
-            )
-        return pytree.tree_map_only(Tensor, function, self.tree)
+        with allowing_one_step():
+            return pytree.tree_map_only(Tensor, function, self.tree)
+
+    def watched(self, *originals: Any) -> "Run":
+        """For a copy of these elements and runs, which an edit of either side would miss."""
+        trees = [part.tree if isinstance(part, Run) else part for part in (self, *originals)]
+        running.call.watch(pytree.tree_leaves(trees), self.place)
+        return self
 
 
 class _Joiner:
@@ -58,6 +61,7 @@ class StepList(list[Any], Streamed):
     def __init__(self, parts: Sequence[Any]) -> None:
         self._parts: list[Any] | None = None  # elements and runs, unless it is unrolled
         self.replace(list(parts))
+        running.call.lists.append(self)
 
     def parts(self) -> list[Any]:
         return list.copy(self) if self._parts is None else list(self._parts)
@@ -89,33 +93,42 @@ class StepList(list[Any], Streamed):
             ]
             return pytree.tree_map(joined, *pieces)
 
-    def stacked(self) -> Any:
-        """The tree of all its elements. None unless they are alike."""
+    def as_run(self) -> Run | None:
+        """All its elements. None unless they are alike."""
         parts = self.parts()
-        if len(parts) == 1 and isinstance(parts[0], Run):
-            return parts[0].map(lambda block: block)
-        kinds = [
-            part.map(lambda block: repr((block.shape[1:], block.dtype)))
-            if isinstance(part, Run)
-            else pytree.tree_map_only(Tensor, lambda x: repr((x.shape, x.dtype)), part)
-            for part in parts
-        ]
-        is_alike = self._parts is not None and all(kind == kinds[0] for kind in kinds)
-        return self.join(0, stacks=True) if is_alike else None
+        runs = [part for part in parts if isinstance(part, Run)]
+        if not runs or len(parts) == 1:
+            return runs[0] if runs else None
+        kinds = [_kind(part) for part in parts]
+        if any(kind != kinds[0] for kind in kinds):
+            return None
+        return Run(self.join(0, stacks=True), runs[0].place).watched(*parts)
+
+    def as_tensor(self) -> Tensor | None:
+        run = self.as_run()
+        return run.tree if run is not None and isinstance(run.tree, Tensor) else None
 
     def stream(self) -> Stream | None:
-        leaves, structure = pytree.tree_flatten(self.stacked())
+        if (run := self.as_run()) is None:
+            return None
+        leaves, structure = pytree.tree_flatten(run.tree)
         columns = [column for column in map(unbind, leaves) if column is not None]
         return Zip([*columns], structure.unflatten) if len(columns) == len(leaves) else None
+
+    def unzipped(self) -> Iterator[Any]:
+        """`zip(*self)`, with a list in the place of each tuple."""
+        run = self.as_run()
+        if run is None or not isinstance(run.tree, tuple | list):
+            return zip(*self, strict=False)
+        return (StepList([Run(tree, run.place)]) for tree in run.tree)
 
     def unroll(self) -> None:
         if self._parts is None:
             return
         if is_free(self.size()):
-            warn_of_fixed_length(
-                "takes the elements of a list that a loop has filled one by one",
-                "join the list with `torch.stack` first",
-            )
+            place = next(part.place for part in self._parts if isinstance(part, Run))
+            use = f"a list that {place.describe()} fills is returned, or taken apart"
+            warn_of_fixed_length(place.line, use, "join it with `torch.stack` before any other use")
         elements = []
         for part in self._parts:
             steps = range(part.size()) if isinstance(part, Run) else None
@@ -128,17 +141,26 @@ class StepList(list[Any], Streamed):
         if self._parts is not None and type(key) is int:
             parts = self._parts if key >= 0 else self._parts[::-1]
             distance = key if key >= 0 else -key - 1  # from that end
-            run = next(at for at, part in enumerate(parts) if isinstance(part, Run))
-            if distance < run:
+            first = next(at for at, part in enumerate(parts) if isinstance(part, Run))
+            if distance < first:
                 return parts[distance]
-            if surely(distance - run < parts[run].size()) or distance == run:
-                return _element(parts[run], key - run if key >= 0 else key + run)
+            if surely(distance - first < parts[first].size()) or distance == first:
+                return _element(parts[first], key - first if key >= 0 else key + first)
         is_forward = not isinstance(key, slice) or (key.step or 1) > 0
-        if is_forward and (tree := self.stacked()) is not None:
-            part = Run(tree).map(lambda block: block[key])
-            return StepList([Run(part)]) if isinstance(key, slice) else part
+        if is_forward and (run := self.as_run()) is not None:
+            part = run.map(lambda block: block[key])
+            return StepList([Run(part, run.place)]) if isinstance(key, slice) else part
         self.unroll()
         return list.__getitem__(self, key)
+
+    def pop(self, position: Any = -1) -> Any:
+        parts = self.parts()
+        if position not in (0, -1) or (parts and isinstance(parts[position], Run)):
+            self.unroll()
+            parts = self.parts()
+        element = parts.pop(position)
+        self.replace(parts)
+        return element
 
     def __add__(self, other: Any) -> Any:
         return (
@@ -201,7 +223,15 @@ def _element(run: Run, position: int) -> Any:
 
 
 def _reversed(part: Any) -> Any:
-    return Run(part.map(lambda block: block.flip(0))) if isinstance(part, Run) else part
+    if not isinstance(part, Run):
+        return part
+    return Run(part.map(lambda block: block.flip(0)), part.place).watched(part)
+
+
+def _kind(part: Any) -> Any:
+    """Of an element, or of those of a run. As text, since comparing free sizes would guard them."""
+    tree, first = (part.tree, 1) if isinstance(part, Run) else (part, 0)
+    return pytree.tree_map_only(Tensor, lambda x: repr((x.shape[first:], x.dtype)), tree)
 
 
 def parts_of(items: Any) -> list[Any]:

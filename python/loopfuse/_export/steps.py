@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from loopfuse._capture.record import Offer, record_for_export
-from loopfuse._errors import NotTimeLoop, Refusal, StepRaised, StepsDiffer
+from loopfuse._errors import InternalError, NotTimeLoop, Place, Refusal, StepsDiffer, origin_of
+from loopfuse._export.call import running
 from loopfuse._export.counters import Counters
 from loopfuse._export.effects import Effects
 from loopfuse._export.holders import Holders
@@ -18,9 +19,17 @@ from loopfuse._plan.stretch import Stretch
 from loopfuse._plan.symbolic import example_of, is_free, unguarded
 from loopfuse._run.measure import measure
 
+_UNPROVEN = StepsDiffer(
+    "an index, a slice or a condition is not sure to act alike at all steps of every length",
+    "pad the tensors, so that each index and slice stays inside them and keeps its size",
+)
+_UNSTEADY_LAG = StepsDiffer(
+    "the step reads back what it wrote, at a distance that is not one fixed number",
+    "keep the recent values in a tensor, and index that",
+)
 _UNLIKE_STEPS = StepsDiffer(
-    "its steps are not sure to be alike at every length",
-    "write a choice that depends on the step's number as an `if` statement, or with torch.where",
+    "in the example, later steps differ from this one or index out of range",
+    "give all items one shape",
 )
 _FIRST_STEP = StepsDiffer("its first step differs from the others", "write that step out")
 _LOSES_GRADIENTS = Refusal(
@@ -60,7 +69,7 @@ def _plan_for_any_length(offer: Offer, holders: Holders, steps: Any) -> tuple[Pl
         if not branches:
             return plan, counters
         if branches <= {None, *masked}:
-            raise _UNLIKE_STEPS.copy()
+            raise _UNPROVEN.copy()
         masked |= branches - {None}
 
 
@@ -74,16 +83,18 @@ def _example_of(plan: Plan, values: list[Any], steps: int) -> Stretch:
     return stretch
 
 
-def _actions(inputs: Inputs, example: Stretch, holders: Holders) -> list[Callable[[], object]]:
+def _actions(
+    inputs: Inputs, example: Stretch, holders: Holders, place: Place
+) -> list[Callable[[], object]]:
     try:
-        effects = Effects(inputs, example, holders)
+        effects = Effects(inputs, example, holders, place)
+        effects.watch_copies()
         # Lists come first, since another effect may store one.
         in_order = sorted(inputs.plan.effects, key=lambda effect: not isinstance(effect, Append))
         return [effects.prepare(effect) for effect in in_order]
-    except (RuntimeError, ValueError, IndexError) as error:
+    except Exception as error:  # the step has been recorded, so this is no mistake of the user's
         cause = str(error).partition("\n")[0]
-        reason = f"PyTorch cannot trace the step as a scan: {cause}"
-        raise StepRaised(reason, "give every step the same shapes") from None
+        raise InternalError(f"tracing the scan raised {cause}, at {origin_of(error)}") from None
 
 
 def export_steps(offer: Offer, steps: Any, is_first: bool) -> dict[str, Any]:
@@ -94,7 +105,7 @@ def export_steps(offer: Offer, steps: Any, is_first: bool) -> dict[str, Any]:
         plan, counters = _plan_for_any_length(offer, holders, steps)
         example = _example_of(plan, holders.values, offer.steps)
         if not all(_is_steady(relation, counters) for relation in plan.relations):
-            raise _UNLIKE_STEPS.copy()
+            raise _UNSTEADY_LAG.copy()
     if plan.needs_last_step:
         raise _LAST_STEP.copy()
     if plan.needs_first_step and is_first:
@@ -104,6 +115,9 @@ def export_steps(offer: Offer, steps: Any, is_first: bool) -> dict[str, Any]:
     if not is_free(steps) and may_want_gradients():
         raise _LOSES_GRADIENTS.copy()
     with allowing_one_step():
-        for action in _actions(Inputs(plan, holders.values, counters), example, holders):
+        for action in _actions(
+            Inputs(plan, holders.values, counters), example, holders, offer.site.place
+        ):
             action()
+    running.call.lengths.append((steps, offer.site.place))
     return holders.assigned

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from loopfuse._export.step_list import StepList
-from loopfuse._plan.symbolic import Span, span
+from loopfuse._plan.symbolic import SYMBOLS, Span, example_of, span
 
 
 def _len(items: Any, /) -> Any:
@@ -28,14 +28,26 @@ def _list(items: Any = (), /) -> Any:
 
 
 def _sum(items: Any, /, start: Any = 0) -> Any:
-    block = items.stacked() if isinstance(items, StepList) else None
-    return start + block.sum(0) if isinstance(block, Tensor) else sum(items, start)
+    if not isinstance(items, StepList) or (block := items.as_tensor()) is None:
+        return sum(items, start)
+    return start + block.sum(0, dtype=torch.result_type(block, start))
+
+
+def _float(*args: Any) -> Any:
+    return torch.sym_float(*args) if args and isinstance(args[0], SYMBOLS) else float(*args)
+
+
+def _isinstance(value: Any, kinds: Any, /) -> bool:
+    eager = range(0) if isinstance(value, Span) else example_of(value)
+    return isinstance(value, kinds) or isinstance(eager, kinds)
 
 
 KEEPING_FREE: dict[Any, Callable[..., Any]] = {
     len: _len,
     range: span,
     int: _int,
+    float: _float,
+    isinstance: _isinstance,
     list: _list,
     sum: _sum,
 }

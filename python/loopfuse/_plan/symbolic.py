@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from loopfuse._errors import FallbackWarning
+from loopfuse._errors import FallbackWarning, Line
 from loopfuse._source.origins import user_place
 
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -46,13 +46,12 @@ def is_free(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
-def warn_of_fixed_length(use: str, advice: str) -> None:
-    place = user_place()
+def warn_of_fixed_length(line: Line, cause: str, advice: str) -> None:
     message = (
-        f"{place.function} ({place.line.file}:{place.line.number}) {use}, so the exported program "
-        f"has only the example's length.\nTo keep the length free, {advice}."
+        f"{cause}, so the exported program has only the example's length.\n"
+        f"To keep the length free, {advice}."
     )
-    warnings.warn_explicit(message, FallbackWarning, *place.line)
+    warnings.warn_explicit(message, FallbackWarning, *line)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +71,9 @@ class Span(Sequence[Any]):
 
     def _as_range(self) -> range:
         if is_free(self.size):
-            use = "takes the numbers of a range one by one"
-            warn_of_fixed_length(use, "write a `for` statement over it, or use `torch.arange`")
+            cause = "the numbers of a range are taken one by one"
+            advice = "write a `for` statement over it, or use `torch.arange`"
+            warn_of_fixed_length(user_place().line, cause, advice)
         return self.fixed()
 
     def __len__(self) -> int:

@@ -39,7 +39,8 @@ _REWRITTEN = (
 _COLLECT = ("list", "tuple", "sum")
 _PASS_ON = ("map", "enumerate", "islice")
 _SEARCH = ("any", "all", "min", "max", "next", "sorted", "set", "dict")
-_GIVE_NO_GENERATOR = ("range", "zip", "enumerate", "reversed", "items", "values", "unbind")
+_GIVE_NO_GENERATOR = ("items", "values")
+_MAY_BE_FREE = ("zip", "enumerate", "reversed", "unbind")  # in their length, under an export
 # Calls that look at the caller's variables, when they have this many arguments.
 _LISTS_VARIABLES = {("locals", 0), ("vars", 0), ("dir", 0)}
 _READS_VARIABLES = {*_LISTS_VARIABLES, ("eval", 1)}
@@ -231,6 +232,12 @@ class _Rewriter(ast.NodeTransformer):
             return trees.call(f"{HOOKS}.without_our_names", node)
         first = node.args[0] if node.args else None
         function, builtin = _name_of(node), getattr(node.func, "id", "")
+        if (
+            builtin == "zip"
+            and isinstance(first, ast.Starred)
+            and not node.args[1:] + node.keywords
+        ):
+            return trees.call(f"{HOOKS}.unzipped", node.func, self.visit(first.value))
         if isinstance(first, ast.GeneratorExp) and builtin in ("list", "tuple"):
             node.args[0] = ast.copy_location(ast.ListComp(first.elt, first.generators), first)
         is_consuming = (builtin in _COLLECT and self.tables.is_users) or node in self.consuming
@@ -271,13 +278,13 @@ class _Rewriter(ast.NodeTransformer):
         statements[0].value = node.value.value
         return statements
 
-    def header(self, node: ast.expr) -> ast.expr:
+    def header(self, node: ast.expr, hook: str = "lazily") -> ast.expr:
         """What a loop runs over, with `zip`, `unbind` and the like left lazy."""
         if not isinstance(node, ast.Call):
             visited: ast.expr = self.visit(node)
             return visited
-        node.func = trees.call(f"{HOOKS}.lazily", self.visit(node.func))
-        node.args = [self.header(argument) for argument in node.args]
+        node.func = trees.call(f"{HOOKS}.{hook}", self.visit(node.func))
+        node.args = [self.header(argument, hook) for argument in node.args]
         node.keywords = [self.visit(keyword) for keyword in node.keywords]
         return node
 
@@ -378,7 +385,10 @@ class _Rewriter(ast.NodeTransformer):
         is_plain = is_list and has_state and len(node.generators) == 1 and not clause.ifs
         name = self.define_as_loop(node, only_warns=not is_plain or node in self.moved)
         self.moved.update(ast.walk(source))
-        items = self.header(source) if has_state else self.visit(source)
+        if has_state or _name_of(source) in _MAY_BE_FREE:
+            items = self.header(source, "lazily" if has_state else "lazily_in_export")
+        else:
+            items = self.visit(source)
         if is_plain or rebound:
             return trees.call(name, items if is_list else trees.call(f"{HOOKS}.started", items))
         # Most have a few terms and no state, and are quicker as they were written.

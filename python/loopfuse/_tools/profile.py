@@ -213,13 +213,12 @@ def profile(model: Any, /, *args: Any, **kwargs: Any) -> Profile:
 
     def describe(line: Line, report: LoopReport) -> LoopProfile:
         costliest = spent[line].most_common(COSTLIEST_LINES) if not report.fused else []
-        times = [
+        theirs, ours = [
             _within(_fastest([run[line] for run in runs]), whole)
             for runs, whole in zip(zip(*rounds, strict=True), (eager, warm), strict=True)
         ]
         lines = [(*where, float(seconds)) for where, seconds in costliest]
-        state = report.function, report.fused, report.reason
-        return LoopProfile(*line, *state, times[0], times[1], lines)
+        return LoopProfile(*line, report.function, report.fused, report.reason, theirs, ours, lines)
 
     compile_time = max(first.forward + first.backward - warm.forward - warm.backward, 0.0)
     return Profile([describe(*pair) for pair in reports.items()], eager, warm, compile_time)

@@ -91,10 +91,11 @@ def _as_index(interpreter: Interpreter, key: Any) -> list[Any]:
 
 
 def _valid_when_skipped(interpreter: Interpreter, entry: Any) -> Any:
-    """A kernel may compute a side that is not taken, and a solver cannot redo a step that fails."""
+    """A side that is not taken may be computed, and a solver or an export cannot redo the step."""
     recorder = interpreter.recorder
     is_position = isinstance(entry, Tensor) and entry.dtype is torch.int64
-    if not (is_position and recorder.sides and recorder.hints.is_evaluation):
+    has_no_second_try = recorder.hints.is_evaluation or recorder.hints.is_exported
+    if not (is_position and recorder.sides and has_no_second_try):
         return entry
     return recorder.where_taken(recorder.sides, entry, torch.zeros_like(entry))
 
@@ -212,7 +213,8 @@ def _gathering(interpreter: Interpreter, index: list[Any]) -> list[Any]:
             "a tensor that changes is indexed at two positions that move",
             "index it by one position at a time, as in `x[i][j]`",
         )
-    return [as_tensor(interpreter, e, torch.int64).reshape(1) if varies(e) else e for e in index]
+    index = [as_tensor(interpreter, e, torch.int64).reshape(1) if varies(e) else e for e in index]
+    return [_valid_when_skipped(interpreter, entry) for entry in index]
 
 
 def _gathered_axis(tensor: Tensor, index: list[Any]) -> int:

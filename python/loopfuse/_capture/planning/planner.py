@@ -390,7 +390,7 @@ def _choose_inputs(draft: Draft, finals: list[int]) -> None:
     wanted = [*draft.nexts.values(), *draft.uses, *finals]
     wanted += [condition for condition, _ in _masks_of_outputs(draft).values()]
     calls = draft.recording.calls_needed_for(wanted)
-    if not calls and not draft.interpreter.trusts_hidden_code:
+    if not (calls or draft.interpreter.trusts_hidden_code or draft.world.hints.is_exported):
         raise NotTimeLoop("the step computes no tensor", "loop over tensors")
     used = {operand for call in calls for operand in call.operands()}.union(wanted, draft.nexts)
     for index in sorted(used & draft.recorder.inputs):

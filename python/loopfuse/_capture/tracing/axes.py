@@ -184,6 +184,8 @@ class Axes:
 
     def of_mask(self, mask: Tensor) -> Axis:
         """The axis of the entries that a 1-D mask picks."""
+        if self.world.hints.is_exported:
+            raise differs("a part of a tensor that a mask or a slice selects")
         with self.recorder:
             mask = mask.clone()
             count = mask.sum()

@@ -215,6 +215,8 @@ class Buffers:
 
     def look_up(self, table: Any, position: Any) -> Any:
         """A number from a list or an array that the steps leave alone."""
+        if self.mask is not None and self.world.hints.is_exported:
+            position = self.world.compute(choose, self.mask, position, 0)  # valid at every step
         kind = type(table[value_of(position)])
         if not issubclass(kind, numbers.Real) and kind.__name__ != "bool":
             raise Refusal("the step takes an object from a NumPy array", "use an array of numbers")

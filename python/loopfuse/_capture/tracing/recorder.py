@@ -442,7 +442,8 @@ class Recorder(TorchDispatchMode):
     def _literal(self, tensor: Tensor) -> Any:
         """A tensor written out in the step, such as `torch.tensor(0.5)`."""
         if tensor.numel() == 1:
-            shape, value = list(tensor.shape), tensor.item()
+            with torch._C._DisableTorchDispatch():  # an export would answer with a symbol
+                shape, value = list(tensor.shape), tensor.item()
             return self.record(
                 aten.full.default, shape, value, dtype=tensor.dtype, device=tensor.device
             )
