@@ -54,7 +54,9 @@ def bench() -> int:
 def test() -> int:
     workers = min(os.cpu_count() or 1, MOST_TEST_WORKERS)
     files = [f"tests/cuda/{name}.py" for name in TESTS]
-    return run(sys.executable, "-m", "pytest", "-n", str(workers), *files)
+    return run(
+        sys.executable, "-m", "pytest", "-n", str(workers), "-m", "one_in or not large", *files
+    )
 
 
 STAGES = {"build": build, "test": test, "bench": bench}
