@@ -194,7 +194,7 @@ class Effects:
         last_writer = {positions[step]: step for step in steps}
         places = torch.tensor([*last_writer], dtype=torch.int64, device=base.device)
         written = self.outputs.part(tensor, [*last_writer.values()])
-        return functools.partial(base.movedim(dim, 0).index_copy_, 0, places, written)
+        return functools.partial(base.movedim(dim, 0).index_put_, (places,), written)
 
     def _append_block(self, append: Append) -> Action | None:
         """Where nobody can see the list, its new elements stay one tensor."""
