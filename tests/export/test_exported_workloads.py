@@ -47,7 +47,7 @@ MODELS = {kind.__name__: (lambda kind=kind: kind(6), dense(6), free) for kind in
 }
 
 
-@pytest.mark.parametrize("name", mostly_large(MODELS, quick=["GRU", "HistoryAttention"]))
+@pytest.mark.parametrize("name", mostly_large(MODELS, quick=["GRU"]))
 def test_in_onnx_runtime(name):
     torch.manual_seed(0)
     make, inputs, axes = MODELS[name]

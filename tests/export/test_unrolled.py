@@ -1,7 +1,7 @@
 """What cannot become a scan is unrolled, with a warning that says why."""
 
-import contextlib
 import random
+import warnings
 
 import pytest
 import torch
@@ -133,9 +133,10 @@ class WithHook(nn.Sequential):
 @pytest.mark.parametrize("kind", [Cell, Decorated, WithHook])
 def test_a_strict_export_traces_the_original(kind):
     model, xs = kind(returned_list).double(), torch.randn(4, 3, WIDTH, dtype=torch.float64)
-    # Dynamo goes through a Sequential by itself, and so never meets the compiled method.
-    warns = pytest.warns(loopfuse.FallbackWarning, match="strict=False")
-    with contextlib.nullcontext() if kind is WithHook else warns:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         program = exported(model, xs, {1: Dim("batch")}, strict=True)
+    # Dynamo may go through a Sequential by itself, and so never meet the compiled method.
+    assert kind is WithHook or any("strict=False" in str(w.message) for w in caught)
     assert scans_in(program) == 0
     assert_like_eager(program.module(), model, torch.randn(4, 5, WIDTH, dtype=torch.float64))

@@ -16,9 +16,9 @@ WITHOUT = {
 }
 # Results that are left out, by case.
 LEFT_OUT = {
-    # A scatter that multiplies is not derived, and a singular matrix gives a kernel NaN.
+    # A scatter that multiplies is not derived, and `det` stays in PyTorch.
     "jvp": {"scattered_reductions": None, "determinants": [0]},
-    "vmap_of_the_first": {"scattered_reductions": None},
+    "vmap_of_the_first": {"scattered_reductions": None, "determinants": [0]},
     "vhp": {
         "determinants": [0],
         "reductions": [5, 6],  # eager has NaN at a norm of zero

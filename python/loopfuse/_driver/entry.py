@@ -140,6 +140,8 @@ class CallWithHooks:
     def __get__(self, module: nn.Module | None, kind: type | None = None) -> Any:
         if module is None:
             return nn.Module._call_impl
+        if has_hooks(module) and is_strict_export():  # Dynamo cannot bind a method
+            return functools.partial(nn.Module._call_impl, module)
         # Inside compiled code, `resolve` follows the hooks by itself.
         is_needed = has_hooks(module) and not current.is_compiled
         return MethodType(self._compiled if is_needed else nn.Module._call_impl, module)

@@ -10,7 +10,12 @@ from loopfuse._export.counters import Counters
 from loopfuse._export.effects import Effects
 from loopfuse._export.holders import Holders
 from loopfuse._export.inputs import Inputs
-from loopfuse._export.tracer import allowing_one_step, may_want_gradients, off_the_record
+from loopfuse._export.tracer import (
+    allowing_one_step,
+    by_additions,
+    may_want_gradients,
+    off_the_record,
+)
 from loopfuse._plan.effects import Append
 from loopfuse._plan.plan import Plan, Relation
 from loopfuse._plan.recording import Role
@@ -99,7 +104,7 @@ def _actions(
 
 def export_steps(offer: Offer, steps: Any, is_first: bool) -> dict[str, Any]:
     """Returns the variables to assign. If it raises Refusal, the steps have had no effect."""
-    holders = Holders(offer)
+    holders, steps = Holders(offer), by_additions(steps)
     offer.unrolls_all = is_free(steps)
     with off_the_record():
         plan, counters = _plan_for_any_length(offer, holders, steps)
