@@ -50,3 +50,14 @@ def internal_errors(monkeypatch):
 def ends_without_tf32():
     yield
     torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.fixture
+def lose_the_compiler(monkeypatch, tmp_path):
+    """And the cache, whose kernels would serve without one."""
+
+    def lose():
+        monkeypatch.setenv("CXX", "no-such-compiler")
+        monkeypatch.setenv("LOOPFUSE_CACHE", str(tmp_path / "empty"))
+
+    return lose

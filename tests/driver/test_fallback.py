@@ -131,14 +131,14 @@ def test_a_mistake_raises_what_eager_raises_at_the_same_line(function, line, str
     assert frames[-1].lineno == line_of(function, line)
 
 
-def test_without_a_compiler_the_warning_says_how_to_get_one(monkeypatch):
+def test_without_a_compiler_the_warning_says_how_to_get_one(monkeypatch, lose_the_compiler):
     def uncached(xs):
         h = xs[0]
         for x in xs:
             h = (h + x).sin() * 0.5
         return h
 
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    lose_the_compiler()
     xs = randn(40, 2, 3)
     with pytest.warns(loopfuse.FallbackWarning, match="Install g\\+\\+"):
         assert_same(loopfuse.compile(uncached)(xs), uncached(xs))
@@ -164,7 +164,7 @@ def test_source_that_changed_on_disk_is_not_believed(tmp_path):
         assert_same(loopfuse.compile(scope["run"])(xs), scope["run"](xs))
 
 
-def test_a_backward_that_does_not_build_is_reported(monkeypatch):
+def test_a_backward_that_does_not_build_is_reported(lose_the_compiler):
     def uncached(xs):
         h = xs[0]
         for x in xs:
@@ -173,7 +173,7 @@ def test_a_backward_that_does_not_build_is_reported(monkeypatch):
 
     xs, compiled = randn(40, 2, 5), loopfuse.compile(uncached, strict=True)
     loss, before = compiled(xs).sum(), loopfuse.stats()
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    lose_the_compiler()
     with pytest.warns(loopfuse.FallbackWarning, match="its backward runs in PyTorch"):
         assert_same(torch.autograd.grad(loss, xs), torch.autograd.grad(uncached(xs).sum(), xs))
     assert loopfuse.stats().eager_steps == before.eager_steps + 40

@@ -112,12 +112,12 @@ def test_checkpointed_dropout(reentrant):
     assert_same_use(noisy(DRAWS["dropouts"]), use)
 
 
-def test_a_launch_that_fails_takes_its_draws_back(monkeypatch):
+def test_a_launch_that_fails_takes_its_draws_back(lose_the_compiler):
     loop = noisy(lambda h, t: torch.randn_like(h).cos().cos())
     args = randn(40, 3, 7), randn(3, 7)
     torch.manual_seed(0)
     expected = loop(*args), torch.rand(1)
-    monkeypatch.setenv("CXX", "no-such-compiler")
+    lose_the_compiler()
     torch.manual_seed(0)
     with pytest.warns(loopfuse.FallbackWarning):
         assert_same((loopfuse.compile(loop)(*args), torch.rand(1)), expected)

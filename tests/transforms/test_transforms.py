@@ -160,6 +160,7 @@ def test_the_determinant_of_a_singular_matrix(name):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="eager cannot map a 0-d index")
 def test_members_with_indices_of_their_own(mode):
     def loop(table, ids):
         h, states = table[0], []

@@ -15,7 +15,7 @@ from torch import Tensor
 from loopfuse._plan.gradient_flow import Tensors
 from loopfuse._plan.links import Links
 from loopfuse._plan.recording import replay
-from loopfuse._plan.transforms import is_tracked
+from loopfuse._plan.transforms import is_tracked, is_transformed
 from loopfuse._run.corners import cut_corners
 from loopfuse._run.edits import EditMark
 from loopfuse._run.inputs import Originals
@@ -23,6 +23,13 @@ from loopfuse._run.reach import Reach, watch_parts, watch_steps
 from loopfuse._run.state_gradients import StateGradients
 
 Key = tuple[int, int]  # a tensor of the recording, and a step
+
+
+def _own_rows(values: Tensor) -> Sequence[Tensor]:
+    if is_transformed():  # PyTorch 2.10 cannot map `unbind_copy`
+        return [row.clone() for row in values.unbind()]
+    rows: Sequence[Tensor] = torch.ops.aten.unbind_copy.int(values)
+    return rows
 
 
 class Outputs:
@@ -121,7 +128,7 @@ class Outputs:
             values = values[steps]
         else:
             steps = list(range(len(values)))
-        elements = watch_steps(self._reach, tensor, torch.ops.aten.unbind_copy.int(values), steps)
+        elements = watch_steps(self._reach, tensor, _own_rows(values), steps)
         untracked = self._untracked(tensor, keys) if values.requires_grad else ()
         for step, element in zip(steps, elements, strict=True):
             if step in keys:
