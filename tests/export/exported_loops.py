@@ -358,6 +358,15 @@ def assigns_numbers(cell, xs):
 
 
 @loop
+def edits_the_state_that_it_drops(cell, xs):
+    first = h = xs[0] * 1
+    for x in xs:
+        h += x
+        h = torch.tanh(h)
+    return first, h
+
+
+@loop
 def guarded_indices(cell, xs):
     out, ramp = xs.clone(), [0.1, 0.2, 0.4, 0.6, 0.7, 0.8, 0.9, 0.95]
     for t in range(len(xs)):

@@ -14,7 +14,12 @@ from exporting import EXAMPLE, OTHERS, assert_like_eager, exported, in_onnx_runt
 from oracle import mostly_large
 
 # Their first step is written out, and a scan needs at least one more.
-NEED_TWO_STEPS = {"stacked_layers", "from_the_second_step", "filled_backwards"}
+NEED_TWO_STEPS = {
+    "stacked_layers",
+    "from_the_second_step",
+    "filled_backwards",
+    "edits_the_state_that_it_drops",
+}
 
 
 def inputs(steps, rows):

@@ -9,7 +9,7 @@ from loopfuse._driver.consumers import OFFER, offer_in
 from loopfuse._errors import HoldsLongerLoop, NotTimeLoop, Refusal
 from loopfuse._export.call import ExportedCall, running
 from loopfuse._export.step_list import with_plain_lists
-from loopfuse._export.steps import export_steps
+from loopfuse._export.steps import FirstStepDiffers, export_steps
 from loopfuse._export.tracer import ranges_of_sizes
 from loopfuse._plan.site import Site
 from loopfuse._plan.streams import Stream
@@ -80,9 +80,9 @@ class ExportDriver:
 
     def take(self, offer: Offer) -> dict[str, Any]:
         """Returns the variables to assign."""
-        self._refusal = None
+        is_primed, self._refusal = isinstance(self._refusal, FirstStepDiffers), None
         try:
-            return export_steps(offer, self.stream.size() - self.position, self.position == 0)
+            return export_steps(offer, self.stream.size() - self.position, is_primed)
         except Refusal as refusal:
             self._refusal = refusal.copy()
         except RecursionError:

@@ -55,8 +55,7 @@ def kept_by(plan: Plan) -> Iterator[int]:
 class Effects:
     def __init__(self, inputs: Inputs, example: Stretch, holders: Holders, place: Place) -> None:
         """`example` has the steps of the example's length."""
-        self._place = place
-        self._inputs, self._example, self._holders = inputs, example, holders
+        self._place, self._inputs, self._example, self._holders = place, inputs, example, holders
         self._plan, self._values = inputs.plan, inputs.values
         self._loop = Loop(inputs, list(kept_by(inputs.plan)))
 
@@ -130,10 +129,8 @@ class Effects:
         if inputs.covers(size, store.position, store.mask):
             return functools.partial(target.copy_, block)
         # Steps may skip positions, or write one twice. Each position takes its last writer.
-        positions, steps = (
-            inputs.positions(size, store.position, store.mask),
-            inputs.columns.numbering,
-        )
+        positions = inputs.positions(size, store.position, store.mask)
+        steps = inputs.columns.numbering
         if store.mask is not None:
             steps = torch.where(inputs.columns.of(store.mask).bool(), steps, -1)
         writers = steps.new_full([size], -1).scatter_reduce(0, positions, steps, "amax")

@@ -36,7 +36,6 @@ _UNLIKE_STEPS = StepsDiffer(
     "in the example, later steps differ from this one or index out of range",
     "give all items one shape",
 )
-_FIRST_STEP = StepsDiffer("its first step differs from the others", "write that step out")
 _LOSES_GRADIENTS = Refusal(
     "its length is fixed and gradients are on, which a scan would not have",
     "leave its length free, or export under `torch.no_grad()`",
@@ -45,6 +44,10 @@ _LAST_STEP = Refusal(
     "the step leaves an object behind that only Python can make",
     "keep tensors and numbers, in variables, tuples or dicts",
 )
+
+
+class FirstStepDiffers(StepsDiffer):
+    """As `Plan.needs_first_step` says."""
 
 
 def _unproven(plan: Plan, counters: Counters) -> list[Condition]:
@@ -102,8 +105,11 @@ def _actions(
         raise InternalError(f"tracing the scan raised {cause}, at {origin_of(error)}") from None
 
 
-def export_steps(offer: Offer, steps: Any, is_first: bool) -> dict[str, Any]:
-    """Returns the variables to assign. If it raises Refusal, the steps have had no effect."""
+def export_steps(offer: Offer, steps: Any, is_primed: bool) -> dict[str, Any]:
+    """Returns the variables to assign. If it raises Refusal, the steps have had no effect.
+
+    `is_primed` says that the step before was written out because of FirstStepDiffers.
+    """
     holders, steps = Holders(offer), by_additions(steps)
     offer.unrolls_all = is_free(steps)
     with off_the_record():
@@ -113,16 +119,15 @@ def export_steps(offer: Offer, steps: Any, is_first: bool) -> dict[str, Any]:
             raise _UNSTEADY_LAG.copy()
     if plan.needs_last_step:
         raise _LAST_STEP.copy()
-    if plan.needs_first_step and is_first:
-        raise _FIRST_STEP.copy()
+    if plan.needs_first_step and not is_primed:
+        raise FirstStepDiffers("its first step differs from the others", "write that step out")
     if not is_free(steps) and all(item.role != Role.CARRY for item, _ in plan.inputs):
         raise NotTimeLoop("it carries no state", "loop over a free length")
     if not is_free(steps) and may_want_gradients():
         raise _LOSES_GRADIENTS.copy()
+    inputs, place = Inputs(plan, holders.values, counters), offer.site.place
     with allowing_one_step():
-        for action in _actions(
-            Inputs(plan, holders.values, counters), example, holders, offer.site.place
-        ):
+        for action in _actions(inputs, example, holders, place):
             action()
-    running.call.lengths.append((steps, offer.site.place))
+    running.call.lengths.append((steps, place))
     return holders.assigned
