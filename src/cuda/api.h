@@ -99,6 +99,11 @@ struct NvrtcApi {
 };
 
 template <class T>
+using SingleGemm = Status(Handle, int a_operation, int b_operation, int m, int n, int k,
+                          const T* alpha, const T* a, int a_leading, const T* b, int b_leading,
+                          const T* beta, T* c, int c_leading);
+
+template <class T>
 using BatchedGemm = Status(Handle, int a_operation, int b_operation, int m, int n, int k,
                            const T* alpha, const T* a, int a_leading, long long a_stride,
                            const T* b, int b_leading, long long b_stride, const T* beta, T* c,
@@ -106,6 +111,8 @@ using BatchedGemm = Status(Handle, int a_operation, int b_operation, int m, int 
 
 struct CublasApi {
   Library library;
+  LF_IMPORT(cublasSgemm_v2, SingleGemm<float>);
+  LF_IMPORT(cublasDgemm_v2, SingleGemm<double>);
   LF_IMPORT(cublasSgemmStridedBatched, BatchedGemm<float>);
   LF_IMPORT(cublasDgemmStridedBatched, BatchedGemm<double>);
 };

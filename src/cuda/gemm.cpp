@@ -90,8 +90,9 @@ struct Pointers {
 template <class T>
 class Multiplier {
  public:
-  Multiplier(BatchedGemm<T>* function, Handle handle, const lf::Product& product)
-      : function_(function), handle_(handle), product_(product), gemm_(product) {}
+  Multiplier(SingleGemm<T>* single, BatchedGemm<T>* batched, Handle handle,
+             const lf::Product& product)
+      : single_(single), batched_(batched), handle_(handle), product_(product), gemm_(product) {}
 
   void run(std::span<const lf::Array> arrays, lf::Part part) {
     constexpr int64_t kSize = sizeof(T);
@@ -143,19 +144,30 @@ class Multiplier {
       }
       return;
     }
+    check_cublas(call_once(at), "multiply matrices");
+  }
+
+  /// The transpose of c is that of b times that of a.
+  [[nodiscard]] Status call_once(Pointers<T> at) const {
     const T alpha = 1;
     const T beta = product_.mode == lf::ProductMode::Add || product_.mode == lf::ProductMode::Sum;
     const Operand a = gemm_.a().value();
     const Operand b = gemm_.b().value();
-    // The transpose of c is that of b times that of a.
-    const Status status =
-        function_(handle_, b.operation, a.operation, gemm_.n.extent, gemm_.m.extent, gemm_.k.extent,
-                  &alpha, at.b, b.leading, batch_.b, at.a, a.leading, batch_.a, &beta, at.c,
-                  gemm_.c().value().leading, batch_.c, batch_.extent);
-    check_cublas(status, "multiply matrices");
+    const Operand c = gemm_.c().value();
+    // With a batch of one, the batched call of some versions is far slower on a long sum, such as
+    // a weight's gradient. PyTorch avoids it too.
+    if (batch_.extent == 1) {
+      return single_(handle_, b.operation, a.operation, gemm_.n.extent, gemm_.m.extent,
+                     gemm_.k.extent, &alpha, at.b, b.leading, at.a, a.leading, &beta, at.c,
+                     c.leading);
+    }
+    return batched_(handle_, b.operation, a.operation, gemm_.n.extent, gemm_.m.extent,
+                    gemm_.k.extent, &alpha, at.b, b.leading, batch_.b, at.a, a.leading, batch_.a,
+                    &beta, at.c, c.leading, batch_.c, batch_.extent);
   }
 
-  BatchedGemm<T>* function_;
+  SingleGemm<T>* single_;
+  BatchedGemm<T>* batched_;
   Handle handle_;
   const lf::Product& product_;
   Gemm gemm_;
@@ -170,9 +182,11 @@ bool suits_cublas(const lf::Product& product) { return Gemm(product).is_valid();
 void multiply(const CublasApi& cublas, Handle handle, const lf::Product& product,
               std::span<const lf::Array> arrays, lf::Part part) {
   if (product.element_bytes == sizeof(float)) {
-    Multiplier<float>(cublas.cublasSgemmStridedBatched, handle, product).run(arrays, part);
+    Multiplier<float>(cublas.cublasSgemm_v2, cublas.cublasSgemmStridedBatched, handle, product)
+        .run(arrays, part);
   } else {
-    Multiplier<double>(cublas.cublasDgemmStridedBatched, handle, product).run(arrays, part);
+    Multiplier<double>(cublas.cublasDgemm_v2, cublas.cublasDgemmStridedBatched, handle, product)
+        .run(arrays, part);
   }
 }
 

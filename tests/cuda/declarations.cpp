@@ -62,12 +62,14 @@ AGREES(NvrtcApi, nvrtcGetSupportedArchs);
 AGREES(NvrtcApi, nvrtcGetPTXSize);
 AGREES(NvrtcApi, nvrtcGetPTX);
 AGREES(NvrtcApi, nvrtcDestroyProgram);
+AGREES(CublasApi, cublasSgemm);
+AGREES(CublasApi, cublasDgemm);
 AGREES(CublasApi, cublasSgemmStridedBatched);
 AGREES(CublasApi, cublasDgemmStridedBatched);
 
 // No function may be left out above.
 static_assert(sizeof(DriverApi) + sizeof(NvrtcApi) + sizeof(CublasApi) ==
-              3 * sizeof(Library) + 33 * sizeof(void*));
+              3 * sizeof(Library) + 35 * sizeof(void*));
 
 static_assert(CUDA_SUCCESS == 0 && NVRTC_SUCCESS == 0 && CUBLAS_STATUS_SUCCESS == 0);
 static_assert(kProcessorCount == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);

@@ -83,12 +83,29 @@ cublasStatus_t cublasSetMathMode(cublasHandle_t handle, cublasMath_t mode) {
   return CUBLAS_STATUS_SUCCESS;
 }
 
+cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t transa,
+                           cublasOperation_t transb, int m, int n, int k, const float* alpha,
+                           const float* A, int lda, const float* B, int ldb, const float* beta,
+                           float* C, int ldc) {
+  return gemm<float>(handle, m, n, k, *alpha, {A, transa, lda, 0}, {B, transb, ldb, 0}, *beta,
+                     {C, CUBLAS_OP_N, ldc, 0}, 1);
+}
+
+cublasStatus_t cublasDgemm(cublasHandle_t handle, cublasOperation_t transa,
+                           cublasOperation_t transb, int m, int n, int k, const double* alpha,
+                           const double* A, int lda, const double* B, int ldb, const double* beta,
+                           double* C, int ldc) {
+  return gemm<double>(handle, m, n, k, *alpha, {A, transa, lda, 0}, {B, transb, ldb, 0}, *beta,
+                      {C, CUBLAS_OP_N, ldc, 0}, 1);
+}
+
 cublasStatus_t cublasSgemmStridedBatched(cublasHandle_t handle, cublasOperation_t transa,
                                          cublasOperation_t transb, int m, int n, int k,
                                          const float* alpha, const float* A, int lda,
                                          long long strideA, const float* B, int ldb,
                                          long long strideB, const float* beta, float* C, int ldc,
                                          long long strideC, int batchCount) {
+  fake::count("batched products");
   return gemm<float>(handle, m, n, k, *alpha, {A, transa, lda, strideA}, {B, transb, ldb, strideB},
                      *beta, {C, CUBLAS_OP_N, ldc, strideC}, batchCount);
 }
@@ -99,6 +116,7 @@ cublasStatus_t cublasDgemmStridedBatched(cublasHandle_t handle, cublasOperation_
                                          long long strideA, const double* B, int ldb,
                                          long long strideB, const double* beta, double* C, int ldc,
                                          long long strideC, int batchCount) {
+  fake::count("batched products");
   return gemm<double>(handle, m, n, k, *alpha, {A, transa, lda, strideA}, {B, transb, ldb, strideB},
                       *beta, {C, CUBLAS_OP_N, ldc, strideC}, batchCount);
 }

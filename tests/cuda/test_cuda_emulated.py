@@ -59,6 +59,12 @@ def test_batch_first_steps_take_no_call_of_cublas_each(emulator, model, shape):
     assert 0 < short == long
 
 
+def test_a_single_product_is_not_called_as_a_batch(emulator):
+    model, xs = w.LSTM(21).double(), randn(6, 3, 21)
+    assert counted(emulator, "products", model, xs) > 0
+    assert counted(emulator, "batched products", model, xs) == 0
+
+
 @pytest.mark.parametrize(("fault", "expected"), [("", 2), ("no room", 0)])
 def test_a_crew_is_launched_only_if_it_fits(emulator, monkeypatch, fault, expected):
     monkeypatch.setenv("FAKE_CUDA_FAULT", fault)
