@@ -1,6 +1,5 @@
 """Forward mode, vmap and higher derivatives of fused loops, against eager in float64."""
 
-import contextlib
 import itertools
 
 import pytest
@@ -403,26 +402,6 @@ def test_padding_that_the_loss_leaves_out_gives_no_nan(name, form):
 
     padding = torch.tensor([0.0] * 8 + [torch.nan] * 4).double()[:, None, None]
     check_function(name, loop, randn(12, 2, 3), randn(3, 3))
-
-
-@pytest.mark.parametrize("how", ["retain_grad", "hook", "grad"])
-@pytest.mark.parametrize("around", ["vmap", "duals"])
-def test_the_gradient_at_a_state_is_refused_and_not_given_in_part(around, how):
-    def loop(xs):
-        states = [xs[0]]
-        for x in xs:
-            states.append(torch.tanh(states[-1] + x))
-        return states
-
-    compiled, xs = loopfuse.compile(loop, strict=True), randn(9, 2, 3)
-    with torch.autograd.forward_ad.dual_level() if around == "duals" else contextlib.nullcontext():
-        states = compiled(xs) if around == "duals" else func.vmap(compiled, 1)(xs)
-        loss = states[4].sum() + states[-1].sum()
-        with pytest.raises(RuntimeError, match="gradient at a state"):
-            if how == "grad":
-                torch.autograd.grad(loss, states[4])
-            states[4].retain_grad() if how == "retain_grad" else states[4].register_hook(print)
-            loss.backward()
 
 
 def test_another_number_of_members_needs_no_build():

@@ -3,12 +3,14 @@
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from loopfuse._plan.recording import Call, Input, Recording, Ref, Role, map_nested
+from loopfuse._run.members import Axes, Members, behind_steps
 from loopfuse._run.reach import OnePassReach, Reach
 from loopfuse._run.step import CompiledStep
 
@@ -37,10 +39,13 @@ class _ProbedStep:
                 self._copy(old.calls[position])
             for tensor in (t for t in tensors if complete[t] == position):
                 self._probe(tensor, in_place=old.root(tensor) in edited)
-        inputs = [i._replace(next=self.renamed.get(i.next, i.next)) for i in step.inputs]
+        inputs = [i._replace(next=self.name_of(i.next)) for i in step.inputs]
         inputs += [Input(probe, Role.SEQUENCE) for probe in self.probes.values()]
-        outputs = [self.renamed.get(output, output) for output in step.outputs]
+        outputs = [self.name_of(output) for output in step.outputs]
         self.step = CompiledStep(self._recording, inputs, outputs, step.place, step.relatives)
+
+    def name_of(self, tensor: int) -> int:
+        return self.renamed.get(tensor, tensor)
 
     def _like(self, tensor: int) -> int:
         infos = self._recording.tensors
@@ -76,49 +81,81 @@ _probed: "weakref.WeakKeyDictionary[CompiledStep, dict[Any, _ProbedStep]]" = (
 )
 
 
+class Given(NamedTuple):
+    """The gradient of a result of the loop."""
+
+    tensor: int
+    is_block: bool  # or else a final
+    axes: Axes
+    gradient: Tensor
+
+
+class PastRun(NamedTuple):
+    """A launch, as it was made. Its inputs are unwrapped from the `members`."""
+
+    step: CompiledStep
+    reach: Reach
+    members: Members
+    inputs: Sequence[Tensor]
+    input_axes: Sequence[Axes]
+
+
+def _without_history(tensor: Tensor) -> Tensor:
+    """It keeps its tangent, from which the gradients get theirs."""
+    primal, tangent = forward_ad.unpack_dual(tensor)
+    return (
+        tensor.detach()
+        if tangent is None
+        else forward_ad.make_dual(primal.detach(), tangent.detach())
+    )
+
+
+def _probes_for(run: PastRun, tensors: Sequence[int], axes: Axes) -> list[Tensor]:
+    probes = []
+    for tensor in tensors:
+        info = run.step.recorded.tensors[tensor]
+        shape = run.reach.steps, *run.members.unwrapped_shape(info.shape, axes)
+        # Minus zero is the one number that changes no other, not even the sign of a zero.
+        zero = torch.full((), -0.0, dtype=info.dtype, device=info.device)
+        probes.append(zero.expand(shape).requires_grad_())
+    return probes
+
+
 def inner_gradients(
-    step: CompiledStep,
-    inputs: Sequence[Tensor],
-    reach_of_loop: Reach,
-    tensors: Sequence[int],
-    at_finals: dict[int, Tensor],
-    at_blocks: dict[int, tuple[Tensor, Tensor | None]],
+    run: PastRun, tensors: Sequence[int], axes: Axes, given: Sequence[Given]
 ) -> dict[int, list[Tensor | None]]:
     """The gradient at each of `tensors` for every step, or None where none reaches it.
 
-    `at_finals` and `at_blocks` are the gradients of the results; a block's comes with its flags.
+    All those tensors have their members along `axes`.
     """
-    steps = reach_of_loop.steps
-    known = _probed.setdefault(step, {})
+    steps = run.reach.steps
+    known = _probed.setdefault(run.step, {})
     if (key := tuple(tensors)) not in known:
-        known[key] = _ProbedStep(step, tensors)
+        known[key] = _ProbedStep(run.step, tensors)
     probed, reach = known[key], OnePassReach(steps)
+
+    def results_of(*inputs: Tensor) -> tuple[Tensor, ...]:
+        finals, blocks = probed.step.run([*inputs], reach)
+        return tuple((blocks if g.is_block else finals)[probed.name_of(g.tensor)] for g in given)
+
     create_graph = torch.is_grad_enabled()
-    infos = [step.recorded.tensors[tensor] for tensor in tensors]
-    # Minus zero is the one number that changes no other, not even the sign of a zero.
-    zeros = [
-        torch.full((), -0.0, dtype=info.dtype, device=info.device).expand(steps, *info.shape)
-        for info in infos
-    ]
-    given = [
-        *(t if create_graph else t.detach() for t in inputs),
-        *map(Tensor.requires_grad_, zeros),
-    ]
+    inputs = [tensor if create_graph else _without_history(tensor) for tensor in run.inputs]
+    zeros = _probes_for(run, tensors, axes)
+    input_axes = [*run.input_axes, *[behind_steps(axes)] * len(zeros)]
+    mapped = run.members.mapped(results_of, input_axes, [each.axes for each in given])
     with torch.enable_grad():
-        finals, blocks = probed.step.run(given, reach)
-    pairs = [(finals[probed.renamed.get(t, t)], gradient) for t, gradient in at_finals.items()]
-    for tensor, (gradient, flags) in at_blocks.items():
-        pairs.append((blocks[probed.renamed.get(tensor, tensor)], gradient))
-        if flags is not None:
-            reach.note(probed.renamed.get(tensor, tensor), flags.cpu())
-    results = [result for result, _ in pairs if result.requires_grad]
-    gradients = [gradient for result, gradient in pairs if result.requires_grad]
+        results = mapped(*inputs, *zeros) if given else ()
+    for each in (each for each in given if each.is_block):
+        if (flags := run.reach.flags(each.tensor, each.gradient)) is not None:
+            reach.note(probed.name_of(each.tensor), flags.cpu())
+    pairs = [(r, g.gradient) for r, g in zip(results, given, strict=True) if r.requires_grad]
     found: Sequence[Tensor | None] = [None] * len(zeros)
-    if results:
+    if pairs:
+        tracked, gradients = zip(*pairs, strict=True)
         found = torch.autograd.grad(
-            results, zeros, gradients, create_graph=create_graph, allow_unused=True
+            tracked, zeros, gradients, create_graph=create_graph, allow_unused=True
         )
-    reach_of_loop.guard_second_pass(found)
+    run.reach.guard_second_pass(found)
     totals: dict[int, list[Tensor | None]] = {}
     for tensor, block in zip(tensors, found, strict=True):
         flags = None if block is None else reach.flags(probed.probes[tensor], block)

@@ -26,8 +26,8 @@ _MOST_PASSES = 8  # through one graph at once, from several threads
 
 def refuse_gradient_at_state() -> NoReturn:
     raise RuntimeError(
-        "loopfuse cannot give the gradient at a state of a fused loop inside a torch.func "
-        "transform or forward mode. Register a hook inside the loop, which then runs in PyTorch."
+        "loopfuse cannot give the gradient at a state of a fused loop inside a derivative "
+        "of torch.func. Register a hook inside the loop, which then runs in PyTorch."
     )
 
 
@@ -39,7 +39,7 @@ class Reach:
         self.on_second_pass: Callable[[], None] = lambda: None
         self.second_passes: deque[int] = deque(maxlen=_MOST_PASSES)
         self.unsaved_inputs: list[Tensor] = []
-        self.unanswerable: list[Callable[[], Tensor | None]] = []  # see state_gradients.py
+        self.unanswerable: list[Callable[[], Tensor | None]] = []  # see states.py
         self.draw_log: DrawLog | None = None
 
     def guard_second_pass(self, gradients: Iterable[Tensor | None]) -> None:
