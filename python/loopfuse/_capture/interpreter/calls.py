@@ -352,7 +352,7 @@ def _run(
 def _construct(interpreter: Interpreter, kind: type, args: Args, kwargs: Kwargs) -> Any:
     if kind in (*_GRAD_MODES, *managers.NO_EFFECT, torch.set_grad_enabled, contextlib.suppress):
         return managers.Harmless(kind, plain(interpreter, args), {})
-    if kind is torch.autocast:
+    if kind in managers.AUTOCASTS:
         return managers.Harmless(kind, plain(interpreter, args), plain(interpreter, kwargs))
     if library_kinds.is_tensor_class(kind) and len(args) == 1 and is_array(value_of(args[0])):
         return tensors.fill(interpreter, kind, args, kwargs, 0)

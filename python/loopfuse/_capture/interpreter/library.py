@@ -11,6 +11,7 @@ import math
 import operator
 import typing
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from types import BuiltinFunctionType, FunctionType, MethodType, UnionType
 from typing import Any
 
@@ -25,6 +26,7 @@ from loopfuse._capture.interpreter import (
     containers,
     copies,
     custom_rules,
+    managers,
     numpy_calls,
     objects,
     operators,
@@ -68,14 +70,17 @@ _PURE_FUNCTIONS = (
     torch._C._is_tracing,
     torch.compiler.is_compiling, torch.compiler.is_exporting,
     torch.cuda.is_available, torch._C._get_tracing_state,
-    torch.backends.mha.get_fastpath_enabled, torch.is_autocast_enabled,
+    torch.backends.mha.get_fastpath_enabled, torch.is_autocast_enabled, torch.get_autocast_dtype,
     torch._C._dynamo.eval_frame.get_eval_frame_callback,
     torch.overrides.has_torch_function, torch.autograd.grad,
     torch.finfo, torch.iinfo, torch.device, torch.Size, divmod, issubclass,
 )  # fmt: skip
 
 # These change nothing that a program can see, and a kernel has no need of them between its steps.
-_HOUSEKEEPING = (torch.cuda.empty_cache, torch.cuda.synchronize)
+_HOUSEKEEPING = (
+    torch.cuda.empty_cache, torch.cuda.synchronize, torch.nn.RNNBase.flatten_parameters,
+    torch.cuda.nvtx.mark, torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop,
+)  # fmt: skip
 
 
 def initialise_dataclass(interpreter: Interpreter, instance: Any, args: Any, kwargs: Any) -> None:
@@ -335,13 +340,14 @@ def _handlers() -> dict[Any, Handler]:
         )
     table |= {vars(base)["__new__"]: allocate for base in (object, tuple, list, dict)}
     table |= objects.MODULE_METHODS
-    table |= dict.fromkeys(_HOUSEKEEPING, lambda interpreter, *device: None)
+    table |= dict.fromkeys(_HOUSEKEEPING, lambda *args, **kwargs: None)
     return table | {
         abs: _numeric(abs, torch.abs),
         min: _extreme(min, operator.lt),
         max: _extreme(max, operator.gt),
         sorted: _sorted,
         checkpoint: checkpoints.call,
+        torch.cuda.nvtx.range: lambda *args, **kwargs: managers.Harmless(nullcontext, (), {}),
         torch.is_grad_enabled: custom_rules.is_grad_enabled,
         sum: _sum,
         bool: operators.condition,

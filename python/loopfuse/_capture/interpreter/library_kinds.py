@@ -32,6 +32,7 @@ _INTERPRETED = (
     "torch.nn.utils.weight_norm",
     "torch.nn.utils.spectral_norm",
     "torch.nn.utils.prune",
+    "torch.amp.autocast_mode",
     "torch.distributions.",
     "torch.utils._pytree",
     "collections",

@@ -16,6 +16,7 @@ from loopfuse._plan.places import MISSING
 from loopfuse._source.origins import is_library_class
 
 NO_EFFECT = (contextlib.nullcontext, torch.profiler.record_function)
+AUTOCASTS = (torch.autocast, torch.cuda.amp.autocast, torch.cpu.amp.autocast)
 MAKES_MANAGER = contextlib.contextmanager(lambda: iter(())).__code__
 
 
@@ -48,7 +49,7 @@ def _harmless(interpreter: Interpreter, manager: Harmless) -> Iterator[Any]:
             stack.enter_context(_suppressing(interpreter, manager.args))
         elif manager.kind not in NO_EFFECT:
             stack.enter_context(manager.kind(*manager.args, **manager.kwargs))
-            if manager.kind is torch.autocast:
+            if manager.kind in AUTOCASTS:
                 stack.enter_context(interpreter.recorder.setting(has_autocast=has_autocast()))
             if torch.is_grad_enabled() and not interpreter.recorder.tracks_grad:
                 interpreter.recorder.derivatives.begin()
@@ -102,6 +103,10 @@ def _suppressing(interpreter: Interpreter, kinds: tuple[Any, ...]) -> Iterator[N
 @contextlib.contextmanager
 def entered(interpreter: Interpreter, manager: Any) -> Iterator[Any]:
     """Gives the value for `as`, or MISSING if the step may not have it."""
+    if type(manager) in AUTOCASTS:  # made before the loop, as one that decorates a function is
+        interpreter.world.pin(manager)
+        settings = manager.device, manager.fast_dtype, manager._enabled, manager._cache_enabled
+        manager = Harmless(torch.autocast, settings, {})
     if isinstance(manager, Harmless):
         with _harmless(interpreter, manager) as value:
             yield value
