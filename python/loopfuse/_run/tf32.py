@@ -11,11 +11,20 @@ import torch
 def without_tf32() -> Iterator[None]:
     """PyTorch has older and newer settings, and reading the older raises unless they agree."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    newer: list[Any] = [matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
     with contextlib.ExitStack() as undo:
-        for setting in newer:
-            if setting.fp32_precision == "tf32":
-                undo.callback(setattr, setting, "fp32_precision", "tf32")
+
+        def switch_off(settings: list[Any]) -> None:
+            for setting in settings:
+                if setting.fp32_precision == "tf32":
+                    undo.callback(setattr, setting, "fp32_precision", "tf32")
+                    setting.fp32_precision = "ieee"
+
+        with contextlib.suppress(RuntimeError):
+            if torch._C._get_cudnn_allow_tf32():
+                undo.callback(torch._C._set_cudnn_allow_tf32, True)
+                torch._C._set_cudnn_allow_tf32(False)
+        # From the top down, so that a setting which inherits TF32 still inherits afterwards.
+        switch_off([torch.backends, cudnn])
         with contextlib.suppress(RuntimeError):
             if matmul.allow_tf32:
                 precision = torch.get_float32_matmul_precision()
@@ -23,11 +32,5 @@ def without_tf32() -> Iterator[None]:
                 undo.callback(setattr, on_cpu, "fp32_precision", on_cpu.fp32_precision)
                 undo.callback(torch.set_float32_matmul_precision, precision)
                 torch.set_float32_matmul_precision("highest")
-        with contextlib.suppress(RuntimeError):
-            if torch._C._get_cudnn_allow_tf32():
-                undo.callback(torch._C._set_cudnn_allow_tf32, True)
-                torch._C._set_cudnn_allow_tf32(False)
-        for setting in newer:
-            if setting.fp32_precision == "tf32":
-                setting.fp32_precision = "ieee"
+        switch_off([matmul, cudnn.conv, cudnn.rnn])  # type: ignore[attr-defined]
         yield
