@@ -15,7 +15,14 @@ import torch
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu"
-TESTS = ["real_gpu", "test_cuda_schedules", "test_cuda", "test_ode_cuda", "cuda_tensors"]
+TESTS = [
+    "real_gpu",
+    "test_cuda_schedules",
+    "test_cuda",
+    "test_ode_cuda",
+    "cuda_tensors",
+    "cuda_draws",
+]
 MOST_TEST_WORKERS = 12  # each takes about a gigabyte of the GPU
 
 

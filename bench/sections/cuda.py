@@ -61,9 +61,9 @@ def run(options: Options) -> None:
     for name in options.select(rows):
         try:
             times = measure(rows[name], "cuda", options.rounds)
-        except (loopfuse.CaptureError, torch.OutOfMemoryError) as error:
+        except RuntimeError as error:  # a refusal, or too little memory
             failures.append(f"\n{name}: {error}")
-            table.add(name, "not fused", *(ABSENT for _ in PEERS))
+            table.add(name, "failed", *(ABSENT for _ in PEERS))
             continue
         table.add(name, milliseconds(times["fused"]), *(speed_up(times, peer) for peer in PEERS))
     print(*failures, sep="\n")

@@ -34,7 +34,6 @@ class Observer:
 
     wants_eager = False  # run the original code
     forbids_fusion = False  # run the rewritten code, but every step in PyTorch
-    needs_eager_draws = False  # on a GPU too, where that takes a launch per step
     is_timing = False  # then the call runs as a warm one would, with no tracing
 
     def entered(self, place: Place, lifetime: object) -> None:

@@ -58,3 +58,7 @@ class SpikingImages(nn.Module):
             trains.append(SurrogateSpike.apply(voltage - 1))
             voltage = voltage * (1 - trains[-1].detach())
         return torch.stack(trains)
+
+
+def on_the_gpu(tensors):
+    return [tensor.detach().to("cuda").requires_grad_() for tensor in tensors]

@@ -9,8 +9,9 @@ import test_selections
 import torch
 
 import loopfuse
+from cuda_models import on_the_gpu
 from loop_cases import cases
-from oracle import assert_same, fusing, outcome, randn
+from oracle import assert_same, assert_same_use, fusing, outcome, randn
 
 pytestmark = pytest.mark.filterwarnings("error::loopfuse.FallbackWarning")
 
@@ -51,29 +52,6 @@ def test_values_gradients_and_devices_are_eagers(step):
     assert_same(outcome(loopfuse.compile(unrolled, strict=True), args), outcome(unrolled, args))
 
 
-def only_the_state(h, x, t):
-    return h, [h]
-
-
-def test_a_number_is_not_copied_to_the_gpu():
-    """A copy would wait for all the work that is queued."""
-    fused, args = loopfuse.compile(unrolled, strict=True), arguments()
-    fused(only_the_state, *args)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
-        fused(only_the_state, *args)
-    assert "aten::_to_copy" not in {event.name for event in profiler.events()}
-
-
-def dropout(h, x, t):
-    return torch.nn.functional.dropout(h, 0.3), [h]
-
-
-def test_verify_draws_eagers_dropout_masks():
-    verification = loopfuse.verify(unrolled, dropout, *arguments())
-    assert verification.ok
-    assert verification.loops[0].fused
-
-
 def precisions():
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     newer = [setting.fp32_precision == "tf32" for setting in (cudnn.conv, cudnn.rnn, matmul)]
@@ -101,37 +79,15 @@ def with_sizes_by_step():
     """The emulator is slow to build for, so it takes every third."""
     stride = 1 if os.environ.get("LOOPFUSE_TEST_GPU") == "1" else 3
     for module in (test_histories, test_selections):
-        without_draws = [case for case in cases(vars(module), "loop_") if "dropout" not in case.id]
-        for case in without_draws[::stride]:
+        for case in cases(vars(module), "loop_")[::stride]:
             yield pytest.param(*case.values, module.arguments, id=case.id)
-
-
-def on_the_gpu(tensors):
-    return [tensor.detach().to("cuda").requires_grad_() for tensor in tensors]
 
 
 @pytest.mark.parametrize(("loop", "draw"), list(with_sizes_by_step()))
 def test_sizes_that_change_between_steps(loop, draw):
     args = on_the_gpu(draw())
     with fusing(at_least=len(args[0]) // 2):
-        assert_same(outcome(loopfuse.compile(loop, strict=True), args), outcome(loop, args))
-
-
-def test_draws_whose_size_changes():
-    def loop(xs, h, w):
-        history, shares = h[:, None], []
-        for x in xs:
-            kept = torch.nn.functional.dropout(torch.ones_like(history), 0.5)
-            h = torch.tanh((kept * history).mean(1) @ w + x)
-            history = torch.cat([history, h[:, None]], dim=1)
-            shares.append(kept.mean())
-        return h, torch.stack(shares)
-
-    args = on_the_gpu(test_histories.arguments())
-    assert loopfuse.verify(loop, *args).ok
-    _, shares = loopfuse.compile(loop, strict=True)(*args)
-    assert 0.9 < shares[10:].mean() < 1.1
-    assert len(shares.unique()) > len(shares) // 2
+        assert_same_use(loop, lambda loop: outcome(loop, args))
 
 
 def attends(xs, source, weight):

@@ -3,6 +3,7 @@
 That device changes PyTorch for good, so they get a process of their own, with this as a plugin.
 """
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -38,9 +39,9 @@ def environment(folder):
     }
 
 
-def run_tests(file, folder):
+def run_tests(files, folder):
     variables = environment(folder) | {"PYTHONPATH": os.pathsep.join([str(HERE), *sys.path])}
-    command = [sys.executable, "-m", "pytest", "-p", __name__, HERE / file]
+    command = [sys.executable, "-m", "pytest", "-p", __name__, *(HERE / file for file in files)]
     subprocess.run(command, env=os.environ | variables, check=True)
 
 
@@ -49,3 +50,10 @@ def pytest_configure():
     gpu.open_gpu = lambda device: emulated
     torch.cuda._lazy_init = lambda: None
     torch.cuda.current_device = lambda: 0
+    torch.cuda.default_generators = (torch.default_generator,)  # which its ops draw from
+    torch.cuda.is_current_stream_capturing = lambda: False
+
+
+def count(name):
+    """One of the counters of libtorch_device.cpp."""
+    return ctypes.c_int.in_dll(ctypes.CDLL(None), name).value

@@ -10,7 +10,14 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <set>
+
+// What a real GPU would have done, for host_device.py.
+extern "C" {
+int device_waits = 0;    // the host would have waited for the work that is queued
+int device_asserts = 0;  // a kernel would have failed, and the process lost the GPU
+}
 
 namespace at {
 namespace {
@@ -51,6 +58,8 @@ Tensor relabelled(const Tensor& tensor, Device device) {
   Tensor result = detail::make_tensor<TensorImpl>(std::move(storage), keys, tensor.dtype());
   result.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
                                                       tensor.storage_offset());
+  result._set_conj(tensor.is_conj());
+  result._set_neg(tensor.is_neg());
   return result;
 }
 
@@ -72,10 +81,23 @@ IValue relabelled(const IValue& value, Device device,
 }
 
 bool may_be_on_cpu(const std::string& op, const c10::Argument& parameter, const Tensor& tensor) {
-  static const std::set<std::string> kTakeNumbers = {
-      "aten::add",   "aten::sub", "aten::mul",       "aten::div",          "aten::where",
-      "aten::fill_", "aten::eq",  "aten::ne",        "aten::lt",           "aten::le",
-      "aten::gt",    "aten::ge",  "aten::remainder", "aten::floor_divide", "aten::masked_fill_"};
+  static const std::set<std::string> kTakeNumbers = {"aten::add",
+                                                     "aten::sub",
+                                                     "aten::mul",
+                                                     "aten::div",
+                                                     "aten::where",
+                                                     "aten::fill_",
+                                                     "aten::eq",
+                                                     "aten::ne",
+                                                     "aten::lt",
+                                                     "aten::le",
+                                                     "aten::gt",
+                                                     "aten::ge",
+                                                     "aten::remainder",
+                                                     "aten::floor_divide",
+                                                     "aten::masked_fill_",
+                                                     "aten::fmod",
+                                                     "aten::_index_put_impl_"};
   return op == "aten::copy_" || parameter.name() == "indices" ||
          (tensor.dim() == 0 && kTakeNumbers.contains(op));
 }
@@ -87,9 +109,26 @@ void follow_resize(const Tensor& target, const Tensor& result) {
   }
 }
 
+bool waits(const std::string& op, ArrayRef<IValue> arguments) {
+  if (op == "aten::copy_") {
+    const bool is_from_gpu = arguments[1].toTensor().is_cuda();
+    const bool crosses = arguments[0].toTensor().is_cuda() != is_from_gpu;
+    return crosses && (is_from_gpu || !arguments[2].toBool());
+  }
+  if (op == "aten::index" || op == "aten::_index_put_impl_") {
+    return std::ranges::any_of(arguments[1].toListRef(), [](const IValue& index) {
+      const bool is_given = index.isTensor() && index.toTensor().defined();
+      return is_given && (index.toTensor().is_cpu() || index.toTensor().scalar_type() == kBool);
+    });
+  }
+  return op == "aten::_local_scalar_dense" || op == "aten::nonzero" || op == "aten::equal" ||
+         op == "aten::masked_select";
+}
+
 void run_on_cpu(const c10::OperatorHandle& op, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const size_t first = stack->size() - schema.arguments().size();
+  device_waits += waits(schema.name(), ArrayRef<IValue>(*stack).slice(first)) ? 1 : 0;
   std::vector<Tensor> targets;
   for (size_t i = 0; i < schema.arguments().size(); ++i) {
     const c10::Argument& parameter = schema.arguments()[i];
@@ -102,7 +141,12 @@ void run_on_cpu(const c10::OperatorHandle& op, Stack* stack) {
                   "Expected all tensors to be on the same device, in ", schema.name());
     });
   }
-  op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+  try {
+    op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+  } catch (const c10::Error&) {
+    ++device_asserts;
+    throw;
+  }
   for (size_t i = 0; i < schema.returns().size(); ++i) {
     IValue& result = (*stack)[first + i];
     result = relabelled(result, kGpu, [](const Tensor& /*tensor*/) {});

@@ -44,7 +44,9 @@ def test_workloads_match_eager(monkeypatch, model, xs):
 
 @pytest.mark.parametrize("function", op_cases.CASES)
 @pytest.mark.one_in(4)
-def test_ops_match_eager(function):
+def test_ops_match_eager(function, device):
+    if function is op_cases.hard_activations and device.type == "cuda":
+        pytest.skip("eager's sixth is a float there even for doubles, so it is no oracle")
     op_cases.check_case(function)
 
 

@@ -195,7 +195,7 @@ def test_missing_libraries_and_devices_are_build_errors(emulator, monkeypatch, t
 @pytest.mark.skipif(not host_device.IS_POSSIBLE, reason="it needs PyTorch's CPU build")
 @pytest.mark.large
 def test_tensors_on_a_cuda_device(tmp_path):
-    host_device.run_tests("cuda_tensors.py", tmp_path)
+    host_device.run_tests(["cuda_tensors.py", "cuda_draws.py", "cuda_waits.py"], tmp_path)
 
 
 def test_out_of_memory_is_pytorchs_error(monkeypatch):

@@ -1,4 +1,4 @@
-"""On the CPU, a seed gives eager's random numbers, and leaves the generator where eager does."""
+"""A seed gives eager's random numbers, and leaves the generator where eager does."""
 
 import pytest
 import torch
@@ -142,3 +142,17 @@ def test_a_permutation_at_each_step_is_eagers():
 
     xs = randn(20, 5, 3)
     assert_same_use(run, lambda f: (outcome(f, (xs,)), torch.rand(1)))
+
+
+def test_dropout_of_a_transposed_state_under_torch_func():
+    def loop(h):
+        for _ in range(40):
+            h = 0.4 * h + 0.3 * F.dropout(h, 0.25).tanh()
+        return h
+
+    def use(loop):
+        torch.manual_seed(0)
+        return torch.func.vjp(loop, randn(4, 9, grad=False).T)[0]
+
+    with pytest.warns(loopfuse.FallbackWarning, match="dropout of a transposed tensor"):
+        assert_same(use(loopfuse.compile(loop)), use(loop))

@@ -76,8 +76,13 @@ def activations(h, w):
         F.softplus(1000 * g) + F.softplus(g, 2, 1) + F.logsigmoid(g),
         F.glu(h),
         F.softmax(h, 1) + F.log_softmax(h.masked_fill(h < -9, -math.inf), -1),
-        F.hardswish(3 * g) + F.hardsigmoid(3 * g).detach(),
     )
+
+
+@case
+def hard_activations(h, w):
+    g = on_grid(h)
+    return (F.hardswish(3 * g) + F.hardsigmoid(3 * g).detach(),)
 
 
 @case

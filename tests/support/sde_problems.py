@@ -43,7 +43,13 @@ def first_state():
 def brownian(channels, end=1.0):
     """Each call gives the same path, if it is asked the same questions."""
     return torchsde.BrownianInterval(
-        0.0, end, (BATCH, channels), torch.float64, entropy=1, levy_area_approximation="space-time"
+        0.0,
+        end,
+        (BATCH, channels),
+        torch.float64,
+        torch.get_default_device(),
+        entropy=1,
+        levy_area_approximation="space-time",
     )
 
 

@@ -27,7 +27,10 @@ class Draw:
 
     def fill(self, tensor: Tensor) -> Tensor:
         if self.method == "native_dropout":  # it takes no generator
-            return tensor.copy_(torch.native_dropout(tensor, self.parameters[0], True)[1])
+            rate, is_dense = self.parameters
+            # A GPU has another kernel, and so another mask, for a tensor with gaps.
+            like = tensor if is_dense else tensor.new_empty(()).expand(tensor.shape)
+            return tensor.copy_(torch.native_dropout(like, rate, True)[1])
         if self.method == "randperm":
             for row in tensor.view(-1, tensor.size(-1)):
                 torch.randperm(len(row), generator=self.generator, out=row)

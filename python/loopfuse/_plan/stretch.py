@@ -52,7 +52,7 @@ class Stretch:
                 tensor = self.values[read]
                 return tensor.narrow(dim, -length, length)
             case sources.Number(scalar, dtype):
-                return torch.tensor(self.scalars.of(scalar), dtype=dtype)
+                return torch.tensor(self.scalars.of(scalar), dtype=dtype, device="cpu")
         assert isinstance(source, sources.Constant)
         return source.tensor
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from loopfuse._plan.extents import leading
+from loopfuse._run.placement import sent
 
 
 class _Corners(torch.autograd.Function):
@@ -49,6 +50,6 @@ def cut_corners(block: Tensor, shapes: list[tuple[int, ...]]) -> Sequence[Tensor
     # Only the first axis changes, as in a batch that shrinks, so two calls serve all steps.
     sizes = [shape[0] for shape in shapes]
     is_kept = torch.arange(block.size(1), device="cpu") < torch.tensor(sizes, device="cpu")[:, None]
-    rows = is_kept.flatten().nonzero()[:, 0].to(block.device)
+    rows = sent(is_kept.flatten().nonzero()[:, 0], block.device)
     kept = block.flatten(0, 1).index_select(0, rows)
     return list(torch.ops.aten.split_with_sizes_copy(kept, sizes))

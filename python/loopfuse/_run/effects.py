@@ -36,6 +36,7 @@ from loopfuse._plan.stretch import Stretch
 from loopfuse._run.inputs import take
 from loopfuse._run.outputs import Outputs
 from loopfuse._run.pending import Pending
+from loopfuse._run.placement import index_on
 
 Action = Callable[[], object]
 
@@ -192,7 +193,7 @@ class Effects:
                 positions, block = positions[::-1], block.flip(0)
             return lambda: take(base, dim, positions).copy_(block)
         last_writer = {positions[step]: step for step in steps}
-        places = torch.tensor([*last_writer], dtype=torch.int64, device=base.device)
+        places = index_on(base.device, [*last_writer])
         written = self.outputs.part(tensor, [*last_writer.values()])
         return functools.partial(base.movedim(dim, 0).index_put_, (places,), written)
 

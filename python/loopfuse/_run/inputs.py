@@ -11,9 +11,11 @@ from torch.utils import _pytree as pytree
 from loopfuse._plan import sources
 from loopfuse._plan.places import MISSING
 from loopfuse._plan.plan import Plan
+from loopfuse._plan.recording import CPU
 from loopfuse._plan.scalars import is_array
 from loopfuse._plan.sources import Elements, Source
 from loopfuse._plan.stretch import Stretch
+from loopfuse._run.placement import rows_at
 from loopfuse._run.reach import Reach, stack_steps
 from loopfuse._run.sized_inputs import SIZED_SOURCES, fetch_sized
 
@@ -32,7 +34,7 @@ def take(base: Tensor, dim: int, positions: Sequence[int]) -> Tensor:
     if dim != 0:
         base = base.movedim(dim, 0)
     if not isinstance(positions, range):
-        return base.index_select(0, torch.tensor(positions, device=base.device))
+        return rows_at(base, positions)
     if positions.step < 0:
         return take(base, 0, positions[::-1]).flip(0)
     return (
@@ -79,10 +81,10 @@ def _fetch_elements(source: Elements, tensor: int, stretch: Stretch, reach: Reac
 def _fetch_numbers(source: sources.Number, stretch: Stretch) -> Tensor:
     values = stretch.scalars.per_step(source.scalar)
     if isinstance(values, range):
-        return torch.arange(values.start, values.stop, values.step).to(source.dtype)
+        return torch.arange(values.start, values.stop, values.step, device=CPU).to(source.dtype)
     if is_array(values[0]):
-        return torch.stack([torch.tensor(array, dtype=source.dtype) for array in values])
-    return torch.tensor(values, dtype=source.dtype)
+        return torch.stack([torch.tensor(a, dtype=source.dtype, device=CPU) for a in values])
+    return torch.tensor(values, dtype=source.dtype, device=CPU)
 
 
 def fetch_inputs(

@@ -10,6 +10,8 @@ from loopfuse._plan.gradient_flow import Tensors
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.stretch import Stretch
 from loopfuse._plan.transforms import in_any_member, is_transformed
+from loopfuse._reports import while_capturing
+from loopfuse._run import gpu
 from loopfuse._run.backward_reads import check_for_backward
 from loopfuse._run.effects import Effects, LoopFrame
 from loopfuse._run.inputs import fetch_inputs, originals_of
@@ -17,6 +19,7 @@ from loopfuse._run.late_values import settle_late_values
 from loopfuse._run.levels import run_loop
 from loopfuse._run.noise import drawn
 from loopfuse._run.outputs import Outputs
+from loopfuse._run.placement import rows_at
 from loopfuse._run.reach import Reach
 from loopfuse._run.reports import make_reports
 from loopfuse._run.state_gradients import StateGradients
@@ -33,6 +36,8 @@ def launch(plan: Plan, step: CompiledStep, stretch: Stretch, frame: LoopFrame) -
 
     Returns false if the step after those goes another way than was guessed.
     """
+    if (plan.checks or plan.first_turn is not None) and gpu.is_capturing():
+        raise while_capturing("the step checks values, or draws by them")
     # The step that PyTorch is to run last must be known to take the recorded path too.
     planned, spare = stretch.steps, int(plan.needs_last_step)
     if plan.late is None:
@@ -98,7 +103,8 @@ def _outputs_of(
     for check in plan.checks:
         values = blocks[check.tensor]
         if check.mask is not None:
-            values = values[torch.tensor([*map(bool, stretch.scalars.taken(check.mask))])]
+            flags = stretch.scalars.taken(check.mask)
+            values = rows_at(values, [step for step, is_taken in enumerate(flags) if is_taken])
         if in_any_member(torch.any(values != check.expected)):
             reason = "a check on the values of a tensor fails at some step"
             raise StepRaised(reason, "make that check after the loop", check.line)

@@ -1,7 +1,8 @@
 """Calls that the core does not know, run in PyTorch for all steps at once."""
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,18 @@ from loopfuse._run.reach import Reach, stack_steps, watch_steps
 def _counts_rows(call: Call) -> bool:
     """Whether its gradient would take the other steps for rows of its own."""
     return bool(call.arguments.get("scale_grad_by_freq") or call.arguments.get("sparse"))
+
+
+@contextlib.contextmanager
+def _without_warnings() -> Iterator[None]:
+    """vmap warns of each op that it takes step by step, and for `torch.ops` straight on stderr."""
+    enable = vars(torch._C._functorch)["_set_vmap_fallback_warning_enabled"]
+    enable(False)
+    try:
+        with quietly():
+            yield
+    finally:
+        enable(True)
 
 
 def run_moved(
@@ -72,7 +85,7 @@ class _Group:
         if any(map(_counts_rows, self._calls)):
             return self.run_step_by_step(tensors)
         axes = tuple(0 if per_step else None for per_step in self._per_step)
-        with quietly():  # vmap warns of each op that it has to take step by step
+        with _without_warnings():
             return torch.vmap(self._one_step, axes, randomness="different")(*tensors)
 
     def mend(self, ctx: Any, found: Sequence[Tensor | None]) -> Sequence[Tensor | None]:

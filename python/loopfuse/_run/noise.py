@@ -1,4 +1,8 @@
-"""Draws the random numbers of a launch's steps before it runs."""
+"""Draws the random numbers of a launch's steps before it runs.
+
+They are eager's numbers, on a GPU too. A checkpoint draws them twice, and only one of its passes
+may be fused.
+"""
 
 import functools
 import itertools
@@ -11,13 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loopfuse._errors import Refusal
 from loopfuse._plan.draws import Draw
 from loopfuse._plan.extents import leading
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.scalars import Evaluation
 from loopfuse._plan.turns import DrawLog
+from loopfuse._run import gpu
 from loopfuse._run.reach import Reach
-from loopfuse._session import current
 
 MOST_TRIED_LENGTHS = 8  # a trial takes as long as the draws of three launches
 _NO_NOISE: AbstractContextManager[dict[int, Tensor]] = nullcontext({})
@@ -29,14 +34,38 @@ _spacings: "weakref.WeakKeyDictionary[Draw, dict[int, int]]" = weakref.WeakKeyDi
 def drawn(
     plan: Plan, scalars: Evaluation, reach: Reach
 ) -> AbstractContextManager[dict[int, Tensor]]:
-    """Gives each input's noise. After an error, PyTorch finds the CPU's generators as they were."""
+    """Gives each input's noise. After an error, PyTorch finds the generators as they were."""
     return _drawn(plan, scalars, reach) if plan.draws or plan.first_turn is not None else _NO_NOISE
+
+
+def _generator_of(draw: Draw) -> torch.Generator:
+    if draw.generator is not None:
+        return draw.generator
+    device = draw.sample.device
+    return (
+        torch.default_generator
+        if device.type == "cpu"
+        else torch.cuda.default_generators[device.index]
+    )
+
+
+def _refuse_other_masks(plan: Plan) -> None:
+    """torch.func has a dropout of its own, which takes no notice of the layout."""
+    if not torch._C._are_functorch_transforms_active():
+        return
+    if any(d.method == "bernoulli_" and not d.sample.is_contiguous() for d in plan.draws.values()):
+        raise Refusal(
+            "under torch.func, dropout of a transposed tensor is not fused",
+            "make the tensor `contiguous()`",
+        )
 
 
 @contextmanager
 def _drawn(plan: Plan, scalars: Evaluation, reach: Reach) -> Iterator[dict[int, Tensor]]:
-    on_cpu = [draw for draw in plan.draws.values() if draw.sample.is_cpu]
-    generators = {draw.generator or torch.default_generator for draw in on_cpu}
+    _refuse_other_masks(plan)
+    generators = {_generator_of(draw) for draw in plan.draws.values()}
+    if gpu.is_capturing():  # then a GPU's generator does not give its state
+        generators = {generator for generator in generators if generator.device.type == "cpu"}
     states = {generator: generator.get_state() for generator in generators}
     try:
         if plan.first_turn is None:
@@ -51,23 +80,12 @@ def _drawn(plan: Plan, scalars: Evaluation, reach: Reach) -> Iterator[dict[int, 
 
 
 def _draw(draws: Mapping[int, Draw], scalars: Evaluation) -> dict[int, Tensor]:
-    noise = {}
-    needs_eager_draws = current.observer is not None and current.observer.needs_eager_draws
-    in_order = {i: draw for i, draw in draws.items() if draw.sample.is_cpu or needs_eager_draws}
-    for index in draws.keys() - in_order.keys():  # on a GPU, step by step would take a launch each
-        draw = draws[index]
-        noise[index] = draw.fill(draw.sample.new_empty((scalars.steps, *_room_for(draw, scalars))))
-    if in_order:
-        ordered = list(in_order.values())
-        spacing = _spacing_for_one_call(ordered, scalars.steps)
-        taken = [scalars.taken(draw.mask) for draw in ordered]
-        blocks = (
-            _in_one_call(ordered, scalars.steps, spacing)
-            if spacing
-            else _in_turn(ordered, taken, scalars)
-        )
-        noise.update(zip(in_order, blocks, strict=True))
-    return noise
+    ordered = list(draws.values())
+    if spacing := _spacing_for_one_call(ordered, scalars.steps):
+        blocks = _in_one_call(ordered, scalars.steps, spacing)
+    else:
+        blocks = _in_turn(ordered, [scalars.taken(draw.mask) for draw in ordered], scalars)
+    return dict(zip(draws, blocks, strict=True))
 
 
 def _in_turn(
@@ -95,17 +113,12 @@ def _in_turn(
     return blocks
 
 
-def _room_for(draw: Draw, scalars: Evaluation) -> Sequence[int]:
-    """A shape that holds the draw of every step."""
-    if draw.whole is None:
-        return draw.sample.shape
-    return [max(scalars.per_step(size)) for size in draw.whole]
-
-
 def _corners(draw: Draw, scalars: Evaluation) -> tuple[Tensor, Sequence[Tensor]]:
     """For a draw whose shape changes: a block that holds every step's, and each step's part."""
     assert draw.shape is not None
-    block = draw.sample.new_ones((scalars.steps, *_room_for(draw, scalars)))
+    assert draw.whole is not None
+    largest = [max(scalars.per_step(size)) for size in draw.whole]
+    block = draw.sample.new_ones((scalars.steps, *largest))
     shapes = zip(*map(scalars.per_step, draw.shape), strict=True)
     return block, [step[leading(shape)] for step, shape in zip(block, shapes, strict=True)]
 

@@ -19,6 +19,7 @@ from loopfuse._plan.transforms import is_tracked, is_transformed
 from loopfuse._run.corners import cut_corners
 from loopfuse._run.edits import EditMark
 from loopfuse._run.inputs import Originals
+from loopfuse._run.placement import rows_at
 from loopfuse._run.reach import Reach, watch_parts, watch_steps
 from loopfuse._run.state_gradients import StateGradients
 
@@ -125,7 +126,7 @@ class Outputs:
         """Make objects of some steps of a block."""
         steps, values = list(keys), self.blocks[tensor]
         if 2 * len(steps) < len(values):
-            values = values[steps]
+            values = rows_at(values, steps)
         else:
             steps = list(range(len(values)))
         elements = watch_steps(self._reach, tensor, _own_rows(values), steps)
@@ -190,7 +191,7 @@ class Outputs:
 
     def part(self, tensor: int, steps: list[int]) -> Tensor:
         """Some steps of a block, as one tensor."""
-        values = self.blocks[tensor][steps]
+        values = rows_at(self.blocks[tensor], steps)
         if values.requires_grad and self._untracked(tensor, steps).issuperset(steps):
             return values.detach()
         watch_parts(self._reach, tensor, [(values, steps)])

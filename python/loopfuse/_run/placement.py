@@ -1,6 +1,6 @@
 """A step on a GPU may also use numbers and small tensors on the CPU. All of it runs on the GPU."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -55,12 +55,32 @@ def without_halves(recording: Recording) -> Recording:
     return _with_values(recording, _widened) if has_halves else recording
 
 
+def sent(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on that device. A copy from the CPU does not wait for the work that is queued."""
+    if tensor.device == device:
+        return tensor
+    if gpu.is_capturing():
+        raise while_capturing("the step needs numbers from the CPU that change at each step")
+    # Pinned memory would be read later, when the user may have refilled it.
+    return tensor.to(device, non_blocking=tensor.is_cpu and not tensor.is_pinned())
+
+
+def index_on(device: torch.device, positions: Sequence[int]) -> Tensor:
+    return sent(torch.tensor(positions, dtype=torch.int64, device=CPU), device)
+
+
+def rows_at(tensor: Tensor, positions: Sequence[int]) -> Tensor:
+    """A copy of some entries along the first axis."""
+    if positions and gpu.is_capturing():  # then no index can be sent
+        rows = tensor.unbind()
+        return torch.stack([rows[position] for position in positions])
+    return tensor.index_select(0, index_on(tensor.device, positions))
+
+
 def converted(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     if tensor.dtype is dtype and tensor.device == device:
         return tensor.resolve_conj() if dtype.is_complex else tensor
     if tensor.is_cpu and device != CPU and tensor.dim() == 0 and not tensor.requires_grad:
-        # A copy would wait for the GPU, and could not be part of the user's CUDA graph.
+        # A copy could not be part of the user's CUDA graph.
         return torch.full((), tensor.item(), dtype=dtype, device=device)
-    if tensor.device != device and gpu.is_capturing():
-        raise while_capturing("the step needs numbers from the CPU that change at each step")
-    return tensor.to(device, dtype).resolve_conj()
+    return sent(tensor, device).to(dtype).resolve_conj()

@@ -20,6 +20,7 @@ from loopfuse._plan.transforms import edges_of, has_tangents, in_any_member, is_
 from loopfuse._plan.turns import DrawLog
 from loopfuse._run import gpu
 from loopfuse._run.edits import is_lent
+from loopfuse._run.placement import sent
 
 _MOST_PASSES = 8  # through one graph at once, from several threads
 
@@ -94,7 +95,7 @@ class Reach:
         is_nonzero = (gradient != 0).reshape(self.steps, -1).sum(1) > 0
         if gradient.is_cuda and gpu.is_capturing():  # and so cannot be sent the flags
             return in_any_member(is_nonzero)
-        return flags.to(gradient.device) | in_any_member(is_nonzero)
+        return sent(flags, gradient.device) | in_any_member(is_nonzero)
 
 
 class OnePassReach(Reach):

@@ -10,6 +10,7 @@ from loopfuse._plan.extents import padded
 from loopfuse._plan.sources import Source, signature
 from loopfuse._plan.stretch import Stretch, steps_in_turn
 from loopfuse._plan.symbolic import PLAIN_TENSORS
+from loopfuse._run.placement import sent
 
 SIZED_SOURCES = (
     sources.Largest,
@@ -68,7 +69,7 @@ def _unequal_elements(source: sources.UnequalElements, stretch: Stretch) -> Tens
     # Each step also gets some rows of those after it, which its mask leaves out.
     index = (sizes.cumsum(0) - sizes + torch.arange(source.size, device="cpu")).flatten()
     packed = torch.cat(elements, dim)
-    rows = packed.index_select(dim, index.clamp(max=packed.size(dim) - 1).to(packed.device))
+    rows = packed.index_select(dim, sent(index.clamp(max=packed.size(dim) - 1), packed.device))
     return rows.unflatten(dim, (len(elements), source.size)).movedim(dim, 0)
 
 

@@ -15,6 +15,7 @@ from loopfuse._run.core_loop import CoreLoop
 from loopfuse._run.derived_loop import run_on_cpu
 from loopfuse._run.host_calls import HostCalls
 from loopfuse._run.levels import run_loop
+from loopfuse._run.placement import sent
 from loopfuse._session import StepCounts, current
 from loopfuse._solving.field import Field
 from loopfuse._solving.system import System
@@ -48,7 +49,7 @@ class SolverLoop(CoreLoop):
     def __call__(self, system: System, tensors: Sequence[Tensor], steps: int) -> Sequence[Tensor]:
         """Times and settings may be on the CPU, and are sent over."""
         if self.device != CPU:
-            tensors = [tensor.to(self.device) for tensor in tensors]
+            tensors = [sent(tensor, self.device) for tensor in tensors]
         saves_memory = system.saves_memory or current.options.memory == "low"
         variant = self.variant(tensors, saves_memory, system.rows)
         if variant.needed:  # a user may edit a first state afterwards, but a replay would need it

@@ -90,7 +90,7 @@ def verify(model: Any, /, *args: Any, **kwargs: Any) -> Verification:
     leaves = None
     for wants_eager in (True, False):
         collector = Collector()
-        collector.wants_eager, collector.needs_eager_draws = wants_eager, True
+        collector.wants_eager = wants_eager
         with untouched(model, args, kwargs), observed_by(collector), without_tf32():
             result = compiled(model)(*args, **kwargs)
             outputs, rows = named_tensors("output", result), rows_of("output", result)

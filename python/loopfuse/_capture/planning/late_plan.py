@@ -20,6 +20,7 @@ from loopfuse._plan.recording import CPU
 from loopfuse._plan.scalars import Scalar, is_array, is_late, sources_of, value_of
 
 MOST_PASSING_BYTES = 4 << 20  # writing them takes several times as long as starting a launch
+MOST_PASSING_BYTES_ON_GPU = 256 << 20  # likewise, at its speed
 FEWEST_BOUNDED_STEPS = 16  # so that a large state is not copied in and out at every step
 STEPS_BETWEEN_REPORTS = 1024  # a user who prints wants to see progress
 
@@ -93,11 +94,11 @@ def plan_late_values(draft: Draft) -> None:
         _carry_in_kernel(draft, needed)
         raise USED_TOO_EARLY.copy()
     has_guesses = any(is_late(condition.scalar) for condition in world.conditions)
-    if has_guesses and not all(draw.sample.is_cpu for draw in recorder.draws.values()):
-        # A step that was guessed wrongly would be drawn again, which changes the distribution.
+    if has_guesses and recorder.turns and not all(d.sample.is_cpu for d in recorder.draws.values()):
+        # A step that was guessed wrongly may have an invalid rate, and a GPU would not recover.
         raise DependsOnValues(
-            "the step branches on a tensor that changes, and draws random numbers on a GPU",
-            "draw them before the loop",
+            "the step branches on a tensor that changes, and draws by a tensor on a GPU",
+            "express the choice with torch.where",
         )
     draft.uses.update(leaf.tensor for leaf in world.late if leaf.tensor is not None)
 
@@ -142,5 +143,7 @@ def most_steps(draft: Draft) -> int:
     # A launch copies each ring and queue, so it takes at least a turn of it.
     turns = [*(ring.slots for ring in rings), *(append.longest for append in appends)]
     fewest = max([FEWEST_BOUNDED_STEPS, *(value_of(turn) or 0 for turn in turns)])
-    by_memory = max(MOST_PASSING_BYTES // size, fewest) if size else sys.maxsize
+    is_on_gpu = any(info.device != CPU for info in infos)
+    most_bytes = MOST_PASSING_BYTES_ON_GPU if is_on_gpu else MOST_PASSING_BYTES
+    by_memory = max(most_bytes // size, fewest) if size else sys.maxsize
     return min(by_memory, STEPS_BETWEEN_REPORTS) if world.reports else by_memory

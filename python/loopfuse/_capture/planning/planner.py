@@ -163,10 +163,11 @@ def _find_numbers(draft: Draft) -> None:
 def _carry_turn(draft: Draft) -> None:
     """For draws that are host calls; see _plan/turns.py."""
     samples = [draw.sample for draw in draft.recorder.draws.values()]
-    is_on_cpu = all(info.device == CPU for info in draft.recording.tensors)
-    if not is_on_cpu or any(map(draft.world.axes.has_sized_shape, samples)):
+    uses_gpu = any(info.device != CPU for info in draft.recording.tensors)
+    draws_elsewhere = uses_gpu and any(sample.is_cpu for sample in samples)
+    if draws_elsewhere or any(map(draft.world.axes.has_sized_shape, samples)):
         raise Refusal(
-            "draws that depend on tensors are fused only on the CPU, and only in a fixed shape",
+            "draws that depend on tensors are fused only in a fixed shape, and on the step's device",
             "draw them before the loop",
         )
     first, *_, last = map(draft.index, draft.recorder.turns)

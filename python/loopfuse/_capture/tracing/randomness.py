@@ -44,9 +44,10 @@ def _draw_by_values(
     if not recorder.hints.hosts_draws:
         recorder.hints.hosts_draws = True
         raise RecordAgain
-    with recorder.paused():
-        own = torch.Generator(operands[0].device)
-        sample = getattr(torch, name)(*operands, *options, generator=own)
+    with recorder.paused():  # on the CPU, where an operand that is not valid only raises
+        on_cpu = [operand.cpu() for operand in operands]
+        sample = getattr(torch, name)(*on_cpu, *options, generator=torch.Generator())
+        sample = sample.to(operands[0].device)
     draw = Draw(name, options, generator, sample, recorder.mask)
     if sample.numel() == 0:
         raise Refusal(f"aten::{name} draws no numbers", "leave the empty tensor out of the step")
@@ -62,6 +63,18 @@ def _draw_by_values(
         return counts.clone()
     # As in eager, the result requires a gradient if the rate does, and gives the rate zeros.
     return torch.where(torch.ones_like(counts, dtype=torch.bool), counts, operands[0])
+
+
+def _bernoulli_on_gpu(
+    recorder: Recorder, name: str, target: Tensor, chance: Tensor, generator: Any
+) -> Tensor:
+    """There its numbers are not those of `uniform_`, so nothing can be drawn ahead of it."""
+    if name == "bernoulli":
+        return _draw_by_values(recorder, name, [chance], generator)
+    if not target.is_contiguous():
+        raise Refusal("on a GPU, `bernoulli_` fills a strided tensor", "call `torch.bernoulli`")
+    each = chance.detach().to(target.device).expand(target.shape)
+    return target.copy_(_draw_by_values(recorder, "bernoulli", [each], generator))
 
 
 def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
@@ -84,8 +97,11 @@ def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
                 )
             else:
                 sample = torch.empty(layout, dtype=dtype, device=device)
-            sampler = "bernoulli_" if method == "native_dropout" else method
-            Draw(sampler, parameters, torch.Generator(device), sample, None).fill(sample)
+            own = torch.Generator(device)
+            if method == "native_dropout":
+                sample.bernoulli_(generator=own)
+            else:
+                Draw(method, parameters, own, sample, None).fill(sample)
         drawn = Draw(method, parameters, generator, sample, recorder.mask)
         if (selected := recorder.draw_for_selection(drawn)) is not None:
             return selected.clone()
@@ -124,14 +140,19 @@ def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
         target, chance = tensors[0], arguments.get("p", tensors[0])
         if not isinstance(chance, Tensor):
             return draw("bernoulli_", target.shape, target.dtype, chance)
+        if not target.is_cpu and not recorder.hints.is_exported:
+            return _bernoulli_on_gpu(recorder, name, target, chance, generator)
         recorder.check((chance >= 0) & (chance <= 1))
         dtype = torch.promote_types(chance.dtype, torch.float32)
         hits = draw("uniform_", target if name == "bernoulli_" else target.shape, dtype) < chance
         return target.copy_(hits) if name == "bernoulli_" else hits.to(target.dtype)
     if name == "native_dropout" and arguments["train"] is not False:  # on a GPU, or scripted
         kept = 1 - arguments["p"]
-        mask = draw(name, tensors[0].shape, tensors[0].dtype, arguments["p"]) != 0
-        return tensors[0] * mask * (1 / kept if kept else 0.0), mask
+        source = tensors[0]
+        layout = source.shape if source.is_cpu else layout_of(source)
+        is_dense = not isinstance(layout, Tensor) or layout.stride() == source.stride()
+        mask = draw(name, layout, source.dtype, arguments["p"], is_dense) != 0
+        return source * mask * (1 / kept if kept else 0.0), mask
     if name == "normal" and not tensors:
         dtype = arguments["dtype"] or torch.get_default_dtype()
         return draw("normal_", arguments["size"], dtype, arguments["mean"], arguments["std"])

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from loopfuse._capture.tracing import halves, randomness, rewrites
+from loopfuse._capture.tracing import gpu_calls, halves, randomness, rewrites
 from loopfuse._capture.tracing.derivatives import Derivatives
 from loopfuse._capture.tracing.hints import Hints, RecordAgain
 from loopfuse._errors import DependsOnValues, Line, Refusal
@@ -365,13 +365,15 @@ class Recorder(TorchDispatchMode):
                 return randomness.record_draw(self, op, arguments)
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
-        function = functools.partial(_by_name, op, len(args), tuple(kwargs))
         name = op._schema.name
+        function: Callable[..., Any] = functools.partial(_by_name, op, len(args), tuple(kwargs))
+        if not self.hints.is_exported:
+            function = gpu_calls.guarded(name, function, arguments)
         if op._schema.is_mutable:
             return self._edit(name, arguments, _edited_argument(op, arguments), function)
         described = {key: self.refs(value) for key, value in arguments.items()}
         with self.paused(), randomness.forbidden(op):
-            result = self._sample_result(op, args, kwargs)
+            result = self._sample_result(function, arguments)
         if not tensors_in(result):
             raise DependsOnValues(
                 f"{name} turns tensors into a Python value",
@@ -379,19 +381,20 @@ class Recorder(TorchDispatchMode):
             )
         aliases = op.is_view or name.startswith(("aten::_unsafe_view", "aten::unsafe_"))
         root = self.recording.root(self.index(args[0])) if aliases else None
-        self.add_call(
-            name, described, [self.register(t, root) for t in tensors_in(result)], function
-        )
+        results = [self.register(tensor, root) for tensor in tensors_in(result)]
+        self.add_call(name, described, results, gpu_calls.for_replay(name, function, arguments))
         return result
 
-    def _sample_result(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _sample_result(self, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """Stand-ins of other sizes have made-up values, so only a launch can check an index."""
         try:
-            return op(*args, **kwargs)
+            return function(**arguments)
         except IndexError:
             if not self.has_witnesses:
                 raise
-        return op(args[0], *map_nested(_zero_if_index, list(args[1:])), **kwargs)
+        _, *others = arguments
+        zeros = {name: map_nested(_zero_if_index, arguments[name]) for name in others}
+        return function(**arguments | zeros)
 
     def require_values(self) -> None:
         if self.hints.is_exported:

@@ -20,8 +20,6 @@ aten = torch.ops.aten
 _FOR_BACKWARD = {
     "aten::_linalg_svd": "compute_uv",
     "aten::_linalg_eigh": "compute_v",
-    "aten::_scaled_dot_product_efficient_attention": "compute_log_sumexp",
-    "aten::_scaled_dot_product_cudnn_attention": "compute_log_sumexp",
 }
 
 
