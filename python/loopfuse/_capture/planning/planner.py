@@ -167,7 +167,7 @@ def _carry_turn(draft: Draft) -> None:
     draws_elsewhere = uses_gpu and any(sample.is_cpu for sample in samples)
     if draws_elsewhere or any(map(draft.world.axes.has_sized_shape, samples)):
         raise Refusal(
-            "draws that depend on tensors are fused only in a fixed shape, and on the step's device",
+            "draws that depend on tensors are fused only in a fixed shape, on the step's device",
             "draw them before the loop",
         )
     first, *_, last = map(draft.index, draft.recorder.turns)
