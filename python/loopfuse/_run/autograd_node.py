@@ -136,15 +136,19 @@ class FusedLoop(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         settings, *tensors = inputs
-        ctx.run, ctx.variant, ctx.settings = settings.run, settings.variant, settings
+        ctx.run, ctx.settings = settings.run, settings
         *results, tape = output
-        needed = ctx.variant.needed or [False] * len(tensors)
+        needed = settings.variant.needed or [False] * len(tensors)
         ctx.set_materialize_grads(False)
         ctx.histories = {
             i: results[result].detach() for i, result in ctx.run.loop.histories.items()
         }
         ctx.mark_non_differentiable(
-            *(r for r, flows in zip(results, ctx.variant.differentiable, strict=True) if not flows)
+            *(
+                r
+                for r, flows in zip(results, settings.variant.differentiable, strict=True)
+                if not flows
+            )
         )
         ctx.save_for_backward(
             tape, *(t if keep else None for t, keep in zip(tensors, needed, strict=False))
@@ -199,7 +203,7 @@ def _require_original_inputs(ctx: Any) -> None:
 def _backward_by_kernel(
     ctx: Any, inputs: list[Tensor], given: Sequence[Tensor | None], tape: Tensor
 ) -> Gradients:
-    run, loop, variant = ctx.run, ctx.run.loop, ctx.variant
+    run, loop, variant = ctx.run, ctx.run.loop, ctx.settings.variant
     presence = run.presence(given)
     is_given = [gradient is not None for gradient in given]
     is_partial = [flags is not None for flags in presence]

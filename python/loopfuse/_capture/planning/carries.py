@@ -15,7 +15,7 @@ from loopfuse._capture.planning.sized_plan import match_changing_size
 from loopfuse._capture.tracing.axes import differs
 from loopfuse._capture.tracing.compounds import form_of, places_of
 from loopfuse._capture.tracing.hints import RecordAgain
-from loopfuse._capture.tracing.world import Read
+from loopfuse._capture.tracing.reads import Read
 from loopfuse._errors import Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
 from loopfuse._plan.places import MISSING, Attribute, get_place, is_constant

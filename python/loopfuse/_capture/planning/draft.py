@@ -8,8 +8,8 @@ from torch import Tensor
 from loopfuse._capture.interpreter.base import Interpreter
 from loopfuse._capture.planning import templates
 from loopfuse._capture.tracing.buffers import Buffer
+from loopfuse._capture.tracing.reads import Read
 from loopfuse._capture.tracing.scope import Scope
-from loopfuse._capture.tracing.world import Read
 from loopfuse._plan import effects, sources
 from loopfuse._plan.places import MISSING, is_constant
 from loopfuse._plan.plan import Check, Relation

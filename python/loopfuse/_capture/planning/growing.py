@@ -8,7 +8,7 @@ from torch import Tensor
 from loopfuse._capture.planning.draft import Draft
 from loopfuse._capture.tracing.buffers import LONGEST_LAG
 from loopfuse._capture.tracing.hints import RecordAgain
-from loopfuse._capture.tracing.world import Read
+from loopfuse._capture.tracing.reads import Read
 from loopfuse._errors import StepsDiffer
 from loopfuse._plan import effects, sources
 from loopfuse._plan.recording import Call, Ref, Role

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from loopfuse._capture.tracing.picks import member
-from loopfuse._capture.tracing.world import PLACE, Read, World
+from loopfuse._capture.tracing.reads import PLACE, Read
+from loopfuse._capture.tracing.world import World
 from loopfuse._plan.places import MISSING, get_place, is_constant, quick_reader
 from loopfuse._plan.plan import Guard, Particulars
 from loopfuse._plan.scalars import Scalar, sources_of

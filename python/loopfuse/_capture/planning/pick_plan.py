@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from loopfuse._capture.planning.draft import Draft
-from loopfuse._capture.tracing.world import STACK_THEM, Read
+from loopfuse._capture.tracing.reads import STACK_THEM, Read
 from loopfuse._errors import PicksObject
 from loopfuse._plan import effects, sources
 from loopfuse._plan.recording import Role

@@ -11,8 +11,8 @@ from loopfuse._capture.planning.draft import Draft
 from loopfuse._capture.tracing.axes import differs
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.histories import History
+from loopfuse._capture.tracing.reads import Read
 from loopfuse._capture.tracing.recalls import UNLIKE_ELEMENTS
-from loopfuse._capture.tracing.world import Read
 from loopfuse._errors import Refusal
 from loopfuse._plan import effects
 from loopfuse._plan.extents import factor_of, resized

@@ -16,7 +16,8 @@ from torch.utils import _pytree as pytree
 
 from loopfuse._capture.tracing import picks
 from loopfuse._capture.tracing.hints import RecordAgain
-from loopfuse._capture.tracing.world import STACK_THEM, USED_TOO_EARLY, Read, World
+from loopfuse._capture.tracing.reads import STACK_THEM, Read
+from loopfuse._capture.tracing.world import USED_TOO_EARLY, World
 from loopfuse._errors import PicksObject, Refusal
 from loopfuse._plan import sources
 from loopfuse._plan.extents import padded

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from loopfuse._capture.tracing.buffers import Buffers
 from loopfuse._capture.tracing.hints import RecordAgain
-from loopfuse._capture.tracing.world import Read
+from loopfuse._capture.tracing.reads import Read
 from loopfuse._plan.recording import CPU, Call, Ref, operands_of, replay
 from loopfuse._plan.scalars import Scalar, is_late, value_of, varies
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from loopfuse._capture.tracing.buffers import Buffer, Buffers
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.histories import History, entries_at
-from loopfuse._capture.tracing.world import Read
+from loopfuse._capture.tracing.reads import Read
 from loopfuse._errors import StepsDiffer
 from loopfuse._plan import sources
 from loopfuse._plan.scalars import Scalar, value_of

@@ -9,7 +9,6 @@ import numbers
 import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from types import (
     CellType,
     FunctionType,
@@ -25,6 +24,7 @@ from loopfuse._capture.tracing import sparse
 from loopfuse._capture.tracing.axes import Axes
 from loopfuse._capture.tracing.hints import Hints, RecordAgain
 from loopfuse._capture.tracing.histories import GrowingTensors
+from loopfuse._capture.tracing.reads import PLACE, STACK_THEM, Read
 from loopfuse._capture.tracing.recorder import Recorder
 from loopfuse._capture.tracing.selections import Selections
 from loopfuse._errors import DependsOnValues, Line, PicksObject, Refusal, StepsDiffer
@@ -61,8 +61,6 @@ USED_TOO_EARLY = DependsOnValues(
     "the step needs a Python number from a tensor that changes, before a kernel could give it",
     "express the choice with torch.where, or keep the number as a tensor",
 )
-STACK_THEM = "stack the objects' tensors before the loop, and index the stack"
-PLACE = "get_place({parent}, {key})"  # the access of most reads
 _KEY = "[*{parent}][{key}]"
 _MAXLEN = operator.attrgetter("maxlen")
 
@@ -89,47 +87,6 @@ def _with_example(item: Any) -> Any:
     """What changes with the step is worked out for the example. An export then looks again."""
     is_symbol = isinstance(item, SYMBOLS)
     return Scalar(example_of(item), False, example_of, (item,)) if is_symbol else item
-
-
-@dataclass(eq=False)
-class Read:
-    """How a value from outside is reached, and what it must be for the recording to hold."""
-
-    number: int  # among all reads
-    path: tuple[Any, ...]  # the same in every recording of a step
-    access: str  # an expression in `{parent}` and `{key}`
-    parent: "Read | None"
-    key: Any
-    real: Any
-    seen: Any = None  # what the step was given for it
-    same_as: "Read | None" = None
-    pinned: bool = False  # a number that must stay equal, or an object that must stay itself
-    is_key: bool = False  # whether a dict or a set knows it by its identity
-    free_axes: set[int] = field(default_factory=set)  # of a tensor, that may have any extent
-    is_picked: bool = False  # whether each step reaches another value, as through `layers[t]`
-
-    @property
-    def index(self) -> int:
-        """Among the values that a launch reads once for all its steps."""
-        if self.is_picked:
-            raise PicksObject(
-                "the step changes, keeps or indexes an object that it picks by its index",
-                STACK_THEM,
-            )
-        return self.number
-
-    @property
-    def is_second_name(self) -> bool:
-        """Of a tensor, for which the step has the stand-in that an earlier read gave."""
-        return self.same_as is not None and isinstance(self.real, Tensor)
-
-    @property
-    def label(self) -> str:
-        hidden = ("__dict__", "_modules", "_buffers", "_parameters", "cell_contents")
-        parts = [
-            f".{k}" if isinstance(k, str) else f"[{k}]" for k in self.path[1:] if k not in hidden
-        ]
-        return "".join(parts).lstrip(".")
 
 
 class Write(NamedTuple):
