@@ -156,3 +156,13 @@ def test_dropout_of_a_transposed_state_under_torch_func():
 
     with pytest.warns(loopfuse.FallbackWarning, match="dropout of a transposed tensor"):
         assert_same(use(loopfuse.compile(loop)), use(loop))
+
+
+def test_steps_after_a_launch_draw_for_eagers_layout():
+    def loop(xs, h, c):
+        for x in xs:
+            dropped = F.dropout(c, 0.25).tanh()
+            h, c, last = 0.5 * h + x, 0.4 * c + 0.3 * dropped + 0.1 * h.T.contiguous().T, c
+        return h, F.dropout(c, 0.5), last
+
+    assert_same_use(loop, lambda loop: outcome(loop, [randn(20, 5, 3), randn(5, 3), randn(3, 5).T]))

@@ -94,6 +94,8 @@ class Plan:
     masks: Mapping[int, tuple[int, bool]] = field(default_factory=dict)  # see masked_outputs.py
     draws: Mapping[int, Draw] = field(default_factory=dict)
     first_turn: int | None = None  # the input, if the draws are host calls; see turns.py
+    # Of the last states whose memory must lie as eager's does, from the outermost axis in.
+    axis_orders: Mapping[int, list[int]] = field(default_factory=dict)
     links: Links = field(default_factory=Links)
     gradient_flow: GradientFlow | None = None
     checks: Sequence[Check] = ()

@@ -108,6 +108,9 @@ def _outputs_of(
         if in_any_member(torch.any(values != check.expected)):
             reason = "a check on the values of a tensor fails at some step"
             raise StepRaised(reason, "make that check after the loop", check.line)
+    for tensor, order in plan.axis_orders.items():
+        if tensor in finals:
+            finals[tensor] = _in_order(finals[tensor], order)
     check_reads = check_for_backward(plan.backward_reads, stretch.values, step.place)
     tracked = _tracked_by_step(plan, stretch, step, known)
     if tracked:
@@ -119,6 +122,12 @@ def _outputs_of(
     originals = {tensor: originals_of(source, stretch) for tensor, source in links.sources.items()}
     taken = {tensor: per_step(condition) for tensor, (condition, _, _) in links.branches.items()}
     return Outputs(links, finals, blocks, originals, taken, tracked, reach, gradients)
+
+
+def _in_order(tensor: Tensor, order: list[int]) -> Tensor:
+    """The same values, with the axes in that order in memory."""
+    back = [order.index(axis) for axis in range(len(order))]
+    return tensor.permute(order).contiguous().permute(back).clone()  # so that it is no view
 
 
 def _tracked_by_step(

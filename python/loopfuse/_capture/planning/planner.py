@@ -25,6 +25,7 @@ from loopfuse._capture.planning.late_plan import (
     most_steps,
     plan_late_values,
 )
+from loopfuse._capture.planning.layout_plan import guard_axis_order, guard_strides
 from loopfuse._capture.planning.link_plan import plan_links
 from loopfuse._capture.planning.merge_plan import guard_merges
 from loopfuse._capture.planning.pick_plan import UNLIKE_OBJECTS, plan_picks
@@ -35,7 +36,7 @@ from loopfuse._plan import effects, sources
 from loopfuse._plan.gradient_flow import GradientFlow
 from loopfuse._plan.places import MISSING
 from loopfuse._plan.plan import Check, Plan
-from loopfuse._plan.recording import CPU, Input, Role, operands_of
+from loopfuse._plan.recording import CPU, Input, Role
 from loopfuse._plan.scalars import Scalar, is_late
 
 
@@ -67,8 +68,8 @@ def make_plan(draft: Draft) -> Plan:
     _require_steady_identities(draft)
     _choose_inputs(draft, finals)
     independences = plan_derivatives(draft)
-    _guard_strides(draft)
-    _guard_axis_order(draft)
+    guard_strides(draft)
+    axis_orders = guard_axis_order(draft)
     world = draft.world
     if has_picks := bool(world.picks.operands):
         compile_picks(world, draft.changed)
@@ -95,6 +96,7 @@ def make_plan(draft: Draft) -> Plan:
         masks=_masks_of_outputs(draft),
         draws=draft.recorder.draws,
         first_turn=next(map(draft.index, draft.recorder.turns), None),
+        axis_orders=axis_orders,
         links=links,
         gradient_flow=GradientFlow(draft.recording, draft.nexts, draft.conditions()),
         checks=tuple(draft.checks),
@@ -325,44 +327,6 @@ def _require_steady_identities(draft: Draft) -> None:
                 "make that test before the loop",
                 only_warns=True,
             )
-
-
-def _axis_order(tensor: Tensor) -> list[int]:
-    """Its axes in the order of memory. Empty if that is the usual one."""
-    if tensor.is_contiguous():
-        return []
-    strides = tensor.stride()
-    axes = [axis for axis, size in enumerate(tensor.shape) if size > 1 and strides[axis] > 0]
-    order = sorted(axes, key=lambda axis: -strides[axis])
-    return [] if order == axes else order
-
-
-def _guard_axis_order(draft: Draft) -> None:
-    """Random numbers fill a tensor in the order of its memory, which follows that of the inputs."""
-    recorder = draft.recorder
-    behind = recorder.filled | operands_of(draft.recording.calls_needed_for(recorder.filled))
-    for old in behind & draft.nexts.keys():
-        if _axis_order(recorder.sample(old)) != _axis_order(recorder.sample(draft.nexts[old])):
-            reason = "the step draws random numbers while the state changes its layout"
-            raise Refusal(reason, "make the state `contiguous()` at each step", only_warns=True)
-    for read in draft.world.reads if behind else []:
-        if isinstance(read.real, Tensor) and read.real.dim() > 1:
-            draft.world.tests.append((read, _axis_order, _axis_order(read.real)))
-
-
-def _guard_strides(draft: Draft) -> None:
-    """An edit of what `reshape` gave reaches its source only under some strides."""
-    recorder, recording = draft.recorder, draft.recording
-    if recording.edited_roots().isdisjoint(map(recording.root, recorder.layout_dependent)):
-        return
-    if any(recorder.strides(old) != recorder.strides(new) for old, new in draft.nexts.items()):
-        raise Refusal(
-            "the step edits a reshaped tensor in place while the state changes its layout",
-            "compute a new tensor, in the place of the edit",
-        )
-    for read in draft.world.reads:
-        if isinstance(read.real, Tensor):
-            draft.world.tests.append((read, Tensor.stride, read.real.stride()))
 
 
 def _is_detached(draft: Draft, index: int) -> bool:
