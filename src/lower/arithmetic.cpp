@@ -161,8 +161,9 @@ Value clamp_between(const Arguments& c) {
     return clamp(x, low, high);
   }
   if (!c.splits_ties()) {
+    const Value plain = clamp(x, low, high);
+    const Value clamped = where(is_nan(plain), detach(plain), plain);  // a NaN has no gradient
     // With one tensor for a bound, PyTorch's forward rule for `clamp` gives a tie to that.
-    const Value clamped = clamp(x, low, high);
     const Value bound = low ? low : high;
     const bool has_one_tensor = !(low && high) && (c.is_tensor("min") || c.is_tensor("max"));
     const bool differs = has_one_tensor && (c.op() == "clamp" || c.op() == "clip");

@@ -27,6 +27,9 @@ Loop simplify(const Loop& loop) {
     if (node.op == Op::Detach || node.op == Op::TangentOf || node.op == Op::Custom) {
       return Value(graph, node.operands[0]);
     }
+    if (node.op == Op::Where && node.operands[1] == node.operands[2]) {
+      return Value(graph, node.operands[1]);  // only their gradients differed
+    }
     if (node.op == Op::LuSolve) {
       node.operands[0] = full_like({graph, node.operands[0]}, 0).id();  // only autodiff reads it
     }

@@ -183,3 +183,19 @@ def test_remainders_at_every_magnitude(dtype, divisor):
     fused, _ = each_step(lambda x: [x % divisor, x.fmod(divisor)], xs)
     for ours, function in zip(fused, (torch.remainder, torch.fmod), strict=True):
         assert ours.flatten().tolist() == [function(x, divisor).item() for x in xs.flatten()]
+
+
+def test_the_gradient_of_clamp_at_nan():
+    def clamps(x, bound):
+        by_numbers = [x.clamp(-1, 1), x.clamp(min=0), x.clamp_max(1)]
+        return [*by_numbers, x.clamp(-bound.abs(), bound.abs()), x.clamp(min=bound)]
+
+    xs, bounds = randn(6, 8, grad=False), randn(6, 8, grad=False)
+    xs[:, 1] = bounds[:, 2] = math.nan
+    leaves = xs.requires_grad_(), bounds.requires_grad_()
+    for fused, eager in zip(*each_step(clamps, *leaves), strict=True):
+        found, wanted = (
+            torch.autograd.grad(y.sum(), leaves, retain_graph=True, materialize_grads=True)
+            for y in (fused, eager)
+        )
+        assert_same(found, wanted)
