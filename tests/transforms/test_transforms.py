@@ -96,6 +96,19 @@ def test_an_untaken_side_and_an_unused_step_give_no_nan(name):
     check_function(name, loop, randn(12, 2, 3), randn(3, 3))
 
 
+@pytest.mark.parametrize("name", ["grad_of_vmap", "backward_of_vmap"])
+def test_a_call_that_pytorch_makes_ahead_skips_unread_steps(name):
+    def loop(w, xs):
+        h = torch.zeros_like(xs[0])
+        for t, x in enumerate(xs + gaps):
+            if t % 3 != 1:
+                h = torch.tanh(h @ w + x.sinc())
+        return (h,)
+
+    gaps = torch.tensor([0.0, torch.nan, 0.0] * 4).double()[:, None, None]
+    check_function(name, loop, randn(3, 3), randn(12, 2, 3))
+
+
 def test_a_second_derivative_skips_padding():
     def loop(xs, w):
         h, ys = xs[0], []

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from loopfuse._plan.recording import BRANCH, Call, operands_of, replay, results_of
-from loopfuse._plan.transforms import is_batched, is_transformed
+from loopfuse._plan.transforms import is_batched, is_tracked, is_transformed
 from loopfuse._quiet import quietly
 from loopfuse._run.reach import Reach, stack_steps, watch_steps
 
@@ -39,7 +39,7 @@ def run_moved(
     made = sorted(results_of(calls) & wanted)
     tensors = [values[source] for source in sources]
     group = _Group(calls, sources, [source in stacked for source in sources], made, reach)
-    tracks = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    tracks = torch.is_grad_enabled() and any(map(is_tracked, tensors))
     if not tracks:
         return dict(zip(made, group.run(tensors), strict=True))
     if is_transformed():  # which `_Entry` does not support

@@ -16,7 +16,14 @@ from torch.autograd import forward_ad
 
 from loopfuse._errors import Place
 from loopfuse._plan.recording import CPU
-from loopfuse._plan.transforms import edges_of, has_tangents, in_any_member, is_transformed
+from loopfuse._plan.transforms import (
+    edges_of,
+    has_tangents,
+    in_any_member,
+    is_batched,
+    is_tracked,
+    is_transformed,
+)
 from loopfuse._plan.turns import DrawLog
 from loopfuse._run import gpu
 from loopfuse._run.edits import is_lent
@@ -122,6 +129,21 @@ class OnePassReach(Reach):
             outer.note(tensor, flags)
 
 
+def _dropped_if_unreached(reach: Reach, tensor: int, step: int, element: Tensor) -> Tensor:
+    def drop(gradients: Sequence[Any]) -> Any:
+        flags, (gradient,) = reach.flags(tensor), gradients
+        if gradient is None or flags is None or flags[step]:
+            return None
+        return None if in_any_member((gradient != 0).sum() > 0) else (None,)
+
+    if not is_tracked(element):
+        return element
+    own = element.clone()
+    for node, _ in edges_of(own):
+        node.register_prehook(drop)
+    return own
+
+
 def stack_steps(reach: Reach, tensor: int, elements: Sequence[Tensor]) -> Tensor:
     """`torch.stack`, whose backward does not visit what made the elements of unreached steps."""
 
@@ -131,6 +153,8 @@ def stack_steps(reach: Reach, tensor: int, elements: Sequence[Tensor]) -> Tensor
         pairs = zip(at_elements, flags.tolist(), strict=True)
         return tuple(gradient if is_reached else None for gradient, is_reached in pairs)
 
+    if any(map(is_batched, elements)):  # vmap has other nodes in the place of a stack's
+        elements = [_dropped_if_unreached(reach, tensor, *each) for each in enumerate(elements)]
     block = torch.stack(list(elements))
     if block.grad_fn is not None:
         block.grad_fn.register_hook(drop_unreached)
