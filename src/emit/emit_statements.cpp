@@ -8,6 +8,11 @@
 namespace loopfuse {
 namespace {
 
+bool may_overflow(const Node& node) {
+  return node.dtype == DType::Int64 &&
+         (node.op == Op::Add || node.op == Op::Sub || node.op == Op::Mul || node.op == Op::Neg);
+}
+
 class StatementEmitter {
  public:
   StatementEmitter(Writer& out, const NestWalk& walk, const ThreadState& thread)
@@ -165,6 +170,11 @@ class StatementEmitter {
     }
     if (divides_integers(node)) {
       operands[1] = text("V::check_divisor({}, {}, frame)", operands[1], lanes_of(walk_));
+    }
+    if (dialect_ == Dialect::Cuda && may_overflow(node)) {
+      // NVRTC has no -fwrapv, and takes a signed overflow for impossible.
+      operands[0] = text("lf::wrapping({})", operands[0]);
+      return text("lf::Index({})", substitute(info(node.op).spelling, operands));
     }
     return substitute(info(node.op).spelling, operands);
   }

@@ -47,10 +47,15 @@ LF_DEVICE T divide(T a, T b) {
   return a / b;
 }
 
+/// Arithmetic on it wraps around, as PyTorch's does.
+LF_DEVICE unsigned long long wrapping(Index x) { return x; }
+
 /// The lowest integer over -1 is undefined.
-LF_DEVICE Index divide(Index a, Index b) { return b == -1 ? -a : a / b; }
+LF_DEVICE Index divide(Index a, Index b) {
+  return b == -1 ? static_cast<Index>(-wrapping(a)) : a / b;
+}
 LF_DEVICE Index fmod(Index a, Index b) { return b == -1 ? 0 : a % b; }
-LF_DEVICE Index abs(Index x) { return x < 0 ? -x : x; }
+LF_DEVICE Index abs(Index x) { return x < 0 ? static_cast<Index>(-wrapping(x)) : x; }
 LF_DEVICE bool invert(bool mask) { return !mask; }
 
 template <class T>

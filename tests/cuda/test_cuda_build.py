@@ -108,6 +108,22 @@ def test_the_rest_of_the_vocabulary_builds(function):
 
 
 @needs_nvcc
+def test_integers_wrap_around():
+    """A compiler that takes overflow for impossible would never look at the product's sign."""
+
+    def congruential(xs, h, seed):
+        for x in xs:
+            h = torch.tanh(h + x * (seed.abs() * 1103515245123 + 12345 < 0))
+            seed = seed + 1
+        return h
+
+    forward, _ = sources(
+        congruential, torch.randn(64, 4, 8), torch.randn(4, 8), torch.randint(99, (4, 8))
+    )
+    assert b"1103515245123" in load_nvrtc().image(forward, 990)  # PTX
+
+
+@needs_nvcc
 def test_declarations_agree_with_nvidias_headers():
     command = [COMPILER, "-std=c++20", "-fsyntax-only", f"-I{ROOT / 'src'}", *include_flags()]
     subprocess.run([*command, ROOT / "tests/cuda/declarations.cpp"], check=True)
