@@ -67,15 +67,52 @@ def test_a_pass_that_is_not_fused_draws_the_same():
     assert loopfuse.stats().fused_steps > before
 
 
-def test_dropout_sees_eagers_layouts(monkeypatch):
-    """A real GPU chooses its mask by them."""
-    seen, native_dropout = set(), torch.native_dropout
+def dropout_by_layout(tensor, rate, train):
+    """As on a GPU, each thread takes as many elements as it can load at once."""
+    count, width = tensor.numel(), 2 if torch.empty_like(tensor).stride() == tensor.stride() else 1
+    width = 1 if tensor.storage_offset() % 2 or count % 2 else width
+    numbers = torch.rand(count, 2, device="cuda")[: count // width, :width].flatten()
+    mask = torch.empty_like(tensor, dtype=torch.bool)
+    (mask.as_strided([count], [1]) if width > 1 else mask).copy_(
+        (numbers > rate).view([count] if width > 1 else tensor.shape)
+    )
+    return tensor * mask / (1 - rate), mask
 
-    def watched(tensor, *options):
-        is_dense = torch.empty_like(tensor).stride() == tensor.stride()
-        seen.add(tensor.stride() if is_dense else "gaps")
-        return native_dropout(tensor, *options)
 
-    monkeypatch.setattr(torch, "native_dropout", watched)
-    loopfuse.compile(noisy, strict=True)(DRAWS["strided"], *arguments())
-    assert seen == {(1, 4), "gaps"}
+@pytest.fixture
+def with_a_gpus_dropout():
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if torch.version.cuda is None:
+            library.impl("native_dropout", dropout_by_layout, "CUDA")
+        yield
+
+
+@pytest.mark.usefixtures("with_a_gpus_dropout")
+@pytest.mark.parametrize(
+    "draw",
+    [
+        DRAWS["strided"],
+        lambda x, h: F.dropout(x.flatten()[1:5], 0.5),
+        lambda x, h: F.dropout(x, 0.5) + F.dropout(h, 0.5),
+    ],
+)
+def test_masks_follow_the_layout_as_eagers_do(draw):
+    def use(loop):
+        xs, h, w = arguments()
+        with_gaps = torch.cat([xs, xs], 2)[:, :, :4]
+        calls = [(xs, h), (with_gaps, h), (xs, h[:1].expand(3, 4))]
+        return [loop(draw, *call, w) for call in calls]
+
+    assert_same_use(noisy, use)
+
+
+def test_a_custom_operator_that_draws_is_refused(monkeypatch):
+    generator = torch.Generator("cuda")
+    monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
+
+    @torch.library.custom_op("cuda_draws::noise", mutates_args=())
+    def noise(x: torch.Tensor) -> torch.Tensor:
+        return torch.randn(x.shape, generator=generator, device=x.device).to(x)
+
+    with pytest.raises(loopfuse.CaptureError, match="cuda_draws::noise draws random numbers"):
+        loopfuse.compile(noisy, strict=True)(lambda x, h: noise(x.detach()), *arguments())

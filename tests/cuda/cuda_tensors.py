@@ -52,6 +52,21 @@ def test_values_gradients_and_devices_are_eagers(step):
     assert_same(outcome(loopfuse.compile(unrolled, strict=True), args), outcome(unrolled, args))
 
 
+def test_a_number_on_the_cpu_keeps_its_tangent():
+    def tangent(loop, device):
+        xs, weight = (tensor.detach().to(device) for tensor in inputs)
+        rate = torch.tensor(0.5, dtype=torch.float64)
+
+        def last(rate):
+            return loop(lambda h, x, t: (h, []), xs, weight, rate)[0]
+
+        return torch.func.jvp(last, (rate,), (torch.ones_like(rate),))[1].cpu()
+
+    inputs = arguments()[:2]
+    with fusing():
+        assert_same(tangent(loopfuse.compile(unrolled), "cuda"), tangent(unrolled, "cpu"))
+
+
 def precisions():
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
     newer = [setting.fp32_precision == "tf32" for setting in (cudnn.conv, cudnn.rnn, matmul)]

@@ -40,6 +40,13 @@ def with_the_time(xs, h, w):
     return h
 
 
+def with_bags(xs, h, w):
+    bags = torch.ones(STEPS, 3, 2, dtype=torch.int64, device=h.device)
+    for x, bag in zip(xs, bags):
+        h = torch.tanh(h @ w + x + F.embedding_bag(bag, w.detach()))
+    return h
+
+
 def into_a_ring(xs, h, w):
     ring = h.new_zeros(5, *h.shape)
     for t in range(STEPS):
@@ -65,7 +72,7 @@ def waits_of(loop, args):
     return host_device.count("device_waits") - before, (result, gradients)
 
 
-WITHOUT_WAITS = [plain, without_the_first_steps, by_uneven_positions, with_the_time]
+WITHOUT_WAITS = [plain, without_the_first_steps, by_uneven_positions, with_the_time, with_bags]
 
 
 @pytest.mark.parametrize("default", ["cpu", "cuda"])

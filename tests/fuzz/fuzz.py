@@ -25,7 +25,7 @@ from oracle import assert_same, fallbacks, outcome
 from transforms import TRANSFORMS
 
 # Besides an empty tensor, the only causes for which a case may run in PyTorch.
-KNOWN_LIMITS = ["in place while the state changes its layout"]
+KNOWN_LIMITS = ["while the state changes its layout"]
 
 
 def define(case):

@@ -86,6 +86,15 @@ def test_a_state_whose_layout_changes():
     assert_same_use(noisy(DRAWS["likes"]), use)
 
 
+def test_only_the_first_state_has_another_layout():
+    def loop(xs, h):
+        for x in xs:
+            h = torch.tanh(x + F.dropout(h, 0.25))
+        return h
+
+    assert_same_use(loop, lambda loop: outcome(loop, [randn(12, 5, 9), randn(9, 5).T]))
+
+
 def test_a_generator_of_the_users():
     generator = torch.Generator()
 

@@ -139,3 +139,23 @@ def test_inside_a_derivative_of_torch_func_it_is_refused(ask):
 
     with pytest.raises(RuntimeError, match="gradient at a state"):
         func.grad(loss)(randn(4, 4), randn(STEPS, 3, 4))
+
+
+@pytest.mark.parametrize("ask", [torch.autograd.grad, retain_and_go_back])
+def test_the_gradient_at_a_tangent_is_refused(ask):
+    with forward_ad.dual_level():
+        hs = with_duals(loopfuse.compile(filtered, strict=True))["hs"]
+        middle, last = (forward_ad.unpack_dual(hs[t]).tangent for t in (4, -1))
+        with pytest.raises(RuntimeError, match="or at its tangent"):
+            ask(middle.sum() + last.sum(), middle)
+
+
+@pytest.mark.large
+def test_under_vmap_in_forward_mode():
+    def use(loop):
+        with forward_ad.dual_level():
+            xs = forward_ad.make_dual(randn(5, STEPS, 3, 4), randn(5, STEPS, 3, 4, grad=False))
+            out = func.vmap(loop, (0, None))(xs, randn(4, 4))
+            return [[*forward_ad.unpack_dual(gradient)] for gradient in asked(out)]
+
+    assert_same_use(filtered, use)

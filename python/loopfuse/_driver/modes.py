@@ -59,7 +59,7 @@ def current_modes() -> tuple[Any, ...]:
             )
         devices.append(mode.device)
     autocast = [
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
         for kind in ("cpu", "cuda")
     ]
     return (

@@ -1,5 +1,6 @@
 """A random call of a step. Each is the very call that PyTorch would make."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,36 @@ import torch
 from torch import Tensor
 
 from loopfuse._plan.extents import with_size
+
+_WIDEST_VECTOR = 8  # in elements
+
+
+def alignment_of(tensor: Tensor) -> int:
+    """A GPU's dropout picks its kernel, and so its mask, by this. It is 0 if there are gaps."""
+    axes = sorted(
+        (stride, n) for stride, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1
+    )
+    elements = 1
+    for stride, size in axes:
+        if stride != elements:
+            return 0
+        elements *= size
+    return math.gcd(tensor.storage_offset(), elements, _WIDEST_VECTOR)
+
+
+def _aligned_as(tensor: Tensor, alignment: int | None) -> Tensor:
+    """Of that shape and order, and any values. With None, the tensor itself."""
+    if alignment is None or alignment == alignment_of(tensor):
+        return tensor
+    if alignment == 0:
+        return tensor.new_empty(()).expand(tensor.shape)
+    room = tensor.new_empty(alignment + tensor.numel())
+    return room.as_strided(tensor.shape, tensor.stride(), alignment)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    is_gpu = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,10 +58,8 @@ class Draw:
 
     def fill(self, tensor: Tensor) -> Tensor:
         if self.method == "native_dropout":  # it takes no generator
-            rate, is_dense = self.parameters
-            # A GPU has another kernel, and so another mask, for a tensor with gaps.
-            like = tensor if is_dense else tensor.new_empty(()).expand(tensor.shape)
-            return tensor.copy_(torch.native_dropout(like, rate, True)[1])
+            rate, alignment = self.parameters
+            return tensor.copy_(torch.native_dropout(_aligned_as(tensor, alignment), rate, True)[1])
         if self.method == "randperm":
             for row in tensor.view(-1, tensor.size(-1)):
                 torch.randperm(len(row), generator=self.generator, out=row)

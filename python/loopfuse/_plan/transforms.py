@@ -91,3 +91,12 @@ def first_member(tensor: Tensor) -> Tensor:
         return tensor
     axis, inner = _functorch.maybe_get_bdim(tensor), first_member(_functorch.get_unwrapped(tensor))
     return inner if axis < 0 else inner.select(axis, 0)
+
+
+def tangent_of(tensor: Tensor) -> Tensor | None:
+    """On the innermost level of forward mode, and so below any `vmap` inside that."""
+    if not has_tangents():
+        return None
+    while _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return forward_ad.unpack_dual(tensor).tangent

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from loopfuse._errors import Refusal
-from loopfuse._plan.draws import Draw
+from loopfuse._plan.draws import Draw, default_generator
 from loopfuse._plan.extents import leading
 from loopfuse._plan.plan import Plan
 from loopfuse._plan.scalars import Evaluation
@@ -38,17 +38,6 @@ def drawn(
     return _drawn(plan, scalars, reach) if plan.draws or plan.first_turn is not None else _NO_NOISE
 
 
-def _generator_of(draw: Draw) -> torch.Generator:
-    if draw.generator is not None:
-        return draw.generator
-    device = draw.sample.device
-    return (
-        torch.default_generator
-        if device.type == "cpu"
-        else torch.cuda.default_generators[device.index]
-    )
-
-
 def _refuse_other_masks(plan: Plan) -> None:
     """torch.func has a dropout of its own, which takes no notice of the layout."""
     if not torch._C._are_functorch_transforms_active():
@@ -63,7 +52,7 @@ def _refuse_other_masks(plan: Plan) -> None:
 @contextmanager
 def _drawn(plan: Plan, scalars: Evaluation, reach: Reach) -> Iterator[dict[int, Tensor]]:
     _refuse_other_masks(plan)
-    generators = {_generator_of(draw) for draw in plan.draws.values()}
+    generators = {d.generator or default_generator(d.sample.device) for d in plan.draws.values()}
     if gpu.is_capturing():  # then a GPU's generator does not give its state
         generators = {generator for generator in generators if generator.device.type == "cpu"}
     states = {generator: generator.get_state() for generator in generators}

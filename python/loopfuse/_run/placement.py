@@ -9,6 +9,7 @@ from torch import Tensor
 
 from loopfuse._errors import Refusal
 from loopfuse._plan.recording import CPU, HALVES, Recording
+from loopfuse._plan.transforms import is_transformed
 from loopfuse._reports import while_capturing
 from loopfuse._run import gpu
 
@@ -74,13 +75,16 @@ def rows_at(tensor: Tensor, positions: Sequence[int]) -> Tensor:
     if positions and gpu.is_capturing():  # then no index can be sent
         rows = tensor.unbind()
         return torch.stack([rows[position] for position in positions])
-    return tensor.index_select(0, index_on(tensor.device, positions))
+    index = index_on(tensor.device, positions)
+    # Each has the backward that adds repeated positions in a fixed order on that device.
+    return tensor.index_select(0, index) if tensor.is_cpu else tensor[index]
 
 
 def converted(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     if tensor.dtype is dtype and tensor.device == device:
         return tensor.resolve_conj() if dtype.is_complex else tensor
-    if tensor.is_cpu and device != CPU and tensor.dim() == 0 and not tensor.requires_grad:
+    is_number = tensor.is_cpu and device != CPU and tensor.dim() == 0
+    if is_number and not (tensor.requires_grad or is_transformed()):
         # A copy could not be part of the user's CUDA graph.
         return torch.full((), tensor.item(), dtype=dtype, device=device)
     return sent(tensor, device).to(dtype).resolve_conj()

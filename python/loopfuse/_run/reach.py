@@ -12,17 +12,16 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from loopfuse._errors import Place
 from loopfuse._plan.recording import CPU
 from loopfuse._plan.transforms import (
     edges_of,
-    has_tangents,
     in_any_member,
     is_batched,
     is_tracked,
     is_transformed,
+    tangent_of,
 )
 from loopfuse._plan.turns import DrawLog
 from loopfuse._run import gpu
@@ -35,7 +34,8 @@ _MOST_PASSES = 8  # through one graph at once, from several threads
 def refuse_gradient_at_state() -> NoReturn:
     raise RuntimeError(
         "loopfuse cannot give the gradient at a state of a fused loop inside a derivative "
-        "of torch.func. Register a hook inside the loop, which then runs in PyTorch."
+        "of torch.func, or at its tangent. Register a hook inside the loop, which then runs in "
+        "PyTorch."
     )
 
 
@@ -182,7 +182,7 @@ def watch_parts(reach: Reach, tensor: int, parts: Sequence[tuple[Tensor, list[in
     """Likewise for parts of a block, each with its steps, on every level of the transforms."""
     by_node: dict[Any, list[tuple[int, list[int]]]] = defaultdict(list)
     for part, steps in parts:
-        tangent = forward_ad.unpack_dual(part).tangent if has_tangents() else None
+        tangent = tangent_of(part)
         for node, output in [*edges_of(part), *([] if tangent is None else edges_of(tangent))]:
             by_node[node].append((output, steps))
 

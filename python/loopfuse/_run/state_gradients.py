@@ -17,7 +17,13 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge
 
-from loopfuse._plan.transforms import is_tracked, is_transformed, levels_of
+from loopfuse._plan.transforms import (
+    has_tangents,
+    is_tracked,
+    is_transformed,
+    levels_of,
+    tangent_of,
+)
 from loopfuse._run.members import Axes, Members, has_only_maps
 from loopfuse._run.probes import Given, PastRun, inner_gradients
 from loopfuse._run.reach import Reach
@@ -63,6 +69,7 @@ class StateGradients:
         self._states: list[State] = []
         self._makers: dict[int, Maker] = {}
         self._is_refused = False  # under a transform where no node can answer
+        self._has_tangents = has_tangents()
         self._exit = -1  # the number of the node
         self.lock = threading.RLock()  # held while `autograd.grad` has questions
         self.questions: dict[tuple[int, int], Tensor | None] = {}  # of `autograd.grad`, by state
@@ -122,11 +129,17 @@ class StateGradients:
             for i, (primal, tangent) in enumerate(zip(passed, tangents, strict=False))
         ]
 
-    def watch(self, value: Tensor, tensor: int, step: int, is_view: bool = False) -> None:
-        for level in levels_of(value) if self._is_refused else ():
+    def _refuse_at(self, tensor: Tensor) -> None:
+        for level in levels_of(tensor):
             if level.grad_fn is not None:
                 level._backward_hooks = Unanswerable()
                 self._reach.unanswerable.append(weakref.ref(level))
+
+    def watch(self, value: Tensor, tensor: int, step: int, is_view: bool = False) -> None:
+        if self._is_refused:
+            self._refuse_at(value)
+        if self._has_tangents and (tangent := tangent_of(value)) is not None:
+            self._refuse_at(tangent)
         if self._members is None:
             return
         value, axes = self._members.unwrap(value) if self._members.numbers else (value, ())

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from loopfuse import _core
 from loopfuse._errors import Refusal, StepRaised, StepsDiffer
+from loopfuse._run.placement import sent
 from loopfuse._sde import arguments
 from loopfuse._sde.arguments import Method, Noise, Request
 from loopfuse._sde.loops import SdeLoop
@@ -197,9 +198,10 @@ def _on_lines(segment: Segment, first: Tensor, path: Tensor) -> Tensor:
     knots, times = segment
     steps = torch.searchsorted(knots[1:], times.contiguous())
     start, end = knots[steps], knots[steps + 1]
-    shares = (torch.stack([end - times, times - start]) / (end - start)).to(path)[:, :, None, None]
-    ends = torch.cat([(steps - 1).clamp(min=0), steps]).to(path.device)
+    shares = torch.stack([end - times, times - start]) / (end - start)
+    shares = sent(shares, path.device).to(path.dtype)[:, :, None, None]
+    ends = sent(torch.cat([(steps - 1).clamp(min=0), steps]), path.device)
     before, after = path.index_select(0, ends).view(2, len(times), *first.shape)
     if len(times) > 0 and steps[0] == 0:
-        before = torch.where((steps == 0).to(path.device)[:, None, None], first, before)
+        before = torch.where(sent(steps == 0, path.device)[:, None, None], first, before)
     return shares[0] * before + shares[1] * after

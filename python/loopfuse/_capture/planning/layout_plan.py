@@ -1,10 +1,28 @@
 """A kernel serves any strides. These are the steps whose results in eager depend on them."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch import Tensor
 
 from loopfuse._capture.planning.draft import Draft
 from loopfuse._errors import Refusal
+from loopfuse._plan.draws import alignment_of
 from loopfuse._plan.recording import operands_of
+
+_LAYOUT_CHANGES = Refusal(
+    "the step draws random numbers while the state changes its layout",
+    "make the state `contiguous()` at each step",
+    only_warns=True,
+)
+
+
+def _guard_tensors(draft: Draft, layout: Callable[[Tensor], Any]) -> None:
+    """Call it before any refusal, which then does not hold for a later step of another layout."""
+    for read in draft.world.reads:
+        if isinstance(read.real, Tensor) and read.real.layout is torch.strided:
+            draft.world.tests.append((read, layout, layout(read.real)))
 
 
 def _axis_order(tensor: Tensor) -> list[int]:
@@ -33,17 +51,27 @@ def guard_axis_order(draft: Draft) -> dict[int, list[int]]:
     Returns each unusual order that a last state must have, for the steps after a launch.
     """
     behind, orders = _behind_draws(draft), {}
+    if behind:
+        _guard_tensors(draft, _axis_order)
     for old in behind & draft.nexts.keys():
         state = draft.recorder.sample(draft.nexts[old])
         if _axis_order(draft.recorder.sample(old)) != _axis_order(state):
-            reason = "the step draws random numbers while the state changes its layout"
-            raise Refusal(reason, "make the state `contiguous()` at each step", only_warns=True)
+            raise _LAYOUT_CHANGES.copy()
         if _axis_order(state):
             orders[draft.nexts[old]] = sorted(range(state.dim()), key=state.stride, reverse=True)
-    for read in draft.world.reads if behind else []:
-        if isinstance(read.real, Tensor) and read.real.dim() > 1:
-            draft.world.tests.append((read, _axis_order, _axis_order(read.real)))
     return orders
+
+
+def guard_alignment(draft: Draft) -> None:
+    """Where a GPU's dropout reads an input, or a view of one; see `alignment_of`."""
+    recorder = draft.recorder
+    inputs = recorder.inputs & set(map(draft.recording.root, recorder.dropped))
+    if inputs:
+        _guard_tensors(draft, alignment_of)
+    for old in inputs & draft.nexts.keys():
+        first, later = (alignment_of(recorder.sample(i)) for i in (old, draft.nexts[old]))
+        if first != later or later == 0:  # a launch would leave it without its gaps
+            raise _LAYOUT_CHANGES.copy()
 
 
 def guard_strides(draft: Draft) -> None:
@@ -51,11 +79,9 @@ def guard_strides(draft: Draft) -> None:
     recorder, recording = draft.recorder, draft.recording
     if recording.edited_roots().isdisjoint(map(recording.root, recorder.layout_dependent)):
         return
+    _guard_tensors(draft, Tensor.stride)
     if any(recorder.strides(old) != recorder.strides(new) for old, new in draft.nexts.items()):
         raise Refusal(
             "the step edits a reshaped tensor in place while the state changes its layout",
             "compute a new tensor, in the place of the edit",
         )
-    for read in draft.world.reads:
-        if isinstance(read.real, Tensor):
-            draft.world.tests.append((read, Tensor.stride, read.real.stride()))

@@ -25,11 +25,12 @@ from loopfuse._capture.planning.late_plan import (
     most_steps,
     plan_late_values,
 )
-from loopfuse._capture.planning.layout_plan import guard_axis_order, guard_strides
+from loopfuse._capture.planning.layout_plan import guard_alignment, guard_axis_order, guard_strides
 from loopfuse._capture.planning.link_plan import plan_links
 from loopfuse._capture.planning.merge_plan import guard_merges
 from loopfuse._capture.planning.pick_plan import UNLIKE_OBJECTS, plan_picks
 from loopfuse._capture.planning.sized_plan import close_histories, guard_sizes, mark_sized_calls
+from loopfuse._capture.tracing.gpu_calls import Rehearsed
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._errors import DependsOnValues, NotTimeLoop, Refusal, StepsDiffer
 from loopfuse._plan import effects, sources
@@ -69,6 +70,8 @@ def make_plan(draft: Draft) -> Plan:
     _choose_inputs(draft, finals)
     independences = plan_derivatives(draft)
     guard_strides(draft)
+    guard_alignment(draft)
+    _spare_rehearsals(draft)
     axis_orders = guard_axis_order(draft)
     world = draft.world
     if has_picks := bool(world.picks.operands):
@@ -109,6 +112,17 @@ def make_plan(draft: Draft) -> Plan:
         needs_first_step=draft.needs_first_step,
         needs_last_step=draft.needs_last_step,
     )
+
+
+def _spare_rehearsals(draft: Draft) -> None:
+    """They wait for the GPU, and are needed only where a launch goes further than eager."""
+    world = draft.world
+    has_guesses = any(is_late(condition.scalar) for condition in world.conditions)
+    if has_guesses or world.hints.masked or draft.recorder.has_witnesses:
+        return
+    for call in draft.recording.calls:
+        if isinstance(call.function, Rehearsed):
+            call.function = call.function.function
 
 
 def _join_names(draft: Draft) -> None:

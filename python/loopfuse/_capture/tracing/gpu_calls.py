@@ -1,7 +1,7 @@
 """How a recorded call runs in PyTorch on a GPU, where that must differ from eager's way."""
 
-import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -30,25 +30,32 @@ def _may_assert(name: str, arguments: dict[str, Any]) -> bool:
     return name.startswith("aten::") and any(index.dtype in _INDEX_TYPES for index in indices)
 
 
-def _after_rehearsal(name: str, function: Function, /, **arguments: Any) -> Any:
-    """A bad index only raises on the CPU, but a GPU is then lost for the rest of the process.
+@dataclass
+class Rehearsed:
+    """A call that is tried on the CPU first. A bad index only raises there, but would cost the
+    process its GPU.
 
     Valid programs have such indices where eager never goes and we do: on the other side of a
     branch, and past a `break`.
     """
 
-    def on_cpu(value: Any) -> Any:
+    name: str
+    function: Function
+
+    def _on_cpu(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        if value.is_floating_point() and name not in _CHECK_ALL_VALUES:
+        if value.is_floating_point() and self.name not in _CHECK_ALL_VALUES:
             return torch.empty_like(value, device=CPU)  # only its shape matters
         return value.detach().to(CPU, copy=True)
 
-    if torch.cuda.is_current_stream_capturing():
-        raise while_capturing("checking the step's indices would wait for the GPU")
-    with torch.no_grad():
-        function(**{key: map_nested(on_cpu, value) for key, value in arguments.items()})
-    return function(**arguments)
+    def __call__(self, /, **arguments: Any) -> Any:
+        if torch.cuda.is_current_stream_capturing():
+            raise while_capturing("checking the step's indices would wait for the GPU")
+        on_cpu = {key: map_nested(self._on_cpu, value) for key, value in arguments.items()}
+        with torch.no_grad():
+            self.function(**on_cpu)
+        return self.function(**arguments)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
@@ -68,7 +75,7 @@ def guarded(name: str, function: Function, arguments: dict[str, Any]) -> Functio
     """`function` takes the arguments by name."""
     is_on_gpu = any(t.is_cuda for value in arguments.values() for t in tensors_in(value))
     if is_on_gpu and _may_assert(name, arguments):
-        return functools.partial(_after_rehearsal, name, function)
+        return Rehearsed(name, function)
     return function
 
 

@@ -16,6 +16,7 @@ class Recorder(Protocol):
     draws: dict[int, Draw]
     hints: Hints
     filled: set[int]
+    dropped: set[int]
     statistics: set[int]
     mask: Any
     tracks_grad: bool

@@ -10,7 +10,8 @@ from torch import Tensor
 from loopfuse._capture.tracing.hints import RecordAgain
 from loopfuse._capture.tracing.protocol import Recorder
 from loopfuse._errors import Refusal
-from loopfuse._plan.draws import Draw
+from loopfuse._plan.draws import Draw, alignment_of, default_generator
+from loopfuse._plan.recording import CPU, HALVES, tensors_in
 
 _FILLS = {
     "bernoulli_",
@@ -27,12 +28,17 @@ _BY_VALUES = ("poisson", "_standard_gamma", "_sample_dirichlet", "binomial")
 
 
 @contextmanager
-def forbidden(op: Any) -> Iterator[None]:
+def forbidden(op: Any, arguments: dict[str, Any]) -> Iterator[None]:
     """Refuses a custom operator that draws random numbers unannounced, and takes them back."""
-    before = None if op.namespace == "aten" else torch.get_rng_state()
+    if op.namespace == "aten":
+        yield
+        return
+    devices = {CPU, *(t.device for value in arguments.values() for t in tensors_in(value))}
+    states = {generator: generator.get_state() for generator in map(default_generator, devices)}
     yield
-    if before is not None and not torch.equal(before, torch.get_rng_state()):
-        torch.set_rng_state(before)
+    if not all(torch.equal(generator.get_state(), state) for generator, state in states.items()):
+        for generator, state in states.items():
+            generator.set_state(state)
         raise Refusal(
             f"the custom operator {op.name()} draws random numbers", "draw them outside it"
         )
@@ -45,9 +51,11 @@ def _draw_by_values(
         recorder.hints.hosts_draws = True
         raise RecordAgain
     with recorder.paused():  # on the CPU, where an operand that is not valid only raises
-        on_cpu = [operand.cpu() for operand in operands]
+        first = operands[0]
+        is_widened = first.dtype in HALVES and not first.is_cpu  # the CPU lacks some for halves
+        on_cpu = [operand.cpu().float() if is_widened else operand.cpu() for operand in operands]
         sample = getattr(torch, name)(*on_cpu, *options, generator=torch.Generator())
-        sample = sample.to(operands[0].device)
+        sample = sample.to(first) if sample.is_floating_point() else sample.to(first.device)
     draw = Draw(name, options, generator, sample, recorder.mask)
     if sample.numel() == 0:
         raise Refusal(f"aten::{name} draws no numbers", "leave the empty tensor out of the step")
@@ -149,9 +157,16 @@ def record_draw(recorder: Recorder, op: Any, arguments: dict[str, Any]) -> Any:
     if name == "native_dropout" and arguments["train"] is not False:  # on a GPU, or scripted
         kept = 1 - arguments["p"]
         source = tensors[0]
-        layout = source.shape if source.is_cpu else layout_of(source)
-        is_dense = not isinstance(layout, Tensor) or layout.stride() == source.stride()
-        mask = draw(name, layout, source.dtype, arguments["p"], is_dense) != 0
+        if source.is_cpu or recorder.hints.is_exported:
+            mask = draw(name, source.shape, source.dtype, arguments["p"], None) != 0
+        else:
+            recorder.dropped.add(recorder.index(source))
+            layout = layout_of(source)
+            # What a new tensor has needs no copying, and holds for any size.
+            alignment = (
+                None if alignment_of(source) == alignment_of(layout) else alignment_of(source)
+            )
+            mask = draw(name, layout, source.dtype, arguments["p"], alignment) != 0
         return source * mask * (1 / kept if kept else 0.0), mask
     if name == "normal" and not tensors:
         dtype = arguments["dtype"] or torch.get_default_dtype()

@@ -120,6 +120,7 @@ class Recorder(TorchDispatchMode):
         self.turns: list[Tensor] = []  # before and after each draw, if those are host calls
         self.value_reads: list[ValueRead] = []
         self.filled: set[int] = set()  # tensors in whose layout random numbers are drawn
+        self.dropped: set[int] = set()  # those of them that a GPU's dropout reads
         self.mask: Any = None  # whether the current branch is taken, if only sometimes
         self.sides: tuple[Side, ...] = ()  # that the step is on, from the innermost branch out
         self.costly_sides: list[tuple[range, int, bool]] = []  # their tensors, condition and side
@@ -372,7 +373,7 @@ class Recorder(TorchDispatchMode):
         if op._schema.is_mutable:
             return self._edit(name, arguments, _edited_argument(op, arguments), function)
         described = {key: self.refs(value) for key, value in arguments.items()}
-        with self.paused(), randomness.forbidden(op):
+        with self.paused(), randomness.forbidden(op, arguments):
             result = self._sample_result(function, arguments)
         if not tensors_in(result):
             raise DependsOnValues(
