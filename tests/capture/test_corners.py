@@ -182,9 +182,10 @@ def test_inplace_through_contiguous_when_state_changes_layout():
             g = h.contiguous()
             g += 1
             h = (h * 0.5 + xt).t().contiguous().t()
+        h.contiguous().add_(1)  # a copy, unless the state has lost its layout
         return h
 
-    right(f, fuses=False)
+    right(f)
 
 
 def test_stacked_result_is_no_view():

@@ -45,24 +45,18 @@ def _behind_draws(draft: Draft) -> set[int]:
     return behind
 
 
-def guard_axis_order(draft: Draft) -> dict[int, list[int]]:
-    """Random numbers fill a tensor in the order of its memory, which follows that of the inputs.
-
-    Returns each unusual order that a last state must have, for the steps after a launch.
-    """
-    behind, orders = _behind_draws(draft), {}
+def _guard_axis_order(draft: Draft) -> set[int]:
+    """Random numbers fill a tensor in the order of its memory, which follows that of the inputs."""
+    behind, sample = _behind_draws(draft), draft.recorder.sample
     if behind:
         _guard_tensors(draft, _axis_order)
-    for old in behind & draft.nexts.keys():
-        state = draft.recorder.sample(draft.nexts[old])
-        if _axis_order(draft.recorder.sample(old)) != _axis_order(state):
-            raise _LAYOUT_CHANGES.copy()
-        if _axis_order(state):
-            orders[draft.nexts[old]] = sorted(range(state.dim()), key=state.stride, reverse=True)
-    return orders
+    carries = behind & draft.nexts.keys()
+    if any(_axis_order(sample(old)) != _axis_order(sample(draft.nexts[old])) for old in carries):
+        raise _LAYOUT_CHANGES.copy()
+    return carries
 
 
-def guard_alignment(draft: Draft) -> None:
+def _guard_alignment(draft: Draft) -> None:
     """Where a GPU's dropout reads an input, or a view of one; see `alignment_of`."""
     recorder = draft.recorder
     inputs = recorder.inputs & set(map(draft.recording.root, recorder.dropped))
@@ -74,14 +68,29 @@ def guard_alignment(draft: Draft) -> None:
             raise _LAYOUT_CHANGES.copy()
 
 
-def guard_strides(draft: Draft) -> None:
+def _guard_strides(draft: Draft) -> set[int]:
     """An edit of what `reshape` gave reaches its source only under some strides."""
     recorder, recording = draft.recorder, draft.recording
     if recording.edited_roots().isdisjoint(map(recording.root, recorder.layout_dependent)):
-        return
+        return set()
     _guard_tensors(draft, Tensor.stride)
-    if any(recorder.strides(old) != recorder.strides(new) for old, new in draft.nexts.items()):
-        raise Refusal(
-            "the step edits a reshaped tensor in place while the state changes its layout",
-            "compute a new tensor, in the place of the edit",
-        )
+    for old, new in draft.nexts.items():
+        has_gaps = alignment_of(recorder.sample(new)) == 0
+        if has_gaps or recorder.strides(old) != recorder.strides(new):
+            raise Refusal(
+                "the step edits a reshaped tensor in place while the state changes its layout",
+                "compute a new tensor, in the place of the edit",
+            )
+    return set(draft.nexts)
+
+
+def plan_layouts(draft: Draft) -> dict[int, list[int]]:
+    """Returns each unusual order of axes that a last state must have, for the steps after it."""
+    carries = _guard_strides(draft) | _guard_axis_order(draft)
+    _guard_alignment(draft)
+    states = {draft.nexts[old]: draft.recorder.sample(draft.nexts[old]) for old in carries}
+    return {
+        tensor: sorted(range(state.dim()), key=state.stride, reverse=True)
+        for tensor, state in states.items()
+        if _axis_order(state)
+    }

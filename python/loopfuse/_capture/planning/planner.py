@@ -25,7 +25,7 @@ from loopfuse._capture.planning.late_plan import (
     most_steps,
     plan_late_values,
 )
-from loopfuse._capture.planning.layout_plan import guard_alignment, guard_axis_order, guard_strides
+from loopfuse._capture.planning.layout_plan import plan_layouts
 from loopfuse._capture.planning.link_plan import plan_links
 from loopfuse._capture.planning.merge_plan import guard_merges
 from loopfuse._capture.planning.pick_plan import UNLIKE_OBJECTS, plan_picks
@@ -69,10 +69,8 @@ def make_plan(draft: Draft) -> Plan:
     _require_steady_identities(draft)
     _choose_inputs(draft, finals)
     independences = plan_derivatives(draft)
-    guard_strides(draft)
-    guard_alignment(draft)
     _spare_rehearsals(draft)
-    axis_orders = guard_axis_order(draft)
+    axis_orders = plan_layouts(draft)
     world = draft.world
     if has_picks := bool(world.picks.operands):
         compile_picks(world, draft.changed)
