@@ -9,7 +9,7 @@ from torch import Tensor
 
 from loopfuse._errors import Refusal
 from loopfuse._plan.recording import CPU, HALVES, Recording
-from loopfuse._plan.transforms import is_transformed
+from loopfuse._plan.transforms import is_transformed, unwrapped
 from loopfuse._reports import while_capturing
 from loopfuse._run import gpu
 
@@ -63,7 +63,8 @@ def sent(tensor: Tensor, device: torch.device) -> Tensor:
     if gpu.is_capturing():
         raise while_capturing("the step needs numbers from the CPU that change at each step")
     # Pinned memory would be read later, when the user may have refilled it.
-    return tensor.to(device, non_blocking=tensor.is_cpu and not tensor.is_pinned())
+    is_read_at_once = tensor.is_cpu and not unwrapped(tensor).is_pinned()
+    return tensor.to(device, non_blocking=is_read_at_once)
 
 
 def index_on(device: torch.device, positions: Sequence[int]) -> Tensor:
