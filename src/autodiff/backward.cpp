@@ -51,6 +51,9 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted, Depth de
   // To tape one side of a branch, forward would have to compute it at every step.
   const std::vector<Premise> sides = sides_of(forward);
   NodeSet awaits_gradient(boundary);  // in a rule that another rule applies
+  // Backward may add up a side's sums in another order. What follows the branch must have forward's
+  // bits all the same, or a maximum would equal none of its elements.
+  NodeSet rounds_otherwise(boundary);
   constexpr int64_t kProhibitiveBytes = int64_t{1} << 44;
   for (Id id = 0; id < boundary; ++id) {
     const Node& node = forward.graph[id];
@@ -72,9 +75,14 @@ std::vector<Id> choose_tape(const Loop& forward, const PortSet& wanted, Depth de
       problem.sources.push_back(id);
       continue;
     }
+    const auto is_inexact = [&](Id operand) -> bool { return rounds_otherwise[operand]; };
+    const bool must_be_taped =
+        node.level == Level::Step && (info(node.op).recompute == Recompute::Costly ||
+                                      std::ranges::any_of(value_operands(node), is_inexact));
     if (awaits_gradient[id] || (!sides[id].empty() && node.op != Op::Host)) {
       problem.cost[id] = kProhibitiveBytes;
-    } else if (node.level == Level::Step && info(node.op).recompute == Recompute::Costly) {
+      rounds_otherwise[id] = must_be_taped && !awaits_gradient[id];
+    } else if (must_be_taped) {
       problem.sources.push_back(id);
       continue;
     }

@@ -252,3 +252,22 @@ def test_padding_under_other_derivatives(model, name):
         return found
 
     assert_same_use(model, use)
+
+
+def test_a_maximum_after_a_branch_with_a_product():
+    """Backward makes that product again, and may round it otherwise."""
+
+    def loop(xs, source, w):
+        h, kept = source.mean(1), []
+        for t, x in enumerate(xs):
+            h = (h @ w + x).tanh()
+            if t % 3 != 1:
+                h = (h @ w + h @ w).tanh()
+            kept.append((h @ w + (source * h[:, None]).amax(1)).tanh())
+        return torch.stack(kept)
+
+    def use(loop):
+        args = randn(STEPS, 4, 4), randn(4, 12, 4), randn(4, 4)
+        return torch.autograd.grad(loop(args[0], args[1], args[2] / 3).sum(), args)
+
+    assert_same_use(loop, use)
