@@ -117,6 +117,9 @@ def call(
             interpreter.world.read(function, name) for name in ("__func__", "__self__")
         )
         return call(interpreter, inner, (receiver, *args), kwargs, node)
+    if isinstance(function, BuiltinFunctionType) and custom_function.is_native_apply(function):
+        interpreter.world.pin(function)
+        return call(interpreter, Bound("apply", function.__self__), args, kwargs)
     if isinstance(function, BuiltinFunctionType) and not is_constant(function):
         name = interpreter.world.read(function, "__name__")
         return _call_builtin_method(
