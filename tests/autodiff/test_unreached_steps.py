@@ -259,15 +259,15 @@ def test_a_maximum_after_a_branch_with_a_product():
 
     def loop(xs, source, w):
         h, kept = source.mean(1), []
-        for t, x in enumerate(xs):
+        for x in xs:
             h = (h @ w + x).tanh()
-            if t % 3 != 1:
+            if (x + h).sum() > 0:
                 h = (h @ w + h @ w).tanh()
             kept.append((h @ w + (source * h[:, None]).amax(1)).tanh())
         return torch.stack(kept)
 
     def use(loop):
-        args = randn(STEPS, 4, 4), randn(4, 12, 4), randn(4, 4)
-        return torch.autograd.grad(loop(args[0], args[1], args[2] / 3).sum(), args)
+        args = randn(40, 4, 4) / 2, randn(4, 12, 4) / 2, randn(4, 4) / 2
+        return torch.autograd.grad(loop(*args).sum(), args)
 
     assert_same_use(loop, use)
