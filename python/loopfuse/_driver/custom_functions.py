@@ -10,13 +10,11 @@ from collections.abc import Callable
 from types import CodeType, FunctionType
 from typing import Any
 
-from torch.autograd import Function
-
 from loopfuse._rewrite import unreachable
 from loopfuse._session import Options, current
+from loopfuse._source.origins import FUNCTION_APPLY
 
 _METHODS = ("forward", "backward", "vjp")
-_APPLY = vars(Function)["apply"]
 
 _has_loop: dict[CodeType, bool] = {}  # by code, since a factory may make a class for each call
 _subclasses: "weakref.WeakValueDictionary[tuple[int, Options], type]" = (
@@ -45,12 +43,6 @@ def _compiled_method(call: Callable[..., Any], kind: type, name: str) -> Any:
     return staticmethod(method)
 
 
-def is_plain_apply(method: Any) -> bool:
-    """Whether it is PyTorch's own `apply`, which is Python up to version 2.13."""
-    is_pytorchs = getattr(method, "__func__", None) is getattr(_APPLY, "__func__", None)
-    return is_pytorchs and method.__name__ == "apply"
-
-
 def fusing_apply(call: Callable[..., Any], kind: Any) -> Any:
     """The subclass's `apply`, or None if there is no loop to fuse.
 
@@ -65,4 +57,4 @@ def fusing_apply(call: Callable[..., Any], kind: Any) -> Any:
         members = {name: _compiled_method(call, kind, name) for name in names}
         members |= {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
         subclass = _subclasses[key] = type(kind)(kind.__name__, (kind,), members)
-    return _APPLY.__get__(None, subclass)
+    return FUNCTION_APPLY.__get__(None, subclass)

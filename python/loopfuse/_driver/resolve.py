@@ -48,6 +48,7 @@ from loopfuse._source.origins import (
     MODULE_CALL,
     has_hooks,
     is_compiled_function,
+    is_custom_apply,
     is_library_code,
 )
 
@@ -200,8 +201,9 @@ def _resolve_function(function: FunctionType) -> Function:
     return entry[1](function)
 
 
-def _is_custom_apply(method: Any) -> bool:
-    return type(method.__self__) is FunctionMeta and custom_functions.is_plain_apply(method)
+def _is_plain_apply(method: Any) -> bool:
+    """Of a custom Function with no metaclass of its own."""
+    return type(method.__self__) is FunctionMeta and is_custom_apply(method)
 
 
 def _resolve_custom_apply(apply: Any) -> Function:
@@ -209,7 +211,7 @@ def _resolve_custom_apply(apply: Any) -> Function:
 
 
 def _resolve_method(method: MethodType) -> Function:
-    if _is_custom_apply(method):
+    if _is_plain_apply(method):
         return _resolve_custom_apply(method)
     function = resolve(method.__func__)
     return method if function is method.__func__ else MethodType(function, method.__self__)
@@ -222,7 +224,7 @@ _BUILTINS_THAT_CALL = {"apply", "isinstance", "len", "print", "reduce", "sorted"
 def _resolve_builtin(function: BuiltinFunctionType) -> Function:
     if function is len or function is isinstance or function is sum:
         return KEEPING_FREE[function] if is_exporting() else function
-    if _is_custom_apply(function):  # from PyTorch 2.14, `apply` is native
+    if _is_plain_apply(function):  # from PyTorch 2.14, `apply` is native
         return _resolve_custom_apply(function)
     if function is print:
         return unless_made(function)

@@ -144,6 +144,9 @@ class Evaluation:
             return [item.function(*map(self.of, item.operands)) for _ in range(self.steps)]
         return [values] * self.steps
 
+    def steps_taken(self, mask: Any) -> list[int]:
+        return [step for step, is_taken in enumerate(self.taken(mask)) if is_taken]
+
     def taken(self, mask: Any) -> Sequence[Any]:
         """Whether each step takes a branch. With no mask, all do."""
         return self.per_step(True if mask is None else mask)

@@ -143,13 +143,8 @@ class FusedLoop(torch.autograd.Function):
         ctx.histories = {
             i: results[result].detach() for i, result in ctx.run.loop.histories.items()
         }
-        ctx.mark_non_differentiable(
-            *(
-                r
-                for r, flows in zip(results, settings.variant.differentiable, strict=True)
-                if not flows
-            )
-        )
+        pairs = zip(results, settings.variant.differentiable, strict=True)
+        ctx.mark_non_differentiable(*(result for result, flows in pairs if not flows))
         ctx.save_for_backward(
             tape, *(t if keep else None for t, keep in zip(tensors, needed, strict=False))
         )

@@ -175,7 +175,7 @@ class Effects:
         """None stands for all."""
         if mask is None:
             return None
-        return [step for step, taken in enumerate(self.stretch.scalars.per_step(mask)) if taken]
+        return self.stretch.scalars.steps_taken(mask)
 
     def _store(self, store: Store) -> Action:
         base, dim = self.stretch.base(store.base), store.base.dim

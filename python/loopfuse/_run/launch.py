@@ -103,8 +103,7 @@ def _outputs_of(
     for check in plan.checks:
         values = blocks[check.tensor]
         if check.mask is not None:
-            flags = stretch.scalars.taken(check.mask)
-            values = rows_at(values, [step for step, is_taken in enumerate(flags) if is_taken])
+            values = rows_at(values, stretch.scalars.steps_taken(check.mask))
         if in_any_member(torch.any(values != check.expected)):
             reason = "a check on the values of a tensor fails at some step"
             raise StepRaised(reason, "make that check after the loop", check.line)

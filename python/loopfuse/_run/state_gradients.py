@@ -37,7 +37,7 @@ Gradients = list[Tensor | None]
 class _Result(NamedTuple):
     tensor: int
     is_block: bool  # or else a final
-    axes: Axes = ()
+    axes: Axes
 
 
 class _Exit(torch.autograd.Function):

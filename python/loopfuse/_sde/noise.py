@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loopfuse._plan.draws import default_generator
+
 
 @dataclass
 class Noises:
@@ -34,5 +36,4 @@ class Noises:
     def generator_now(self) -> torch.Generator:
         """One that will draw again what PyTorch's own draws next."""
         device = self.like.device
-        state = torch.cuda.get_rng_state(device) if self.like.is_cuda else torch.get_rng_state()
-        return torch.Generator(device).set_state(state)
+        return torch.Generator(device).set_state(default_generator(device).get_state())

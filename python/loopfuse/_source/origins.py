@@ -17,6 +17,7 @@ from loopfuse._errors import Line, Place
 SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 CONSUME = "_lf_consume"  # the body of a loop over a generator, as a function
 MODULE_CALL = nn.Module._wrapped_call_impl  # what `__call__` is, unless someone replaces it
+FUNCTION_APPLY = vars(torch.autograd.Function)["apply"]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _LIBRARY_FOLDERS = (
     str(Path(torch.__file__).parent) + os.sep,
@@ -107,3 +108,11 @@ def solver_place(equation: Any) -> Place:
     """Where the user has called a solver on this function or object."""
     name = getattr(equation, "__qualname__", None) or type(equation).__qualname__
     return user_place()._replace(solved=str(name).rpartition("<locals>.")[2])
+
+
+def is_custom_apply(method: Any) -> bool:
+    """Whether it is PyTorch's own `apply` of a custom Function, which is Python up to 2.13."""
+    if not isinstance(method.__self__, torch.autograd.function.FunctionMeta):
+        return False
+    is_pytorchs = getattr(method, "__func__", None) is getattr(FUNCTION_APPLY, "__func__", None)
+    return is_pytorchs and method.__name__ == "apply"

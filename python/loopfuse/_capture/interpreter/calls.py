@@ -55,6 +55,7 @@ from loopfuse._source.origins import (
     has_hooks,
     has_outer_hooks,
     is_compiled_function,
+    is_custom_apply,
     is_library_code,
     is_scripted,
     is_users_function,
@@ -117,7 +118,7 @@ def call(
             interpreter.world.read(function, name) for name in ("__func__", "__self__")
         )
         return call(interpreter, inner, (receiver, *args), kwargs, node)
-    if isinstance(function, BuiltinFunctionType) and custom_function.is_native_apply(function):
+    if isinstance(function, BuiltinFunctionType) and is_custom_apply(function):
         interpreter.world.pin(function)
         return call(interpreter, Bound("apply", function.__self__), args, kwargs)
     if isinstance(function, BuiltinFunctionType) and not is_constant(function):

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator
-from types import BuiltinFunctionType
 from typing import Any, NoReturn
 
 import torch
@@ -117,13 +116,6 @@ def _require_rules(transforms: Transforms, kind: Any) -> None:
             "transform",
             "write that function with PyTorch's operations, and `detach` for a surrogate gradient",
         )
-
-
-def is_native_apply(function: BuiltinFunctionType) -> bool:
-    """As `spike = Spike.apply` is from PyTorch 2.14 on."""
-    kind = function.__self__
-    is_custom = isinstance(kind, type) and issubclass(kind, torch.autograd.Function)
-    return is_custom and function.__name__ == "apply"
 
 
 def apply(interpreter: Interpreter, kind: Any, args: tuple[Any, ...]) -> Any:

@@ -93,8 +93,8 @@ def plan_late_values(draft: Draft) -> None:
     if needed := list(filter(is_late, early)):
         _carry_in_kernel(draft, needed)
         raise USED_TOO_EARLY.copy()
-    has_guesses = any(is_late(condition.scalar) for condition in world.conditions)
-    if has_guesses and recorder.turns and not all(d.sample.is_cpu for d in recorder.draws.values()):
+    draws_on_gpu = not all(draw.sample.is_cpu for draw in recorder.draws.values())
+    if world.guesses() and recorder.turns and draws_on_gpu:
         # A step that was guessed wrongly may have an invalid rate, and a GPU would not recover.
         raise DependsOnValues(
             "the step branches on a tensor that changes, and draws by a tensor on a GPU",
@@ -120,8 +120,7 @@ def late_values(draft: Draft) -> LateValues | None:
     world = draft.world
     if not world.late:
         return None
-    guesses = [condition for condition in world.conditions if is_late(condition.scalar)]
-    return LateValues(world.late, guesses, list(filter(is_late, world.scalars)))
+    return LateValues(world.late, world.guesses(), list(filter(is_late, world.scalars)))
 
 
 def most_steps(draft: Draft) -> int:

@@ -115,8 +115,7 @@ def make_plan(draft: Draft) -> Plan:
 def _spare_rehearsals(draft: Draft) -> None:
     """They wait for the GPU, and are needed only where a launch goes further than eager."""
     world = draft.world
-    has_guesses = any(is_late(condition.scalar) for condition in world.conditions)
-    if has_guesses or world.hints.masked or draft.recorder.has_witnesses:
+    if world.guesses() or world.hints.masked or draft.recorder.has_witnesses:
         return
     for call in draft.recording.calls:
         if isinstance(call.function, Rehearsed):

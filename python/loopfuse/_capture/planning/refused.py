@@ -21,7 +21,7 @@ def refused_plan(
     # No guard sees the values of a tensor, which may be what switches the refused code on.
     depends_on_flags = has_flags and not is_whole_step
     is_unguarded = interpreter.ran_hidden_code or isinstance(refusal, StepRaised)
-    is_unguarded |= any(is_late(condition.scalar) for condition in world.conditions)
+    is_unguarded |= bool(world.guesses())
     conditions = [c for c in world.conditions if _can_evaluate(c.scalar, invariants)]
     conditions = [c for c in conditions if world.picks not in sources_of(c.scalar)]
     if world.picks.operands and not isinstance(refusal, PicksObject | InternalError):

@@ -520,6 +520,10 @@ class World:
             self.conditions.append(Condition(item, item.value, branch))
         return item.value
 
+    def guesses(self) -> list[Condition]:
+        """The conditions that only a kernel's results can confirm."""
+        return [condition for condition in self.conditions if is_late(condition.scalar)]
+
     def assume_type(self, item: Scalar) -> type:
         """`max(0, t - 0.5)` is an int at some steps and a float at others."""
         self.assume(Scalar(kind_of(item.value), item.varies, kind_of, (item,)))
